@@ -1,0 +1,1 @@
+"""Shipped tuning records, one file per instruction set."""

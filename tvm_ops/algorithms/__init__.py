@@ -1,0 +1,1 @@
+"""The algorithms, and the choice among them for a problem that was never tuned."""

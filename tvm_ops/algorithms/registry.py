@@ -1,0 +1,14 @@
+"""The explicit list of algorithms."""
+
+from typing import Any
+
+from tvm_ops.algorithms.base import Algorithm
+from tvm_ops.problem.base import Problem
+
+_LISTED: tuple[Algorithm[Any], ...] = ()
+ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
+
+
+def algorithms_for(problem: Problem) -> list[Algorithm[Any]]:
+    """Those that solve this type of problem. Each may still decline it."""
+    return [algorithm for algorithm in _LISTED if isinstance(problem, algorithm.solves)]

@@ -1,0 +1,1 @@
+"""Turns a problem and a plan into machine code."""

@@ -1,0 +1,1 @@
+"""Tensor expressions: what each kernel computes, apart from its loops."""

@@ -1,0 +1,1 @@
+"""Frozen, hashable descriptions of what a kernel computes. Nothing here imports TVM."""

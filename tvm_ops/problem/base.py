@@ -1,0 +1,140 @@
+"""What every problem has in common: operands, a JSON form and a measure of its work."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+ITEM_BYTES = {
+    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
+    "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
+}  # fmt: skip
+CHANNEL_BLOCKS = {"NCDHW8c": 8, "NCDHW16c": 16}
+LAYOUTS = ("NCDHW", "NDHWC", *CHANNEL_BLOCKS)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A sliding window on one axis: tap t of position o covers cell o * stride + t * dilation - before.
+
+    Cells outside range(size) are padding. `before` may be negative, which skips leading cells.
+    """
+
+    size: int = 1
+    out: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def reach(self) -> int:
+        """Cells from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    def span(self, positions: int) -> int:
+        """Cells under that many consecutive windows."""
+        return (positions - 1) * self.stride + self.reach
+
+    @property
+    def padded(self) -> bool:
+        return self.before > 0 or self.span(self.out) - self.before > self.size
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One dense array that a kernel reads or writes, aligned to its element at least.
+
+    `shape` is logical: NCDHW for a volume, OIDHW for a weight. `layout` is its order in memory:
+    one of LAYOUTS, a permutation of "OIDHW", or "" for plain C order. A kernel neither reads nor
+    writes the lanes that fill up the last block of a blocked layout.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str = ""
+
+    @property
+    def memory_shape(self) -> tuple[int, ...]:
+        if block := CHANNEL_BLOCKS.get(self.layout):
+            batch, channels, *size = self.shape
+            return (batch, ceil_div(channels, block), *size, block)
+        if not self.layout:
+            return self.shape
+        letters = "OIDHW" if "O" in self.layout else "NCDHW"
+        return tuple(self.shape[letters.index(letter)] for letter in self.layout)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.memory_shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """All that a kernel's code depends on, apart from its plan and machine. No extent is zero.
+
+    Fields hold JSON scalars, tuples of them, or a tuple of Axis named `axes`. Their names are part of
+    the stored formats: add fields with defaults, and never rename one.
+    """
+
+    op: ClassVar[str]
+    by_op: ClassVar[dict[str, type["Problem"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "op" in vars(cls):
+            Problem.by_op[cls.op] = cls
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[Operand, ...]:
+        """In the order that the kernel takes them. One named "weight" is passed in its packed form."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> tuple[Operand, ...]:
+        """In the order that the kernel takes them, after the inputs."""
+
+    @property
+    def flops(self) -> int:
+        """Arithmetic by the direct definition, or zero for an operator that memory bounds."""
+        return 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(operand.nbytes for operand in (*self.inputs, *self.outputs))
+
+    def to_json(self) -> dict[str, Any]:
+        """Fields at their defaults are left out, and each axis property becomes one list."""
+        found: dict[str, Any] = {"op": self.op}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name == "axes":
+                names = [part.name for part in dataclasses.fields(value[0])]
+                found["axes"] = {name: [getattr(axis, name) for axis in value] for name in names}
+            elif value != field.default:
+                found[field.name] = list(value) if isinstance(value, tuple) else value
+        return found
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Problem":
+        """The inverse of to_json. Raises KeyError, TypeError or ValueError on anything else."""
+        values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+        if "axes" in values:
+            columns = dict(values["axes"])
+            rows = zip(*columns.values(), strict=True)
+            values["axes"] = tuple(Axis(**dict(zip(columns, row, strict=True))) for row in rows)
+        return Problem.by_op[values.pop("op")](**values)

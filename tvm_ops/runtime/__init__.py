@@ -1,0 +1,1 @@
+"""Arrays, threads, the module cache, loading and calling. Nothing here imports TVM."""
