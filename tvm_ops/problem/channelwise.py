@@ -1,0 +1,83 @@
+"""Operators that treat all positions of a volume alike."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from tvm_ops.problem.base import Operand, Problem
+
+
+@dataclass(frozen=True)
+class Channelwise(Problem):
+    """`layout` and `dtype` are those of x. Only the product of `size` matters to a kernel."""
+
+    batch: int
+    channels: int
+    size: tuple[int, int, int]
+    _: KW_ONLY
+    layout: str = "NCDHW"
+    dtype: str = "float32"
+    out_dtype: str = "float32"
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def x(self) -> Operand:
+        return Operand("x", (self.batch, self.channels, *self.size), self.dtype, self.layout)
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True)
+class ChannelSum(Channelwise):
+    """The sum of x over the batch and the volume, which is a convolution's bias gradient."""
+
+    op: ClassVar[str] = "channel_sum"
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("sum", (self.channels,), self.out_dtype),)
+
+
+@dataclass(frozen=True)
+class Reorder(Channelwise):
+    """A copy of x in another layout. The types are equal, or both floating-point."""
+
+    op: ClassVar[str] = "reorder"
+
+    out_layout: str
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("y", self.x.shape, self.out_dtype, self.out_layout),)
+
+
+@dataclass(frozen=True)
+class Lrn(Channelwise):
+    """y[c] = x[c] * (bias + alpha * sum of x[j] ** 2 for c - before <= j <= c + after) ** -beta.
+
+    alpha is not divided by the window's size. With `backward`, the gradient of x from grad_y, which
+    has x's type. All operands share one layout.
+    """
+
+    op: ClassVar[str] = "lrn"
+
+    before: int
+    after: int
+    alpha: float
+    beta: float
+    bias: float
+    backward: bool = False
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        grad_y = Operand("grad_y", self.x.shape, self.dtype, self.layout)
+        return (grad_y, self.x) if self.backward else (self.x,)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("grad_x" if self.backward else "y", self.x.shape, self.out_dtype, self.layout),)
