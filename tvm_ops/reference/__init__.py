@@ -1,0 +1,21 @@
+"""Every problem in plain float64 NumPy, sharing no code with the kernels. Tests and the tuner check by it.
+
+Arrays here are logical (NCDHW, OIDHW) whatever their operand's layout; `to_memory` and `from_memory` convert.
+"""
+
+from tvm_ops.reference import conv  # noqa: F401  (each registers its problems)
+from tvm_ops.reference.base import evaluate, make_inputs, sample
+from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch
+from tvm_ops.reference.layouts import blank, from_memory, to_memory
+
+__all__ = [
+    "assert_matches",
+    "blank",
+    "error_bound",
+    "evaluate",
+    "from_memory",
+    "make_inputs",
+    "mismatch",
+    "sample",
+    "to_memory",
+]
