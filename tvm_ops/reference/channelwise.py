@@ -1,0 +1,26 @@
+"""Channel sums, reordering and local response normalisation by their definitions, in float64."""
+
+import numpy as np
+
+from tvm_ops.problem.channelwise import ChannelSum, Channelwise, Lrn
+
+
+def channelwise(problem: Channelwise, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The problem's outputs from its inputs, all in NCDHW order."""
+    x = inputs[-1].astype(np.float64)
+    if isinstance(problem, ChannelSum):
+        return (x.sum(axis=(0, 2, 3, 4)),)
+    if not isinstance(problem, Lrn):
+        return (x,)
+    with np.errstate(all="ignore"):
+        base = problem.bias + problem.alpha * _window_sums(x * x, problem.before, problem.after)
+        if not problem.backward:
+            return (x * base**-problem.beta,)
+        scaled = inputs[0].astype(np.float64) * base**-problem.beta
+        shared = _window_sums(scaled * x / base, problem.after, problem.before)
+        return (scaled - 2 * problem.alpha * problem.beta * x * shared,)
+
+
+def _window_sums(values: np.ndarray, before: int, after: int) -> np.ndarray:
+    channels = range(values.shape[1])
+    return np.stack([values[:, max(0, c - before) : c + after + 1].sum(axis=1) for c in channels], axis=1)
