@@ -3,10 +3,13 @@
 import numpy as np
 
 from tvm_ops.problem.channelwise import ChannelSum, Channelwise, Lrn
+from tvm_ops.reference.base import Arrays, evaluate
 
 
-def channelwise(problem: Channelwise, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The problem's outputs from its inputs, all in NCDHW order."""
+@evaluate.register
+def channelwise(problem: Channelwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    if "int" in problem.dtype:
+        return (inputs[0],)
     x = inputs[-1].astype(np.float64)
     if isinstance(problem, ChannelSum):
         return (x.sum(axis=(0, 2, 3, 4)),)

@@ -1,5 +1,6 @@
 """Pooling by its definition, one tap at a time, in float64."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -7,15 +8,41 @@ from collections.abc import Iterator
 import numpy as np
 
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.reference.base import Arrays, Sample, evaluate, make_inputs, random_array, sample, spread
 
 
-def pool(problem: Pooling, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The problem's outputs from its inputs, all in NCDHW order."""
+@evaluate.register
+def pool(problem: Pooling, inputs: Arrays) -> tuple[np.ndarray, ...]:
     rows = [array.reshape(problem.batch, problem.channels, -1) for array in inputs]
     rows = [row if row.dtype == np.int64 else row.astype(np.float64) for row in rows]
     with np.errstate(all="ignore"):
         results = (_backward(problem, *rows),) if problem.backward else _forward(problem, *rows)
     return tuple(result.reshape(out.shape) for result, out in zip(results, problem.outputs, strict=False))
+
+
+@sample.register
+def _some_channels(problem: Pooling, inputs: Arrays) -> tuple[Sample, ...]:
+    picked = (slice(None), spread(problem.channels, 6))
+    fewer = dataclasses.replace(problem, channels=len(picked[1]))
+    return tuple((picked, values) for values in pool(fewer, [array[picked] for array in inputs]))
+
+
+@make_inputs.register
+def _inputs(problem: Pooling, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
+    """Indices point at a random tap of each window, which is quicker than finding maxima."""
+    rng = np.random.default_rng(seed)
+    arrays = [random_array(each, rng, small_integers) for each in problem.inputs if each.name != "indices"]
+    if not (problem.backward and problem.indices):
+        return arrays
+    flat, empty = np.zeros(problem.y.shape, np.int64), np.zeros(problem.sizes[1], bool)
+    for axis, (cells, size) in enumerate(zip(_axis_cells(problem), problem.sizes[0], strict=True)):
+        inside = (cells >= 0) & (cells < size)
+        along = (-1, *[1] * (2 - axis))
+        taps = rng.integers(0, 1 << 15, flat.shape, np.int32) % np.maximum(1, inside.sum(0)).reshape(along)
+        windows = np.arange(cells.shape[1]).reshape(along)
+        flat = flat * size + cells[inside.argmax(0).reshape(along) + taps, windows]
+        empty |= ~inside.any(0).reshape(along)
+    return [*arrays, np.where(empty, -1, flat)]
 
 
 def _axis_cells(problem: Pooling) -> list[np.ndarray]:
