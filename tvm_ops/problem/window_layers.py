@@ -1,0 +1,287 @@
+"""Convolution, deconvolution, max pooling and average pooling as layers."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_ops.problem import arguments
+from tvm_ops.problem.arguments import FLOATS, axis_letters
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, Problem, round_up
+from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.geometry import in_3d, simplest_layout, sliding_axes, transposed_axes
+from tvm_ops.problem.layer import Layer
+from tvm_ops.problem.pool import Pool
+
+QUANTISED_INPUTS = ("uint8", "int8")
+QUANTISED_RESULTS = ("int32", "float32", "int8", "uint8")
+
+
+def in_every_rank(*names: str) -> tuple[str, ...]:
+    return tuple(f"{name}{rank}d" for name in names for rank in (1, 2, 3))
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeLayer(Layer):
+    """A layer whose input is a batch of volumes. `layout` is their order in memory."""
+
+    batch: int = 1
+    in_channels: int
+    size: Any
+    dtype: str = "float32"
+    out_dtype: Any = None
+    layout: str = "NCDHW"
+
+    def normalise(self) -> None:
+        self.parse("batch", arguments.integer)
+        self.parse("in_channels", arguments.integer)
+        self.parse("size", arguments.per_axis, self.rank, 1, arguments.MAX_EXTENT)
+        self.parse("layout", arguments.layout_of, self.rank)
+        self.normalise_types()
+
+    def normalise_types(self) -> None:
+        self.parse("dtype", arguments.dtype_of, FLOATS)
+        self.parse("out_dtype", arguments.dtype_of, FLOATS)
+        arguments.check_mixable(dtype=self.dtype, out_dtype=self.result_dtype)
+
+    @property
+    def result_dtype(self) -> str:
+        return self.out_dtype or self.dtype
+
+    @property
+    def stored_channels(self) -> int:
+        """With no weight to tell otherwise, a blocked array's fill lanes count as channels."""
+        return round_up(self.in_channels, CHANNEL_BLOCKS.get(self.layout, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowLayer(VolumeLayer):
+    kernel: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+
+    def normalise(self) -> None:
+        super().normalise()
+        self.parse("kernel", arguments.per_axis, self.rank)
+        self.parse("stride", arguments.per_axis, self.rank)
+        self.parse("dilation", arguments.per_axis, self.rank, 1, arguments.MAX_DILATION)
+        self.assign("padding", arguments.padding_of(self.padding, self.rank))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvLayer(WindowLayer):
+    """`dtype` and `layout` hold for the input and its gradient; `out_` ones for the output and its gradient."""
+
+    ops = in_every_rank("conv", "deconv")
+
+    out_channels: int
+    stride: Any = 1
+    groups: int = 1
+    output_padding: Any = None
+    weight_dtype: Any = None
+    out_layout: str | None = None
+    weight_layout: str | None = None
+    bias: bool = False
+    scale: bool = False
+    activation: Any = None
+
+    def normalise(self) -> None:
+        self.parse("bias", arguments.flag)
+        self.parse("scale", arguments.flag)
+        super().normalise()
+        self.parse("out_channels", arguments.integer)
+        self.parse("groups", arguments.integer)
+        self.parse("output_padding", arguments.per_axis, self.rank, 0)
+        self.parse("out_layout", arguments.layout_of, self.rank)
+        self.parse("activation", _activation_of)
+        if self.weight_layout is not None:
+            self.assign("weight_layout", arguments.weight_layout_of(self.weight_layout, self.rank))
+        if any(self.output_padding or ()) and not self.transposed:
+            raise ValueError(f"output_padding is for a deconvolution, not {self.op}")
+        if self.in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(
+                f"groups must divide the {self.in_channels} input and {self.out_channels} output "
+                f"channels, and {self.groups} does not"
+            )
+        # What follows from the other fields is left unsaid, so that it follows a change to them too.
+        for field, implied in self._implied.items():
+            if getattr(self, field) == implied:
+                self.assign(field, None)
+
+    def normalise_types(self) -> None:
+        self.parse("dtype", arguments.dtype_of, FLOATS + QUANTISED_INPUTS)
+        self.parse("weight_dtype", arguments.dtype_of, ("int8",) if self.quantised else FLOATS)
+        self.parse("out_dtype", arguments.dtype_of, QUANTISED_RESULTS if self.quantised else FLOATS)
+        if not self.quantised:
+            weight = self._given("weight_dtype")
+            arguments.check_mixable(dtype=self.dtype, weight_dtype=weight, out_dtype=self.result_dtype)
+        if self.scale and self.dtype == "float64":
+            raise TypeError("scale is for float32, 16-bit and integer inputs, not float64")
+
+    @property
+    def transposed(self) -> bool:
+        return self.op.startswith("deconv")
+
+    @property
+    def quantised(self) -> bool:
+        return self.dtype in QUANTISED_INPUTS
+
+    @property
+    def _implied(self) -> dict[str, Any]:
+        if self.quantised:
+            result = "float32" if self.scale else "int32"
+        else:
+            result = self.dtype if self.weight_dtype in (None, self.dtype) else "float32"
+        return {
+            "weight_dtype": "int8" if self.quantised else self.dtype,
+            "out_dtype": result,
+            "out_layout": self.layout,
+            "weight_layout": ("IO" if self.transposed else "OI") + axis_letters(self.rank),
+            "output_padding": (0,) * self.rank,
+        }
+
+    def _given(self, field: str) -> Any:
+        return getattr(self, field) or self._implied[field]
+
+    @property
+    def result_dtype(self) -> str:
+        return self._given("out_dtype")
+
+    @property
+    def bias_dtype(self) -> str:
+        if self.quantised:
+            return "float32" if self.scale else "int32"
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        window = (self.size, self.kernel, self.stride, self.dilation, self.padding)
+        if self.transposed:
+            return transposed_axes(*window, self._given("output_padding"))
+        return sliding_axes(*window)[0]
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        return tuple(axis.size if self.transposed else axis.out for axis in self.axes)
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return ("forward",) if self.quantised else ("forward", "data", "weights", "bias")
+
+    @property
+    def problems(self) -> dict[str, Problem]:
+        found = super().problems
+        if not self.bias and not self.passes:
+            found.pop("bias", None)
+        return found
+
+    def problem(self, which: str) -> Problem:
+        weight_dtype = self._given("weight_dtype")
+        layout = simplest_layout(self.layout, self.in_channels, self.size)
+        out_layout = simplest_layout(self._given("out_layout"), self.out_channels, self.out_size)
+        if which == "bias":
+            shape = (self.batch, self.out_channels, in_3d(self.out_size, 1))
+            return ChannelSum(*shape, layout=out_layout, dtype=self.result_dtype, out_dtype=weight_dtype)
+        x, y = (self.in_channels, layout, self.dtype), (self.out_channels, out_layout, self.result_dtype)
+        contraction: Any = which
+        if self.transposed:
+            x, y, contraction = y, x, {"forward": "data", "data": "forward"}.get(which, which)
+        ending: dict[str, Any] = {}
+        if which == "forward":
+            slope = self.activation and (0.0 if self.activation == "relu" else self.activation[1])
+            ending = {"bias_dtype": self.bias_dtype if self.bias else None, "scaled": self.scale, "slope": slope}
+        return Conv(
+            contraction, self.batch, x[0], y[0], in_3d(self.axes, Axis()), self.groups,
+            x_layout=x[1], y_layout=y[1], weight_layout=self._weight_order(x[0], y[0]),
+            x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, **ending,
+        )  # fmt: skip
+
+    def _weight_order(self, channels: int, filters: int) -> str:
+        """In the contraction's letters. Of the orders that differ only in unit axes, always the same one."""
+        order = self._given("weight_layout")
+        if self.transposed:
+            order = order.translate(str.maketrans("OI", "IO"))
+        extents = dict(zip("OIDHW", (filters, channels // self.groups, *in_3d(self.kernel, 1)), strict=True))
+        wanted = [letter for letter in order if extents[letter] > 1]
+        orders = map("".join, itertools.permutations("OIDHW"))
+        return next(each for each in orders if [letter for letter in each if extents[letter] > 1] == wanted)
+
+
+def _activation_of(name: str, value: Any) -> str | tuple[str, float]:
+    if isinstance(value, str) and value.strip().lower() == "relu":
+        return "relu"
+    if isinstance(value, tuple | list) and len(value) == 2 and str(value[0]).lower() == "leaky_relu":
+        return ("leaky_relu", arguments.real(f"the slope of {name}", value[1]))
+    raise ValueError(f"{name} must be None, 'relu' or ('leaky_relu', slope), not {arguments.shown(value)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolLayer(WindowLayer):
+    """What pooling over sliding windows has in common. A subclass gives the fields of its own kind."""
+
+    ceil_mode: bool = False
+
+    def normalise(self) -> None:
+        super().normalise()
+        self.parse("ceil_mode", arguments.flag)
+        if self.padding == "same":
+            return
+        for taps, gap, pad in zip(self.kernel, self.dilation, self.padding, strict=True):
+            if isinstance(pad, int) and pad > ((taps - 1) * gap + 1) // 2:
+                raise ValueError(f"padding must be at most half of kernel {self.kernel}, not {self.padding}")
+
+    @property
+    def windows(self) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+        """The axes, and the padding after each."""
+        stride = self.stride or self.kernel
+        return sliding_axes(self.size, self.kernel, stride, self.dilation, self.padding, self.ceil_mode)
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        return tuple(axis.out for axis in self.windows[0])
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return ("forward", "data")
+
+    def pool(self, kind: Any, which: str, **fields: Any) -> Pool:
+        return Pool(
+            kind, self.batch, self.stored_channels, in_3d(self.windows[0], Axis()),
+            backward=which.startswith("data"), x_dtype=self.dtype, y_dtype=self.result_dtype,
+            layout=simplest_layout(self.layout, self.in_channels, self.size, self.out_size), **fields,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPoolLayer(PoolLayer):
+    """ "argmax" is the forward pass with indices; "data" reads those, and "data_from_x" finds them again."""
+
+    ops = in_every_rank("max_pool")
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return ("forward", "argmax", "data", "data_from_x")
+
+    def problem(self, which: str) -> Problem:
+        return self.pool("max", which, indices=which in ("argmax", "data"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AvgPoolLayer(PoolLayer):
+    ops = in_every_rank("avg_pool")
+
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    def normalise(self) -> None:
+        super().normalise()
+        self.parse("count_include_pad", arguments.flag)
+        self.parse("divisor_override", arguments.integer, -arguments.MAX_EXTENT)
+        if self.divisor_override == 0:
+            raise ValueError("divisor_override must be None or an integer other than 0, not 0")
+
+    def problem(self, which: str) -> Problem:
+        counts_padding = self.count_include_pad and self.divisor_override is None
+        counted_after = in_3d(self.windows[1], 0) if counts_padding else None
+        return self.pool("avg", which, divisor=self.divisor_override, counted_after=counted_after)
