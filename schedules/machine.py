@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -32,7 +32,11 @@ static int launch(Task task, void *closure, int requested_tasks) {
     (void)requested_tasks;
     int threads = call.threads;
     TaskGroup group = {0, threads == 1 ? 1 : threads * SLICES_PER_THREAD};
-    if (threads == 1) return task(0, &group, closure);
+    if (threads == 1) {
+        task(0, &group, closure);
+        __builtin_ia32_sfence();
+        return 0;
+    }
     char *per_thread = call.per_thread;
     int64_t thread_bytes = call.thread_bytes;
 #pragma omp parallel num_threads(threads)
@@ -40,6 +44,7 @@ static int launch(Task task, void *closure, int requested_tasks) {
         own_scratch = per_thread + omp_get_thread_num() * thread_bytes;
 #pragma omp for schedule(dynamic) nowait
         for (int slice = 0; slice < group.num_task; slice++) task(slice, &group, closure);
+        __builtin_ia32_sfence(); /* streaming stores are not ordered without it */
     }
     return 0;
 }

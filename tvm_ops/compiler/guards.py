@@ -1,0 +1,59 @@
+"""Lowers `put` and `only_if` to plain stores under conditions, tested in the outermost loop possible."""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses, with_body
+from tvm_ops.compute.markers import ONLY_IF, PUT, STREAM
+
+
+def _lower_store(store: Node) -> Node:
+    needed: list[Node] = []
+    stores: list[Node] = []
+
+    def take_marker(call: Node) -> Node:
+        name = marker_name(call)
+        if name == ONLY_IF:
+            needed.extend(conjuncts(call.args[1]))
+            return call.args[2]
+        if name in (PUT, STREAM):
+            _, cell, value, valid = call.args
+            if name == STREAM:  # left on the value for the vectoriser
+                value = tirx.call_pure_extern(value.ty, STREAM, value)
+            stores.append(guarded(conjuncts(valid), tirx.BufferStore(cell.source, value, cell.indices)))
+        return call
+
+    value = tvm_ffi.structural_map(store.value, (ir.Call, take_marker))
+    return guarded(needed, _merged(stores or [tirx.BufferStore(store.buffer, value, store.indices)]))
+
+
+def _split_guard(statement: Node) -> tuple[list[Node], Node]:
+    if not isinstance(statement, tirx.IfThenElse) or statement.else_case is not None:
+        return [], statement
+    inner, body = _split_guard(statement.then_case)
+    return conjuncts(statement.condition) + inner, body
+
+
+def _merged(statements: list[Node]) -> Node:
+    """The statements in order, with the conditions that all of them share tested once."""
+
+    def among(condition: Node, others: list[Node]) -> bool:
+        return any(tvm_ffi.structural_equal(condition, other) for other in others)
+
+    parts = [_split_guard(statement) for statement in statements]
+    shared = [c for c in parts[0][0] if all(among(c, conditions) for conditions, _ in parts)]
+    rest = [guarded([c for c in conditions if not among(c, shared)], body) for conditions, body in parts]
+    return guarded(shared, sequence(rest))
+
+
+def _hoist(loop: Node) -> Node:
+    conditions, body = _split_guard(loop.body)
+    if not conditions or loop.kind == tirx.ForKind.PARALLEL:
+        return loop
+    inner = [condition for condition in conditions if uses(condition, loop.loop_var)]
+    outer = [condition for condition in conditions if not any(condition.same_as(c) for c in inner)]
+    return guarded(outer, with_body(loop, guarded(inner, body)))
+
+
+def lower_guards(body: Node) -> Node:
+    return tvm_ffi.structural_map(body, [(tirx.BufferStore, _lower_store), (tirx.For, _hoist)])

@@ -1,0 +1,110 @@
+"""The instruction sequences that the vectoriser emits."""
+
+from collections.abc import Sequence
+
+from tvm import ir, tirx
+
+from tvm_ops.compiler.ir import Node, lanes_of, ramp, shuffle, vector_type
+from tvm_ops.compute.markers import STREAM, dtype_of
+from tvm_ops.problem.base import ITEM_BYTES
+
+_LLVM_TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
+
+
+def reduce_mask(operator: str, mask: Node) -> Node:
+    """Whether all ("and") or any ("or") of a mask's lanes are set."""
+    return tirx.call_llvm_pure_intrin("bool", f"llvm.vector.reduce.{operator}", mask)
+
+
+def load_pieces(
+    buffer: Node, base: Node, distances: Sequence[int], pieces: Sequence[range], live: Node
+) -> Node:
+    """buffer[base + distances], from contiguous loads and one shuffle. Dead lanes touch no memory."""
+    lanes, dtype = len(distances), str(buffer.dtype)
+
+    def load(piece: range) -> Node:
+        cells = ramp(base + piece.start, len(piece))
+        if live is None:
+            return tirx.BufferLoad(buffer, [cells])
+        readers = [[lane for lane, at in enumerate(distances) if at == cell] for cell in piece]
+        dead = tirx.Broadcast(tirx.const(False, "bool"), lanes)
+        wanted = None
+        for turn in range(max(map(len, readers))):
+            picks = [group[turn] if turn < len(group) else lanes for group in readers]
+            these = live if picks == list(range(lanes)) else shuffle([live, dead], picks)
+            wanted = these if wanted is None else tirx.Or(wanted, these)
+        if len(piece) == 1:
+            return tirx.if_then_else(wanted, tirx.BufferLoad(buffer, [cells]), tirx.const(0, dtype))
+        return tirx.op.masked_load(vector_type(dtype, len(piece)), buffer, cells, wanted)
+
+    cells = [cell for piece in pieces for cell in piece]
+    loads = [load(piece) for piece in pieces]
+    return (
+        loads[0]
+        if cells == list(distances) and len(loads) == 1
+        else shuffle(loads, [cells.index(d) for d in distances])
+    )
+
+
+def transpose(buffer: Node, base: Node, stride: int, lanes: int) -> tuple[list[Node], list[Node]]:
+    """Four vectors, row r being buffer[base + r + lane * stride], and the bindings that define them.
+
+    Quads are loaded straight into their 128-bit lanes, which leaves only in-lane shuffles.
+    """
+    bindings: list[Node] = []
+
+    def bind(value: Node) -> Node:
+        bindings.append(tirx.Bind(ir.Var("transposed", value.ty), value))
+        return bindings[-1].var
+
+    def quads(first: int) -> Node:
+        loads = [tirx.BufferLoad(buffer, [ramp(base + lane * stride, 4)]) for lane in range(first, lanes, 4)]
+        return bind(shuffle(loads, range(lanes)))
+
+    def mix(left: Node, right: Node, picks: Sequence[int]) -> Node:
+        return bind(shuffle([left, right], [quad + pick for quad in range(0, lanes, 4) for pick in picks]))
+
+    a, b, c, d = (quads(first) for first in range(4))
+    rows = []
+    for half in (0, 2):
+        interleave = (half, lanes + half, half + 1, lanes + half + 1)
+        top, bottom = mix(a, b, interleave), mix(c, d, interleave)
+        rows += [mix(top, bottom, (pair, pair + 1, lanes + pair, lanes + pair + 1)) for pair in (0, 2)]
+    return bindings, rows
+
+
+class Library:
+    """Lowers lane-wise markers, and collects the LLVM IR for what TIR cannot say."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, str] = {}
+
+    def lower(self, name: str, arguments: Sequence[Node]) -> Node:
+        if name == STREAM:  # on a scalar store, which gains nothing from it
+            return arguments[0]
+        raise NotImplementedError(f"unknown intrinsic {name}")
+
+    def stream(self, buffer: Node, base: Node, vector: Node) -> Node:
+        """A non-temporal store where the address is aligned for one, and a plain store elsewhere."""
+        dtype, lanes = str(buffer.dtype), lanes_of(vector)
+        if dtype not in _LLVM_TYPES or lanes & (lanes - 1):
+            return tirx.BufferStore(buffer, vector, [ramp(base, lanes)])
+        name, size = f"stream_{dtype_of(vector)}", lanes * ITEM_BYTES[dtype]
+        value = f"<{lanes} x {_LLVM_TYPES[dtype]}> %value"
+        self.definitions[name] = f"""
+define void @{name}(ptr %to, {value}) alwaysinline {{
+  %address = ptrtoint ptr %to to i64
+  %offset = and i64 %address, {size - 1}
+  %aligned = icmp eq i64 %offset, 0
+  br i1 %aligned, label %streamed, label %plain
+streamed:
+  store {value}, ptr %to, align {size}, !nontemporal !{{i32 1}}
+  call void asm sideeffect "", ""()
+  ret void
+plain:
+  store {value}, ptr %to, align 1
+  ret void
+}}"""  # The empty asm keeps LLVM from merging the two stores into a plain one.
+        return tirx.Evaluate(
+            tirx.call_extern("void", name, tirx.address_of(tirx.BufferLoad(buffer, [base])), vector)
+        )
