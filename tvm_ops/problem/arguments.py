@@ -36,7 +36,8 @@ def integer(name: str, value: Any, least: int = 1, most: int = MAX_EXTENT) -> in
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {shown(value)}")
-    if not abs(value) <= float(np.finfo(np.float32).max):
+    largest = float(np.finfo(np.float32).max)
+    if value < -largest or not value <= largest:
         raise ValueError(f"{name} must be a finite number within float32's range, not {shown(value)}")
     return float(value)
 

@@ -71,7 +71,7 @@ class WindowLayer(VolumeLayer):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvLayer(WindowLayer):
-    """`dtype` and `layout` hold for the input and its gradient; `out_` ones for the output and its gradient."""
+    """`dtype` and `layout` hold for the input and its gradient, and the `out_` ones for the output's."""
 
     ops = in_every_rank("conv", "deconv")
 
@@ -190,7 +190,11 @@ class ConvLayer(WindowLayer):
         ending: dict[str, Any] = {}
         if which == "forward":
             slope = self.activation and (0.0 if self.activation == "relu" else self.activation[1])
-            ending = {"bias_dtype": self.bias_dtype if self.bias else None, "scaled": self.scale, "slope": slope}
+            ending = {
+                "bias_dtype": self.bias_dtype if self.bias else None,
+                "scaled": self.scale,
+                "slope": slope,
+            }
         return Conv(
             contraction, self.batch, x[0], y[0], in_3d(self.axes, Axis()), self.groups,
             x_layout=x[1], y_layout=y[1], weight_layout=self._weight_order(x[0], y[0]),
@@ -255,7 +259,7 @@ class PoolLayer(WindowLayer):
 
 @dataclass(frozen=True, kw_only=True)
 class MaxPoolLayer(PoolLayer):
-    """ "argmax" is the forward pass with indices; "data" reads those, and "data_from_x" finds them again."""
+    """Pass "argmax" is "forward" with indices. "data" reads those, and "data_from_x" finds them again."""
 
     ops = in_every_rank("max_pool")
 

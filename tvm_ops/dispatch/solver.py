@@ -1,0 +1,152 @@
+"""A problem's kernel, ready to run on raw addresses."""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tvm_ops.compiler.worker import worker_count
+from tvm_ops.dispatch.choice import choose, kernel_key, load
+from tvm_ops.problem.base import Problem, round_up
+from tvm_ops.runtime import cache, memory
+from tvm_ops.runtime.arrays import Form, numpy_dtype
+from tvm_ops.runtime.cpu import host_machine
+from tvm_ops.runtime.threads import get_num_threads
+
+T = TypeVar("T")
+PackedForms = dict[Any, tuple[np.ndarray, int, int]]  # buffer, its address and the packing's status
+
+MAX_SOLVERS = 512
+MAX_PACKED_FORMS = 8
+# In operations, with a byte counted as four. Less takes a few microseconds, as waking threads does.
+_PARALLEL_FROM_WORK = 200_000
+
+
+class Solver:
+    """Provides a kernel's scratch, packs its weight, and reruns the call where its result may be wrong."""
+
+    def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
+        self.problem, self.threads, self.backend = problem, threads, backend
+        self.choice = choose(problem, threads, algorithm, backend)
+        self.kernel = load(problem, self.choice, threads)
+        self._is_literal = algorithm == "direct" and self.choice.backend == "tvm"
+        tiny = problem.flops + 4 * problem.nbytes < _PARALLEL_FROM_WORK
+        self._launched = 1 if tiny and self.choice.backend == "tvm" else threads
+        self.packed_bytes, shared, per_thread = self.kernel.sizes
+        self.scratch_bytes = round_up(shared + self._launched * per_thread, memory.ALIGNMENT)
+        names = [operand.name for operand in problem.inputs]
+        self._weight = names.index("weight") if "weight" in names else None
+        self._token = object()  # names this kernel's packed form without keeping its library loaded
+
+    def run(self, addresses: Sequence[int], packed: PackedForms | None = None) -> None:
+        """Takes the problem's inputs, its weight unpacked, and then its outputs.
+
+        `packed` keeps the weight's packed forms between calls; its owner clears it if the weight changes.
+        """
+        kernel, threads, at = self.kernel, self._launched, self._weight
+        if at is None:
+            status = kernel.run(memory.scratch(self.scratch_bytes), threads, *addresses)
+        else:
+            if packed is None:
+                scratch = memory.scratch(self.scratch_bytes + self.packed_bytes)
+                weight = scratch + self.scratch_bytes
+                status = kernel.pack(scratch, threads, addresses[at], weight)
+            else:
+                scratch = memory.scratch(self.scratch_bytes)
+                _buffer, weight, status = packed.get(self._token) or self._keep(
+                    scratch, addresses[at], packed
+                )
+            status = status or kernel.run(scratch, threads, *addresses[:at], weight, *addresses[at + 1 :])
+        if status:
+            self._rerun(addresses, packed)
+
+    def _keep(self, scratch: int, weight: int, packed: PackedForms) -> tuple[np.ndarray, int, int]:
+        buffer = memory.allocate(self.packed_bytes)
+        address = buffer.ctypes.data
+        form = packed[self._token] = (
+            buffer,
+            address,
+            self.kernel.pack(scratch, self._launched, weight, address),
+        )
+        for token in list(packed)[:-MAX_PACKED_FORMS]:
+            packed.pop(token, None)
+        return form
+
+    def _rerun(self, addresses: Sequence[int], packed: PackedForms | None) -> None:
+        if self.backend == "dnnl":
+            from tvm_ops import dnnl
+
+            raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
+        if self.choice.backend == "tvm" and reads_indices(self.problem):
+            raise ValueError("indices must each lie in their own window, as the forward pass returns them")
+        assert not self._is_literal, "a direct kernel reports nothing"
+        kernel_for(self.problem, self.threads, "direct", "tvm").run(addresses, packed)
+
+
+def reads_indices(problem: Problem) -> bool:
+    """For such a problem, a kernel's status of 1 means that an index is out of range."""
+    return any(operand.name == "indices" for operand in problem.inputs)
+
+
+_locks: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
+_solver = functools.lru_cache(MAX_SOLVERS)(Solver)
+prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
+
+
+def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend: str = "auto") -> Solver:
+    """Memoised. Compiles if it must, once however many threads ask."""
+    with _locks.setdefault(problem, threading.RLock()):
+        return _solver(problem, threads, algorithm, backend)
+
+
+def forget() -> None:
+    """Makes later calls choose again, after a change of records, bundles or environment."""
+    _solver.cache_clear()
+    prepared_calls.clear()
+
+
+def in_parallel(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], progress: bool) -> list[T]:
+    """work(*job) for each job, on as many threads as there are compiler processes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tqdm import tqdm
+
+    pool = ThreadPoolExecutor(worker_count())
+    try:
+        results = pool.map(lambda job: work(*job), jobs)
+        return list(tqdm(results, "Compiling kernels", len(jobs), leave=False, disable=not progress))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def compile_ahead(
+    problems: Iterable[tuple[Problem, str]], threads: int, progress: bool = True, backend: str = "auto"
+) -> None:
+    """Compiles, in parallel, those of these (problem, algorithm) pairs that are not yet cached."""
+    missing = []
+    for problem, algorithm in dict.fromkeys(problems):
+        choice = choose(problem, threads, algorithm, backend)
+        compiled_here = choice.backend == "tvm" and not choice.bundled
+        if compiled_here and not cache.read(kernel_key(problem, choice.plan, host_machine()), ".so"):
+            missing.append((problem, threads, algorithm, backend))
+    if missing:
+        in_parallel(kernel_for, missing, progress)
+
+
+def run_problem(
+    problem: Problem, inputs: Sequence[np.ndarray], algorithm: str = "auto", backend: str = "auto"
+) -> tuple[np.ndarray, ...]:
+    """Inputs and results have their operands' `memory_shape`, give or take unit axes."""
+    dense = [
+        np.require(array, numpy_dtype(operand.dtype), ["C", "A"]).reshape(operand.memory_shape)
+        for operand, array in zip(problem.inputs, inputs, strict=True)
+    ]
+    outputs = tuple(Form(operand.memory_shape, operand.dtype).empty() for operand in problem.outputs)
+    addresses = [array.ctypes.data for array in (*dense, *outputs)]
+    kernel_for(problem, get_num_threads(), algorithm, backend).run(addresses)
+    return outputs

@@ -1,0 +1,65 @@
+"""Transposed convolution and its gradients. docs/api.md describes the options."""
+
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.ops.call import Ints, call, in_each_rank
+from tvm_ops.ops.conv_arguments import forward_arrays, resolve
+
+
+def _deconv(
+    op: str, x: Any, weight: Any, bias: Any = None,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    activation: Any = None, scale: Any = None, out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """Transposed convolution, as PyTorch's conv_transpose. The weight is (in, out / groups, *kernel)."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = forward_arrays(x, weight, bias, scale, out)
+    return call(resolve, arrays, backend, op, ("forward",), None, *options, activation)
+
+
+def _deconv_backward_data(
+    op: str, grad_output: Any, weight: Any, input_shape: Ints,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of a transposed convolution's input, in grad_output's memory order."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = {"grad_output": grad_output, "weight": weight, "out": out}
+    return call(resolve, arrays, backend, op, ("data",), input_shape, *options)
+
+
+def _deconv_backward_weights(
+    op: str, grad_output: Any, x: Any, weight_shape: Ints,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of a transposed convolution's weight."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = {"grad_output": grad_output, "x": x, "out": out}
+    return call(resolve, arrays, backend, op, ("weights",), weight_shape, *options)
+
+
+def _deconv_backward(
+    op: str, grad_output: Any, x: Any, weight: Any,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # fmt: skip
+    """The gradients of the input, the weight and the bias, with the types of x and the weight."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, None)
+    arrays = {"grad_output": grad_output, "x": x, "weight": weight}
+    return call(resolve, arrays, backend, op, ("data", "weights", "bias"), None, *options)
+
+
+deconv1d, deconv2d, deconv3d = in_each_rank(_deconv, "deconv{}d")
+deconv1d_backward_data, deconv2d_backward_data, deconv3d_backward_data = in_each_rank(
+    _deconv_backward_data, "deconv{}d_backward_data"
+)
+deconv1d_backward_weights, deconv2d_backward_weights, deconv3d_backward_weights = in_each_rank(
+    _deconv_backward_weights, "deconv{}d_backward_weights"
+)
+deconv1d_backward, deconv2d_backward, deconv3d_backward = in_each_rank(_deconv_backward, "deconv{}d_backward")

@@ -1,0 +1,109 @@
+"""Max and average pooling and their gradients. docs/api.md describes the options."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.ops.call import Arrays, Ints, Request, call, in_each_rank
+from tvm_ops.ops.volume import Volume
+from tvm_ops.problem import arguments
+from tvm_ops.problem.arguments import FLOATS
+from tvm_ops.problem.layer import Layer
+
+# The argument that each operand of a gradient's problem stands for.
+_ARGUMENTS = {"x": "x", "grad_y": "grad_output", "indices": "indices"}
+
+
+def resolve_pool(
+    arrays: Arrays, op: str, which: str, layout: Any, out_dtype: Any, fields: dict[str, Any]
+) -> list[Request]:
+    """For any pooling whose layer has `out_size`. Every array is brought into x's memory order."""
+    rank = int(op[-2])
+    x = Volume.of_floats("x", arrays["x"], rank, layout)
+    if "kernel" in fields:
+        arguments.per_axis("kernel_size", fields["kernel"], rank)
+    if "grad_output" in arrays:
+        grad_dtype = Volume.of_floats("grad_output", arrays["grad_output"], rank, layout).dtype
+        arguments.check_mixable(x=x.dtype, grad_output=grad_dtype)
+        out_dtype = grad_dtype
+    out_dtype = x.dtype if out_dtype is None else arguments.dtype_of("out_dtype", out_dtype, FLOATS)
+    kind: Any = Layer.by_op[op]
+    layer = kind(op=op, **x.fields, out_dtype=None if out_dtype == x.dtype else out_dtype, **fields)
+    y = replace(x, size=layer.out_size, dtype=out_dtype)
+    for name in ("grad_output", "indices"):
+        if name in arrays:
+            y.check_shape(name, arrays[name].shape)
+    if "indices" in arrays and arrays["indices"].dtype.kind not in "iu":
+        raise TypeError(f"indices has type {arrays['indices'].dtype}; expected int64 or other integers")
+    indices = replace(y, dtype="int64")
+    volumes = {"x": x, "grad_x": x, "y": y, "grad_y": y, "indices": indices}
+    problem = layer.problem(which)
+    inputs = {_ARGUMENTS[operand.name]: volumes[operand.name].form for operand in problem.inputs}
+    return [Request(layer, which, inputs, tuple(volumes[operand.name].form for operand in problem.outputs))]
+
+
+def window_fields(*values: Any) -> dict[str, Any]:
+    return dict(
+        zip(("kernel", "stride", "padding", "dilation", "ceil_mode", "algorithm"), values, strict=True)
+    )
+
+
+def _max_pool(
+    op: str, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, return_indices: bool = False, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> Any:  # fmt: skip
+    """Max pooling, as PyTorch's. With `return_indices`, also each maximum's flat position in its volume."""
+    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    wanted = return_indices is not False and arguments.flag("return_indices", return_indices)
+    which = "argmax" if wanted else "forward"
+    return call(resolve_pool, {"x": x, "out": out}, backend, op, which, layout, out_dtype, fields)
+
+
+def _max_pool_backward(
+    op: str, grad_output: Any, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0,
+    dilation: Ints = 1, ceil_mode: bool = False, indices: Any = None, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of max pooling, with x's type and order. Without `indices`, finds the maxima again."""
+    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    arrays = {"grad_output": grad_output, "x": x, "indices": indices, "out": out}
+    which = "data_from_x" if indices is None else "data"
+    return call(resolve_pool, arrays, backend, op, which, layout, None, fields)
+
+
+def _avg_pool(
+    op: str, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, dilation: Ints = 1, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """Average pooling, as PyTorch's, and with dilation."""
+    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    return call(resolve_pool, {"x": x, "out": out}, backend, op, "forward", layout, out_dtype, fields)
+
+
+def _avg_pool_backward(
+    op: str, grad_output: Any, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0,
+    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
+    dilation: Ints = 1, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of average pooling. Reads only the shape, type and memory order of x."""
+    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    arrays = {"grad_output": grad_output, "x": x, "out": out}
+    return call(resolve_pool, arrays, backend, op, "data", layout, None, fields)
+
+
+max_pool1d, max_pool2d, max_pool3d = in_each_rank(_max_pool, "max_pool{}d")
+avg_pool1d, avg_pool2d, avg_pool3d = in_each_rank(_avg_pool, "avg_pool{}d")
+max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = in_each_rank(
+    _max_pool_backward, "max_pool{}d_backward"
+)
+avg_pool1d_backward, avg_pool2d_backward, avg_pool3d_backward = in_each_rank(
+    _avg_pool_backward, "avg_pool{}d_backward"
+)

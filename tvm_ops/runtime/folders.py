@@ -1,0 +1,36 @@
+"""Where the user's files live, and how they are written."""
+
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+
+def _home() -> Path | None:
+    home = os.environ.get("TVM_OPS_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def data_folder() -> Path:
+    """For what the user would miss: tuning records. It may not exist yet."""
+    return _home() or platformdirs.user_data_path("tvm-ops")
+
+
+def cache_folder() -> Path:
+    home = _home()
+    return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Leaves the old file or the whole new one, however the process ends."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if partial.exists():
+            partial.unlink()
