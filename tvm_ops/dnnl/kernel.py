@@ -1,0 +1,98 @@
+"""oneDNN behind the interface of our compiled kernels."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from pathlib import Path
+
+from tvm_ops.dnnl import library
+from tvm_ops.dnnl.differences import difference
+from tvm_ops.dnnl.recipe import recipe_for
+from tvm_ops.problem.base import Problem
+from tvm_ops.runtime import cache, toolchain
+
+BINDING = Path(__file__).with_name("binding.c")
+NON_FINITE = "an input holds NaN, an infinity or the largest float, which oneDNN treats differently here"
+_FLAGS = ("-O3", "-fopenmp", "-fPIC", "-shared", "-ldl")
+_OUT_OF_MEMORY = -1
+_opening = threading.Lock()
+
+
+class _Header(ctypes.Structure):
+    """The first fields of binding.c's Kernel."""
+
+    _fields_ = (("packed", ctypes.c_int64), ("scratch", ctypes.c_int64), ("implementation", ctypes.c_char_p))
+
+
+def _compile(path: Path) -> None:
+    toolchain.run_c_compiler(BINDING, "-o", path, *_FLAGS)
+
+
+@functools.cache
+def _binding() -> ctypes.CDLL:
+    onednn = library.load()
+    binding = cache.cached_library(BINDING.read_text() + " ".join(_FLAGS), _compile)
+    binding.binding_open.restype = ctypes.c_char_p
+    binding.binding_pack.argtypes = [ctypes.c_void_p] * 4
+    binding.binding_run.argtypes = [ctypes.c_void_p] * 3
+    with _opening:
+        lacking = binding.binding_open(ctypes.c_void_p(onednn._handle))
+    if lacking:
+        raise library.Unavailable(f"the oneDNN at {library.path()!r} lacks {lacking.decode()}")
+    return binding
+
+
+def _create(problem: Problem, threads: int, result: object) -> None:
+    status = _binding().binding_create(ctypes.byref(recipe_for(problem)), threads, result)
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("oneDNN ran out of memory")
+    if status:
+        types = ", ".join(f"{each.dtype} {each.name}" for each in (*problem.inputs, *problem.outputs))
+        raise ValueError(f"oneDNN {library.version()} has no such primitive on this CPU for {types}")
+
+
+@functools.lru_cache(maxsize=4096)
+def declines(problem: Problem) -> str | None:
+    """Why oneDNN cannot give our result for this problem, or None if it can."""
+    try:
+        library.load()
+        if reason := difference(problem):
+            return reason
+        _create(problem, 0, None)
+    except (ValueError, RuntimeError) as error:  # the latter where the binding cannot be compiled
+        return str(error)
+    return None
+
+
+class Kernel:
+    """A primitive and its reorders, freed with this object. Any number of threads may call it at once.
+
+    oneDNN fixes the thread count, and with it the packed weight's format, when the primitive is made.
+    `pack` and `run` take addresses, and return 1 for the inputs that NON_FINITE describes.
+    """
+
+    def __init__(self, problem: Problem, threads: int) -> None:
+        self._handle = ctypes.POINTER(_Header)()
+        _create(problem, threads, ctypes.byref(self._handle))
+        self._binding = _binding()
+        # At exit another thread may still be running it.
+        weakref.finalize(self, self._binding.binding_destroy, self._handle).atexit = False
+        self._addresses = ctypes.c_void_p * (len(problem.inputs) + len(problem.outputs))
+        header = self._handle.contents
+        self.sizes: tuple[int, int, int] = (header.packed, header.scratch, 0)
+        self.implementation: str = header.implementation.decode()
+
+    def pack(self, scratch: int, threads: int, weight: int, packed: int) -> int:
+        return _checked(self._binding.binding_pack(self._handle, scratch, weight, packed))
+
+    def run(self, scratch: int, threads: int, *operands: int) -> int:
+        return _checked(self._binding.binding_run(self._handle, scratch, self._addresses(*operands)))
+
+
+def _checked(status: int) -> int:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("oneDNN ran out of memory")
+    if status < 0:
+        raise RuntimeError(f"oneDNN failed with status {-status}")
+    return status
