@@ -3,9 +3,17 @@
 from typing import Any
 
 from tvm_ops.algorithms.base import Algorithm
+from tvm_ops.algorithms.channelwise import BlockedSum, GlobalAverage, TiledLrn, TiledReorder
+from tvm_ops.algorithms.pool import TiledPool
 from tvm_ops.problem.base import Problem
 
-_LISTED: tuple[Algorithm[Any], ...] = ()
+_LISTED: tuple[Algorithm[Any], ...] = (
+    TiledPool(),
+    GlobalAverage(),
+    BlockedSum(),
+    TiledReorder(),
+    TiledLrn(),
+)
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 
 

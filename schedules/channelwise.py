@@ -1,0 +1,60 @@
+"""The schedules of channel sums and of reordering."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm.s_tir import Schedule
+
+from tvm_ops.schedules import loops
+
+
+def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:
+    """One parallel loop leaves a partial sum for each task, and a second adds them up."""
+    schedule = loops.start(operands, [result])
+    *tiles, vector, lanes = schedule.get_loops("result")
+    loops.parallel(schedule, tiles)
+    _accumulate(schedule, "total", vector)
+    schedule.vectorize(lanes)
+
+    *tasks, _, lanes = schedule.get_loops("partial")
+    loops.parallel(schedule, tasks)
+    schedule.vectorize(lanes)
+    vector, lanes, turn = loops.place(schedule, "lanes", tasks[-1], 3)
+    schedule.reorder(turn, vector, lanes)
+    schedule.vectorize(lanes)
+    _accumulate(schedule, "blocks", vector)
+    for name in ("total", "blocks"):
+        schedule.decompose_reduction(name, schedule.get_loops(name)[-2])
+    schedule.decompose_reduction("lanes", turn)
+    return schedule
+
+
+def _accumulate(schedule: Schedule, name: str, loop: loops.Loop) -> None:
+    lanes, terms = loops.place(schedule, name, loop, 2)
+    schedule.reorder(terms, lanes)
+    schedule.vectorize(lanes)
+
+
+def schedule_reorder(
+    operands: Sequence[Any], parts: Sequence[Any], transposing: bool, register: int
+) -> Schedule:
+    """Each part is indexed by task, then by the source's contiguous axis, then by the result's."""
+    schedule = loops.start(operands, parts)
+    for part in parts:
+        *tasks, rows, columns = schedule.get_loops(part.name)
+        loops.parallel(schedule, tasks)
+        extent = int(schedule.get(columns).extent)
+        if not transposing:
+            schedule.vectorize(
+                schedule.split(columns, [None, register if extent % register == 0 else extent])[1]
+            )
+            continue
+        width = register if extent % register == 0 else extent
+        vectors, lanes = schedule.split(columns, [None, width])
+        if int(schedule.get(rows).extent) % loops.TRANSPOSED_ROWS == 0:
+            quads, rows = schedule.split(rows, [None, loops.TRANSPOSED_ROWS])
+            schedule.reorder(quads, vectors, rows)
+            loops.transposed(schedule, rows, lanes)
+        else:
+            schedule.vectorize(lanes)
+    return schedule

@@ -1,0 +1,160 @@
+"""Channel sums, global averages, reordering and local response normalisation."""
+
+import math
+from dataclasses import replace
+
+from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
+from tvm_ops.algorithms.tiled import ENOUGH_TASKS, fit_tile, item_bytes, tile_choices, tile_penalty
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div
+from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.pool import Pool, Pooling
+from tvm_ops.problem.summation import Summation
+from tvm_ops.problem.tiling import Tiling
+from tvm_ops.problem.windows import Sliding, forward_windows
+from tvm_ops.schedules.machine import Machine
+
+_LEAST_TASK_BYTES = 32 << 10  # of a sum, whose every task also writes a partial result
+_BLOCK_BYTES = 16 << 10  # a block is swept once for each of its vectors, so it should stay in the L1 cache
+_SUM_CHOICES = {"registers": (4, 1, 2, 8)}
+
+
+def _in_one_row(operand: Operand) -> Operand:
+    return replace(operand, shape=(*operand.shape[:2], 1, 1, math.prod(operand.shape[2:])))
+
+
+def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summation:
+    batch, channels, _, _, positions = x.shape
+    register, planar = machine.lanes(item_bytes(x)), x.layout == "NCDHW"
+    width, vectors, all_rows = knobs["registers"] * register, 1, positions
+    if planar:
+        # Adding up the lanes at the end is scalar work, which a short row would not repay.
+        width = width if positions * batch // results >= 64 * width else register
+        all_rows = ceil_div(positions, width)
+    elif x.layout in CHANNEL_BLOCKS:
+        width = CHANNEL_BLOCKS[x.layout]
+    else:
+        width = min(width, channels)
+        vectors = min(ceil_div(channels, width), 16)
+    row_bytes = vectors * width * item_bytes(x)
+    rows = min(all_rows, 256, max(8, _BLOCK_BYTES // row_bytes))
+    tiles, items = channels if planar else ceil_div(channels, vectors * width), batch // results
+    blocks = ceil_div(all_rows, rows)
+    worthwhile = items * all_rows * row_bytes // _LEAST_TASK_BYTES
+    parts = max(1, min(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile, items * blocks))
+    return Summation(results, items, blocks, rows, planar, tiles, vectors, width, parts)
+
+
+def _build_sum(x: Operand, result: Operand, divisor: int, machine: Machine, knobs: Knobs) -> Program:
+    from tvm_ops.compute.channel_sum import channel_sum
+    from tvm_ops.schedules.channelwise import schedule_channel_sum
+
+    cut = _summation(x, result.shape[0], machine, knobs)
+    return Program(schedule_channel_sum(*channel_sum(x, result, cut, divisor)))
+
+
+class BlockedSum(Algorithm[ChannelSum]):
+    name = "blocked_sum"
+    solves = ChannelSum
+
+    def choices(self, problem: ChannelSum, machine: Machine, threads: int) -> Choices:
+        return _SUM_CHOICES
+
+    def estimate(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Estimate | None:
+        return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
+
+    def build(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Program:
+        x = _in_one_row(problem.x)
+        if x.layout == "NDHWC":  # the batch is then just more positions
+            x = replace(x, shape=(1, problem.channels, 1, 1, problem.batch * problem.positions))
+        result = Operand("sum", (1, problem.channels, 1, 1, 1), problem.out_dtype, "NDHWC")
+        return _build_sum(x, result, 1, machine, knobs)
+
+
+class GlobalAverage(Algorithm[Pooling]):
+    """Unlike tiled pooling, it shares one window among many tasks, and vectorises within it."""
+
+    name = "global_average"
+    solves = Pooling
+
+    def declines(self, problem: Pooling, machine: Machine) -> str | None:
+        whole = all(
+            isinstance(window, Sliding)
+            and window.out == 1
+            and window.taps == window.axis.reach == window.size
+            and not window.axis.before
+            for window in forward_windows(problem)[1:]
+        )
+        return (
+            None
+            if whole and problem.kind == "avg" and not problem.backward
+            else "it only averages whole volumes"
+        )
+
+    def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        return _SUM_CHOICES
+
+    def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
+        return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
+
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+        x = _in_one_row(problem.x)
+        divisor = problem.divisor if isinstance(problem, Pool) else None
+        return _build_sum(x, problem.y, divisor or x.shape[-1], machine, knobs)
+
+
+class TiledReorder(Algorithm[Reorder]):
+    """A tile is a cache line or two of channels by a run of positions, transposed in registers."""
+
+    name = "tiled_reorder"
+    solves = Reorder
+
+    def choices(self, problem: Reorder, machine: Machine, threads: int) -> Choices:
+        return {"positions": (256, 64, 1024), "channels": (16, 8, 32)}
+
+    def estimate(self, problem: Reorder, machine: Machine, knobs: Knobs) -> Estimate | None:
+        return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
+
+    def build(self, problem: Reorder, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.compute.reorder import reorder
+        from tvm_ops.schedules.channelwise import schedule_reorder
+
+        layouts, register = (problem.layout, problem.out_layout), machine.lanes(item_bytes(problem.x))
+        run = min(CHANNEL_BLOCKS.get(layout, knobs["channels"]) for layout in layouts)
+        bulk = problem.channels // run * run
+        runs = [(part, min(run, len(part))) for part in (range(bulk), range(bulk, problem.channels)) if part]
+        positions = min(knobs["positions"], problem.positions // register * register or problem.positions)
+        stages = reorder(replace(problem, size=(1, 1, problem.positions)), runs, positions)
+        return Program(schedule_reorder(*stages, layouts.count("NCDHW") == 1, register))
+
+
+class TiledLrn(Algorithm[Lrn]):
+    name = "tiled_lrn"
+    solves = Lrn
+
+    def choices(self, problem: Lrn, machine: Machine, threads: int) -> Choices:
+        return tile_choices(problem.outputs[0])
+
+    def estimate(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Estimate | None:
+        cycles = problem.x.elements * tile_penalty(knobs)
+        return Estimate(self._tiling(problem, machine, knobs).tasks, {"arithmetic": cycles})
+
+    def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.compute.lrn import lrn
+        from tvm_ops.schedules.tiles import schedule_tiles
+
+        flat = replace(problem, size=(1, 1, problem.positions))
+        return Program(schedule_tiles(*lrn(flat, self._tiling(problem, machine, knobs))))
+
+    def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
+        """A tile is many windows deep, because neighbouring tiles both compute the cells between them."""
+        depth = min(problem.channels, 8 * (problem.before + 1 + problem.after))
+        result = _in_one_row(problem.outputs[0])
+        return fit_tile(
+            result,
+            machine,
+            knobs,
+            lambda tiling: math.prod(tiling.tile),
+            widest=2 * machine.lanes(4),
+            least_channels=depth,
+        )

@@ -1,0 +1,110 @@
+"""Pooling of every kind, forward and backward, one tile at a time."""
+
+import math
+from collections.abc import Sequence
+
+from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
+from tvm_ops.algorithms.tiled import fit_tile, tile_choices, tile_penalty, vectors
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.pool import Pooling
+from tvm_ops.problem.tiling import SPATIAL, D, Extents, H, Tiling, W
+from tvm_ops.problem.windows import Window, forward_windows, transposed
+from tvm_ops.schedules.machine import Machine
+
+Stage = tuple[Extents, float]  # and the cycles for each of its registers
+_STORE_CYCLES = 2.0
+_SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 8.0
+_MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
+
+
+class TiledPool(Algorithm[Pooling]):
+    """Overlapping windows are cheapest one axis at a time, and others all at once.
+
+    The knobs split_h and split_w start a new stage at that axis.
+    """
+
+    name = "tiled_pool"
+    solves = Pooling
+
+    def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        windows = forward_windows(problem)
+        separable = not (problem.backward and problem.indices)
+        split_h = separable and windows[D].taps > 1 and windows[H].taps > 1
+        split_w = separable and windows[D].taps * windows[H].taps > 1 and windows[W].taps > 1
+        splits = {"split_h": (0, 1) if split_h else (0,), "split_w": (0, 1) if split_w else (0,)}
+        return tile_choices(problem.outputs[0]) | splits
+
+    def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
+        tiling = _tiling(problem, machine, knobs)
+        stages = _stages(problem, tiling, knobs)
+        work = sum(vectors(tiling, extents) * cycles for extents, cycles in stages)
+        return Estimate(
+            tiling.tasks, {"arithmetic": work, "memory": problem.nbytes / 8 * tile_penalty(knobs)}
+        )
+
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.compute.pool import pool
+        from tvm_ops.schedules.tiles import schedule_tiles
+
+        check = fit_tile(problem.y, machine, knobs, lambda tiling: 2 * math.prod(tiling.tile), widest=16)
+        return Program(
+            schedule_tiles(*pool(problem, _tiling(problem, machine, knobs), _groups(knobs), check))
+        )
+
+
+def _groups(knobs: Knobs) -> list[list[int]]:
+    groups = [[D]]
+    for axis, split in ((H, knobs["split_h"]), (W, knobs["split_w"])):
+        if split:
+            groups.append([])
+        groups[-1].append(axis)
+    return groups
+
+
+def _windows(problem: Pooling) -> tuple[Window, ...]:
+    return transposed(forward_windows(problem)) if problem.backward else forward_windows(problem)
+
+
+def _sweep(
+    tiling: Tiling, extents: Extents, windows: Sequence[Window], groups: list[list[int]]
+) -> list[Stage]:
+    stages = []
+    for axes in reversed(groups):
+        tap_cycles = 1.0
+        if tiling.lane_axis in axes and (step := _step(windows[W])) != 1:
+            tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
+        stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
+        extents = tiling.under(extents, windows, axes)
+    return stages
+
+
+def _step(window: Window) -> float:
+    """How far the cells move from one position to the next."""
+    return (window.cell(window.period, 0) - window.cell(0, 0)) / window.period
+
+
+def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
+    """The result's stage first."""
+    windows, groups = _windows(problem), _groups(knobs)
+    if not problem.backward or problem.kind == "avg":
+        return _sweep(tiling, tiling.tile, windows, groups)
+    stages = _sweep(tiling, tiling.tile, windows, [list(SPATIAL)] if problem.kind == "max" else groups)
+    covering = tiling.under(tiling.tile, windows, SPATIAL)
+    stages.append((covering, _STORE_CYCLES))
+    return stages if problem.indices else stages + _sweep(tiling, covering, forward_windows(problem), groups)
+
+
+def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
+    windows = _windows(problem)
+
+    def footprint(tiling: Tiling) -> int:
+        """The largest stage. A result that is much smaller than its source counts by the source."""
+        shrinkage = max(1, math.prod(window.size / window.out for window in windows) / 8)
+        largest = max(math.prod(extents) for extents, _ in _stages(problem, tiling, knobs))
+        return max(largest, int(math.prod(tiling.tile) * shrinkage))
+
+    gathers = problem.layout == "NCDHW" and _step(forward_windows(problem)[W]) > _MAX_SHUFFLED_STRIDE
+    widest = {"widest": machine.lanes(4)} if gathers and not problem.backward else {}
+    return fit_tile(
+        problem.outputs[0], machine, knobs, footprint, [window.period for window in windows], **widest
+    )
