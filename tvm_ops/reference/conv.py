@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def _sample(problem: Conv, inputs: Arrays) -> tuple[Sample, ...]:
         in_every_group = np.add.outer(np.arange(0, first, per_group), filters).ravel()
         return ((np.ix_(in_every_group, channels), _weights_at(problem, inputs, filters, channels)),)
     positions = [spread(extent, 10) for extent in size]
-    return (((..., *np.ix_(*positions)), _volume_at(problem, inputs, positions)),)
+    return ((_on_last_axes(np.ix_(*positions)), _volume_at(problem, inputs, positions)),)
 
 
 @make_inputs.register
@@ -71,9 +72,9 @@ def _volume_at(problem: Conv, inputs: Arrays, positions: list[np.ndarray]) -> np
     per_axis = [_terms(axis, wanted, forward) for axis, wanted in zip(problem.axes, positions, strict=True)]
     for terms in itertools.product(*per_axis):
         tap, results, sources = zip(*terms, strict=True)
-        cells = source[..., *np.ix_(*sources)].astype(np.float64)
+        cells = source[_on_last_axes(np.ix_(*sources))].astype(np.float64)
         product = weight[..., *tap].astype(np.float64) @ cells.reshape(*cells.shape[:3], -1)
-        total[..., *np.ix_(*results)] += product.reshape(*total.shape[:3], *cells.shape[3:])
+        total[_on_last_axes(np.ix_(*results))] += product.reshape(*total.shape[:3], *cells.shape[3:])
     return _finish(problem, inputs, total.reshape(problem.batch, -1, *total.shape[3:]))
 
 
@@ -99,14 +100,18 @@ def _weights_at(problem: Conv, inputs: Arrays, filters: np.ndarray, channels: np
     total = np.zeros((problem.groups, len(filters), len(channels), *problem.weight.shape[2:]))
     for terms in itertools.product(*(_terms(axis, np.arange(axis.out), True) for axis in problem.axes)):
         tap, positions, cells = zip(*terms, strict=True)
-        rows = y[..., *map(_as_slice, positions)].reshape(*y.shape[:3], -1)
-        columns = x[..., *map(_as_slice, cells)].reshape(*x.shape[:3], -1)
+        rows = y[_on_last_axes(map(_as_slice, positions))].reshape(*y.shape[:3], -1)
+        columns = x[_on_last_axes(map(_as_slice, cells))].reshape(*x.shape[:3], -1)
         total[..., *tap] = (rows @ columns.swapaxes(2, 3)).sum(axis=0)
     return total.reshape(-1, *total.shape[2:])
 
 
 def _grouped(problem: Conv, volume: np.ndarray) -> np.ndarray:
     return volume.reshape(problem.batch, problem.groups, -1, *volume.shape[2:])
+
+
+def _on_last_axes(indices: Iterable[Any]) -> Any:
+    return (..., *indices)
 
 
 def _as_slice(evenly_spaced: np.ndarray) -> slice:

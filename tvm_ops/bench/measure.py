@@ -1,0 +1,78 @@
+"""Times one pass of one layer."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_ops import dispatch, dnnl
+from tvm_ops.bench.peak import Peak
+from tvm_ops.problem.layer import Layer
+from tvm_ops.tuning.jobs import label
+from tvm_ops.tuning.specimen import Specimen
+from tvm_ops.tuning.timing import race
+
+_MAIN_PASSES = ("forward", "data", "weights", "run")
+_SECONDS = 0.1  # for each contestant
+
+
+@dataclass(frozen=True)
+class Row:
+    """Field names are the keys of `--json`."""
+
+    name: str
+    family: str
+    which: str
+    layout: str
+    algorithm: str
+    ms: float  # with a constant weight and a ready output
+    plain_ms: float  # packing the weight and allocating the output too
+    gflops: float
+    gbytes: float
+    bound: str  # "arithmetic" or "memory", whichever would take longer at the machine's peak
+    share_of_peak: float
+    over_onednn: float | None
+    over_torch: float | None
+
+
+def passes_of(layer: Layer) -> list[str]:
+    return list(layer.passes or (which for which in layer.problems if which in _MAIN_PASSES))
+
+
+def measure(layer: Layer, which: str, threads: int, peak: Peak, peers: bool) -> Row:
+    """Raises RuntimeError rather than time a wrong result."""
+    problem = layer.problem(which)
+    specimen = Specimen(problem)
+    solver = dispatch.kernel_for(problem, threads, layer.algorithm, "tvm")
+    calls: dict[str, Callable[[], Any]] = {
+        "ready": functools.partial(solver.run, specimen.addresses, {}),
+        "plain": functools.partial(
+            dispatch.run_problem, problem, specimen.inputs, algorithm=layer.algorithm, backend="tvm"
+        ),
+    }
+    calls["ready"]()
+    if wrong := specimen.fault(specimen.take_results()):
+        raise RuntimeError(f"{label(layer)} {which} gives a wrong result: {wrong}")
+    if peers and not dnnl.declines(problem):
+        calls["onednn"] = functools.partial(
+            dispatch.kernel_for(problem, threads, backend="dnnl").run, specimen.addresses, {}
+        )
+    if peers and importlib.util.find_spec("torch"):
+        from tvm_ops.bench.torch_peer import torch_call
+
+        if call := torch_call(layer, which, threads):
+            calls["torch"] = call
+    seconds = dict(zip(calls, race([*calls.values()], _SECONDS * len(calls), 3), strict=True))
+
+    gflops, gbytes = (amount / seconds["ready"] / 1e9 for amount in (problem.flops, problem.nbytes))
+    doubles = problem.outputs[0].dtype == "float64"
+    shares = {"arithmetic": gflops / peak.gflops * (2 if doubles else 1), "memory": gbytes / peak.gbytes}
+    bound = max(shares, key=shares.__getitem__)
+    assert solver.choice.plan is not None
+    return Row(
+        label(layer), layer.family, which, getattr(layer, "layout", ""), solver.choice.plan.algorithm,
+        seconds["ready"] * 1e3, seconds["plain"] * 1e3, gflops, gbytes, bound, shares[bound],
+        seconds["onednn"] / seconds["ready"] if "onednn" in seconds else None,
+        seconds["torch"] / seconds["plain"] if "torch" in seconds else None,
+    )  # fmt: skip

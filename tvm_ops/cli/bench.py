@@ -1,0 +1,84 @@
+"""Time a workload beside the machine's peak and the peers that are installed."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+from tvm_ops.cli.layers import add_layer_arguments, chosen_layers
+from tvm_ops.problem.workloads import layers_of
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_layer_arguments(parser)
+    parser.add_argument("--no-peers", action="store_true", help="leave out oneDNN and PyTorch")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="PATH",
+        help="write the figures as JSON (default: to standard output)",
+    )
+    parser.add_argument(
+        "--plot", nargs="?", const="bench.png", metavar="PATH", help="save a chart (default: bench.png)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from tvm_ops import dispatch, get_num_threads, set_num_threads
+    from tvm_ops.bench import report
+    from tvm_ops.bench.measure import measure, passes_of
+    from tvm_ops.bench.peak import measure_peak
+    from tvm_ops.runtime.cpu import cpu_name, host_machine
+    from tvm_ops.tuning.jobs import label
+
+    passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]
+    _check_outputs(args)
+    if args.threads is not None:
+        set_num_threads(args.threads)
+    machine, threads = host_machine(), get_num_threads()
+    dispatch.compile_ahead(
+        [(layer.problem(which), layer.algorithm) for layer, which in passes], threads, progress=True
+    )
+    peak = measure_peak(machine, threads)
+    table = sys.stderr if args.json == "-" else sys.stdout
+    caption = (
+        f"{cpu_name()}, {machine.isa}, {threads} threads: {peak.gflops:.0f} GFLOP/s, {peak.gbytes:.0f} GB/s"
+    )
+    width = max(len(f"{label(layer)} {which} {getattr(layer, 'layout', '')}") for layer, which in passes)
+    print(caption, report.heading(width), sep="\n", file=table)
+    rows = []
+    for layer, which in passes:
+        rows.append(measure(layer, which, threads, peak, not args.no_peers))
+        print(report.line(rows[-1], width), file=table, flush=True)
+    if not args.no_peers:
+        print(*report.means(rows, width), sep="\n", file=table)
+    if args.json:
+        figures = {"cpu": cpu_name(), "isa": machine.isa, "threads": threads, "peak": peak, "rows": rows}
+        text = json.dumps(figures, default=dataclasses.asdict, indent=1)
+        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
+    if args.plot:
+        report.plot(rows, caption, Path(args.plot))
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before minutes of timing, not after."""
+    for path in map(Path, {args.json, args.plot} - {None, "-"}):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: expected a file in a folder that exists")
+        if path.is_file() and _is_workload(path):
+            raise ValueError(f"{path} is a workload file; put FILE before --json and --plot")
+    if args.plot:
+        if not importlib.util.find_spec("matplotlib"):
+            raise ImportError("--plot needs matplotlib: pip install 'tvm-ops[plot]'")
+        if Path(args.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise ValueError(f"--plot must end in .png, .svg or .pdf, not {args.plot!r}")
+
+
+def _is_workload(path: Path) -> bool:
+    try:
+        return bool(layers_of(path))
+    except ValueError:
+        return False

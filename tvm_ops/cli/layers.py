@@ -1,0 +1,51 @@
+"""The arguments that pick layers from a workload file."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from tvm_ops.bench import SUITE
+from tvm_ops.problem.arguments import one_of
+from tvm_ops.problem.layer import Layer
+from tvm_ops.problem.workloads import layers_of
+from tvm_ops.tuning.jobs import in_layouts
+
+
+def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        type=Path,
+        default=SUITE,
+        metavar="FILE",
+        help="a workload file (default: the built-in suite)",
+    )
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="only the layers with these names or families"
+    )
+    parser.add_argument(
+        "--passes", nargs="+", metavar="PASS", help="only these passes, such as forward data weights"
+    )
+    parser.add_argument(
+        "--layouts", nargs="+", metavar="LAYOUT", help="each layer in these layouts, not its own"
+    )
+    parser.add_argument("--threads", type=int, help="default: as many as a call would use")
+
+
+def chosen_layers(args: argparse.Namespace) -> list[Layer]:
+    layers = layers_of(args.file)
+    if not layers:
+        raise ValueError(f"{args.file} holds no layers")
+    if args.only:
+        known = {word.lower(): None for layer in layers for word in (layer.name, layer.family) if word}
+        names = {one_of("--only", name, known) for name in args.only}
+        layers = [layer for layer in layers if names & {layer.name.lower(), layer.family.lower()}]
+    if args.passes:
+        known = {which: None for layer in layers for which in layer.problems}
+        passes = {one_of("--passes", which, known) for which in args.passes}
+        layers = [
+            dataclasses.replace(layer, passes=kept)
+            for layer in layers
+            if (kept := (*passes & {*layer.problems},))
+        ]
+    return in_layouts(layers, args.layouts)

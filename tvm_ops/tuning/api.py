@@ -1,0 +1,93 @@
+"""The public `tune`."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from tvm_ops import dispatch
+from tvm_ops.compiler.worker import check_installed
+from tvm_ops.problem import arguments
+from tvm_ops.problem.workloads import Workloads, layers_of
+from tvm_ops.records import append, user_file
+from tvm_ops.runtime.threads import get_num_threads
+from tvm_ops.tuning import report
+from tvm_ops.tuning.jobs import in_layouts, jobs_of
+
+_MOST_THREADS = 1024
+
+
+def tune(
+    workloads: Workloads,
+    *,
+    seconds: float = 20.0,
+    trials: int | None = None,
+    layouts: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    dnnl: bool = True,
+    again: bool = False,
+    records: str | os.PathLike[str] | None = None,
+    trial_log: str | os.PathLike[str] | None = None,
+    rpc: str | None = None,
+    key: str | None = None,
+    progress: bool = True,
+) -> list[report.TuneResult]:
+    """Finds, checks and stores the fastest plan for each pass of each layer. Later calls use them.
+
+    Args:
+        workloads: A workload file's path, its entries, or what `record` collected.
+        seconds: How long to search for each pass.
+        trials: The most candidates to try for each pass.
+        layouts: Tune each layer in each of these, in place of its own.
+        threads: Threads to time with. By default, as many as a call on the measuring machine would use.
+        dnnl: Whether to race oneDNN where it is installed.
+        again: Also tune the passes that `records` already holds for this CPU and thread count.
+        records: The file to append to. By default the user's own, which calls read.
+        trial_log: A file to append every timed trial to, in the format of records.
+        rpc: HOST:PORT of a TVM RPC tracker, to measure on its workers registered under `key`.
+        progress: Whether to show a progress bar and the before/after table.
+
+    Each record is stored as soon as it is found, so an interrupted run resumes where it stopped.
+    Raises RuntimeError at the end if some pass had no candidate that ran.
+    """
+    if not arguments.real("seconds", seconds) > 0:
+        raise ValueError(f"seconds must be above 0, not {seconds}")
+    trials = None if trials is None else arguments.integer("trials", trials)
+    threads = None if threads is None else arguments.integer("threads", threads, 1, _MOST_THREADS)
+    if (rpc is None) != (key is None):
+        raise ValueError("rpc and key go together: the tracker's HOST:PORT, and the key of its workers")
+    jobs = jobs_of(
+        in_layouts(layers_of(workloads), [layouts] if isinstance(layouts, str) else layouts and [*layouts])
+    )
+    if rpc is None:
+        threads = threads or get_num_threads()
+    check_installed()
+    records, trial_log = Path(records or user_file()), Path(trial_log) if trial_log else None
+    for path in filter(None, (records, trial_log)):
+        append(path, [])  # fails now, rather than after the first search
+
+    # Otherwise every worker imports PyTorch, where installed, along with TVM.
+    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+    from tqdm import tqdm
+
+    from tvm_ops.tuning.session import Session
+    from tvm_ops.tuning.trials import Budget
+
+    session = Session(Budget(seconds, trials), threads, dnnl, again, records, trial_log, rpc, key)
+    width = max((len(job.name) for job in jobs), default=0)
+    show = tqdm.write if progress else lambda text: None
+    results = []
+    show(report.heading(width))
+    try:
+        with contextlib.closing(session.run(jobs)) as finished:
+            for result in tqdm(
+                finished, "tuning", len(jobs), leave=False, disable=None if progress else True
+            ):
+                results.append(result)
+                show(report.row(result, width))
+    finally:
+        dispatch.forget()
+    show(f"{report.summary(results)}. The records are in {records}")
+    if failed := [result for result in results if not result.winner]:
+        raise RuntimeError(f"no candidate ran for {failed[0].name}: {failed[0].failures[0]}")
+    return results

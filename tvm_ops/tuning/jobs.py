@@ -1,0 +1,45 @@
+"""From layers to the distinct problems to tune."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.layer import Layer
+from tvm_ops.problem.window_layers import VolumeLayer
+from tvm_ops.records import essence
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    problem: Problem
+    family: str
+
+
+def label(layer: Layer) -> str:
+    if layer.name or not isinstance(layer, VolumeLayer):
+        return layer.name or layer.op
+    channels = (
+        f"{layer.in_channels}>{layer.out_channels}" if hasattr(layer, "out_channels") else layer.in_channels
+    )
+    return f"{layer.op} {channels} {'x'.join(map(str, layer.size))}"
+
+
+def in_layouts(layers: Iterable[Layer], layouts: Iterable[str] | None) -> list[Layer]:
+    """Each layer in each layout, or as it is if there are none."""
+    return [
+        dataclasses.replace(layer, layout=layout) if layout and isinstance(layer, VolumeLayer) else layer
+        for layer in layers
+        for layout in layouts or [""]
+    ]
+
+
+def jobs_of(layers: Iterable[Layer]) -> list[Job]:
+    """One for each set of problems that a single record serves."""
+    jobs: dict[tuple[Problem, str], Job] = {}
+    for layer in layers:
+        for which, problem in layer.problems.items():
+            name = " ".join([label(layer), which, getattr(layer, "layout", "")]).strip()
+            jobs.setdefault((essence(problem), layer.algorithm), Job(name, problem, layer.algorithm))
+    return list(jobs.values())

@@ -1,0 +1,63 @@
+"""Chooses the next trials when there is time for only a few.
+
+A model's best few plans are near copies of each other, and a trial of each teaches little. So the
+model's error in log time is taken to be a sum of independent parts: one for the algorithm and one
+for each knob's value. Measurements pin those parts down, and the next trial is the plan that could
+plausibly be the fastest: the lowest expectation less its uncertainty.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tvm_ops.problem.plan import Plan
+
+# Standard deviations, in log time.
+_UNITS_ERROR = 30.0  # predictions are not in seconds
+_ALGORITHM_ERROR = 0.25
+_KNOB_ERROR = 0.08
+_NOISE = 0.04
+_OPTIMISM = 1.2
+
+
+def choose(
+    expected: Mapping[Plan, float],
+    measured: Mapping[Plan, float],
+    chosen: list[Plan],
+    count: int,
+    allowed: Callable[[Plan], bool],
+) -> list[Plan]:
+    """Fills `chosen` to `count`. `expected` has predicted log times, also of those measured or chosen."""
+    plans = list(expected)
+    mean, covariance = np.array(list(expected.values())), _prior_covariance(plans)
+
+    def observe(plan: Plan) -> None:
+        # A plan that is only chosen leaves the expectations as they are, but will remove uncertainty.
+        at = plans.index(plan)
+        gain = covariance[at] / (covariance[at, at] + _NOISE**2)
+        mean[:] += gain * (measured.get(plan, mean[at]) - mean[at])
+        covariance[:] -= np.outer(gain, covariance[at])
+
+    chosen = list(chosen)
+    for plan in (*measured, *chosen):
+        observe(plan)
+    while len(chosen) < count:
+        hopes = mean - _OPTIMISM * np.sqrt(covariance.diagonal().clip(0))
+        ranked = (plans[at] for at in np.argsort(hopes, kind="stable"))
+        best = next((plan for plan in ranked if plan not in (*measured, *chosen) and allowed(plan)), None)
+        if best is None:
+            break
+        chosen.append(best)
+        observe(best)
+    return chosen
+
+
+def _prior_covariance(plans: list[Plan]) -> np.ndarray:
+    sharing: dict[tuple, list[int]] = {}
+    for at, plan in enumerate(plans):
+        for setting in (None, *plan.settings):
+            sharing.setdefault((plan.algorithm, setting), []).append(at)
+    covariance = np.full((len(plans), len(plans)), _UNITS_ERROR**2)
+    for (_, setting), members in sharing.items():
+        covariance[np.ix_(members, members)] += (_KNOB_ERROR if setting else _ALGORITHM_ERROR) ** 2
+    return covariance

@@ -1,0 +1,68 @@
+"""The search space of a problem: every plan of every algorithm that accepts it."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+
+from tvm_ops.algorithms import planner
+from tvm_ops.algorithms.registry import ALGORITHMS, algorithms_for
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.plan import Plan
+from tvm_ops.schedules.machine import Machine
+
+_PRUNED_ABOVE = 3.0  # times the best prediction
+_SECOND_STEPS = 6  # neighbours of a plan whose own neighbours count too, for knobs that only pay together
+
+
+class Space:
+    def __init__(self, problem: Problem, machine: Machine, threads: int, family: str) -> None:
+        self.problem, self.machine, self.threads = problem, machine, threads
+        self.default = planner.default_plan(problem, machine, threads, family)
+        algorithms = [
+            algorithm
+            for algorithm in algorithms_for(problem)
+            if family in ("auto", algorithm.family) and not algorithm.declines(problem, machine)
+        ]
+        self.choices = {each.name: each.choices(problem, machine, threads) for each in algorithms}
+        self.seeds = {each.name: planner.best_plan_of(each, problem, machine, threads) for each in algorithms}
+        self.predicted = functools.cache(
+            lambda plan: planner.predicted_cycles(problem, plan, machine, threads)
+        )
+        self.suits = functools.cache(lambda plan: planner.suits(problem, plan, machine, threads))
+
+    def around(self, centres: Iterable[Plan]) -> list[Plan]:
+        """The promising plans within two knobs of these or of an algorithm's seed, best predicted first."""
+        found: dict[Plan, None] = {}
+        for centre in dict.fromkeys([*centres, *self.seeds.values()]):
+            near = sorted(self._neighbours(centre), key=self.predicted)
+            found |= dict.fromkeys([centre, *near])
+            for step in near[:_SECOND_STEPS]:
+                found |= dict.fromkeys(self._neighbours(step))
+        limit = _PRUNED_ABOVE * self.predicted(self.default)
+        return sorted((plan for plan in found if self.predicted(plan) < limit), key=self.predicted)
+
+    def departures(self, plan: Plan) -> int:
+        """How many knobs differ from the seed of the plan's algorithm."""
+        return len(set(plan.settings) - set(self.seeds[plan.algorithm].settings))
+
+    def features(self, plan: Plan) -> dict[str, float]:
+        """What a learned model may know of a plan. The names mean the same in every problem."""
+        estimate = ALGORITHMS[plan.algorithm].estimate(self.problem, self.machine, plan.knobs)
+        assert estimate is not None
+        total, seed = sum(estimate.cycles.values()), self.seeds[plan.algorithm].knobs
+        return {
+            plan.algorithm: 1.0,
+            "slowdown": math.log(self.predicted(plan) / self.predicted(self.default)),
+            "tasks per thread": estimate.tasks / self.threads,
+            "flops per byte": self.problem.flops / self.problem.nbytes,
+            **{f"share of {cause}": cycles / total for cause, cycles in estimate.cycles.items()},
+            **{f"knob {knob}": value for knob, value in plan.settings},
+            **{f"step in {knob}": value - seed[knob] for knob, value in plan.settings},
+        }
+
+    def _neighbours(self, plan: Plan) -> Iterator[Plan]:
+        knobs = plan.knobs
+        for knob, values in self.choices[plan.algorithm].items():
+            yield from (
+                Plan.of(plan.algorithm, knobs | {knob: value}) for value in values if value != knobs[knob]
+            )

@@ -1,0 +1,58 @@
+"""Seeded arrays to time a problem's kernels on, and the check of what a kernel leaves in them."""
+
+import numpy as np
+
+from tvm_ops import reference
+from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.runtime import memory
+
+
+class Specimen:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._logical = reference.make_inputs(problem)
+        self.inputs = list(
+            map(_aligned, problem.inputs, map(reference.to_memory, problem.inputs, self._logical))
+        )
+        self.outputs = [_aligned(operand, reference.blank(operand)) for operand in problem.outputs]
+
+    @property
+    def addresses(self) -> list[int]:
+        return [array.ctypes.data for array in (*self.inputs, *self.outputs)]
+
+    def take_results(self) -> list[np.ndarray]:
+        """Logical copies of the outputs, which are left blank for the next kernel."""
+        results = []
+        for operand, output in zip(self.problem.outputs, self.outputs, strict=True):
+            results.append(reference.from_memory(operand, output.copy()))
+            output[...] = reference.blank(operand)
+        return results
+
+    def fault(self, results: list[np.ndarray], *witnesses: list[np.ndarray]) -> str | None:
+        """What is wrong with these results, or None.
+
+        The reference covers a sample. The rest must have been written, and agree with other kernels' results.
+        """
+        samples = reference.sample(self.problem, self._logical)
+        for operand, (index, want), got, *others in zip(
+            self.problem.outputs, samples, results, *witnesses, strict=True
+        ):
+            bound = reference.error_bound(operand)
+            if not np.isfinite(got).all():
+                return f"part of {operand.name} is unwritten or not finite"
+            if wrong := reference.mismatch(got[index], want, bound):
+                return wrong
+            limit = 2 * bound * float(np.abs(got).max())
+            if any(
+                np.abs(got.astype(np.float64) - other.astype(np.float64)).max() > limit for other in others
+            ):
+                return f"{operand.name} differs from the previous plan's"
+        return None
+
+
+def _aligned(operand: Operand, content: np.ndarray) -> np.ndarray:
+    array = (
+        memory.allocate(operand.nbytes)[: operand.nbytes].view(operand.dtype).reshape(operand.memory_shape)
+    )
+    array[...] = content
+    return array

@@ -1,0 +1,77 @@
+"""The test stand: what a runner process does with a candidate. A kernel is a library's path, or "dnnl"."""
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+from tvm_ops import dnnl
+from tvm_ops.problem.base import Problem
+from tvm_ops.runtime import memory
+from tvm_ops.runtime.cpu import cpu_name, host_machine
+from tvm_ops.runtime.kernel import LibraryKernel
+from tvm_ops.runtime.threads import get_num_threads
+from tvm_ops.tuning.specimen import Specimen
+from tvm_ops.tuning.timing import race
+
+DNNL = "dnnl"
+_HOPELESS = 1.5  # times the leader: not worth timing closely
+_specimen_of = functools.lru_cache(maxsize=1)(Specimen)
+
+
+class _Mounted:
+    """A kernel with its packed weight and scratch, ready to run on the problem's specimen."""
+
+    def __init__(self, name: str, problem: Problem, threads: int) -> None:
+        self.kernel = dnnl.Kernel(problem, threads) if name == DNNL else LibraryKernel(ctypes.CDLL(name))
+        packed_bytes, shared_bytes, thread_bytes = self.kernel.sizes
+        self.packed = memory.allocate(max(1, packed_bytes))
+        self.scratch = memory.allocate(max(1, shared_bytes + threads * thread_bytes))
+        start, addresses = (self.scratch.ctypes.data, threads), _specimen_of(problem).addresses
+        self.pack = None
+        for at, operand in enumerate(problem.inputs):
+            if operand.name == "weight":
+                self.pack = functools.partial(
+                    self.kernel.pack, *start, addresses[at], self.packed.ctypes.data
+                )
+                self.pack()
+                addresses[at] = self.packed.ctypes.data
+        self.run = functools.partial(self.kernel.run, *start, *addresses)
+
+
+def describe(kernels: list[str]) -> dict[str, Any]:
+    return {"cpu": cpu_name(), "machine": host_machine().name, "threads": get_num_threads()}
+
+
+def dnnl_accepts(kernels: list[str], problem: dict[str, Any]) -> bool:
+    return dnnl.declines(Problem.from_json(problem)) is None
+
+
+def measure(
+    kernels: list[str],
+    problem: dict[str, Any],
+    threads: int,
+    seconds: float,
+    rounds: int,
+    to_beat: float | None,
+) -> list[list[float]]:
+    """For each kernel, the seconds that it takes to run and to pack its weight."""
+    mounted = [_Mounted(name, Problem.from_json(problem), threads) for name in kernels]
+    runs = race([each.run for each in mounted], seconds, rounds, _HOPELESS, to_beat or math.inf)
+    packs = [race([each.pack], seconds / 20, 2)[0] if each.pack else 0.0 for each in mounted]
+    return [list(pair) for pair in zip(runs, packs, strict=True)]
+
+
+def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | None:
+    """What is wrong with the first kernel's result, or None. Any further kernels are witnesses."""
+    specimen, results = _specimen_of(Problem.from_json(problem)), []
+    specimen.take_results()
+    for name in kernels:
+        mounted = _Mounted(name, specimen.problem, threads)
+        if mounted.run():
+            return "it reports a fault in sound inputs"
+        results.append(specimen.take_results())
+    return specimen.fault(*results)
+
+
+QUESTIONS = {function.__name__: function for function in (describe, dnnl_accepts, measure, check)}
