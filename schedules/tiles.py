@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.problem.tiling import W
 from tvm_ops.schedules import loops
+from tvm_ops.tiling.tiles import W
 
 _TASK_LOOPS, _TILE_LOOPS = 5, 4
 _MAX_UNROLLED = 8  # taps or vectors; it bounds the compile time

@@ -7,6 +7,7 @@ from typing import Any
 # fmt: off
 from tvm_ops.dispatch import record
 from tvm_ops.ops.call import explain, operators as _operators
+from tvm_ops.ops.channelwise import lrn, lrn_backward, reorder
 from tvm_ops.ops.constant import constant
 from tvm_ops.ops.conv import (
     conv1d, conv1d_backward, conv1d_backward_data, conv1d_backward_weights,
@@ -17,6 +18,15 @@ from tvm_ops.ops.deconv import (
     deconv1d, deconv1d_backward, deconv1d_backward_data, deconv1d_backward_weights,
     deconv2d, deconv2d_backward, deconv2d_backward_data, deconv2d_backward_weights,
     deconv3d, deconv3d_backward, deconv3d_backward_data, deconv3d_backward_weights,
+)
+from tvm_ops.ops.more_pools import (
+    adaptive_avg_pool1d, adaptive_avg_pool1d_backward,
+    adaptive_avg_pool2d, adaptive_avg_pool2d_backward,
+    adaptive_avg_pool3d, adaptive_avg_pool3d_backward,
+    adaptive_max_pool1d, adaptive_max_pool1d_backward,
+    adaptive_max_pool2d, adaptive_max_pool2d_backward,
+    adaptive_max_pool3d, adaptive_max_pool3d_backward,
+    lp_pool1d, lp_pool1d_backward, lp_pool2d, lp_pool2d_backward, lp_pool3d, lp_pool3d_backward,
 )
 from tvm_ops.ops.pool import (
     avg_pool1d, avg_pool1d_backward, avg_pool2d, avg_pool2d_backward, avg_pool3d, avg_pool3d_backward,

@@ -9,10 +9,10 @@ from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.summation import Summation
-from tvm_ops.problem.tiling import Tiling
-from tvm_ops.problem.windows import Sliding, forward_windows
 from tvm_ops.schedules.machine import Machine
+from tvm_ops.tiling.summation import Summation
+from tvm_ops.tiling.tiles import Tiling
+from tvm_ops.tiling.windows import Sliding, forward_windows
 
 _LEAST_TASK_BYTES = 32 << 10  # of a sum, whose every task also writes a partial result
 _BLOCK_BYTES = 16 << 10  # a block is swept once for each of its vectors, so it should stay in the L1 cache

@@ -7,9 +7,9 @@ from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
 from tvm_ops.algorithms.tiled import fit_tile, tile_choices, tile_penalty, vectors
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.tiling import SPATIAL, D, Extents, H, Tiling, W
-from tvm_ops.problem.windows import Window, forward_windows, transposed
 from tvm_ops.schedules.machine import Machine
+from tvm_ops.tiling.tiles import SPATIAL, D, Extents, H, Tiling, W
+from tvm_ops.tiling.windows import Window, forward_windows, transposed
 
 Stage = tuple[Extents, float]  # and the cycles for each of its registers
 _STORE_CYCLES = 2.0

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from tvm_ops.algorithms.base import Choices
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div, round_up
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.tiling import C, D, Extents, H, Tiling, W
 from tvm_ops.schedules.machine import Machine
+from tvm_ops.tiling.tiles import C, D, Extents, H, Tiling, W
 
 ENOUGH_TASKS = 256  # four for each of 64 cores
 _LEAST_TILE_BYTES = 4096  # under this, a task costs more to start than to run

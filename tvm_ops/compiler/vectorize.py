@@ -24,6 +24,7 @@ from tvm_ops.compiler.ir import (
     uses,
     vector_type,
 )
+from tvm_ops.compute.elementary import POWER, expand_power
 from tvm_ops.compute.markers import STREAM, dtype_of
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
 from tvm_ops.schedules.machine import Machine
@@ -109,7 +110,8 @@ class _Loop:
         if is_call(expr, "if_then_else"):
             return self.branch(*expr.args, mask)
         if name := marker_name(expr):
-            return self.library.lower(name, [self.wide(argument, mask) for argument in expr.args[1:]])
+            arguments = [self.wide(argument, mask) for argument in expr.args[1:]]
+            return _lower_marker(name, arguments, self.library)
         if isinstance(expr, ir.Call):
             arguments = [self.wide(argument, mask) for argument in expr.args]
             return ir.Call(expr.op, arguments, ret_ty=vector_type(dtype_of(expr), self.lanes))
@@ -140,6 +142,7 @@ class _Loop:
         if found and (pieces := _pieces(found[1])) and len(pieces) <= min(_MAX_PIECES, self.lanes // 2):
             base, distances = found
             live = self.mask_vector(mask) if mask else None
+            pieces *= -(-self.lanes // sum(map(len, pieces)))  # a shuffle may not widen its operands
             return intrinsics.load_pieces(buffer, base, distances, pieces, live)
         scalar = tirx.if_then_else(tirx.all(*mask), load, tirx.const(0, dtype_of(load))) if mask else load
         return shuffle([substitute(scalar, self.lane, lane) for lane in range(self.lanes)], range(self.lanes))
@@ -204,6 +207,10 @@ class _Loop:
         return sequence([tirx.Bind(held, vector), *stores])
 
 
+def _lower_marker(name: str, arguments: Sequence[Node], library: intrinsics.Library) -> Node:
+    return expand_power(*arguments) if name == POWER else library.lower(name, arguments)
+
+
 def _pieces(distances: Sequence[int]) -> list[range]:
     """Contiguous loads that cover these distances and touch nothing outside their extremes."""
     low, end = min(distances), max(distances) + 1
@@ -262,6 +269,6 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
 
     def lower_scalar(call: Node) -> Node:
         name = marker_name(call)
-        return library.lower(name, list(call.args[1:])) if name else call
+        return _lower_marker(name, list(call.args[1:]), library) if name else call
 
     return tvm_ffi.structural_map(tvm_ffi.structural_mutate(body, (tirx.For, lower)), (ir.Call, lower_scalar))

@@ -5,7 +5,7 @@ from tvm import te, tirx
 from tvm_ops.compute.access import View
 from tvm_ops.compute.markers import Expr, Tensor, index, only_if, over, stage
 from tvm_ops.problem.base import Operand
-from tvm_ops.problem.summation import Summation
+from tvm_ops.tiling.summation import Summation
 
 
 def channel_sum(x: Operand, result: Operand, cut: Summation, divisor: int) -> tuple[list[Tensor], Tensor]:

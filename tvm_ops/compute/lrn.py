@@ -8,8 +8,8 @@ from tvm_ops.compute.markers import Expr, Tensor
 from tvm_ops.compute.tiles import Box, Field, Point, Tiles, summed
 from tvm_ops.problem.base import Axis, round_up
 from tvm_ops.problem.channelwise import Lrn
-from tvm_ops.problem.tiling import C, Tiling
-from tvm_ops.problem.windows import Sliding
+from tvm_ops.tiling.tiles import C, Tiling
+from tvm_ops.tiling.windows import Sliding
 
 
 def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:

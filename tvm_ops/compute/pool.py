@@ -12,8 +12,8 @@ from tvm_ops.compute.elementary import power
 from tvm_ops.compute.markers import Expr, Tensor, all_of, index, put, status_word
 from tvm_ops.compute.tiles import Box, Field, Point, Reduction, Tiles, summed
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.tiling import SPATIAL, Tiling
-from tvm_ops.problem.windows import Adaptive, Sliding, Window, forward_windows, transposed
+from tvm_ops.tiling.tiles import SPATIAL, Tiling
+from tvm_ops.tiling.windows import Adaptive, Sliding, Window, forward_windows, transposed
 
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_ops.compute.access import View
-from tvm_ops.compute.markers import Expr, Tensor, index, stage
+from tvm_ops.compute.markers import Expr, Tensor, index, put, stage
 from tvm_ops.problem.base import ceil_div
 from tvm_ops.problem.channelwise import Reorder
 
@@ -19,7 +19,6 @@ def reorder(
     an edge to test for; both write the same values there.
     """
     x, y = View.of(problem.x), View.of(problem.outputs[0])
-    dtype = problem.dtype if "int" in problem.dtype or problem.dtype == "float64" else "float32"
     planar = problem.out_layout == "NCDHW"
 
     def part(channels: range, run: int) -> Tensor:
@@ -27,7 +26,7 @@ def reorder(
             first = tirx.min(tile * positions, index(problem.positions - positions))
             channel, position = (row, column) if planar else (column, row)
             at = (item, channels.start + which * run + channel, 0, 0, first + position)
-            return y.write(at, x.read(at, dtype))
+            return put(y.cell(at), x.cell(at)) if x.dtype == y.dtype else y.write(at, x.read(at, "float32"))
 
         tasks = (problem.batch, ceil_div(problem.positions, positions), len(channels) // run)
         return stage(

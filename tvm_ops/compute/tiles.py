@@ -8,8 +8,8 @@ from tvm import te, tirx
 
 from tvm_ops.compute.access import View
 from tvm_ops.compute.markers import ONLY_IF, Expr, Tensor, all_of, index, only_if, over, stage
-from tvm_ops.problem.tiling import C, D, Extents, H, Tiling, W
-from tvm_ops.problem.windows import Window
+from tvm_ops.tiling.tiles import C, D, Extents, H, Tiling, W
+from tvm_ops.tiling.windows import Window
 
 _TASK_ORDER = (C, H, W, D)  # depth last, so that the next task finds the planes it shares in the cache
 

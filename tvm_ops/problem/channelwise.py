@@ -60,8 +60,8 @@ class Reorder(Channelwise):
 class Lrn(Channelwise):
     """y[c] = x[c] * (bias + alpha * sum of x[j] ** 2 for c - before <= j <= c + after) ** -beta.
 
-    alpha is not divided by the window's size. With `backward`, the gradient of x from grad_y, which
-    has x's type. All operands share one layout.
+    alpha is not divided by the window's size. With `backward`, the gradient of x from grad_y. Each
+    gradient has its tensor's type, and all operands share one layout.
     """
 
     op: ClassVar[str] = "lrn"
@@ -75,9 +75,10 @@ class Lrn(Channelwise):
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        grad_y = Operand("grad_y", self.x.shape, self.dtype, self.layout)
+        grad_y = Operand("grad_y", self.x.shape, self.out_dtype, self.layout)
         return (grad_y, self.x) if self.backward else (self.x,)
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return (Operand("grad_x" if self.backward else "y", self.x.shape, self.out_dtype, self.layout),)
+        name, dtype = ("grad_x", self.dtype) if self.backward else ("y", self.out_dtype)
+        return (Operand(name, self.x.shape, dtype, self.layout),)

@@ -1,0 +1,33 @@
+"""How a sum over positions is cut into blocks and tasks."""
+
+from dataclasses import dataclass
+
+from tvm_ops.problem.base import ceil_div
+
+
+@dataclass(frozen=True)
+class Summation:
+    """Each of `results` sums per channel covers `items` volumes of `blocks` blocks of `rows` rows.
+
+    A row is one vector of positions if `planar`, and else `vectors` vectors of channels at one position.
+    The blocks of one sum are shared among `parts` tasks.
+    """
+
+    results: int
+    items: int
+    blocks: int
+    rows: int
+    planar: bool
+    channel_tiles: int
+    vectors: int
+    width: int
+    parts: int
+
+    @property
+    def turns(self) -> int:
+        """The blocks of one task."""
+        return ceil_div(self.items * self.blocks, self.parts)
+
+    @property
+    def tasks(self) -> int:
+        return self.results * self.channel_tiles * self.parts

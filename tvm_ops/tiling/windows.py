@@ -1,0 +1,137 @@
+"""Which cells of a source each position of a result gathers from, along one axis.
+
+A gradient is gathered too, through the transposed window, so no two tasks ever add to one cell.
+Positions and taps may be integers or TVM expressions.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_ops.problem.base import Axis, ceil_div
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+
+
+@dataclass(frozen=True)
+class Window(ABC):
+    size: int  # of the source
+    out: int
+    taps: int
+
+    @abstractmethod
+    def cell(self, position: Any, tap: Any) -> Any:
+        """Never falls as either argument grows. It may lie outside the source."""
+
+    def hits(self, position: Any, tap: Any) -> list[Any]:
+        """The conditions under which the tap belongs to this position's window."""
+        return []
+
+    @abstractmethod
+    def span(self, positions: int) -> int:
+        """The most cells under a tile of that many positions."""
+
+    @property
+    def period(self) -> int:
+        """Tiles that start at a multiple of this all have the same pattern of cells."""
+        return 1
+
+
+@dataclass(frozen=True)
+class Sliding(Window):
+    axis: Axis
+
+    @staticmethod
+    def of(axis: Axis) -> "Sliding":
+        return Sliding(axis.size, axis.out, axis.kernel, axis)
+
+    def cell(self, position: Any, tap: Any) -> Any:
+        return position * self.axis.stride + tap * self.axis.dilation - self.axis.before
+
+    def span(self, positions: int) -> int:
+        return self.axis.span(positions)
+
+
+@dataclass(frozen=True)
+class Covering(Window):
+    """The sliding windows that cover each cell."""
+
+    axis: Axis
+
+    @staticmethod
+    def of(axis: Axis) -> "Covering":
+        taps = ceil_div(axis.kernel, axis.stride) if axis.dilation == 1 else axis.kernel
+        return Covering(axis.out, axis.size, 1 if axis.out == 1 else taps, axis)
+
+    def cell(self, position: Any, tap: Any) -> Any:
+        axis, back = self.axis, self.taps - 1 - tap
+        if self.size == 1:
+            return 0
+        if axis.dilation == 1:
+            return (position + axis.before) // axis.stride - back
+        return (position + axis.before - back * axis.dilation) // axis.stride
+
+    def hits(self, position: Any, tap: Any) -> list[Any]:
+        axis, back, padded = self.axis, self.taps - 1 - tap, position + self.axis.before
+        if self.size == 1:
+            covers_all = axis.dilation == 1 and 0 <= axis.before <= axis.kernel - axis.size
+            return [] if covers_all else [padded >= 0, padded < axis.reach, padded % axis.dilation < 1]
+        if axis.dilation == 1:
+            return [padded % axis.stride + back * axis.stride < axis.kernel]
+        return [(padded - back * axis.dilation) % axis.stride < 1]
+
+    def span(self, positions: int) -> int:
+        aligned = self.cell(positions - 1, self.taps - 1) - self.cell(0, 0) + 1
+        return aligned + bool(positions % self.period and positions < self.out)
+
+    @property
+    def period(self) -> int:
+        return 1 if self.size == 1 else self.axis.stride
+
+
+@dataclass(frozen=True)
+class Adaptive(Window):
+    """Its transpose is the same window with the sizes swapped."""
+
+    @staticmethod
+    def of(size: int, out: int) -> "Adaptive":
+        return Adaptive(size, out, ceil_div(size + out - math.gcd(size, out), out))
+
+    def cell(self, position: Any, tap: Any) -> Any:
+        return position * self.size // self.out + tap
+
+    def hits(self, position: Any, tap: Any) -> list[Any]:
+        return [tap < self.length(position)]
+
+    def length(self, position: Any) -> Any:
+        return (position * self.size % self.out + self.size + self.out - 1) // self.out
+
+    def span(self, positions: int) -> int:
+        return ceil_div((positions - 1) * self.size, self.out) + self.taps
+
+    @property
+    def period(self) -> int:
+        return self.out // math.gcd(self.size, self.out)
+
+
+def unchanged(extent: int) -> Sliding:
+    return Sliding.of(Axis(extent, extent))
+
+
+def forward_windows(problem: Pooling) -> tuple[Window, ...]:
+    """From x to y, along C, D, H and W."""
+    if isinstance(problem, Pool):
+        return (unchanged(problem.channels), *map(Sliding.of, problem.axes))
+    assert isinstance(problem, AdaptivePool)
+    spatial = (
+        Adaptive.of(size, out) if size % out else Sliding.of(Axis(size, out, size // out, size // out))
+        for size, out in zip(problem.size, problem.out, strict=True)
+    )
+    return (unchanged(problem.channels), *spatial)
+
+
+def transposed(windows: tuple[Window, ...]) -> tuple[Window, ...]:
+    return tuple(
+        Covering.of(window.axis) if isinstance(window, Sliding) else Adaptive.of(window.out, window.size)
+        for window in windows
+    )
