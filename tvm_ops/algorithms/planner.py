@@ -1,5 +1,7 @@
 """Chooses plans by the cost model, without running anything."""
 
+import functools
+import itertools
 import math
 from typing import Any
 
@@ -19,14 +21,17 @@ def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: in
 
 
 def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> Plan:
-    """Changes one knob at a time for as long as the prediction falls."""
+    """Changes one knob at a time, then two listed side by side, for as long as the prediction falls."""
     choices = algorithm.choices(problem, machine, threads)
+    predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
     best = Plan.of(algorithm.name, {knob: values[0] for knob, values in choices.items()})
+    free = [knob for knob, values in choices.items() if len(values) > 1]
     while True:
         start = best
-        for knob, values in choices.items():
-            plans = [best, *(Plan.of(algorithm.name, best.knobs | {knob: value}) for value in values)]
-            best = min(plans, key=lambda plan: predicted_cycles(problem, plan, machine, threads))
+        for knobs in (*zip(free), *itertools.pairwise(free)):
+            settings = itertools.product(*(choices[knob] for knob in knobs))
+            changes = (dict(zip(knobs, values, strict=True)) for values in settings)
+            best = min((best, *(Plan.of(algorithm.name, best.knobs | change) for change in changes)), key=predicted)
         if best == start:
             return best
 
@@ -44,7 +49,7 @@ def default_plan(problem: Problem, machine: Machine, threads: int, family: str =
 
 def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
     """The plan to run instead when a kernel reports non-finite values. It never reports any itself."""
-    return default_plan(problem, machine, threads, "direct")
+    return default_plan(problem, machine, threads, "literal")
 
 
 def suits(problem: Problem, plan: Plan, machine: Machine, threads: int) -> bool:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from tvm_ops.algorithms.base import Algorithm
+from tvm_ops.algorithms.conv import CONV_ALGORITHMS
 from tvm_ops.algorithms.channelwise import BlockedSum, GlobalAverage, TiledLrn, TiledReorder
 from tvm_ops.algorithms.pool import TiledPool
 from tvm_ops.problem.base import Problem
 
-_LISTED: tuple[Algorithm[Any], ...] = (
+_LISTED: tuple[Algorithm[Any], ...] = (*CONV_ALGORITHMS, 
     TiledPool(),
     GlobalAverage(),
     BlockedSum(),

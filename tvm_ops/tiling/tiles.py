@@ -9,6 +9,7 @@ from tvm_ops.tiling.windows import Window
 
 C, D, H, W = range(4)
 SPATIAL = (D, H, W)
+MAX_PHASES = 4  # the longest stride whose phases are computed apart and then interleaved
 Extents = tuple[int, ...]  # along C, D, H and W
 
 
@@ -26,7 +27,8 @@ class Tiling:
     lane_axis: int
     register: int  # the lanes of one register
     widest: int  # the lanes of the widest vector
-    stream: bool = False
+    task_order: tuple[int, ...]  # slowest first, after the batch
+    stream: bool
 
     @property
     def counts(self) -> Extents:
@@ -38,10 +40,10 @@ class Tiling:
 
     def width(self, extent: int, period: int = 1) -> int:
         """The lanes of the vectors that cover a row with least waste, counting one register of overhead."""
-        if extent <= self.widest:
-            return extent
-        steps = (math.lcm(period, self.register), period, self.register)
-        step = next(step for step in steps if step <= self.widest)
+        if extent <= self.register:
+            return round_up(extent, period) if period <= self.register else extent
+        step = math.lcm(period, self.register) if period > MAX_PHASES else period * self.register
+        step = step if step <= self.widest else self.register
         widths = range(self.widest // step * step, 0, -step)
         return min(widths, key=lambda width: ceil_div(extent, width) * (width + self.register))
 

@@ -88,6 +88,16 @@ class Covering(Window):
     def period(self) -> int:
         return 1 if self.size == 1 else self.axis.stride
 
+    def phase(self, residue: int) -> Sliding | None:
+        """The window of positions residue, residue + stride..., or None if nothing covers them."""
+        axis = self.axis
+        starts = (residue + axis.before - tap * axis.dilation for tap in reversed(range(axis.kernel)))
+        cells = [start // axis.stride for start in starts if start % axis.stride == 0]
+        if not cells:
+            return None
+        gap = axis.dilation // math.gcd(axis.dilation, axis.stride)
+        return Sliding.of(Axis(self.size, ceil_div(self.out, axis.stride), len(cells), 1, gap, -cells[0]))
+
 
 @dataclass(frozen=True)
 class Adaptive(Window):

@@ -1,0 +1,222 @@
+"""The forward and data contractions by their definition."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import te, tirx
+
+from tvm_ops.compute.access import View, flatten, unflatten
+from tvm_ops.compute.markers import Expr, all_of, only_if, over, put, report_non_finite, stage, status_word
+from tvm_ops.compute.operands import GatherOperands
+from tvm_ops.compute.staging import Box, Staged, staged
+from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.tiling.direct import Blocking, DirectTiling, Window
+
+Indices = Sequence[Expr]
+
+
+def source_cell(window: Window, block: Expr, cell: Expr) -> Expr:
+    """Where a cell of a block's window lies in the source."""
+    sweep, origin = window.sweep, block * window.positions
+    if window.unfolded:
+        return (origin + cell % window.positions) * sweep.step + sweep.first(0) + cell // window.positions * sweep.spacing
+    return origin * sweep.step + sweep.extremes[0] + cell
+
+
+def window_cell(window: Window, position: Expr, phase: Expr, tap: Expr) -> Expr:
+    """The cell of a block's window that a tap reads."""
+    sweep = window.sweep
+    if window.unfolded:
+        return tap * window.positions + position
+    return position * sweep.step + sweep.first(phase) + tap * sweep.spacing - sweep.extremes[0]
+
+
+def at_most(value: Expr, limit: int, reaches: int) -> Expr:
+    """Clamps an index that `reaches` that high, if that is past the limit."""
+    return value if reaches <= limit else tirx.min(value, limit)
+
+
+class Patch:
+    """The source under a block, for every channel that a task's filters read.
+
+    Across groups each lane needs a source channel of its own, so the patch is staged for one tile of
+    filters at a time, with a row for each channel of a group. `where` turns the leading indices into the
+    block, the group and the first source channel; across groups, the block, first filter and first channel.
+    """
+
+    def __init__(self, tiling: Blocking, view: View, lead: Sequence[int], channels: int, planar: bool, where: Expr) -> None:
+        geometry, windows = tiling.geometry, tiling.windows
+        self.tiling, self.grouped = tiling, tiling.across == "groups"
+
+        def locate(lead: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
+            block, group, first = where(lead)
+            n, d, h, w = map(source_cell, windows, block, (*rows[-3:], w))
+            if self.grouped:
+                group, channel = (group + channel) // geometry.target_channels, rows[0]
+            return n, group * geometry.source_channels + first + channel, d, h, w
+
+        rows = [window.cells for window in windows[:3]]
+        if self.grouped:
+            box = Box(lead, (channels, *rows), windows[3].cells, tiling.tile_filters, False, tiling.lanes)
+        else:
+            box = Box(lead, rows, windows[3].cells, channels, planar, tiling.vector)
+        self.staged: Staged = staged("patch", view, tiling.problem.sum_dtype, box, locate)
+
+    def read(self, lead: Indices, position: Indices, phases: Indices, taps: Indices, channel: Expr, filter_: Expr) -> Expr:
+        *rows, w = map(window_cell, self.tiling.windows, position, phases, taps)
+        if self.grouped:
+            return self.staged.read(lead, (channel, *rows), w, filter_)
+        return self.staged.read(lead, rows, w, channel)
+
+
+class DirectCompute:
+    """Stages are indexed (task..., phase_d, phase_h, filter tile, position tile, phase_w, row, column, lane)."""
+
+    def __init__(self, tiling: DirectTiling) -> None:
+        self.tiling, geometry = tiling, tiling.geometry
+        self.sweeps = geometry.sweeps
+        kernel, channels = geometry.kernel, geometry.source_channels
+        # Weights are packed in the order that the sum reads them.
+        inner = (channels, *kernel) if tiling.planar_patch else (*kernel, channels)
+        shape = (tiling.groups, tiling.filter_tiles, *inner, tiling.tile_filters)
+        self.operands = GatherOperands(tiling.problem, shape, tiling.problem.sum_dtype)
+        self._write_pack()
+
+        self.patch = None
+        if tiling.staged:
+            lead = (*tiling.tasks, tiling.chunk_tiles) if tiling.across == "groups" else tiling.tasks
+            self.patch = Patch(tiling, self.operands.source, lead, channels, tiling.planar_patch, self._where)
+        # A turned row is read in whole vectors, which may run past the block's last position.
+        cells = tiling.units * tiling.width_lanes * self.sweeps[3].phases
+        if tiling.turned:
+            cells += round_up(tiling.row_cells, tiling.turn_lanes) - tiling.row_cells
+        self.tile_cells = tiling.rows * tiling.width_lanes * self.sweeps[3].phases
+        self.position_tiles = ceil_div(cells, self.tile_cells)
+        self.outer = (*tiling.tasks, self.sweeps[1].phases, self.sweeps[2].phases)
+        tiles = (tiling.chunk_tiles, self.position_tiles, self.sweeps[3].phases)
+        shape = (*self.outer, *tiles, tiling.rows, tiling.columns, tiling.lanes)
+        self.sums = stage("sums", shape, self._sum)
+        self.result = self._turned_result() if tiling.turned else stage("result", shape, self._result)
+
+    def _where(self, lead: Indices) -> tuple[Indices, Expr, int]:
+        grouped = self.tiling.across == "groups"
+        return lead[:4], self._first_filter(lead[5], lead[6]) if grouped else lead[4], 0
+
+    def _first_filter(self, chunk: Expr, tile: Expr) -> Expr:
+        return (chunk * self.tiling.chunk_tiles + tile) * self.tiling.tile_filters
+
+    def _packed(self, group: Expr, tile: Expr, channel: Expr, taps: Indices, filter_: Expr) -> Expr:
+        inner = (channel, *taps) if self.tiling.planar_patch else (*taps, channel)
+        return self.operands.packed[(group, tile, *inner, filter_)]
+
+    def _write_pack(self) -> None:
+        tiling, geometry = self.tiling, self.tiling.geometry
+        # A zero that stands for no term at all must not meet a non-finite weight.
+        self.status = status_word() if tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32" else None
+
+        def pack(group: Expr, tile: Expr, channel: Expr, *rest: Expr) -> Expr:
+            *taps, column, lane = rest
+            filter_ = column * tiling.filter_lanes + lane
+            # Filters past the last repeat it. Their sums are never stored.
+            last, reaches = tiling.filters - 1, tiling.filter_tiles * tiling.tile_filters - 1
+            owner, target = group, at_most(tile * tiling.tile_filters + filter_, last, reaches)
+            if tiling.across == "groups":
+                owner, target = target // geometry.target_channels, target % geometry.target_channels
+            value = self.operands.read_weight(owner, channel, target, taps)
+            stored = put(self._packed(group, tile, channel, taps, filter_), value)
+            return stored if self.status is None else stored + report_non_finite(self.status, value)
+
+        shape = (tiling.groups, tiling.filter_tiles, geometry.source_channels, *geometry.kernel)
+        self.pack = stage("pack", (*shape, tiling.columns, tiling.filter_lanes), pack)
+
+    def _position(self, unit: Expr, lane: Expr) -> list[Expr]:
+        """Within the block."""
+        n, d, h, w = unflatten(unit, self.tiling.unit_block)
+        return [n, d, h, w * self.tiling.lanes + lane if self.tiling.across == "width" else w]
+
+    def _filter(self, column: Expr, lane: Expr) -> Expr:
+        """Within the tile."""
+        return column if self.tiling.across == "width" else column * self.tiling.lanes + lane
+
+    def _sum(self, *indices: Expr) -> Expr:
+        tiling, sweeps = self.tiling, self.sweeps
+        task, (phase_d, phase_h, tile, position_tile, phase_w, row, column, lane) = indices[:6], indices[6:]
+        group, chunk = task[4:]
+        channel = over(tiling.geometry.source_channels, "channel")
+        taps = [over(sweep.taps, "tap") for sweep in sweeps[1:]]
+        phases, all_taps = (0, phase_d, phase_h, phase_w), (0, *taps)
+        unit = at_most(position_tile * tiling.rows + row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1)
+        position, filter_ = self._position(unit, lane), self._filter(column, lane)
+        cells = [
+            at_most(block * size + at, sweep.positions - 1, blocks * size - 1) * sweep.step
+            + sweep.first(phase)
+            + tap * sweep.spacing
+            for sweep, blocks, size, block, at, phase, tap in zip(
+                sweeps, tiling.blocks, tiling.block, task, position, phases, all_taps, strict=False
+            )
+        ]
+        if self.patch:
+            lead = (*task, tile) if self.patch.grouped else task
+            source = self.patch.read(lead, position, phases, all_taps, channel, filter_)
+        else:
+            source = self.operands.source.cell((cells[0], group * tiling.geometry.source_channels + channel, *cells[1:]))
+        kernel_taps = [sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, all_taps, strict=True)]
+        weight = self._packed(group, chunk * tiling.chunk_tiles + tile, channel, kernel_taps[1:], filter_)
+
+        needed = [position_tile * tiling.rows < tiling.units, self._first_filter(chunk, tile) < tiling.filters]
+        for sweep, phase, tap, cell in zip(sweeps, phases, all_taps, cells, strict=True):
+            needed += sweep.has_tap(phase, tap)
+            if tiling.literal and sweep.padded:
+                needed += [cell >= 0, cell < sweep.source]
+        axes = [channel, *taps] if tiling.planar_patch else [*taps, channel]
+        return te.sum(only_if(all_of(*needed), source * weight), axes)
+
+    def _finish(self, total: Expr, outer: Indices, rows: Indices, cell: Expr, filter_: Expr, valid: Expr) -> Expr:
+        """`rows` and `cell` place the sum in its block, and `filter_` in its chunk."""
+        tiling, (*block, group, chunk, phase_d, phase_h) = self.tiling, outer
+        n, d, h = (
+            (first * size + at) * sweep.phases + phase
+            for first, size, at, sweep, phase in zip(block, tiling.block, rows, self.sweeps, (0, phase_d, phase_h), strict=False)
+        )
+        filter_ = chunk * tiling.chunk_filters + filter_
+        at = (n, group * tiling.filters + filter_, d, h, block[3] * tiling.row_cells + cell)
+        in_group = filter_ < tiling.filters if tiling.groups > 1 else True
+        return self.operands.finish(total, at, all_of(valid, in_group), tiling.streamed)
+
+    def _result(self, *indices: Expr) -> Expr:
+        tiling, (tile, position_tile, phase_w, row, column, lane) = self.tiling, indices[8:]
+        unit = position_tile * tiling.rows + row
+        *rows, w = self._position(unit, lane)
+        filter_ = tile * tiling.tile_filters + self._filter(column, lane)
+        cell = w * self.sweeps[3].phases + phase_w
+        return self._finish(self.sums[indices], indices[:8], rows, cell, filter_, unit < tiling.units)
+
+    def _turned_result(self) -> Expr:
+        tiling, phases = self.tiling, self.sweeps[3].phases
+        by_filter = tiling.across == "width"
+
+        def gather(*indices: Expr) -> Expr:
+            filter_, cell = indices[8:] if by_filter else indices[:7:-1]
+            position = cell // phases
+            unit, within = position // tiling.width_lanes, filter_ % tiling.tile_filters
+            lane = position % tiling.lanes if by_filter else within % tiling.lanes
+            tile = (filter_ // tiling.tile_filters, unit // tiling.rows, cell % phases, unit % tiling.rows)
+            return self.sums[(*indices[:8], *tile, within // tiling.filter_lanes, lane)]
+
+        extents = (tiling.chunk_filters, self.position_tiles * self.tile_cells)
+        block = stage("block", (*self.outer, *(extents if by_filter else extents[::-1])), gather, whole=2)
+
+        def result(*indices: Expr) -> Expr:
+            *rows, w, filter_ = indices[8:]
+            cell = flatten(rows, tiling.block[:3]) * tiling.row_cells + w
+            total = block[(*indices[:8], *((filter_, cell) if by_filter else (cell, filter_)))]
+            return self._finish(total, indices[:8], rows, w, filter_, w < tiling.row_cells)
+
+        row = round_up(tiling.row_cells, tiling.turn_lanes)
+        return stage("result", (*self.outer, *tiling.block[:3], row, tiling.chunk_filters), result)
+
+    @property
+    def channel_lanes(self) -> int:
+        """Of a result that is turned from rows to channels."""
+        filters, vector = self.tiling.chunk_filters, self.tiling.vector
+        return filters if filters < vector else math.gcd(filters, vector)

@@ -1,0 +1,74 @@
+"""The weights contraction by its definition."""
+
+from tvm import te
+
+from tvm_ops.compute.access import flatten, unflatten
+from tvm_ops.compute.direct import Indices, Patch, at_most
+from tvm_ops.compute.gradient import GradientCompute, block_number
+from tvm_ops.compute.markers import Expr, all_of, only_if, over, stage
+from tvm_ops.compute.staging import Box, staged
+from tvm_ops.tiling.gradient import GradientTiling
+
+
+class DirectGradientCompute(GradientCompute):
+    """Stages are indexed (task..., round, block, filter tile, row tile, row, column, lane)."""
+
+    def __init__(self, tiling: GradientTiling) -> None:
+        # Zeros stand in for padding and for the rest of a last block, and must not meet a non-finite value.
+        super().__init__(tiling.problem, tiling.split, reports=not tiling.literal)
+        self.tiling, split, kernel = tiling, tiling.split, self.geometry.kernel
+        self.pair_extents = (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
+        lead = (*split.tasks, split.rounds, split.round_blocks)
+        patch_lead = (*lead, tiling.chunk_tiles) if tiling.across == "groups" else lead
+        self.patch = Patch(tiling, self.x, patch_lead, split.chunk_channels, tiling.planar_patch, self._where)
+        box = Box(lead, tiling.block[:3], tiling.block[3], split.chunk_filters, tiling.across == "width", tiling.vector)
+        self.grad = staged("grad", self.y, tiling.problem.sum_dtype, box, self._locate_grad)
+
+        tiles = (tiling.chunk_tiles, tiling.row_tiles, tiling.rows, tiling.columns, tiling.lanes)
+        sums = stage("sums", (*lead, *tiles), self._sum)
+        block = over(split.round_blocks, "block")
+        self.total = stage("total", (*lead[:5], *tiles), lambda *i: te.sum(sums[(*i[:5], block, *i[5:])], block), whole=5)
+        self.collect(self._round_sum)
+
+    def _block(self, lead: Indices) -> list[Expr]:
+        return unflatten(block_number(self.split, lead), self.tiling.blocks)
+
+    def _where(self, lead: Indices) -> tuple[Indices, Expr, Expr]:
+        tiling = self.tiling
+        group = (lead[3] * tiling.chunk_tiles + lead[6]) * tiling.tile_filters if tiling.across == "groups" else lead[1]
+        return self._block(lead), group, lead[2] * self.split.chunk_channels
+
+    def _positions(self, lead: Indices, within: Indices) -> list[Expr]:
+        return [block * size + at for block, size, at in zip(self._block(lead), self.tiling.block, within, strict=True)]
+
+    def _locate_grad(self, lead: Indices, rows: Indices, w: Expr, filter_: Expr) -> Indices:
+        n, d, h, w = self._positions(lead, (*rows, w))
+        return n, lead[1] * self.split.filters + lead[3] * self.split.chunk_filters + filter_, d, h, w
+
+    def _sum(self, *indices: Expr) -> Expr:
+        tiling, lead, (tile, row_tile, row, column, lane) = self.tiling, indices[:6], indices[6:]
+        units = [over(extent, "position") for extent in tiling.unit_block]
+        by_width = tiling.across == "width"
+        position = [*units[:3], units[3] * tiling.lanes + lane if by_width else units[3]]
+        filter_ = column if by_width else column * tiling.lanes + lane
+        pair = at_most(row_tile * tiling.rows + row, tiling.pairs - 1, tiling.row_tiles * tiling.rows - 1)
+        parts = unflatten(pair, self.pair_extents)
+        channel, taps = (parts[0], (0, *parts[1:])) if tiling.planar_patch else (parts[3], (0, *parts[:3]))
+
+        x = self.patch.read((*lead, tile) if self.patch.grouped else lead, position, (0,) * 4, taps, channel, filter_)
+        y = self.grad.read(lead, position[:3], position[3], tile * tiling.tile_filters + filter_)
+        needed = [(lead[3] * tiling.chunk_tiles + tile) * tiling.tile_filters < tiling.filters]
+        if tiling.literal:
+            for axis, at, tap in zip(self.geometry.axes, self._positions(lead, position), taps, strict=True):
+                cell = at * axis.stride + tap * axis.dilation - axis.before
+                needed += [at < axis.out, cell >= 0, cell < axis.size]
+        return te.sum(only_if(all_of(*needed), x * y), units)
+
+    def _round_sum(self, lead: Indices, channel: Expr, taps: Indices, filter_: Expr) -> Expr:
+        tiling = self.tiling
+        pair = flatten((channel, *taps) if tiling.planar_patch else (*taps, channel), self.pair_extents)
+        within = filter_ % tiling.tile_filters
+        at = (*lead, filter_ // tiling.tile_filters, pair // tiling.rows, pair % tiling.rows, within // tiling.filter_lanes)
+        if tiling.across == "width":
+            return sum(self.total[(*at, lane)] for lane in range(tiling.lanes))
+        return self.total[(*at, within % tiling.lanes)]

@@ -1,0 +1,236 @@
+"""A convolution in its simplest equivalent form."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm_ops.problem.base import Axis
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.strides import Strided
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One axis as a gather: tap j of phase f at position q reads source cell q * step + first(f) +
+    j * spacing, and adds to target cell q * phases + f.
+
+    The forward contraction has one phase. The data contraction has one for each cell of the stride, each
+    with only the taps that reach it, so no zeros are inserted. Methods take TVM expressions as well.
+    """
+
+    axis: Axis
+    transposed: bool
+
+    @functools.cached_property
+    def source(self) -> int:
+        return self.axis.out if self.transposed else self.axis.size
+
+    @functools.cached_property
+    def target(self) -> int:
+        return self.axis.size if self.transposed else self.axis.out
+
+    @functools.cached_property
+    def phases(self) -> int:
+        return self.axis.stride if self.transposed else 1
+
+    @functools.cached_property
+    def positions(self) -> int:
+        return -(-self.target // self.phases)
+
+    @functools.cached_property
+    def step(self) -> int:
+        return 1 if self.transposed else self.axis.stride
+
+    @functools.cached_property
+    def _common(self) -> int:
+        return math.gcd(self.phases, self.axis.dilation)
+
+    @functools.cached_property
+    def taps(self) -> int:
+        """Of the phase that has most."""
+        return -(-self.axis.kernel // (self.phases // self._common))
+
+    @functools.cached_property
+    def spacing(self) -> int:
+        return -(self.axis.dilation // self._common) if self.transposed else self.axis.dilation
+
+    def tap(self, phase: Any, j: Any) -> Any:
+        """The index into the kernel."""
+        period = self.phases // self._common
+        if period == 1:
+            return j
+        inverse = pow(self.axis.dilation // self._common, -1, period)
+        return (phase + self.axis.before) // self._common * inverse % period + j * period
+
+    def has_tap(self, phase: Any, j: Any) -> list[Any]:
+        """Conditions that must all hold."""
+        tests = [self.tap(phase, j) < self.axis.kernel] if self.axis.kernel % (self.phases // self._common) else []
+        return [*tests, (phase + self.axis.before) % self._common < 1] if self._common > 1 else tests
+
+    def first(self, phase: Any) -> Any:
+        if not self.transposed:
+            return -self.axis.before
+        return (phase + self.axis.before - self.tap(phase, 0) * self.axis.dilation) // self.phases
+
+    def taps_of(self, phase: int) -> list[int]:
+        return [j for j in range(self.taps) if all(self.has_tap(phase, j))]
+
+    @functools.cached_property
+    def extremes(self) -> tuple[int, int]:
+        """The lowest and highest source cell that position 0 reads."""
+        cells = [self.first(f) + j * self.spacing for f in range(self.phases) for j in self.taps_of(f)]
+        return min(cells), max(cells)
+
+    def span(self, positions: int) -> int:
+        """Source cells under that many consecutive positions."""
+        return (positions - 1) * self.step + self.extremes[1] - self.extremes[0] + 1
+
+    @functools.cached_property
+    def padded(self) -> bool:
+        return self.extremes[0] < 0 or self.extremes[0] + self.span(self.positions) > self.source
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`axes` are batch, depth, height and width; `channels` and `filters` count one group's.
+
+    A channel index may stand for a channel and some taps: `channel_digits` lists its digits, most
+    significant first, as (extent, stride in the weight). Digit `true_channel` is the real channel.
+    """
+
+    axes: tuple[Axis, ...]
+    groups: int
+    channels: int
+    filters: int
+    x: Strided
+    y: Strided
+    filter_stride: int
+    tap_strides: tuple[int, ...]
+    channel_digits: tuple[tuple[int, int], ...]
+    true_channel: int = 0
+    transposed: bool = False
+
+    @functools.cached_property
+    def sweeps(self) -> tuple[Sweep, ...]:
+        return tuple(Sweep(axis, self.transposed) for axis in self.axes)
+
+    @property
+    def source(self) -> Strided:
+        return self.y if self.transposed else self.x
+
+    @property
+    def target(self) -> Strided:
+        return self.x if self.transposed else self.y
+
+    @property
+    def source_channels(self) -> int:
+        return self.filters if self.transposed else self.channels
+
+    @property
+    def target_channels(self) -> int:
+        return self.channels if self.transposed else self.filters
+
+    @functools.cached_property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(axis.kernel for axis in self.axes[1:])
+
+    def _digit(self, channel: Any, place: int) -> Any:
+        value = channel // math.prod(extent for extent, _ in self.channel_digits[place + 1 :])
+        return value % self.channel_digits[place][0] if place else value
+
+    def weight_offset(self, group: Any, source: Any, target: Any, taps: Sequence[Any]) -> Any:
+        """Of the weight that joins a source channel of a group to a target channel."""
+        channel, filter_ = (target, source) if self.transposed else (source, target)
+        digits = (self._digit(channel, place) * stride for place, (_, stride) in enumerate(self.channel_digits))
+        along = (tap * stride for tap, stride in zip(taps, self.tap_strides, strict=True))
+        return (group * self.filters + filter_) * self.filter_stride + sum(digits) + sum(along)
+
+    def bias_index(self, target_channel: Any) -> Any:
+        return self._digit(target_channel, self.true_channel) if self.transposed else target_channel
+
+
+def _without(geometry: Geometry, place: int) -> Geometry:
+    """Drops a spatial axis and adds a unit axis in front, which brings the real ones nearer to W."""
+
+    def shifted(values: tuple[Any, ...], leading: int, unit: Any) -> tuple[Any, ...]:
+        spatial = values[leading:]
+        return (*values[:leading], unit, *spatial[: place - 1], *spatial[place:])
+
+    x, y = (
+        replace(volume, shape=shifted(volume.shape, 2, 1), strides=shifted(volume.strides, 2, 0))
+        for volume in (geometry.x, geometry.y)
+    )
+    axes, taps = shifted(geometry.axes, 1, Axis()), shifted(geometry.tap_strides, 0, 0)
+    return replace(geometry, axes=axes, x=x, y=y, tap_strides=taps)
+
+
+def _tiles_exactly(axis: Axis) -> bool:
+    """Whether the windows cover every cell once."""
+    dense = axis.kernel == axis.stride and (axis.dilation == 1 or axis.kernel == 1)
+    return dense and axis.before == 0 and axis.size == axis.out * axis.kernel
+
+
+def _taps_as_channels(geometry: Geometry) -> Geometry | None:
+    """Where windows tile W, the cells of a window can count as channels, if they are contiguous."""
+    width, x = geometry.axes[3], geometry.x
+    if width.kernel == 1 or not _tiles_exactly(width) or geometry.groups > 1:
+        return None
+    digit, channels = (width.kernel, geometry.tap_strides[2]), geometry.channels * width.kernel
+    if x.block == geometry.channels == x.strides[4]:
+        block, digits, true = channels, (digit, *geometry.channel_digits), geometry.true_channel + 1
+    elif x.planar and width.kernel % 8 == 0:
+        block, digits, true = width.kernel, (*geometry.channel_digits, digit), geometry.true_channel
+    else:
+        return None
+    shape, strides = (x.shape[0], channels, *x.shape[2:4], width.out), (*x.strides[:4], block)
+    axes = (*geometry.axes[:3], Axis(width.out, width.out))
+    x = Strided(shape, strides, block)
+    return replace(geometry, axes=axes, x=x, channels=channels, channel_digits=digits, true_channel=true)
+
+
+def _rows_joined(geometry: Geometry) -> Geometry | None:
+    """Where H and W are both pointwise, they make one long row."""
+    height, width = geometry.axes[2:]
+    if height.size == 1 or not all(axis.kernel == 1 and _tiles_exactly(axis) for axis in (height, width)):
+        return None
+    if any(volume.strides[3] != volume.strides[4] * width.size for volume in (geometry.x, geometry.y)):
+        return None
+    size = height.size * width.size
+    x, y = (replace(volume, shape=(*volume.shape[:4], size)) for volume in (geometry.x, geometry.y))
+    return _without(replace(geometry, axes=(*geometry.axes[:3], Axis(size, size)), x=x, y=y), 2)
+
+
+def _unit_dropped(geometry: Geometry) -> Geometry | None:
+    real = [axis != Axis() for axis in geometry.axes]
+    return next((_without(geometry, p) for p in (3, 2) if not real[p] and any(real[1:p])), None)
+
+
+def _normal(axis: Axis) -> Axis:
+    axis = replace(axis, dilation=1) if axis.kernel == 1 else axis
+    if axis.out > 1:
+        return axis
+    # A lone window has no stride. Calling it the kernel leaves each cell one tap in the data contraction.
+    return replace(axis, stride=axis.kernel if axis.dilation == 1 else 1)
+
+
+@functools.lru_cache(maxsize=256)
+def geometry_of(problem: Conv) -> Geometry:
+    weight = problem.weight
+    stride = {letter: math.prod(weight.memory_shape[at + 1 :]) for at, letter in enumerate(weight.layout)}
+    geometry = Geometry(
+        axes=(Axis(problem.batch, problem.batch), *map(_normal, problem.axes)),
+        groups=problem.groups,
+        channels=problem.channels // problem.groups,
+        filters=problem.filters // problem.groups,
+        x=Strided.of(problem.x),
+        y=Strided.of(problem.y),
+        filter_stride=stride["O"],
+        tap_strides=(stride["D"], stride["H"], stride["W"]),
+        channel_digits=((problem.channels // problem.groups, stride["I"]),),
+        transposed=problem.contraction == "data",
+    )
+    while simpler := _unit_dropped(geometry) or _taps_as_channels(geometry) or _rows_joined(geometry):
+        geometry = simpler
+    return geometry
