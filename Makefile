@@ -1,0 +1,33 @@
+# Each target sets up all that it needs in .venv. The machine needs Python 3.11 or later, make and gcc.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint demo soak packaging clean
+
+test: .venv/test.installed
+	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_FLAGS)
+
+lint: .venv/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/denoise_mri.py
+
+soak: .venv/test.installed
+	$(BIN)/python tests/soak.py $(SOAK_FLAGS)
+
+packaging: .venv/test.installed
+	.ci/packaging
+
+clean:
+	rm -rf build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
