@@ -137,3 +137,10 @@ def library_bytes(problem: Problem, plan: Plan, machine: Machine) -> bytes:
     from tvm_ops.compiler.build import build_library
 
     return built_bytes(functools.partial(build_library, problem, plan, machine))
+
+
+def kernel_parts(problem: Problem, plan: Plan, machine: Machine, symbol: str) -> dict[str, Any]:
+    """Runs in a worker. A CompiledKernel itself would import TVM on arrival."""
+    from tvm_ops.compiler.build import compile_kernel
+
+    return vars(compile_kernel(problem, plan, machine, symbol))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tvm_ops.compiler import worker
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.problem.base import Problem
+from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
 from tvm_ops.runtime.cpu import host_machine
@@ -14,6 +15,7 @@ from tvm_ops.runtime.kernel import Kernel, LibraryKernel
 from tvm_ops.schedules.machine import Machine
 
 BACKENDS = ("auto", "tvm", "dnnl")
+LITERAL = "literal"  # the family that runs when a kernel reports non-finite values, and never does itself
 ONEDNN = Plan("oneDNN", ())
 
 
@@ -25,23 +27,26 @@ class Choice:
     bundled: Kernel | None = field(default=None, compare=False, repr=False)
 
 
-@dataclass
-class Bundles:
-    """The kernels of the loaded bundles, by problem and by the value of `algorithm=` that they serve."""
+@dataclass(frozen=True)
+class LoadedBundle:
+    """Its kernels, by problem and by the value of `algorithm=` that they serve."""
 
-    choices: dict[tuple[Problem, str], Choice] = field(default_factory=dict)
-    strict: bool = False
+    choices: dict[tuple[Problem, str], Choice]
+    strict: bool
 
 
-bundles = Bundles()
+bundles: list[LoadedBundle] = []
 
 
 def choose(problem: Problem, threads: int, algorithm: str, backend: str) -> Choice:
-    if backend != "dnnl" and (problem, algorithm) in bundles.choices:
-        return bundles.choices[problem, algorithm]
-    if bundles.strict:
-        raise LookupError(
-            f"no loaded bundle holds this kernel, and strict=True forbids compiling it: "
+    if isinstance(problem, ChannelSum):
+        backend = "tvm"  # oneDNN would keep one running float32 sum of a bias gradient
+    for bundle in bundles if backend != "dnnl" else ():
+        if (problem, algorithm) in bundle.choices:
+            return bundle.choices[problem, algorithm]
+    if any(bundle.strict for bundle in bundles):
+        raise RuntimeError(
+            "no loaded bundle holds this kernel, and strict=True forbids compiling it: "
             f"{json.dumps(problem.to_json())} with algorithm={algorithm!r}, backend={backend!r}"
         )
     if backend == "dnnl":
@@ -88,7 +93,7 @@ def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
     from tvm_ops.algorithms.registry import ALGORITHMS
 
     code = fingerprint.of_modules("tvm_ops.compiler.build", type(ALGORITHMS[plan.algorithm]).__module__)
-    return repr((problem, plan, machine.name, fingerprint.tvm_version(), code))
+    return repr((problem, plan, machine.name, fingerprint.version_of("apache-tvm"), code))
 
 
 def compiled_kernel(problem: Problem, plan: Plan, machine: Machine) -> LibraryKernel:

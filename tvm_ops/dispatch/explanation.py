@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvm_ops.dispatch.choice import why_not_dnnl
+from tvm_ops.dispatch.choice import LITERAL, why_not_dnnl
 from tvm_ops.dispatch.solver import Solver
 from tvm_ops.runtime.cpu import host_machine
 
@@ -35,14 +35,15 @@ class Explanation:
         return "\n".join([*lines, *map(str, self.following)])
 
 
-def explanation(title: str, solver: Solver, algorithm: str) -> Explanation:
+def explanation(title: str, solver: Solver) -> Explanation:
     from tvm_ops.algorithms.registry import algorithms_for
 
     problem, choice, machine = solver.problem, solver.choice, host_machine()
+    algorithm = solver.algorithm
     passed_over = f"could serve, but passed over by {choice.source}"
     declined = {}
     for each in algorithms_for(problem):
-        if each.name != choice.plan.algorithm:
+        if each.name != choice.plan.algorithm and each.family != LITERAL:
             excluded = None if algorithm in ("auto", each.family) else f"excluded by algorithm={algorithm!r}"
             declined[each.name] = each.declines(problem, machine) or excluded or passed_over
     if solver.backend == "tvm":

@@ -33,7 +33,7 @@ def of_modules(*modules: str) -> str:
 
 
 @functools.cache
-def tvm_version() -> str:
+def version_of(distribution: str) -> str:
     from importlib import metadata  # slow to import, and a bundle does not need it
 
-    return next((found.version for found in metadata.distributions(name="apache-tvm")), "none")
+    return next((found.version for found in metadata.distributions(name=distribution)), "none")

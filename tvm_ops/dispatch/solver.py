@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tvm_ops.compiler.worker import worker_count
-from tvm_ops.dispatch.choice import choose, kernel_key, load
+from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
 from tvm_ops.problem.base import Problem, round_up
 from tvm_ops.runtime import cache, memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
@@ -30,12 +30,10 @@ class Solver:
     """Provides a kernel's scratch, packs its weight, and reruns the call where its result may be wrong."""
 
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
-        self.problem, self.threads, self.backend = problem, threads, backend
+        self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
         self.choice = choose(problem, threads, algorithm, backend)
         self.kernel = load(problem, self.choice, threads)
-        self._is_literal = algorithm == "direct" and self.choice.backend == "tvm"
-        tiny = problem.flops + 4 * problem.nbytes < _PARALLEL_FROM_WORK
-        self._launched = 1 if tiny and self.choice.backend == "tvm" else threads
+        self._launched = threads if is_worth_threads(problem) or self.choice.backend == "dnnl" else 1
         self.packed_bytes, shared, per_thread = self.kernel.sizes
         self.scratch_bytes = round_up(shared + self._launched * per_thread, memory.ALIGNMENT)
         names = [operand.name for operand in problem.inputs]
@@ -81,10 +79,16 @@ class Solver:
             from tvm_ops import dnnl
 
             raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
-        if self.choice.backend == "tvm" and reads_indices(self.problem):
+        offloaded = self.choice.backend == "dnnl"
+        if not offloaded and reads_indices(self.problem):
             raise ValueError("indices must each lie in their own window, as the forward pass returns them")
-        assert not self._is_literal, "a direct kernel reports nothing"
-        kernel_for(self.problem, self.threads, "direct", "tvm").run(addresses, packed)
+        kernel_for(self.problem, self.threads, self.algorithm if offloaded else LITERAL, "tvm").run(
+            addresses, packed
+        )
+
+
+def is_worth_threads(problem: Problem) -> bool:
+    return problem.flops + 4 * problem.nbytes >= _PARALLEL_FROM_WORK
 
 
 def reads_indices(problem: Problem) -> bool:

@@ -29,7 +29,8 @@ Arrays = dict[str, np.ndarray]
 Ints = int | Sequence[int] | np.ndarray
 
 _OPTIONAL_ARRAYS = ("out", "bias", "scale", "indices")
-_explained: contextvars.ContextVar[list[Explanation] | None] = contextvars.ContextVar("explain", default=None)
+# While this holds a list, a call only adds itself to it.
+_rehearsed: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("rehearsed", default=None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ class Request:
     which: str
     inputs: dict[str, Form]
     outputs: tuple[Form, ...]
+
+    @staticmethod
+    def of(layer: Layer, which: str, forms: dict[str, Form]) -> "Request":
+        """`forms` goes by the layer's `operand_names`. A gradient has the form of its tensor."""
+        names, count = layer.operand_names(which), len(layer.problem(which).inputs)
+        found = [
+            ("grad_output" if name == "grad_y" else name, forms[name.removeprefix("grad_")]) for name in names
+        ]
+        return Request(layer, which, dict(found[:count]), tuple(form for _, form in found[count:]))
 
 
 class _PreparedCall:
@@ -86,6 +96,10 @@ def call(resolve: Callable[..., list[Request]], given: dict[str, Any], backend: 
         for old in list(prepared_calls)[:-MAX_SOLVERS]:
             prepared_calls.pop(old, None)
 
+    if (rehearsed := _rehearsed.get()) is not None:
+        rehearsed.append((prepared, arrays))
+        return None
+
     # Results come before compiling, so that one that cannot fit is refused at once.
     out = arrays.pop("out", None)
     if out is None:
@@ -93,10 +107,7 @@ def call(resolve: Callable[..., list[Request]], given: dict[str, Any], backend: 
     else:
         _check_apart(out, arrays)
         results = [out, *[form.empty() for form in prepared.outputs[1:]]]
-    explained = _explained.get()
-    if explained is not None:
-        explained += _explanations(prepared)
-    elif prepared.is_empty:
+    if prepared.is_empty:
         for result in results:
             result[...] = 0
     else:
@@ -141,29 +152,36 @@ def _check_apart(out: np.ndarray, inputs: Arrays) -> None:
             raise ValueError(f"out overlaps {name}; expected memory of its own")
 
 
-def _explanations(prepared: _PreparedCall) -> list[Explanation]:
-    if prepared.is_empty:
-        return [Explanation(prepared.requests[0].layer.op, "none", "none", {}, "an empty batch", 0, 0, {})]
-    return [
-        explanation(f"{request.layer.op} {request.which}", solver, request.layer.algorithm)
-        for request, solver in zip(prepared.requests, prepared.find_solvers(), strict=True)
-    ]
-
-
-def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
-    """How `op(*args, **kwargs)` would run, and why. `op` is an operator or its name. Nothing is computed."""
+def _rehearse(op: Callable[..., Any] | str, args: Any, kwargs: Any) -> tuple[_PreparedCall, Arrays]:
     function = operators.get(op) if isinstance(op, str) else op
-    if not callable(function):
-        raise ValueError(f"op must be an operator of tvm_ops or its name, such as 'conv3d', not {shown(op)}")
-    found: list[Explanation] = []
-    token = _explained.set(found)
+    found: list[Any] = []
+    token = _rehearsed.set(found)
     try:
-        function(*args, **kwargs)
+        if callable(function):
+            function(*args, **kwargs)
     finally:
-        _explained.reset(token)
+        _rehearsed.reset(token)
     if not found:
-        raise ValueError(f"op must be an operator of tvm_ops, not {shown(op)}")
-    return replace(found[0], following=tuple(found[1:]))
+        raise ValueError(f"op must be an operator of tvm_ops or its name, such as 'conv3d', not {shown(op)}")
+    return found[0]
+
+
+def resolved(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> tuple[list[Request], Arrays]:
+    """What a call asks for, without allocating or compiling anything."""
+    prepared, arrays = _rehearse(op, args, kwargs)
+    return prepared.requests, arrays
+
+
+def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """How `op(*args, **kwargs)` would run, and why. `op` is an operator or its name. Nothing is computed."""
+    prepared, _ = _rehearse(op, args, kwargs)
+    if prepared.is_empty:
+        return Explanation(prepared.requests[0].layer.op, "none", "none", {}, "an empty batch", 0, 0, {})
+    first, *following = (
+        explanation(f"{request.layer.op} {request.which}", solver)
+        for request, solver in zip(prepared.requests, prepared.find_solvers(), strict=True)
+    )
+    return replace(first, following=tuple(following))
 
 
 operators: dict[str, Callable[..., Any]] = {}

@@ -67,14 +67,9 @@ def resolve(
     y = y.ordered_like(arrays.get("grad_output", arrays.get("out")))
     layer = replace(layer, out_layout=y.order)
 
-    volumes = [("x", x.form), ("grad_output", y.form)]
-    operands = {
-        "forward": ({"x": x.form, "weight": weight, **_per_channel_forms(arrays, layer)}, y.form),
-        "data": ({"grad_output": y.form, "weight": weight}, x.form),
-        "weights": (dict(volumes[::-1] if transposed else volumes), weight),
-        "bias": ({"grad_output": y.form}, Form((out_channels,), weight.dtype)),
-    }
-    return [Request(layer, which, operands[which][0], (operands[which][1],)) for which in passes]
+    forms = {"x": x.form, "y": y.form, "weight": weight, "bias": Form((out_channels,), weight.dtype)}
+    forms |= _per_channel_forms(arrays, layer)
+    return [Request.of(layer, which, forms) for which in passes]
 
 
 def _dtypes(arrays: Arrays, which: str, out_dtype: Any) -> dict[str, str]:

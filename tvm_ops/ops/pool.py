@@ -11,9 +11,6 @@ from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.layer import Layer
 
-# The argument that each operand of a gradient's problem stands for.
-_ARGUMENTS = {"x": "x", "grad_y": "grad_output", "indices": "indices"}
-
 
 def resolve_pool(
     arrays: Arrays, op: str, which: str, layout: Any, out_dtype: Any, fields: dict[str, Any]
@@ -36,11 +33,8 @@ def resolve_pool(
             y.check_shape(name, arrays[name].shape)
     if "indices" in arrays and arrays["indices"].dtype.kind not in "iu":
         raise TypeError(f"indices has type {arrays['indices'].dtype}; expected int64 or other integers")
-    indices = replace(y, dtype="int64")
-    volumes = {"x": x, "grad_x": x, "y": y, "grad_y": y, "indices": indices}
-    problem = layer.problem(which)
-    inputs = {_ARGUMENTS[operand.name]: volumes[operand.name].form for operand in problem.inputs}
-    return [Request(layer, which, inputs, tuple(volumes[operand.name].form for operand in problem.outputs))]
+    forms = {"x": x.form, "y": y.form, "indices": replace(y, dtype="int64").form}
+    return [Request.of(layer, which, forms)]
 
 
 def window_fields(*values: Any) -> dict[str, Any]:

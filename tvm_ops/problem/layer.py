@@ -65,6 +65,11 @@ class Layer(ABC):
         """The wanted passes, by name."""
         return {which: self.problem(which) for which in self.passes or self.all_passes}
 
+    def operand_names(self, which: str) -> list[str]:
+        """What a user would call the inputs and outputs of a pass's problem, in that order."""
+        problem = self.problem(which)
+        return [operand.name for operand in (*problem.inputs, *problem.outputs)]
+
     @property
     def rank(self) -> int:
         """Of an operator whose name ends in 1d, 2d or 3d."""

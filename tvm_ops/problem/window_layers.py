@@ -201,6 +201,14 @@ class ConvLayer(WindowLayer):
             x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, **ending,
         )  # fmt: skip
 
+    def operand_names(self, which: str) -> list[str]:
+        return {
+            "forward": ["x", "weight", *["bias"] * self.bias, *["scale"] * self.scale, "y"],
+            "data": ["grad_y", "weight", "grad_x"],
+            "weights": [*(("grad_y", "x") if self.transposed else ("x", "grad_y")), "grad_weight"],
+            "bias": ["grad_y", "grad_bias"],
+        }[which]
+
     def _weight_order(self, channels: int, filters: int) -> str:
         """In the contraction's letters. Of the orders that differ only in unit axes, always the same one."""
         order = self._given("weight_layout")

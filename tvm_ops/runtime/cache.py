@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tvm_ops.runtime.folders import cache_folder, write_atomically
 
-DEFAULT_LIMIT_MB = 1024
+DEFAULT_LIMIT_MB = 512
 _DIGEST_BYTES = 32
 _ABANDONED_SECONDS = 3600  # after which a half-written file has no writer left
 _unwritable: set[Path] = set()
@@ -39,8 +39,8 @@ def size() -> tuple[int, int]:
 
 
 def clear() -> None:
-    for path, _ in _entries(folder()):
-        path.unlink(missing_ok=True)
+    for name, _ in _entries(folder()):
+        (folder() / name).unlink(missing_ok=True)
 
 
 def read(key: str, suffix: str) -> tuple[Path, bytes] | None:
@@ -136,20 +136,20 @@ def _spare_folder() -> Path:
     return place
 
 
-def _entries(place: Path) -> list[tuple[Path, os.stat_result]]:
+def _entries(place: Path) -> list[tuple[str, os.stat_result]]:
     entries = []
-    for path in place.glob("*"):
-        if path.suffix in (".so", ".plan", ".partial"):
+    for entry in os.scandir(place) if place.is_dir() else ():
+        if entry.name.endswith((".so", ".plan", ".objects", ".partial")):
             with contextlib.suppress(FileNotFoundError):
-                entries.append((path, path.stat()))
+                entries.append((entry.name, entry.stat()))
     return entries
 
 
 def _trim(place: Path, room: int) -> None:
     entries = sorted(_entries(place), key=lambda entry: entry[1].st_mtime)
     excess = sum(status.st_size for _, status in entries) - room
-    for path, status in entries:
+    for name, status in entries:
         abandoned = status.st_mtime < time.time() - _ABANDONED_SECONDS
-        if abandoned if path.suffix == ".partial" else excess > 0:
-            path.unlink(missing_ok=True)
+        if abandoned if name.endswith(".partial") else excess > 0:
+            (place / name).unlink(missing_ok=True)
             excess -= status.st_size

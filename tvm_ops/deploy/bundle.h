@@ -1,0 +1,50 @@
+/* The tables that c_source.py writes, and the code in bundle.c that runs them. None of it is exported. */
+#include <stddef.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(hidden)
+
+/* The flags of schedules/machine.py. */
+enum {
+    CPU_AVX = 1 << 0, CPU_AVX2 = 1 << 1, CPU_FMA = 1 << 2, CPU_F16C = 1 << 3, CPU_BMI1 = 1 << 4,
+    CPU_BMI2 = 1 << 5, CPU_MOVBE = 1 << 6, CPU_ABM = 1 << 7, CPU_AVX_VNNI = 1 << 8, CPU_AVX512F = 1 << 9,
+    CPU_AVX512BW = 1 << 10, CPU_AVX512CD = 1 << 11, CPU_AVX512DQ = 1 << 12, CPU_AVX512VL = 1 << 13,
+    CPU_AVX512_VNNI = 1 << 14, CPU_AVX512_BF16 = 1 << 15,
+};
+
+typedef struct { const char *name; int isa; int flags; } Machine;
+
+/* The last four describe a blocked layout, whose last block ends with `fill` unused lanes. */
+typedef struct { const char *name; size_t bytes, item, batch, voxels, block, fill; } Operand;
+
+typedef struct {
+    const int64_t *sizes; /* packed weight, shared scratch, scratch per thread */
+    int (*pack)(void *scratch, int threads, void *weight, void *packed);
+    int (*run)(void *scratch, int threads, void **operands);
+} Kernel;
+
+/* `literal` runs when `best` reports a non-finite value. It is empty if that cannot happen. */
+typedef struct { int machine; Kernel best, literal; } Variant;
+
+typedef struct {
+    const char *name;
+    int inputs, operand_count, weight; /* the weight's place among the operands, or -1 */
+    int parallel, reads_indices;
+    const Operand *operands;
+    int variant_count;
+    const Variant *variants; /* best first */
+} Function;
+
+extern const Machine bundle_machines[];
+extern const char *const bundle_isas[]; /* best first, ending with NULL */
+extern const char bundle_held[];        /* the instruction sets of this bundle, as text */
+
+const char *bundle_last_error(void);
+const char *bundle_isa(const Function *function);
+size_t bundle_scratch_bytes(const Function *function, int threads);
+size_t bundle_packed_bytes(const Function *function);
+int bundle_pack(const Function *function, const void *weight, void *packed, void *scratch,
+                size_t scratch_bytes, int threads);
+int bundle_run(const Function *function, void **operands, void *scratch, size_t scratch_bytes, int threads);
+
+#pragma GCC visibility pop

@@ -1,0 +1,80 @@
+"""Makes ordinary calls use a bundle's kernels."""
+
+import ctypes
+import hashlib
+import os
+
+from tvm_ops import dispatch
+from tvm_ops.deploy import manifest as manifests
+from tvm_ops.deploy.manifest import Code, Manifest
+from tvm_ops.dispatch.choice import LITERAL, Choice, LoadedBundle, bundles
+from tvm_ops.problem.base import Problem
+from tvm_ops.runtime.cpu import usable_machines
+from tvm_ops.runtime.kernel import LibraryKernel
+
+_libraries: dict[bytes, ctypes.CDLL] = {}
+
+
+class Bundle:
+    """What `load_bundle` returns. As a context manager, it unloads at the end of the block."""
+
+    def __init__(self, loaded: LoadedBundle) -> None:
+        self._loaded = loaded
+
+    def unload(self) -> None:
+        """Later calls choose their kernels as if the bundle had never been loaded."""
+        bundles[:] = [each for each in bundles if each is not self._loaded]
+        dispatch.forget()
+
+    def __enter__(self) -> "Bundle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.unload()
+
+
+def load_bundle(path: str | os.PathLike[str], strict: bool = False) -> Bundle:
+    """From now on, a call that the bundle holds runs its kernel. The bundle loaded last comes first.
+
+    With `strict`, a call that no loaded bundle holds raises RuntimeError instead of compiling.
+    """
+    manifest, content = manifests.read(path)
+    loaded = LoadedBundle(_choices(os.fspath(path), manifest, content), strict)
+    bundles.insert(0, loaded)
+    dispatch.forget()
+    return Bundle(loaded)
+
+
+def _choices(path: str, manifest: Manifest, content: bytes) -> dict[tuple[Problem, str], Choice]:
+    usable = [machine.name for machine in usable_machines()]
+    chosen = [next((each for each in f.variants if each.machine in usable), None) for f in manifest.functions]
+    if None in chosen:
+        cap = ", as TVM_OPS_ISA caps it," if os.environ.get("TVM_OPS_ISA") else ""
+        raise RuntimeError(
+            f"{path} holds kernels for {', '.join(manifest.isas)}, and this CPU{cap} runs only "
+            f"{', '.join(usable)}: export it again with that instruction set"
+        )
+    library = _open(content)
+
+    def choice(code: Code, machine: str) -> Choice:
+        return Choice("tvm", code.plan, f"bundle {path} ({machine})", LibraryKernel(library, code.symbol))
+
+    asked, also_served = {}, {}
+    for function, variant in zip(manifest.functions, chosen, strict=True):
+        assert variant
+        main = asked[function.problem, function.algorithm] = choice(variant.code, variant.machine)
+        also_served[function.problem, "auto"] = also_served[function.problem, variant.code.family] = main
+        if variant.literal:
+            also_served[function.problem, LITERAL] = choice(variant.literal, variant.machine)
+    return also_served | asked
+
+
+def _open(content: bytes) -> ctypes.CDLL:
+    """From memory: the loader would mistake a new file for an older one that it knows by the same path."""
+    digest = hashlib.sha256(content).digest()
+    if digest not in _libraries:
+        descriptor = os.memfd_create("tvm-ops bundle")  # stays open, so that its number names only this
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+        _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    return _libraries[digest]
