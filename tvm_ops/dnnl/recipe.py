@@ -65,7 +65,7 @@ def recipe_for(problem: Problem, checked: bool = True) -> Recipe:
             recipe, tensors = _lrn(problem)
         case _:
             raise ValueError(f"oneDNN is not used for {problem.op}")
-    for tensor in tensors[-1:] if checked else tensors:
+    for tensor in () if checked else tensors:
         tensor.limit = 0
     recipe.count = len(tensors)
     recipe.tensors = tuple(tensors)
@@ -134,7 +134,10 @@ def _lrn(problem: Lrn) -> tuple[Recipe, list[Tensor]]:
         beta=problem.beta,
         k=problem.bias,
     )
-    return recipe, _volumes(problem, rank=2)  # its fast kernels are all 2D
+    tensors = _volumes(problem, rank=2)  # its fast kernels are all 2D
+    for tensor, operand in zip(tensors, problem.inputs, strict=False):
+        tensor.limit = _INFINITY[operand.dtype]
+    return recipe, tensors
 
 
 def _used_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
@@ -146,7 +149,7 @@ def _windowed(axes: Sequence[Axis], **fields: Any) -> Recipe:
     return Recipe(
         kernel=tuple(axis.kernel for axis in axes),
         strides=tuple(axis.stride for axis in axes),
-        gaps=tuple(axis.dilation - 1 for axis in axes),  # oneDNN counts dilation from zero
+        gaps=tuple(axis.dilation - 1 if axis.kernel > 1 else 0 for axis in axes),  # counted from zero
         before=tuple(axis.before for axis in axes),
         after=tuple(trailing_padding(axis) for axis in axes),
         **fields,
@@ -156,8 +159,8 @@ def _windowed(axes: Sequence[Axis], **fields: Any) -> Recipe:
 def _volumes(problem: Problem, rank: int) -> list[Tensor]:
     """Pooling and LRN take no `any` for their source, so NCDHW is reordered into blocks.
 
-    On NCDHW itself pooling is several times slower, and LRN keeps a running sum that spreads a NaN or
-    the rounding error of one large value over all later channels.
+    On NCDHW itself pooling is several times slower, and LRN keeps a running sum that spreads the
+    rounding error of one large value over all later channels.
     """
     args = {"x": _SRC, "y": _DST, "grad_x": _DIFF + _SRC, "grad_y": _DIFF + _DST}
     operands = (*problem.inputs, *problem.outputs)
