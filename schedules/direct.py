@@ -19,7 +19,7 @@ def schedule_pack(compute: DirectCompute) -> Schedule:
 def _turn(schedule: Schedule, compute: DirectCompute, loops: list[Loop]) -> list[Loop]:
     """Writes a block's sums through a buffer. Returns that buffer's loops, in the order of the sums' axes."""
     tiling, (*rows, w, filters) = compute.tiling, loops[8:]
-    first, second = place(schedule, "block", loops[7], 2)
+    block = place(schedule, "block", loops[7], 3)
     if tiling.geometry.target.planar:
         quads, quad = schedule.split(filters, [None, 4 if tiling.across != "width" else 1])
         vectors, lanes = schedule.split(w, [None, tiling.turn_lanes])
@@ -32,10 +32,9 @@ def _turn(schedule: Schedule, compute: DirectCompute, loops: list[Loop]) -> list
         transposed(schedule, quad, lanes)
 
     by_filter = tiling.across == "width"
-    filters, cells = (first, second) if by_filter else (second, first)
+    filters, positions, phase = block if by_filter else (block[2], *block[:2])
     tile, column, filter_lane = schedule.split(filters, [None, tiling.columns, tiling.filter_lanes])
-    phases = compute.sweeps[3].phases
-    position_tile, row, width_lane, phase = schedule.split(cells, [None, tiling.rows, tiling.width_lanes, phases])
+    position_tile, row, width_lane = schedule.split(positions, [None, tiling.rows, tiling.width_lanes])
     unit, lane = (filter_lane, width_lane) if by_filter else (width_lane, filter_lane)
     schedule.reorder(tile, position_tile, phase, unit, row, column, lane)
     return [tile, position_tile, phase, row, column, lane]
@@ -47,7 +46,9 @@ def schedule_run(compute: DirectCompute) -> Schedule:
     schedule = start(compute.operands.tensors, [compute.result])
     loops = schedule.get_loops("result")
     parallel(schedule, loops[:6])
-    tile, position_tile, phase, *register_tile = _turn(schedule, compute, loops) if tiling.turned else loops[8:]
+    tile, position_tile, phase, *register_tile = (
+        _turn(schedule, compute, loops) if tiling.turned else loops[8:]
+    )
     innermost = phase
     if tiling.filters_inner and tiling.across != "groups":
         # The source stays in L1 and the weights stream past it, rather than the reverse.
@@ -56,6 +57,8 @@ def schedule_run(compute: DirectCompute) -> Schedule:
     sums = accumulate(schedule, "sums", innermost, 3, 4)
     registers(schedule, *register_tile)
     if compute.patch:
-        stage_in(schedule, compute.patch.staged, tile if compute.patch.grouped else loops[5], tiling.item_bytes)
+        stage_in(
+            schedule, compute.patch.staged, tile if compute.patch.grouped else loops[5], tiling.item_bytes
+        )
     schedule.decompose_reduction("sums", sums[0])
     return schedule

@@ -30,7 +30,9 @@ def start_gradient(compute: GradientCompute) -> tuple[Schedule, Loop, Loop]:
     return schedule, round_, loops[5]
 
 
-def sum_blocks(schedule: Schedule, round_loop: Loop, axes: int, sum_axes: int) -> tuple[list[Loop], list[Loop]]:
+def sum_blocks(
+    schedule: Schedule, round_loop: Loop, axes: int, sum_axes: int
+) -> tuple[list[Loop], list[Loop]]:
     """Sums a block in a register tile, then adds that to the round's total, whose last `axes` axes are
     its own. Returns the total's loops, the one over blocks first, and the tile's reduction loops."""
     *loops, block = place(schedule, "total", round_loop, axes + 1)

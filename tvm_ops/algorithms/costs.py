@@ -27,7 +27,10 @@ class Cycles(Counter):
 
 def even_sizes(extent: int, largest: int) -> tuple[int, ...]:
     """Block sizes that cut an extent into nearly equal pieces, in steps of a third or more."""
-    sizes = {ceil_div(extent, ceil_div(extent, size)) for size in (*(2**n for n in range(11)), *(3 * 2**n for n in range(9)))}
+    sizes = {
+        ceil_div(extent, ceil_div(extent, size))
+        for size in (*(2**n for n in range(11)), *(3 * 2**n for n in range(9)))
+    }
     return tuple(sorted(size for size in sizes if size <= largest))
 
 
@@ -60,10 +63,17 @@ def step_cycles(rows: int, columns: int, loads: float, scattered: bool = False) 
     return max(rows * columns / 2, loads / 2, _FMA_LATENCY, (rows * columns + loads + 2) / 4.5)
 
 
-def charge_traffic(cycles: Cycles, volume: Strided, item_bytes: int, box: Sequence[int], times: float, cause: str) -> None:
+def charge_traffic(
+    cycles: Cycles, volume: Strided, item_bytes: int, box: Sequence[int], times: float, cause: str
+) -> None:
     """Moving an (n, c, d, h, w) box of a volume through the caches: whole lines, and a stall for each run."""
     n, c, d, h, w = (min(extent, whole) for extent, whole in zip(box, volume.shape, strict=True))
-    extents = [(min(c, volume.block), volume.block), (w, volume.shape[4]), (h, volume.shape[3]), (d, volume.shape[2])]
+    extents = [
+        (min(c, volume.block), volume.block),
+        (w, volume.shape[4]),
+        (h, volume.shape[3]),
+        (d, volume.shape[2]),
+    ]
     run = item_bytes
     for extent, whole in extents:
         run *= extent
@@ -75,7 +85,15 @@ def charge_traffic(cycles: Cycles, volume: Strided, item_bytes: int, box: Sequen
     cycles.charge("runs", runs * 4)
 
 
-def charge_staging(cycles: Cycles, machine: Machine, volume: Strided, item_bytes: int, box: Sequence[int], planar: bool, times: float) -> None:
+def charge_staging(
+    cycles: Cycles,
+    machine: Machine,
+    volume: Strided,
+    item_bytes: int,
+    box: Sequence[int],
+    planar: bool,
+    times: float,
+) -> None:
     """Copying an (n, c, d, h, w) box into cache, or out of it."""
     n, c, d, h, w = box
     lanes, rows = machine.lanes(item_bytes), n * d * h * times

@@ -41,7 +41,10 @@ class Direct(Algorithm[Conv]):
         if self.across == "width":
             found |= {"rows": (3, 1, 2, 4, 5, 6, 7, 8, 9, 12), "columns": (4, 1, 2, 3, 8)}
         if problem.contraction == "weights":
-            channels = {*costs.even_sizes(geometry.channels, 128), *(c for c in (24, 48) if c < geometry.channels)}
+            channels = {
+                *costs.even_sizes(geometry.channels, 128),
+                *(c for c in (24, 48) if c < geometry.channels),
+            }
             return found | {"channels": costs.first(list(channels), 32), "parts": costs.part_counts(threads)}
         large = problem.outputs[0].nbytes > costs.LAST_LEVEL_BYTES
         return found | {
@@ -64,7 +67,15 @@ class Direct(Algorithm[Conv]):
             return tiling.rows * (1.5 if step == 1 else 2 * min(step + 1, 6)) + tiling.columns
         return tiling.rows + tiling.columns
 
-    def _charge_patch(self, cycles: costs.Cycles, tiling: Blocking, machine: Machine, channels: int, planar: bool, times: float) -> float:
+    def _charge_patch(
+        self,
+        cycles: costs.Cycles,
+        tiling: Blocking,
+        machine: Machine,
+        channels: int,
+        planar: bool,
+        times: float,
+    ) -> float:
         """Returns the bytes of a patch."""
         geometry, (n, d, h, w) = tiling.geometry, (window.cells for window in tiling.windows)
         read, copies = channels, 1
@@ -75,7 +86,15 @@ class Direct(Algorithm[Conv]):
             copies *= 1 if geometry.source_channels == geometry.target_channels == 1 else 2 if regular else 6
         costs.charge_traffic(cycles, geometry.source, tiling.item_bytes, (n, read, d, h, w), times, "read")
         if getattr(tiling, "staged", True):
-            costs.charge_staging(cycles, machine, geometry.source, tiling.item_bytes, (n, channels, d, h, w), planar, times * copies)
+            costs.charge_staging(
+                cycles,
+                machine,
+                geometry.source,
+                tiling.item_bytes,
+                (n, channels, d, h, w),
+                planar,
+                times * copies,
+            )
         rows = geometry.source_channels if self.across == "groups" else 1
         return n * d * h * w * channels * rows * tiling.item_bytes
 
@@ -112,11 +131,15 @@ class Direct(Algorithm[Conv]):
 
         n, d, h, w = (size * sweep.phases for size, sweep in zip(tiling.block, geometry.sweeps, strict=True))
         box = (n, tiling.chunk_filters, d, h, w)
-        whole_lines = (tiling.row_cells if geometry.target.planar else tiling.tile_filters) * item % LINE_BYTES == 0
+        whole_lines = (
+            tiling.row_cells if geometry.target.planar else tiling.tile_filters
+        ) * item % LINE_BYTES == 0
         pitch = geometry.target.shape[4] if geometry.target.planar else geometry.target.block
         if tiling.streamed and (not whole_lines or pitch * item % LINE_BYTES or tiling.turned):
             return None
-        costs.charge_traffic(cycles, geometry.target, item, box, tasks, "stream" if tiling.streamed else "write")
+        costs.charge_traffic(
+            cycles, geometry.target, item, box, tasks, "stream" if tiling.streamed else "write"
+        )
         block = math.prod(box) * item if tiling.turned else 0
         if tiling.turned:
             costs.charge_staging(cycles, machine, geometry.target, item, box, self.across == "width", tasks)
@@ -128,8 +151,17 @@ class Direct(Algorithm[Conv]):
         return self._total(tasks, cycles, patch * tiling.staged + block)
 
     def _estimate_gradient(self, tiling: GradientTiling, machine: Machine) -> Estimate | None:
-        geometry, split, rows, columns, item = tiling.geometry, tiling.split, tiling.rows, tiling.columns, tiling.item_bytes
-        if not costs.fits_registers(machine, rows, columns, self.across != "groups") or tiling.units > _MAX_BLOCK_SUM:
+        geometry, split, rows, columns, item = (
+            tiling.geometry,
+            tiling.split,
+            tiling.rows,
+            tiling.columns,
+            tiling.item_bytes,
+        )
+        if (
+            not costs.fits_registers(machine, rows, columns, self.across != "groups")
+            or tiling.units > _MAX_BLOCK_SUM
+        ):
             return None
         cycles, tasks = costs.Cycles(), math.prod(split.tasks)
         blocks = tasks * split.rounds * split.round_blocks
@@ -149,7 +181,10 @@ class Direct(Algorithm[Conv]):
         grad = math.prod(box) * item
         total = tiling.pairs * split.chunk_filters * tiling.width_lanes * item
         lines = tiling.units * (0 if tiling.planar_patch else min(LINE_BYTES, split.chunk_channels * item))
-        if grad / tiling.chunk_tiles + max(lines, patch if self.across == "groups" else 0) > machine.l1_bytes * 0.75:
+        if (
+            grad / tiling.chunk_tiles + max(lines, patch if self.across == "groups" else 0)
+            > machine.l1_bytes * 0.75
+        ):
             cycles.charge("l2", tiles * (grad / tiling.chunk_tiles + lines) / 100)
         if patch > machine.l1_bytes:
             cycles.charge("l2", blocks * tiling.chunk_tiles * patch / 50)

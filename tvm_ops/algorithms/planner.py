@@ -31,7 +31,9 @@ def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, 
         for knobs in (*zip(free), *itertools.pairwise(free)):
             settings = itertools.product(*(choices[knob] for knob in knobs))
             changes = (dict(zip(knobs, values, strict=True)) for values in settings)
-            best = min((best, *(Plan.of(algorithm.name, best.knobs | change) for change in changes)), key=predicted)
+            best = min(
+                (best, *(Plan.of(algorithm.name, best.knobs | change) for change in changes)), key=predicted
+            )
         if best == start:
             return best
 

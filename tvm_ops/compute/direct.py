@@ -19,7 +19,11 @@ def source_cell(window: Window, block: Expr, cell: Expr) -> Expr:
     """Where a cell of a block's window lies in the source."""
     sweep, origin = window.sweep, block * window.positions
     if window.unfolded:
-        return (origin + cell % window.positions) * sweep.step + sweep.first(0) + cell // window.positions * sweep.spacing
+        return (
+            (origin + cell % window.positions) * sweep.step
+            + sweep.first(0)
+            + cell // window.positions * sweep.spacing
+        )
     return origin * sweep.step + sweep.extremes[0] + cell
 
 
@@ -44,7 +48,9 @@ class Patch:
     block, the group and the first source channel; across groups, the block, first filter and first channel.
     """
 
-    def __init__(self, tiling: Blocking, view: View, lead: Sequence[int], channels: int, planar: bool, where: Expr) -> None:
+    def __init__(
+        self, tiling: Blocking, view: View, lead: Sequence[int], channels: int, planar: bool, where: Expr
+    ) -> None:
         geometry, windows = tiling.geometry, tiling.windows
         self.tiling, self.grouped = tiling, tiling.across == "groups"
 
@@ -62,7 +68,9 @@ class Patch:
             box = Box(lead, rows, windows[3].cells, channels, planar, tiling.vector)
         self.staged: Staged = staged("patch", view, tiling.problem.sum_dtype, box, locate)
 
-    def read(self, lead: Indices, position: Indices, phases: Indices, taps: Indices, channel: Expr, filter_: Expr) -> Expr:
+    def read(
+        self, lead: Indices, position: Indices, phases: Indices, taps: Indices, channel: Expr, filter_: Expr
+    ) -> Expr:
         *rows, w = map(window_cell, self.tiling.windows, position, phases, taps)
         if self.grouped:
             return self.staged.read(lead, (channel, *rows), w, filter_)
@@ -90,12 +98,11 @@ class DirectCompute:
         cells = tiling.units * tiling.width_lanes * self.sweeps[3].phases
         if tiling.turned:
             cells += round_up(tiling.row_cells, tiling.turn_lanes) - tiling.row_cells
-        self.tile_cells = tiling.rows * tiling.width_lanes * self.sweeps[3].phases
-        self.position_tiles = ceil_div(cells, self.tile_cells)
+        self.position_tiles = ceil_div(cells, tiling.rows * tiling.width_lanes * self.sweeps[3].phases)
         self.outer = (*tiling.tasks, self.sweeps[1].phases, self.sweeps[2].phases)
         tiles = (tiling.chunk_tiles, self.position_tiles, self.sweeps[3].phases)
         shape = (*self.outer, *tiles, tiling.rows, tiling.columns, tiling.lanes)
-        self.sums = stage("sums", shape, self._sum)
+        self.sums = stage("sums", shape, self._sum, whole=3)
         self.result = self._turned_result() if tiling.turned else stage("result", shape, self._result)
 
     def _where(self, lead: Indices) -> tuple[Indices, Expr, int]:
@@ -112,7 +119,11 @@ class DirectCompute:
     def _write_pack(self) -> None:
         tiling, geometry = self.tiling, self.tiling.geometry
         # A zero that stands for no term at all must not meet a non-finite weight.
-        self.status = status_word() if tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32" else None
+        self.status = (
+            status_word()
+            if tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32"
+            else None
+        )
 
         def pack(group: Expr, tile: Expr, channel: Expr, *rest: Expr) -> Expr:
             *taps, column, lane = rest
@@ -145,7 +156,9 @@ class DirectCompute:
         channel = over(tiling.geometry.source_channels, "channel")
         taps = [over(sweep.taps, "tap") for sweep in sweeps[1:]]
         phases, all_taps = (0, phase_d, phase_h, phase_w), (0, *taps)
-        unit = at_most(position_tile * tiling.rows + row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1)
+        unit = at_most(
+            position_tile * tiling.rows + row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1
+        )
         position, filter_ = self._position(unit, lane), self._filter(column, lane)
         cells = [
             at_most(block * size + at, sweep.positions - 1, blocks * size - 1) * sweep.step
@@ -159,11 +172,18 @@ class DirectCompute:
             lead = (*task, tile) if self.patch.grouped else task
             source = self.patch.read(lead, position, phases, all_taps, channel, filter_)
         else:
-            source = self.operands.source.cell((cells[0], group * tiling.geometry.source_channels + channel, *cells[1:]))
-        kernel_taps = [sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, all_taps, strict=True)]
+            source = self.operands.source.cell(
+                (cells[0], group * tiling.geometry.source_channels + channel, *cells[1:])
+            )
+        kernel_taps = [
+            sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, all_taps, strict=True)
+        ]
         weight = self._packed(group, chunk * tiling.chunk_tiles + tile, channel, kernel_taps[1:], filter_)
 
-        needed = [position_tile * tiling.rows < tiling.units, self._first_filter(chunk, tile) < tiling.filters]
+        needed = [
+            position_tile * tiling.rows < tiling.units,
+            self._first_filter(chunk, tile) < tiling.filters,
+        ]
         for sweep, phase, tap, cell in zip(sweeps, phases, all_taps, cells, strict=True):
             needed += sweep.has_tap(phase, tap)
             if tiling.literal and sweep.padded:
@@ -171,12 +191,16 @@ class DirectCompute:
         axes = [channel, *taps] if tiling.planar_patch else [*taps, channel]
         return te.sum(only_if(all_of(*needed), source * weight), axes)
 
-    def _finish(self, total: Expr, outer: Indices, rows: Indices, cell: Expr, filter_: Expr, valid: Expr) -> Expr:
+    def _finish(
+        self, total: Expr, outer: Indices, rows: Indices, cell: Expr, filter_: Expr, valid: Expr
+    ) -> Expr:
         """`rows` and `cell` place the sum in its block, and `filter_` in its chunk."""
         tiling, (*block, group, chunk, phase_d, phase_h) = self.tiling, outer
         n, d, h = (
             (first * size + at) * sweep.phases + phase
-            for first, size, at, sweep, phase in zip(block, tiling.block, rows, self.sweeps, (0, phase_d, phase_h), strict=False)
+            for first, size, at, sweep, phase in zip(
+                block, tiling.block, rows, self.sweeps, (0, phase_d, phase_h), strict=False
+            )
         )
         filter_ = chunk * tiling.chunk_filters + filter_
         at = (n, group * tiling.filters + filter_, d, h, block[3] * tiling.row_cells + cell)
@@ -196,20 +220,24 @@ class DirectCompute:
         by_filter = tiling.across == "width"
 
         def gather(*indices: Expr) -> Expr:
-            filter_, cell = indices[8:] if by_filter else indices[:7:-1]
-            position = cell // phases
+            filter_, position, phase = indices[8:] if by_filter else (indices[-1], *indices[8:10])
             unit, within = position // tiling.width_lanes, filter_ % tiling.tile_filters
             lane = position % tiling.lanes if by_filter else within % tiling.lanes
-            tile = (filter_ // tiling.tile_filters, unit // tiling.rows, cell % phases, unit % tiling.rows)
+            tile = (filter_ // tiling.tile_filters, unit // tiling.rows, phase, unit % tiling.rows)
             return self.sums[(*indices[:8], *tile, within // tiling.filter_lanes, lane)]
 
-        extents = (tiling.chunk_filters, self.position_tiles * self.tile_cells)
-        block = stage("block", (*self.outer, *(extents if by_filter else extents[::-1])), gather, whole=2)
+        def ordered(position: Expr, phase: Expr, filter_: Expr) -> Indices:
+            return (filter_, position, phase) if by_filter else (position, phase, filter_)
+
+        extents = ordered(
+            self.position_tiles * tiling.rows * tiling.width_lanes, phases, tiling.chunk_filters
+        )
+        block = stage("block", (*self.outer, *extents), gather, whole=3)
 
         def result(*indices: Expr) -> Expr:
             *rows, w, filter_ = indices[8:]
             cell = flatten(rows, tiling.block[:3]) * tiling.row_cells + w
-            total = block[(*indices[:8], *((filter_, cell) if by_filter else (cell, filter_)))]
+            total = block[(*indices[:8], *ordered(cell // phases, cell % phases, filter_))]
             return self._finish(total, indices[:8], rows, w, filter_, w < tiling.row_cells)
 
         row = round_up(tiling.row_cells, tiling.turn_lanes)

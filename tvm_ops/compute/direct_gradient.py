@@ -17,17 +17,28 @@ class DirectGradientCompute(GradientCompute):
         # Zeros stand in for padding and for the rest of a last block, and must not meet a non-finite value.
         super().__init__(tiling.problem, tiling.split, reports=not tiling.literal)
         self.tiling, split, kernel = tiling, tiling.split, self.geometry.kernel
-        self.pair_extents = (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
+        self.pair_extents = (
+            (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
+        )
         lead = (*split.tasks, split.rounds, split.round_blocks)
         patch_lead = (*lead, tiling.chunk_tiles) if tiling.across == "groups" else lead
         self.patch = Patch(tiling, self.x, patch_lead, split.chunk_channels, tiling.planar_patch, self._where)
-        box = Box(lead, tiling.block[:3], tiling.block[3], split.chunk_filters, tiling.across == "width", tiling.vector)
+        box = Box(
+            lead,
+            tiling.block[:3],
+            tiling.block[3],
+            split.chunk_filters,
+            tiling.across == "width",
+            tiling.vector,
+        )
         self.grad = staged("grad", self.y, tiling.problem.sum_dtype, box, self._locate_grad)
 
         tiles = (tiling.chunk_tiles, tiling.row_tiles, tiling.rows, tiling.columns, tiling.lanes)
-        sums = stage("sums", (*lead, *tiles), self._sum)
+        sums = stage("sums", (*lead, *tiles), self._sum, whole=3)
         block = over(split.round_blocks, "block")
-        self.total = stage("total", (*lead[:5], *tiles), lambda *i: te.sum(sums[(*i[:5], block, *i[5:])], block), whole=5)
+        self.total = stage(
+            "total", (*lead[:5], *tiles), lambda *i: te.sum(sums[(*i[:5], block, *i[5:])], block), whole=5
+        )
         self.collect(self._round_sum)
 
     def _block(self, lead: Indices) -> list[Expr]:
@@ -35,11 +46,18 @@ class DirectGradientCompute(GradientCompute):
 
     def _where(self, lead: Indices) -> tuple[Indices, Expr, Expr]:
         tiling = self.tiling
-        group = (lead[3] * tiling.chunk_tiles + lead[6]) * tiling.tile_filters if tiling.across == "groups" else lead[1]
+        group = (
+            (lead[3] * tiling.chunk_tiles + lead[6]) * tiling.tile_filters
+            if tiling.across == "groups"
+            else lead[1]
+        )
         return self._block(lead), group, lead[2] * self.split.chunk_channels
 
     def _positions(self, lead: Indices, within: Indices) -> list[Expr]:
-        return [block * size + at for block, size, at in zip(self._block(lead), self.tiling.block, within, strict=True)]
+        return [
+            block * size + at
+            for block, size, at in zip(self._block(lead), self.tiling.block, within, strict=True)
+        ]
 
     def _locate_grad(self, lead: Indices, rows: Indices, w: Expr, filter_: Expr) -> Indices:
         n, d, h, w = self._positions(lead, (*rows, w))
@@ -55,7 +73,9 @@ class DirectGradientCompute(GradientCompute):
         parts = unflatten(pair, self.pair_extents)
         channel, taps = (parts[0], (0, *parts[1:])) if tiling.planar_patch else (parts[3], (0, *parts[:3]))
 
-        x = self.patch.read((*lead, tile) if self.patch.grouped else lead, position, (0,) * 4, taps, channel, filter_)
+        x = self.patch.read(
+            (*lead, tile) if self.patch.grouped else lead, position, (0,) * 4, taps, channel, filter_
+        )
         y = self.grad.read(lead, position[:3], position[3], tile * tiling.tile_filters + filter_)
         needed = [(lead[3] * tiling.chunk_tiles + tile) * tiling.tile_filters < tiling.filters]
         if tiling.literal:
@@ -64,11 +84,16 @@ class DirectGradientCompute(GradientCompute):
                 needed += [at < axis.out, cell >= 0, cell < axis.size]
         return te.sum(only_if(all_of(*needed), x * y), units)
 
-    def _round_sum(self, lead: Indices, channel: Expr, taps: Indices, filter_: Expr) -> Expr:
+    def _round_sum(self, lead: Indices, vector: Expr, channel: Expr, taps: Indices, lane: Expr) -> Expr:
         tiling = self.tiling
         pair = flatten((channel, *taps) if tiling.planar_patch else (*taps, channel), self.pair_extents)
-        within = filter_ % tiling.tile_filters
-        at = (*lead, filter_ // tiling.tile_filters, pair // tiling.rows, pair % tiling.rows, within // tiling.filter_lanes)
+        at = (
+            *lead,
+            vector // tiling.columns,
+            pair // tiling.rows,
+            pair % tiling.rows,
+            vector % tiling.columns,
+        )
         if tiling.across == "width":
-            return sum(self.total[(*at, lane)] for lane in range(tiling.lanes))
-        return self.total[(*at, within % tiling.lanes)]
+            return sum(self.total[(*at, cell)] for cell in range(tiling.lanes))
+        return self.total[(*at, lane)]

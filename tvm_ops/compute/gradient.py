@@ -5,13 +5,23 @@ from collections.abc import Callable, Sequence
 from tvm import te
 
 from tvm_ops.compute.access import View, encode, flat
-from tvm_ops.compute.markers import Expr, Tensor, all_of, index, over, put, report_non_finite, stage, status_word
+from tvm_ops.compute.markers import (
+    Expr,
+    Tensor,
+    all_of,
+    index,
+    over,
+    put,
+    report_non_finite,
+    stage,
+    status_word,
+)
 from tvm_ops.problem.conv import Conv
 from tvm_ops.tiling.geometry import geometry_of
 from tvm_ops.tiling.gradient import Split
 
-# ((task..., round), channel in the chunk, taps, filter in the chunk) -> that round's sum
-RoundSum = Callable[[Sequence[Expr], Expr, Sequence[Expr], Expr], Expr]
+# ((task..., round), filter vector and channel in the chunk, taps, lane) -> that round's sum
+RoundSum = Callable[[Sequence[Expr], Expr, Expr, Sequence[Expr], Expr], Expr]
 
 
 def block_number(split: Split, lead: Sequence[Expr]) -> Expr:
@@ -39,10 +49,12 @@ class GradientCompute:
 
         def read(indices: Sequence[Expr], round_: Expr) -> Expr:
             vector, channel, *taps, lane = indices[4:]
-            return round_sum((*indices[:4], round_), channel, taps, vector * split.lanes + lane).astype(dtype)
+            return round_sum((*indices[:4], round_), vector, channel, taps, lane).astype(dtype)
 
         if split.parts == split.rounds == 1:
-            self.result = stage("result", (*split.tasks, *inner), lambda *i: self._write(i[1:], read(i, index(0))))
+            self.result = stage(
+                "result", (*split.tasks, *inner), lambda *i: self._write(i[1:], read(i, index(0)))
+            )
             self.collector = self.result
             return
         round_, part = over(split.rounds, "round"), over(split.parts, "part")

@@ -42,5 +42,7 @@ class GatherOperands:
         if problem.slope is not None:
             zero = tirx.const(0, dtype)
             # Selecting on "below zero" lets NaN through.
-            value = tirx.Select(value < zero, value * tirx.const(problem.slope, dtype) if problem.slope else zero, value)
+            value = tirx.Select(
+                value < zero, value * tirx.const(problem.slope, dtype) if problem.slope else zero, value
+            )
         return self.target.write(at, value, all_of(self.target.inside(at), valid), streamed)

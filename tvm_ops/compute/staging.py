@@ -41,23 +41,31 @@ def _lanes(extent: int, widest: int) -> int:
     return min(widest, max(4, 1 << (extent - 1).bit_length()))
 
 
-def staged(name: str, view: View, dtype: str, box: Box, locate: Locate, valid: Locate | None = None) -> Staged:
+def staged(
+    name: str, view: View, dtype: str, box: Box, locate: Locate, valid: Locate | None = None
+) -> Staged:
     """Cells outside the volume, or where one of `valid`'s conditions fails, are zero."""
     leading = len(box.lead)
     turned = box.planar != view.strided.planar
     width_lanes = _lanes(box.width, box.lanes) if box.planar or turned else 1
-    channel_lanes = _lanes(box.channels, box.lanes) if turned else 1 if box.planar else min(box.channels, box.lanes)
+    channel_lanes = (
+        _lanes(box.channels, box.lanes) if turned else 1 if box.planar else min(box.channels, box.lanes)
+    )
     width, channels = round_up(box.width, width_lanes), round_up(box.channels, channel_lanes)
 
     def load(lead: Sequence[Expr], rows: Sequence[Expr], w: Expr, channel: Expr) -> Expr:
         at = locate(lead, rows, w, channel)
-        return view.read(at, dtype, all_of(view.inside(at), *(valid(lead, rows, w, channel) if valid else ())))
+        return view.read(
+            at, dtype, all_of(view.inside(at), *(valid(lead, rows, w, channel) if valid else ()))
+        )
 
     def copy(stage_name: str, planar: bool, read: Callable[..., Expr], cells: int) -> Tensor:
         whole = len(box.rows) + 2 if stage_name == name else 0
         if planar:
             shape = (*box.lead, channels, *box.rows, cells)
-            return stage(stage_name, shape, lambda *i: read(i[:leading], i[leading + 1 : -1], i[-1], i[leading]), whole)
+            return stage(
+                stage_name, shape, lambda *i: read(i[:leading], i[leading + 1 : -1], i[-1], i[leading]), whole
+            )
         shape = (*box.lead, *box.rows, cells, channels)
         return stage(stage_name, shape, lambda *i: read(i[:leading], i[leading:-2], i[-2], i[-1]), whole)
 
@@ -68,6 +76,10 @@ def staged(name: str, view: View, dtype: str, box: Box, locate: Locate, valid: L
         tensor = copy(name, True, lambda lead, rows, w, c: unturned[(*lead, *rows, w, c)], width)
     else:
         shape = (*box.lead, *box.rows, channels, width)
-        unturned = stage(f"{name}_unturned", shape, lambda *i: load(i[:leading], i[leading:-2], i[-1], i[-2]), 1)
-        tensor = copy(name, False, lambda lead, rows, w, c: unturned[(*lead, *rows, c, w)], round_up(box.width, 4))
+        unturned = stage(
+            f"{name}_unturned", shape, lambda *i: load(i[:leading], i[leading:-2], i[-1], i[-2]), 1
+        )
+        tensor = copy(
+            name, False, lambda lead, rows, w, c: unturned[(*lead, *rows, c, w)], round_up(box.width, 4)
+        )
     return Staged(box, tensor, unturned, width_lanes, channel_lanes)

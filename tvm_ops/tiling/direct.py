@@ -35,7 +35,9 @@ class Window:
     @property
     def unfolded(self) -> bool:
         sweep = self.sweep
-        return self.may_unfold and sweep.phases == 1 and sweep.taps * self.positions < sweep.span(self.positions)
+        return (
+            self.may_unfold and sweep.phases == 1 and sweep.taps * self.positions < sweep.span(self.positions)
+        )
 
     @property
     def cells(self) -> int:
@@ -64,9 +66,14 @@ class Blocking:
         self.chunks = ceil_div(self.filter_tiles, self.chunk_tiles)
         self.chunk_filters = self.chunk_tiles * self.tile_filters
 
-        block = [min(knobs[name], sweep.positions) for name, sweep in zip(BLOCK_KNOBS, geometry.sweeps, strict=True)]
+        block = [
+            min(knobs[name], sweep.positions)
+            for name, sweep in zip(BLOCK_KNOBS, geometry.sweeps, strict=True)
+        ]
         self.block = (*block[:3], round_up(block[3], self.width_lanes))
-        self.blocks = tuple(ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.block, strict=True))
+        self.blocks = tuple(
+            ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.block, strict=True)
+        )
         # A unit is a position, or a vector of them.
         self.unit_block = (*self.block[:3], self.block[3] // self.width_lanes)
         self.units = math.prod(self.unit_block)
@@ -79,7 +86,9 @@ class DirectTiling(Blocking):
     """A task is one block of positions times one chunk of a group's filters. Its register tile is
     `rows` units by `columns` filters, or vectors of filters."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False) -> None:
+    def __init__(
+        self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False
+    ) -> None:
         super().__init__(problem, machine, across, knobs)
         geometry = self.geometry
         self.literal = literal

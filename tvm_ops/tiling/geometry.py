@@ -66,7 +66,11 @@ class Sweep:
 
     def has_tap(self, phase: Any, j: Any) -> list[Any]:
         """Conditions that must all hold."""
-        tests = [self.tap(phase, j) < self.axis.kernel] if self.axis.kernel % (self.phases // self._common) else []
+        tests = (
+            [self.tap(phase, j) < self.axis.kernel]
+            if self.axis.kernel % (self.phases // self._common)
+            else []
+        )
         return [*tests, (phase + self.axis.before) % self._common < 1] if self._common > 1 else tests
 
     def first(self, phase: Any) -> Any:
@@ -143,7 +147,9 @@ class Geometry:
     def weight_offset(self, group: Any, source: Any, target: Any, taps: Sequence[Any]) -> Any:
         """Of the weight that joins a source channel of a group to a target channel."""
         channel, filter_ = (target, source) if self.transposed else (source, target)
-        digits = (self._digit(channel, place) * stride for place, (_, stride) in enumerate(self.channel_digits))
+        digits = (
+            self._digit(channel, place) * stride for place, (_, stride) in enumerate(self.channel_digits)
+        )
         along = (tap * stride for tap, stride in zip(taps, self.tap_strides, strict=True))
         return (group * self.filters + filter_) * self.filter_stride + sum(digits) + sum(along)
 

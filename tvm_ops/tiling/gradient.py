@@ -50,7 +50,9 @@ class Split:
 class GradientTiling(Blocking):
     """The direct weights contraction. A register tile's rows are (tap, channel) pairs."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False) -> None:
+    def __init__(
+        self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False
+    ) -> None:
         super().__init__(problem, machine, across, knobs)
         geometry = self.geometry
         self.literal = literal

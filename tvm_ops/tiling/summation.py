@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tvm_ops.problem.base import ceil_div
 
+ROWS_TOGETHER = 4  # added up in registers, between two visits to a block's sums
+
 
 @dataclass(frozen=True)
 class Summation:

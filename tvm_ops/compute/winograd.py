@@ -1,0 +1,320 @@
+"""The three contractions by Winograd's algorithm: transform tiles, multiply point by point, transform back."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import te
+
+from tvm_ops.compute.access import View, flatten, unflatten
+from tvm_ops.compute.direct import Indices, at_most
+from tvm_ops.compute.gradient import GradientCompute, block_number
+from tvm_ops.compute.markers import (
+    Expr,
+    Tensor,
+    all_of,
+    only_if,
+    over,
+    put,
+    report_non_finite,
+    stage,
+    status_word,
+)
+from tvm_ops.compute.operands import GatherOperands
+from tvm_ops.compute.separable import Separable, separable, tile_stage
+from tvm_ops.compute.staging import Box, Staged, staged
+from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.schedules.machine import LINE_BYTES
+from tvm_ops.tiling.winograd import Tiles, WinogradGradientTiling, WinogradTiling
+
+_STREAMED_WEIGHT_BYTES = 16 << 20  # packed weights past this leave the caches before they are read
+
+
+def _run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Expr]:
+    """The (n, d, h, w) where a run's first tile starts, in the source or in the target."""
+    n, *tiles = unflatten(block * tiling.runs + run, tiling.run_grid)
+    tiles[2] = tiles[2] * tiling.run
+    return [n] + [
+        tile // t.spread * t.spread * (t.advance if source else t.outputs)
+        + tile % t.spread
+        + t.first * source
+        for tile, t in zip(tiles, tiling.transforms, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """A block's tiles in Winograd's domain, indexed (lead..., points..., run, tile, line, channel)."""
+
+    tensor: Tensor
+    passes: Separable
+    patch: Staged | None
+    run: int
+    line: int
+
+    def read(self, lead: Indices, points: Indices, tile: Expr, channel: Expr) -> Expr:
+        return self.tensor[
+            (*lead, *points, tile // self.run, tile % self.run, channel // self.line, channel % self.line)
+        ]
+
+
+def transformed(
+    name: str,
+    tiling: Tiles,
+    view: View,
+    source: bool,
+    lead: Sequence[int],
+    channels: int,
+    where: Callable[[Indices], Indices],
+) -> Transformed:
+    """Applies B to the source, or A's transpose to the target. `where` gives the block and first channel."""
+    transforms, dtype, width = tiling.transforms, tiling.problem.sum_dtype, tiling.transforms[2]
+    matrices = [transform.b if source else transform.a.T for transform in transforms]
+    line, lanes = tiling.line(channels)
+    lines, step = ceil_div(channels, line), (width.advance if source else width.outputs) * width.spread
+
+    def within_run(tile: Expr, cell: Expr) -> Expr:
+        return tile // tiling.run_spread * step + tile % tiling.run_spread + cell * width.spread
+
+    def locate(outer: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
+        block, first_channel = where(outer[:-2])
+        n, d, h, first_w = _run_origin(tiling, block, outer[-2], source)
+        d, h = (start + row * t.spread for start, row, t in zip((d, h), rows, transforms, strict=False))
+        return n, first_channel + outer[-1] * line + channel, d, h, first_w + w
+
+    outer, patch = (*lead, tiling.runs, lines), None
+    if view.strided.planar:
+        rows, cells = (
+            [matrix.shape[1] for matrix in matrices[:2]],
+            within_run(tiling.run - 1, matrices[2].shape[1] - 1) + 1,
+        )
+        patch = staged(
+            f"{name}_patch", view, dtype, Box(outer, rows, cells, line, False, tiling.vector), locate
+        )
+
+    def load(tile: Indices, at: Indices, channel: Expr) -> Expr:
+        cell = (tile[:-1], at[:2], within_run(tile[-1], at[2]), channel)
+        return patch.read(*cell) if patch else view.read(locate(*cell), dtype, view.inside(locate(*cell)))
+
+    passes = separable(
+        name, matrices, (2, 1, 0), load, (*outer, tiling.run), line, lanes, costly_read=not patch
+    )
+    shape = (*lead, *passes.extents, tiling.runs, tiling.run, lines, line)
+    tensor = stage(
+        name, shape, lambda *i: passes.read((*i[:-7], i[-4], i[-2], i[-3]), i[-7:-4], i[-1]), whole=7
+    )
+    return Transformed(tensor, passes, patch, tiling.run, line)
+
+
+class WinogradCompute:
+    """The forward and data contractions. Stages are indexed (group, chunk, block, pass, ...)."""
+
+    def __init__(self, tiling: WinogradTiling) -> None:
+        self.tiling, geometry = tiling, tiling.geometry
+        self.channels = channels = geometry.source_channels
+        self.panel = (tiling.pass_tiles, *tiling.folds, channels, tiling.tile_filters)
+        # Packing writes every point's panel at once, so they lie an odd number of lines apart.
+        line = LINE_BYTES // tiling.item_bytes
+        pitch = (ceil_div(math.prod(self.panel), line) | 1) * line
+        shape = (geometry.groups, tiling.all_passes, *tiling.points, pitch)
+        self.operands = GatherOperands(tiling.problem, shape, tiling.problem.sum_dtype)
+        self._write_pack(streamed=math.prod(shape) * tiling.item_bytes > _STREAMED_WEIGHT_BYTES)
+
+        self.status = status_word()
+        self.source = transformed(
+            "source",
+            tiling,
+            self.operands.source,
+            True,
+            tiling.tasks,
+            channels,
+            lambda task: (task[2], task[0] * channels),
+        )
+        self.lead = (*tiling.tasks, tiling.passes)
+        shape = (*self.lead, *tiling.points, tiling.row_tiles * tiling.rows, tiling.pass_filters)
+        self.product = stage("sums", shape, self._product)
+        self.points = stage("points", shape, lambda *i: self.product[i], whole=5)
+
+        self.line, lanes = tiling.line(tiling.pass_filters)
+        if tiling.pass_filters % lanes:
+            self.line = lanes = tiling.lanes
+        self.tiles = (*self.lead, tiling.runs, tiling.pass_filters // self.line, tiling.run)
+        matrices = [transform.a for transform in tiling.transforms]
+        self.output = separable("output", matrices, (0, 1, 2), self._point, self.tiles, self.line, lanes)
+        self.turn_lanes = min(
+            tiling.vector, max(4, 1 << (tiling.run * self.output.extents[2] - 1).bit_length())
+        )
+        if geometry.target.planar:
+            self.result = self._turned_result()
+        else:
+            self.result = tile_stage("result", self.tiles, self.output.extents, self.line, self._result)
+
+    def _packed(self, group: Expr, pass_: Expr, points: Indices, within: Indices) -> Expr:
+        return self.operands.packed[(group, pass_, *points, flatten(within, self.panel))]
+
+    def _write_pack(self, streamed: bool) -> None:
+        tiling = self.tiling
+        tiles = (tiling.geometry.groups, tiling.filter_tiles, self.channels)
+
+        def load(tile: Indices, taps: Indices, filter_: Expr) -> Expr:
+            group, filter_tile, channel = tile
+            reaches = tiling.filter_tiles * tiling.tile_filters - 1
+            filter_ = at_most(filter_tile * tiling.tile_filters + filter_, tiling.filters - 1, reaches)
+            return self.operands.read_weight(group, channel, filter_, taps)
+
+        def pack(tile: Indices, at: Indices, filter_: Expr) -> Expr:
+            group, filter_tile, channel = tile
+            points, folds = zip(
+                *((row // count, row % count) for row, count in zip(at, tiling.folds, strict=True)),
+                strict=True,
+            )
+            within = (filter_tile % tiling.pass_tiles, *folds, channel, filter_)
+            cell = self._packed(group, filter_tile // tiling.pass_tiles, points, within)
+            whole_lines = (
+                tiling.tile_filters * tiling.item_bytes == LINE_BYTES
+                or tiling.lanes * tiling.item_bytes == LINE_BYTES
+            )
+            return put(cell, self.weights.read(tile, at, filter_), stream=streamed and whole_lines)
+
+        matrices = [transform.g for transform in tiling.transforms]
+        self.weights = separable(
+            "weights", matrices, (2, 1, 0), load, tiles, tiling.tile_filters, tiling.lanes, costly_read=True
+        )
+        self.pack = tile_stage("pack", tiles, self.weights.extents, tiling.tile_filters, pack)
+
+    def _first_filter(self, lead: Indices) -> Expr:
+        return (lead[1] * self.tiling.passes + lead[3]) * self.tiling.pass_filters
+
+    def _product(self, *indices: Expr) -> Expr:
+        tiling, lead, points, (tile, filter_) = self.tiling, indices[:4], indices[4:7], indices[7:]
+        folds, channel = [over(count, "fold") for count in tiling.folds], over(self.channels, "channel")
+        rows = [point * count + fold for point, count, fold in zip(points, tiling.folds, folds, strict=True)]
+        tile = at_most(tile, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1)
+        filter_tile = filter_ // tiling.tile_filters
+        within = (filter_tile, *folds, channel, filter_ % tiling.tile_filters)
+        weight = self._packed(lead[0], lead[1] * tiling.passes + lead[3], points, within)
+        needed = self._first_filter(lead) + filter_tile * tiling.tile_filters < tiling.filters
+        return te.sum(
+            only_if(needed, self.source.read(lead[:3], rows, tile, channel) * weight), [*folds, channel]
+        )
+
+    def _point(self, tile: Indices, points: Indices, filter_: Expr) -> Expr:
+        run, line, within = tile[4:]
+        return self.points[(*tile[:4], *points, run * self.tiling.run + within, line * self.line + filter_)]
+
+    def _finish(
+        self, total: Expr, outer: Indices, rows: Indices, w: Expr, filter_: Expr, valid: Expr
+    ) -> Expr:
+        """`outer` ends with the run and the line; `rows` and `w` place the sum in that run."""
+        tiling = self.tiling
+        n, d, h, first_w = _run_origin(tiling, outer[2], outer[4], source=False)
+        d, h = (
+            start + row * t.spread for start, row, t in zip((d, h), rows, tiling.transforms, strict=False)
+        )
+        filter_ = self._first_filter(outer) + outer[5] * self.line + filter_
+        at = (n, outer[0] * tiling.filters + filter_, d, h, first_w + w)
+        in_group = filter_ < tiling.filters if tiling.geometry.groups > 1 else True
+        written = self.operands.finish(total, at, all_of(valid, in_group), tiling.streamed)
+        # The transforms smear a non-finite value over its tile. Tested before an activation can hide it.
+        return written + report_non_finite(
+            self.status, total, all_of(valid, in_group, self.operands.target.inside(at))
+        )
+
+    def _result(self, tile: Indices, at: Indices, filter_: Expr) -> Expr:
+        width, spread = self.tiling.transforms[2], self.tiling.run_spread
+        w = (tile[-1] // spread * width.outputs + at[2]) * width.spread + tile[-1] % spread
+        return self._finish(self.output.read(tile, at, filter_), tile[:-1], at[:2], w, filter_, True)
+
+    def _turned_result(self) -> Tensor:
+        tiling, (depth, height, outputs) = self.tiling, self.output.extents
+        spread, cells = tiling.run_spread, tiling.run * outputs
+        row = round_up(cells, self.turn_lanes)
+
+        def gather(*indices: Expr) -> Expr:
+            d, h, group, cell, phase, filter_ = indices[-6:]
+            return self.output.read((*indices[:-6], group * spread + phase), (d, h, cell), filter_)
+
+        shape = (*self.tiles[:-1], depth, height, tiling.run // spread, outputs, spread, self.line)
+        tiles = stage("run", shape, gather, whole=6)
+        # The same values by cell, in a row long enough to be read in whole vectors.
+        block = stage(
+            "row",
+            (*self.tiles[:-1], depth, height, row, self.line),
+            lambda *i: only_if(
+                i[-2] < cells,
+                tiles[
+                    (*i[:-2], i[-2] // (outputs * spread), i[-2] // spread % outputs, i[-2] % spread, i[-1])
+                ],
+            ),
+            whole=2,
+        )
+        shape = (*self.tiles[:-1], depth, height, row, self.line)
+        return stage(
+            "result", shape, lambda *i: self._finish(block[i], i[:-4], i[-4:-2], i[-2], i[-1], i[-2] < cells)
+        )
+
+
+class WinogradGradientCompute(GradientCompute):
+    """Transforms x with B and y with A's transpose, sums their products over tiles, and applies G's once."""
+
+    def __init__(self, tiling: WinogradGradientTiling) -> None:
+        super().__init__(tiling.problem, tiling.split, reports=True)
+        self.tiling, split = tiling, tiling.split
+        lead = (*split.tasks, split.rounds, split.round_blocks)
+        self.source = transformed(
+            "source", tiling, self.x, True, lead, split.chunk_channels,
+            lambda at: (block_number(split, at), at[1] * split.channels + at[2] * split.chunk_channels),
+        )  # fmt: skip
+        self.grad = transformed(
+            "grad", tiling, self.y, False, lead, split.chunk_filters,
+            lambda at: (block_number(split, at), at[1] * split.filters + at[3] * split.chunk_filters),
+        )  # fmt: skip
+        inner = (
+            *self.source.passes.extents,
+            tiling.chunk_tiles,
+            tiling.row_tiles,
+            tiling.rows,
+            tiling.columns,
+            tiling.lanes,
+        )
+        sums = stage("sums", (*lead, *inner), self._product, whole=3)
+        block = over(split.round_blocks, "block")
+        self.total = stage(
+            "total", (*lead[:5], *inner), lambda *i: te.sum(sums[(*i[:5], block, *i[5:])], block), whole=8
+        )
+
+        tiles = (*lead[:5], split.chunk_filters // tiling.lanes, split.chunk_channels)
+        matrices = [np.transpose(transform.g) for transform in tiling.transforms]
+        self.weights = separable(
+            "weights", matrices, (0, 1, 2), self._point, tiles, tiling.lanes, tiling.lanes
+        )
+        taps = tile_stage("taps", tiles, self.weights.extents, tiling.lanes, self.weights.read)
+        self.collect(lambda lead, vector, channel, at, lane: taps[(*lead, vector, channel, *at, lane)])
+
+    def _product(self, *indices: Expr) -> Expr:
+        tiling, lead, rows, (filter_tile, row_tile, row, column, lane) = (
+            self.tiling,
+            indices[:6],
+            indices[6:9],
+            indices[9:],
+        )
+        tile = over(tiling.block_tiles, "tile")
+        channel = at_most(
+            row_tile * tiling.rows + row, self.split.chunk_channels - 1, tiling.row_tiles * tiling.rows - 1
+        )
+        filter_ = (filter_tile * tiling.columns + column) * tiling.lanes + lane
+        points = [row // count for row, count in zip(rows, tiling.folds, strict=True)]
+        return te.sum(
+            self.source.read(lead, rows, tile, channel) * self.grad.read(lead, points, tile, filter_), tile
+        )
+
+    def _point(self, tile: Indices, rows: Indices, lane: Expr) -> Expr:
+        tiling, (vector, channel) = self.tiling, tile[5:]
+        at = (
+            vector // tiling.columns,
+            channel // tiling.rows,
+            channel % tiling.rows,
+            vector % tiling.columns,
+        )
+        return self.total[(*tile[:5], *rows, *at, lane)]
