@@ -66,8 +66,6 @@ def tune(
     for path in filter(None, (records, trial_log)):
         append(path, [])  # fails now, rather than after the first search
 
-    # Otherwise every worker imports PyTorch, where installed, along with TVM.
-    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
     from tqdm import tqdm
 
     from tvm_ops.tuning.session import Session

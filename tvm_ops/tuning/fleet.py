@@ -106,10 +106,13 @@ class RemoteRunner:
     def __init__(self, tracker: str, key: str) -> None:
         self._tracker, self._key = tracker, key
         self._session: rpc.RPCSession | None = None
+        self._closed = False
         self._uploaded: set[str] = set()
         self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
+        if self._closed:
+            raise RunnerLost("tuning has stopped")
         names = [Path(kernel).name for kernel in kernels]
         request = {"version": version("tvm-ops"), "question": question, "timeout": timeout, "kernels": names}
 
@@ -131,4 +134,4 @@ class RemoteRunner:
 
     def close(self) -> None:
         self._outcomes.put(ConnectionError("tuning has stopped"))
-        self._session = None
+        self._session, self._closed = None, True

@@ -123,9 +123,9 @@ class _Strategy(ms.search_strategy.PySearchStrategy):
         tried, ranked = self.trials.tried, self.trials.ranked()
         first = [] if tried else [self.trials.incumbent]
         untried = [plan for plan in self.space.around(ranked[:2]) if plan not in tried]
-        plans = list(dict.fromkeys([*ranked, *first, *untried[:_CONSIDERED], *self.space.seeds.values()]))
+        plans = list(dict.fromkeys([*ranked, *first, *untried[:_CONSIDERED]]))
         chosen = selection.choose(
-            self._expected([plan for plan in plans if math.isfinite(self.space.predicted(plan))]),
+            self._expected(plans),
             {plan: math.log(self.trials.timings[plan].cost) for plan in ranked},
             first,
             count,

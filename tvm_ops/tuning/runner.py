@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import tvm_ffi
 from tvm.support.popen_pool import PopenWorker
 
 from tvm_ops.tuning import stand
@@ -13,6 +14,7 @@ class CandidateError(Exception):
     """A candidate crashed, hung or raised an error."""
 
 
+@tvm_ffi.register_error  # so that it keeps its type on the way through MetaSchedule
 class RunnerLost(ConnectionError):
     """The machine that was measuring has gone, through no known fault of a candidate."""
 

@@ -1,0 +1,101 @@
+"""Tuning through a real RPC tracker and two workers, all on 127.0.0.1."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import tvm_ops
+from tvm_ops import records
+from tvm_ops.tuning import fleet
+
+LAYERS = [
+    {"op": "avg_pool3d", "in_channels": 8, "size": 8, "kernel": k, "passes": "forward"} for k in (2, 3, 4)
+]
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+@pytest.fixture(scope="module")
+def tracker():
+    from tvm.rpc.tracker import Tracker
+
+    tracker = Tracker("127.0.0.1", 19190, 19290, silent=True)
+    yield f"127.0.0.1:{tracker.port}"
+    tracker.terminate()
+
+
+@pytest.fixture
+def workers(tracker):
+    """Two machines that differ from the tuner's: no AVX, and one thread."""
+    from tvm import rpc
+
+    command = [sys.executable, "-m", "tvm_ops.cli", "worker", "--rpc", tracker, "--key", "old", "--port"]
+    environment = os.environ | {"TVM_OPS_ISA": "generic", "OMP_NUM_THREADS": "1"}
+    processes = [subprocess.Popen([*command, port], env=environment) for port in ("19300", "19400")]
+    try:
+        session, deadline = rpc.connect_tracker(*fleet.address_of(tracker)), time.monotonic() + 120
+        while session.summary()["queue_info"].get("old", {}).get("free") != 2:
+            assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+            time.sleep(0.2)
+        yield processes
+    finally:
+        for process in processes:
+            kill_tree(process)
+
+
+def test_a_fleet_tunes_for_its_own_cpu_and_outlives_a_worker(tracker, workers, tmp_path, monkeypatch):
+    children = [child for worker in workers for child in psutil.Process(worker.pid).children()]
+    listening = [
+        each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"
+    ]
+    assert listening == ["127.0.0.1"] * 2
+
+    ask, asked, lost = fleet.RemoteRunner.ask, set(), []
+
+    def ask_and_kill_one(runner, question, *args, **details):
+        if question == "measure" and len(asked) == 2 and workers[0].poll() is None:
+            kill_tree(workers[0])
+        try:
+            answer = ask(runner, question, *args, **details)
+        except fleet.RunnerLost:
+            lost.append(runner)
+            raise
+        asked.add(runner)
+        return answer
+
+    monkeypatch.setattr(fleet.RemoteRunner, "ask", ask_and_kill_one)
+    options = {
+        "trials": 1,
+        "dnnl": False,
+        "records": tmp_path / "records.jsonl",
+        "rpc": tracker,
+        "key": "old",
+    }
+    results = tvm_ops.tune(LAYERS, **options)
+    assert len(lost) == 1 and [result.failures for result in results] == [()] * 3
+    stored = records.read(options["records"]).values()
+    assert [(record.machine, record.threads) for record in stored] == [("generic", 1)] * 3
+
+
+def test_a_wrong_key_or_address_is_named(tracker, tmp_path):
+    options = {"records": tmp_path / "records.jsonl", "key": "missing"}
+    with pytest.raises(ConnectionError, match="no free worker with key 'missing'"):
+        tvm_ops.tune(LAYERS, rpc=tracker, **options)
+    with pytest.raises(ValueError, match="HOST:PORT"):
+        tvm_ops.tune(LAYERS, rpc="127.0.0.1", **options)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="cannot reach"):
+            tvm_ops.tune(LAYERS, rpc=f"127.0.0.1:{silent.getsockname()[1]}", **options)

@@ -1,0 +1,206 @@
+"""The tuner, end to end on one small layer and with scripted machines."""
+
+import dataclasses
+import math
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tvm_ops
+from tvm_ops import records
+from tvm_ops.algorithms import planner
+from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.workloads import layers_of, to_text
+from tvm_ops.runtime.cpu import host_machine
+from tvm_ops.runtime.toolchain import run_c_compiler
+from tvm_ops.tuning import building, selection, stand
+from tvm_ops.tuning.metaschedule import Searcher
+from tvm_ops.tuning.runner import CandidateError, LocalRunner
+from tvm_ops.tuning.space import Space
+from tvm_ops.tuning.trials import Budget, Trials
+
+LAYER = {
+    "name": "small", "op": "conv3d", "in_channels": 16, "out_channels": 16, "size": 12, "kernel": 3,
+    "padding": 1, "layout": "NDHWC", "passes": ["forward"],
+}  # fmt: skip
+PROBLEM = layers_of(LAYER)[0].problem("forward")
+
+
+def test_a_tuned_plan_is_stored_used_and_not_tuned_twice(home, tmp_path, capsys):
+    x, weight = np.ones((1, 12, 12, 12, 16), np.float32), np.ones((16, 16, 3, 3, 3), np.float32)
+
+    def explain():
+        return tvm_ops.explain("conv3d", x, weight, padding=1, layout="NDHWC", backend="tvm")
+
+    assert "user record" not in explain().source
+    (result,) = tvm_ops.tune([LAYER], trials=3, trial_log=tmp_path / "trials.jsonl")
+    assert (result.trials, result.failures) == (3, ())
+    assert result.after_seconds <= result.before_seconds and result.dnnl_seconds
+    assert "small forward NDHWC" in capsys.readouterr().out
+    (record,) = records.read(records.user_file()).values()
+    tried = {trial.plan for trial in records.read(tmp_path / "trials.jsonl").values()}
+    assert record.problem == PROBLEM and record.plan in tried and len(tried) == 3
+    assert "user record" in explain().source and explain().knobs == record.plan.knobs
+
+    (resumed,) = tvm_ops.tune([LAYER | {"bias": True}], trials=3)
+    assert resumed.trials == 0 and len(records.read(records.user_file())) == 1
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_an_ended_run_keeps_its_records_and_resumes(tmp_path, ending):
+    pools = [
+        {"op": "avg_pool3d", "in_channels": 8, "size": 8, "kernel": k, "passes": "forward"} for k in (2, 3)
+    ]
+    (tmp_path / "layers.json").write_text(to_text(layers_of(pools)))
+    stored = tmp_path / "records.jsonl"
+    command = [sys.executable, "-um", "tvm_ops.cli", "tune", tmp_path / "layers.json", "--trials", "1"]
+    process = subprocess.Popen(
+        [*command, "--no-dnnl", "--records", stored], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+        text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )  # fmt: skip
+    assert any("avg_pool3d" in line for line in process.stdout), process.stderr.read()
+    process.send_signal(ending)
+    errors = process.communicate(timeout=60)[1]  # returns only when its workers have ended too
+    if ending == signal.SIGINT:
+        assert process.returncode == 130 and "resume" in errors and "Traceback" not in errors
+    assert len(records.read(stored)) == 1
+    results = tvm_ops.tune(pools, trials=1, dnnl=False, records=stored, progress=False)
+    assert [result.trials for result in results] == [0, 1] and len(records.read(stored)) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seconds": 0}, "seconds"),
+        ({"trials": 0}, "trials"),
+        ({"threads": -1}, "threads"),
+        ({"layouts": "NCHDW"}, "layout"),
+        ({"rpc": "127.0.0.1:9190"}, "key"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        tvm_ops.tune([LAYER], **options)
+
+
+def fake_kernel(folder, name, body):
+    source = folder / f"{name}.c"
+    source.write_text(
+        "#include <unistd.h>\nconst long tvm_ops_sizes[3]; int tvm_ops_pack(void) { return 0; }\n"
+        f"int tvm_ops_run(void *s, int threads, float *x, float *w, float *y) {{ {body}; return 0; }}"
+    )
+    run_c_compiler("-shared", "-fPIC", source, "-o", source.with_suffix(".so"))
+    return str(source.with_suffix(".so"))
+
+
+def test_a_crash_or_a_hang_costs_one_question(tmp_path):
+    details = {"problem": PROBLEM.to_json(), "threads": 1}
+    runner = LocalRunner()
+    try:
+        with pytest.raises(CandidateError, match="crashed"):
+            runner.ask("check", 60, [fake_kernel(tmp_path, "crash", "_exit(1)")], **details)
+        with pytest.raises(CandidateError, match="not finished"):
+            runner.ask("check", 1, [fake_kernel(tmp_path, "hang", "sleep(600)")], **details)
+        assert "unwritten" in runner.ask("check", 60, [fake_kernel(tmp_path, "idle", "")], **details)
+    finally:
+        runner.close()
+
+
+def test_the_check_passes_a_right_kernel_and_no_wrong_one(tmp_path):
+    right = tmp_path / "right.so"
+    assert (
+        building.build(PROBLEM, planner.default_plan(PROBLEM, host_machine(), 2), host_machine(), right)
+        is None
+    )
+    zeros = fake_kernel(tmp_path, "zeros", f"for (int at = 0; at < {PROBLEM.y.elements}; at++) y[at] = 0")
+    assert stand.check([str(right)], PROBLEM.to_json(), 2) is None
+    assert "are off by" in stand.check([zeros], PROBLEM.to_json(), 2)
+    assert "differs" in stand.check([str(right), zeros], PROBLEM.to_json(), 2)
+
+
+class ScriptedMachine:
+    """A runner and builder in one, whose times are `speed(plan)` times the prediction."""
+
+    def __init__(self, monkeypatch, folder, budget, speed=lambda plan: 1.0, dnnl_seconds=None):
+        self.space = Space(dataclasses.replace(PROBLEM, channels=64, filters=64), host_machine(), 2, "auto")
+        self.trials = Trials(self.space, self.space.default, budget, self, folder)
+        self.plans, self.speed, self.dnnl_seconds = {}, speed, dnnl_seconds
+        self.wrong = self.crashing = self.unbuildable = lambda plan: False
+        monkeypatch.setattr(building, "build", self.build)
+
+    def build(self, problem, plan, machine, path):
+        self.plans[str(path)] = plan
+        return "it did not compile" if self.unbuildable(plan) else None
+
+    def seconds(self, kernel):
+        if kernel == stand.DNNL:
+            return self.dnnl_seconds
+        if self.crashing(plan := self.plans[kernel]):
+            raise CandidateError("it crashed")
+        return self.speed(plan) * self.space.predicted(plan) / self.space.predicted(self.space.default)
+
+    def ask(self, question, timeout, kernels, **details):
+        if question == "measure":
+            return [[self.seconds(kernel), 0.0] for kernel in kernels]
+        if question == "check":
+            return "wrong values" if self.wrong(self.plans.get(kernels[0], stand.DNNL)) else None
+        return self.dnnl_seconds is not None
+
+    def tune(self):
+        self.searcher = Searcher()
+        self.searcher.search(self.trials)
+        return self.trials.final(with_dnnl=True)
+
+
+def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 24))
+    space = machine.space
+    nearby = [
+        plan for plan in space.around([]) if plan.algorithm == space.default.algorithm and space.suits(plan)
+    ]
+    hidden = min(
+        set(nearby[3].settings) - set(space.default.settings)
+        or set(nearby[2].settings) - set(space.default.settings)
+    )
+    machine.speed = lambda plan: 0.4 if hidden in plan.settings else 1.0
+    assert hidden in machine.tune().plan.settings
+    assert len(machine.trials.tried) == 24 == machine.searcher.model.data_size
+    assert machine.searcher.model.booster is not None
+
+
+def test_a_spent_budget_still_times_the_incumbent_and_no_second_batch(monkeypatch, tmp_path):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(0, None))
+    assert machine.tune().plan == machine.space.default
+    assert 2 <= len(machine.trials.tried) <= 8
+
+
+@pytest.mark.parametrize("fault", ["wrong", "crashing", "unbuildable"])
+def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 4))
+    default = machine.space.default
+    machine.speed = lambda plan: 1.0 if plan == default else 0.1
+    setattr(machine, fault, lambda plan: plan != default)
+    assert machine.tune().plan == default and len(machine.trials.failures) == 3
+    setattr(machine := ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2)), fault, lambda plan: True)
+    assert machine.tune() is None
+
+
+@pytest.mark.parametrize(
+    ("seconds", "right", "wins"), [(0.5, True, True), (0.5, False, False), (2, True, False)]
+)
+def test_onednn_wins_only_if_faster_and_right(monkeypatch, tmp_path, seconds, right, wins):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2), dnnl_seconds=seconds)
+    machine.wrong = lambda plan: plan == stand.DNNL and not right
+    verdict = machine.tune()
+    assert (verdict.dnnl_wins, verdict.dnnl.seconds, verdict.plan) == (wins, seconds, machine.space.default)
+
+
+def test_a_close_rival_algorithm_is_tried_before_a_near_copy():
+    best, copy, rival, hopeless = (
+        Plan.of(name, {"tile": tile}) for name, tile in zip("aabc", (1, 2, 1, 1), strict=True)
+    )
+    expected = {best: 0.0, copy: math.log(1.02), rival: math.log(1.2), hopeless: math.log(2.5)}
+    assert selection.choose(expected, {}, [best], 3, lambda plan: True) == [best, rival, copy]

@@ -1,0 +1,112 @@
+"""Turns an operator into one over chunks. Its own resolver checks the whole call beforehand."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from tvm_ops import dispatch
+from tvm_ops.dask.pieces import Piece, pieces_of
+from tvm_ops.dispatch.choice import BACKENDS
+from tvm_ops.ops.call import operators, resolved
+from tvm_ops.problem import arguments
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, ceil_div
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.geometry import in_3d
+from tvm_ops.problem.pool import Pool
+
+
+def chunked(name: str) -> Callable[..., Any]:
+    def operator(x: Any, *args: Any, chunks: Any = None, **kwargs: Any) -> Any:
+        return _apply(name, x, args, kwargs, chunks)
+
+    operator.__name__ = operator.__qualname__ = name
+    operator.__module__ = "tvm_ops.dask"
+    operator.__doc__ = f"tvm_ops.{name} of a Dask array. `chunks` sets the result's spatial chunk sizes."
+    return operator
+
+
+def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chunks: Any) -> Any:
+    if not isinstance(x, da.Array):
+        raise TypeError(f"x must be a Dask array, not {type(x).__name__}; dask.array.from_array makes one")
+    if np.isnan(x.shape).any():
+        raise ValueError("x has chunks of unknown size; call x.compute_chunk_sizes() first")
+    args, kwargs = dask.compute(args, kwargs)  # a weight may be a Dask array too
+    given = inspect.signature(operators[name]).bind(x, *args, **kwargs).arguments
+    for option in ("out", "return_indices"):
+        if given.get(option) is not None and given[option] is not False:
+            raise ValueError(f"{option} is not supported on a Dask array")
+    backend = arguments.one_of("backend", given.get("backend", "auto"), BACKENDS)
+    stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    (request,), arrays = resolved(operators[name], stand_in, *args, **kwargs)
+    layer, form = request.layer, request.outputs[0]
+    layout = arguments.layout_of("layout", given.get("layout", "NCDHW"), layer.rank)
+    if layout in CHANNEL_BLOCKS:
+        raise ValueError(f"layout must be NCDHW or NDHWC on a Dask array, not {layout}")
+    if not x.size:
+        return da.zeros(form.shape, dtype=form.numpy_dtype)
+
+    problem = layer.problem("forward")
+    assert isinstance(problem, Conv | Pool)
+    transposed = isinstance(problem, Conv) and problem.contraction == "data"
+    channel_axis, first = (x.ndim - 1, 1) if layout == "NDHWC" else (1, 2)
+    spatial, axes = range(first, first + layer.rank), problem.axes[-layer.rank :]
+    if chunks is None:
+        chunks = [
+            x.chunksize[at] * axis.stride if transposed else ceil_div(x.chunksize[at], axis.stride)
+            for at, axis in zip(spatial, axes, strict=True)
+        ]
+        chunks = [
+            form.shape[at] if x.numblocks[at] == 1 else n for at, n in zip(spatial, chunks, strict=True)
+        ]
+    lengths = arguments.per_axis("chunks", chunks, layer.rank, 1, arguments.MAX_EXTENT)
+    pieces = {at: pieces_of(axis, transposed, n) for at, axis, n in zip(spatial, axes, lengths, strict=True)}
+
+    # Slicing leaves chunks of size zero behind, which no kernel takes.
+    x = x.rechunk({at: tuple(filter(None, x.chunks[at])) for at in (0, channel_axis)}, method="tasks")
+    result_chunks = list(x.chunks)
+    if isinstance(problem, Conv):
+        x, result_chunks[channel_axis] = (
+            x.rechunk({channel_axis: -1}, method="tasks"),
+            (form.shape[channel_axis],),
+        )
+    for at, cut in pieces.items():
+        x = _with_halos(x, at, cut)
+        result_chunks[at] = tuple(piece.results for piece in cut)
+    others = [
+        each.copy_of(arrays[argument]).ravel("K")
+        for argument, each in request.inputs.items()
+        if argument != "x"
+    ]
+    return da.map_blocks(
+        partial(_run_block, problem, pieces, channel_axis, layer.algorithm, backend),
+        x, *map(dask.delayed, others),
+        chunks=tuple(result_chunks), meta=np.empty((0,) * x.ndim, form.numpy_dtype), token=name,
+    )  # fmt: skip
+
+
+def _with_halos(x: Any, at: int, pieces: list[Piece]) -> Any:
+    """An array whose chunks along an axis are what each piece reads."""
+    return da.concatenate(
+        [x[(slice(None),) * at + (piece.reads,)].rechunk({at: -1}, method="tasks") for piece in pieces], at
+    )
+
+
+def _run_block(
+    whole: Conv | Pool, pieces: dict[int, list[Piece]], channel_axis: int, algorithm: str, backend: str,
+    block: np.ndarray, *others: np.ndarray, block_id: tuple[int, ...] = (),
+) -> np.ndarray:  # fmt: skip
+    own = {at: cut[block_id[at]] for at, cut in pieces.items()}
+    problem = replace(
+        whole, batch=len(block), axes=in_3d(tuple(piece.axis for piece in own.values()), Axis())
+    )
+    if isinstance(problem, Pool):
+        problem = replace(problem, channels=block.shape[channel_axis])
+    (result,) = dispatch.run_problem(problem, [block, *others], algorithm, backend)
+    shape = {0: len(block), channel_axis: -1} | {at: piece.results for at, piece in own.items()}
+    return result.reshape([shape[at] for at in range(block.ndim)])
