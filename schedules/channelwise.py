@@ -6,6 +6,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 
 from tvm_ops.schedules import loops
+from tvm_ops.tiling.summation import ROWS_TOGETHER
 
 
 def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:
@@ -13,7 +14,7 @@ def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:
     schedule = loops.start(operands, [result])
     *tiles, vector, lanes = schedule.get_loops("result")
     loops.parallel(schedule, tiles)
-    _accumulate(schedule, "total", vector)
+    (part,) = loops.accumulate(schedule, "total", vector, 1, 1)
     schedule.vectorize(lanes)
 
     *tasks, _, lanes = schedule.get_loops("partial")
@@ -22,17 +23,13 @@ def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:
     vector, lanes, turn = loops.place(schedule, "lanes", tasks[-1], 3)
     schedule.reorder(turn, vector, lanes)
     schedule.vectorize(lanes)
-    _accumulate(schedule, "blocks", vector)
-    for name in ("total", "blocks"):
-        schedule.decompose_reduction(name, schedule.get_loops(name)[-2])
-    schedule.decompose_reduction("lanes", turn)
+    vector, lanes, row = loops.place(schedule, "blocks", turn, 3)
+    rows, together = schedule.split(row, [None, ROWS_TOGETHER])
+    schedule.reorder(rows, vector, together, lanes)
+    loops.registers(schedule, together, lanes)
+    for name, loop in (("total", part), ("blocks", rows), ("lanes", turn)):
+        schedule.decompose_reduction(name, loop)
     return schedule
-
-
-def _accumulate(schedule: Schedule, name: str, loop: loops.Loop) -> None:
-    lanes, terms = loops.place(schedule, name, loop, 2)
-    schedule.reorder(terms, lanes)
-    schedule.vectorize(lanes)
 
 
 def schedule_reorder(

@@ -21,7 +21,7 @@ def schedule_tiles(operands: Sequence[Any], passes: Sequence[Any]) -> Schedule:
 
 
 def _schedule_pass(schedule: Schedule, tiles: Any) -> None:
-    result = tiles.nests[-1]
+    result, register = tiles.nests[-1], tiles.tiling.register
     tasks = schedule.get_loops(result.tensor.name)[:_TASK_LOOPS]
     loops.parallel(schedule, tasks)
     for nest in reversed(tiles.nests):
@@ -31,18 +31,19 @@ def _schedule_pass(schedule: Schedule, tiles: Any) -> None:
         for name, axes in reversed(nest.reductions):
             own_lanes, *taps = loops.place(schedule, name, vectors, axes + 1)
             schedule.reorder(*taps, own_lanes)
-            schedule.vectorize(own_lanes)
+            _in_registers(schedule, own_lanes, register)
             _unroll_if_short(schedule, taps[-1])
         if tiles.tiling.lane_axis == W:  # padding and lane patterns then become constants
             _unroll_if_short(schedule, vectors)
-        register = tiles.tiling.register
-        if nest is result and tiles.tiling.stream and nest.width % register == 0:
-            loops.registers(schedule, *schedule.split(lanes, [None, register]))
-        else:
-            schedule.vectorize(lanes)
+        _in_registers(schedule, lanes, register)
     for nest in tiles.nests:
         for name, axes in nest.reductions:
-            schedule.decompose_reduction(name, schedule.get_loops(name)[-axes - 1])
+            schedule.decompose_reduction(name, schedule.get_loops(name)[-axes - 2])
+
+
+def _in_registers(schedule: Schedule, lanes: loops.Loop, register: int) -> None:
+    extent = int(schedule.get(lanes).extent)
+    loops.registers(schedule, *schedule.split(lanes, [None, extent if extent % register else register]))
 
 
 def _unroll_if_short(schedule: Schedule, loop: loops.Loop) -> None:

@@ -4,19 +4,19 @@ import math
 from dataclasses import replace
 
 from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
-from tvm_ops.algorithms.tiled import ENOUGH_TASKS, fit_tile, item_bytes, tile_choices, tile_penalty
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div
+from tvm_ops.algorithms.tiled import ENOUGH_TASKS, Stage, estimate_tiles, fit_tile, item_bytes, tile_choices
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div, round_up
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
 from tvm_ops.schedules.machine import Machine
-from tvm_ops.tiling.summation import Summation
+from tvm_ops.tiling.summation import ROWS_TOGETHER, Summation
 from tvm_ops.tiling.tiles import Tiling
 from tvm_ops.tiling.windows import Sliding, forward_windows
 
-_LEAST_TASK_BYTES = 32 << 10  # of a sum, whose every task also writes a partial result
-_BLOCK_BYTES = 16 << 10  # a block is swept once for each of its vectors, so it should stay in the L1 cache
-_SUM_CHOICES = {"registers": (4, 1, 2, 8)}
+_LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
+_BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
+_SUM_CHOICES = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
 
 
 def _in_one_row(operand: Operand) -> Operand:
@@ -35,12 +35,12 @@ def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summ
         width = CHANNEL_BLOCKS[x.layout]
     else:
         width = min(width, channels)
-        vectors = min(ceil_div(channels, width), 16)
+        vectors = min(ceil_div(channels, width), (knobs["row_kib"] << 10) // (width * item_bytes(x)))
     row_bytes = vectors * width * item_bytes(x)
-    rows = min(all_rows, 256, max(8, _BLOCK_BYTES // row_bytes))
+    rows = round_up(ceil_div(all_rows, ceil_div(all_rows, _BLOCK_ROWS)), ROWS_TOGETHER)
     tiles, items = channels if planar else ceil_div(channels, vectors * width), batch // results
     blocks = ceil_div(all_rows, rows)
-    worthwhile = items * all_rows * row_bytes // _LEAST_TASK_BYTES
+    worthwhile = items * all_rows // max(_LEAST_TASK_ROWS, _LEAST_TASK_BYTES // row_bytes)
     parts = max(1, min(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile, items * blocks))
     return Summation(results, items, blocks, rows, planar, tiles, vectors, width, parts)
 
@@ -133,11 +133,13 @@ class TiledLrn(Algorithm[Lrn]):
     solves = Lrn
 
     def choices(self, problem: Lrn, machine: Machine, threads: int) -> Choices:
-        return tile_choices(problem.outputs[0])
+        return tile_choices(problem, 16, 16)
 
     def estimate(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Estimate | None:
-        cycles = problem.x.elements * tile_penalty(knobs)
-        return Estimate(self._tiling(problem, machine, knobs).tasks, {"arithmetic": cycles})
+        tiling = self._tiling(problem, machine, knobs)
+        return estimate_tiles(
+            problem, tiling, self._stages(problem, tiling), knobs, self.choices(problem, machine, 1)
+        )
 
     def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.compute.lrn import lrn
@@ -147,14 +149,12 @@ class TiledLrn(Algorithm[Lrn]):
         return Program(schedule_tiles(*lrn(flat, self._tiling(problem, machine, knobs))))
 
     def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
-        """A tile is many windows deep, because neighbouring tiles both compute the cells between them."""
-        depth = min(problem.channels, 8 * (problem.before + 1 + problem.after))
         result = _in_one_row(problem.outputs[0])
-        return fit_tile(
-            result,
-            machine,
-            knobs,
-            lambda tiling: math.prod(tiling.tile),
-            widest=2 * machine.lanes(4),
-            least_channels=depth,
-        )
+        return fit_tile(result, machine, knobs, lambda tiling: self._stages(problem, tiling))
+
+    def _stages(self, problem: Lrn, tiling: Tiling) -> list[Stage]:
+        """Neighbouring tiles both compute the channels between them."""
+        channels, *size = tiling.tile
+        return [
+            ((min(channels + problem.before + problem.after, max(channels, problem.channels)), *size), 20)
+        ]

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 
 from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
-from tvm_ops.algorithms.tiled import fit_tile, tile_choices, tile_penalty, vectors
+from tvm_ops.algorithms.tiled import Stage, estimate_tiles, fit_tile, tile_choices
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.tiles import SPATIAL, D, Extents, H, Tiling, W
 from tvm_ops.tiling.windows import Window, forward_windows, transposed
 
-Stage = tuple[Extents, float]  # and the cycles for each of its registers
+_CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0, "stream": 0}
 _STORE_CYCLES = 2.0
-_SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 8.0
+_UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
 _MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
 
 
@@ -32,24 +32,31 @@ class TiledPool(Algorithm[Pooling]):
         split_h = separable and windows[D].taps > 1 and windows[H].taps > 1
         split_w = separable and windows[D].taps * windows[H].taps > 1 and windows[W].taps > 1
         splits = {"split_h": (0, 1) if split_h else (0,), "split_w": (0, 1) if split_w else (0,)}
-        return tile_choices(problem.outputs[0]) | splits
+        return _tile_choices(problem) | splits
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         tiling = _tiling(problem, machine, knobs)
-        stages = _stages(problem, tiling, knobs)
-        work = sum(vectors(tiling, extents) * cycles for extents, cycles in stages)
-        return Estimate(
-            tiling.tasks, {"arithmetic": work, "memory": problem.nbytes / 8 * tile_penalty(knobs)}
-        )
+        return estimate_tiles(problem, tiling, _stages(problem, tiling, knobs), knobs, _tile_choices(problem))
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.compute.pool import pool
         from tvm_ops.schedules.tiles import schedule_tiles
 
-        check = fit_tile(problem.y, machine, knobs, lambda tiling: 2 * math.prod(tiling.tile), widest=16)
+        check = fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)])
         return Program(
             schedule_tiles(*pool(problem, _tiling(problem, machine, knobs), _groups(knobs), check))
         )
+
+
+def _tile_choices(problem: Pooling) -> Choices:
+    windows = forward_windows(problem)
+    if problem.backward and problem.kind != "avg":
+        # Neighbouring tiles both prepare the cells of y between them, which large tiles do least. If
+        # each of those is then read many times, a few channels at a time keep them in the L1 cache.
+        reads = math.prod(window.taps * window.out / window.size for window in windows)
+        return tile_choices(problem, 128, 32, sliced=True) if reads > 8 else tile_choices(problem, 128)
+    gathers = problem.layout == "NCDHW" and not problem.backward and _step(windows[W]) > _MAX_SHUFFLED_STRIDE
+    return tile_choices(problem, 32, 16 if gathers else 64)
 
 
 def _groups(knobs: Knobs) -> list[list[int]]:
@@ -71,7 +78,9 @@ def _sweep(
     stages = []
     for axes in reversed(groups):
         tap_cycles = 1.0
-        if tiling.lane_axis in axes and (step := _step(windows[W])) != 1:
+        if tiling.lane_axis in axes and (step := _step(windows[W])) == 1:
+            tap_cycles = _UNALIGNED_CYCLES
+        elif tiling.lane_axis in axes:
             tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
         stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
         extents = tiling.under(extents, windows, axes)
@@ -97,14 +106,11 @@ def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
 def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
     windows = _windows(problem)
 
-    def footprint(tiling: Tiling) -> int:
-        """The largest stage. A result that is much smaller than its source counts by the source."""
-        shrinkage = max(1, math.prod(window.size / window.out for window in windows) / 8)
-        largest = max(math.prod(extents) for extents, _ in _stages(problem, tiling, knobs))
-        return max(largest, int(math.prod(tiling.tile) * shrinkage))
+    def stages(tiling: Tiling) -> list[Stage]:
+        """With the source, which costs nothing more but keeps the tiles of large windows small."""
+        shrinkage = math.prod(window.size / window.out for window in windows) / 8
+        source = (*tiling.tile[:D], int(tiling.tile[D] * shrinkage), *tiling.tile[H:])
+        return [*_stages(problem, tiling, knobs), (source, 0)]
 
-    gathers = problem.layout == "NCDHW" and _step(forward_windows(problem)[W]) > _MAX_SHUFFLED_STRIDE
-    widest = {"widest": machine.lanes(4)} if gathers and not problem.backward else {}
-    return fit_tile(
-        problem.outputs[0], machine, knobs, footprint, [window.period for window in windows], **widest
-    )
+    periods = [window.period for window in windows]
+    return fit_tile(problem.outputs[0], machine, knobs, stages, periods)

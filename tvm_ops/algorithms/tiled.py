@@ -2,29 +2,40 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from tvm_ops.algorithms.base import Choices
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div, round_up
+from tvm_ops.algorithms.base import Choices, Estimate
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, Problem, ceil_div, round_up
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.schedules.machine import Machine
-from tvm_ops.tiling.tiles import C, D, Extents, H, Tiling, W
+from tvm_ops.tiling.tiles import MAX_PHASES, C, D, Extents, H, Tiling, W
 
-ENOUGH_TASKS = 256  # four for each of 64 cores
+Stage = tuple[Extents, float]  # and the cycles for each of its registers
+
+ENOUGH_TASKS = 128  # two for each of 64 cores
 _LEAST_TILE_BYTES = 4096  # under this, a task costs more to start than to run
-_STREAMED_BYTES = 24 << 20  # a result this large leaves the last cache before anything reads it
-_WIDEST_REGISTERS, _WIDEST_LANES = 8, 64  # half of AVX2's registers; a quarter of a page
+_TASK_CYCLES, _RUN_CYCLES = 200, 60  # to start a task, and a new contiguous run of memory
+_STREAMED_TRAFFIC = 16 << 20  # past this, little of a result is still cached when the next kernel reads it
+_PAGE_BYTES = 4096
+_WIDEST_REGISTERS = 8  # half of AVX2's
 
 
-def tile_choices(result: Operand) -> Choices:
-    return {
-        "tile_kib": (16, 4, 8, 32, 64, 128),
-        "stream": (1, 0) if result.nbytes > _STREAMED_BYTES else (0, 1),
+def tile_choices(problem: Problem, kib: int, lanes: int = 64, sliced: bool = False) -> Choices:
+    """The knobs of every tiled algorithm, with their usual values first.
+
+    tile_kib bounds a stage and lanes a vector. With sliced, a channels-last tile may take only some channels.
+    """
+    result = problem.outputs[0]
+    # Streaming stores must fill whole cache lines, which rows of whole registers do.
+    can_stream = result.memory_shape[-1] % 8 == 0 and result.dtype in ("float32", "float64")
+    stream = int(problem.nbytes > _STREAMED_TRAFFIC)
+    choices = {
+        "tile_kib": (kib, 8, 16, 32, 64, 128, 256),
+        "lanes": (lanes, 16, 32, 64),
+        "sliced": (int(sliced), 0, 1) if result.layout == "NDHWC" else (0,),
+        "stream": (stream, 0, 1) if can_stream else (0,),
     }
-
-
-def tile_penalty(knobs: Knobs) -> float:
-    """Only timings tell tile sizes apart, so estimates just pull towards the usual one."""
-    return 1 + abs(math.log2(knobs["tile_kib"] / 16)) / 4
+    return {knob: tuple(dict.fromkeys(values)) for knob, values in choices.items()}
 
 
 def item_bytes(operand: Operand) -> int:
@@ -36,52 +47,68 @@ def fit_tile(
     result: Operand,
     machine: Machine,
     knobs: Knobs,
-    footprint: Callable[[Tiling], int],
+    stages: Callable[[Tiling], list[Stage]],
     periods: Sequence[int] = (1, 1, 1, 1),
-    widest: int = _WIDEST_LANES,
-    least_channels: int = 1,
 ) -> Tiling:
-    """Grows a tile from its contiguous axis outwards, while its `footprint` in elements fits the budget."""
+    """Doubles a tile along whichever axis saves most cycles, while its largest stage fits the budget."""
     batch, *whole = result.shape
     lane_axis = W if result.layout == "NCDHW" else C
     register = machine.lanes(item_bytes(result))
-    widest = min(widest, _WIDEST_REGISTERS * register)
-    steps, limits = [period if period <= widest else 1 for period in periods], list(whole)
+    widest = min(max(knobs["lanes"], register), _WIDEST_REGISTERS * register)
     if block := CHANNEL_BLOCKS.get(result.layout):
-        steps[C] = limits[C] = widest = register = block
+        widest, register = block, min(block, register)
+    # Depth comes late, so that the next task finds the planes that it shares in the cache.
+    order = (H, W, D, C) if result.layout == "NDHWC" else (C, H, W, D)
+    best = Tiling(batch, tuple(whole), (), lane_axis, register, widest, order, bool(knobs["stream"]))
+    steps = [
+        min(period, size) if period <= MAX_PHASES else 1 for period, size in zip(periods, whole, strict=True)
+    ]
+    steps[lane_axis] = block or best.width(whole[lane_axis], periods[lane_axis])
+    best = replace(best, tile=tuple(steps))
 
-    def tiling(tile: Sequence[int]) -> Tiling:
-        return Tiling(batch, tuple(whole), tuple(tile), lane_axis, register, widest, bool(knobs["stream"]))
+    def doubled(axis: int) -> Tiling:
+        tile, count = list(best.tile), ceil_div(best.counts[axis], 2)
+        tile[axis] = round_up(ceil_div(whole[axis], count), steps[axis])
+        return replace(best, tile=tuple(tile))
 
-    steps[lane_axis] = tiling(whole).width(limits[lane_axis], periods[lane_axis])
-    tile = [min(step, limit) for step, limit in zip(steps, limits, strict=True)]
-    if least_channels > 1:
-        limits[C] = whole[C]
-        tile[C] = round_up(least_channels, steps[C])
-    budget = knobs["tile_kib"] * 1024 // item_bytes(result)
+    def fits(tiling: Tiling) -> bool:
+        size = max(math.prod(extents) for extents, _ in stages(tiling)) * item_bytes(result)
+        return size <= knobs["tile_kib"] << 10 and (tiling.tasks >= ENOUGH_TASKS or size <= _LEAST_TILE_BYTES)
 
-    def fits(larger: Sequence[int]) -> bool:
-        elements = footprint(tiling(larger))
-        shared_out = (
-            tiling(larger).tasks >= ENOUGH_TASKS or elements * item_bytes(result) <= _LEAST_TILE_BYTES
-        )
-        return elements <= budget and shared_out
+    def cycles(tiling: Tiling) -> float:
+        return stage_cycles(tiling, stages(tiling)) + _RUN_CYCLES * _runs(tiling, result.layout)
 
-    for axis in (W, H, D, C) if lane_axis == W else (C, W, H, D):
-        low, high = ceil_div(tile[axis], steps[axis]), ceil_div(limits[axis], steps[axis])  # in steps
-        total = high
-        while low < high:
-            middle = (low + high + 1) // 2
-            if fits([*tile[:axis], middle * steps[axis], *tile[axis + 1 :]]):
-                low = middle
-            else:
-                high = middle - 1
-        extent = ceil_div(total, ceil_div(total, low)) * steps[axis]  # the same number of tiles, evenly
-        tile[axis] = extent if axis == lane_axis else min(extent, limits[axis])
-    return tiling(tile)
+    # The hardware prefetches the rest of a page, so a tile that skipped channels would fetch them in vain.
+    run = _PAGE_BYTES // 2 // item_bytes(result) if result.layout == "NDHWC" and not knobs["sliced"] else 1
+    while best.tile[C] < min(run, whole[C]):
+        best = doubled(C)
+    while larger := [tiling for axis in range(4) if best.counts[axis] > 1 and fits(tiling := doubled(axis))]:
+        best = min(larger, key=cycles)
+    return best
 
 
-def vectors(tiling: Tiling, extents: Extents) -> int:
-    """The registers that all tasks fill, for a stage of these extents."""
-    row = extents[tiling.lane_axis]
-    return tiling.tasks * math.prod(extents) // row * ceil_div(row, tiling.register)
+def _runs(tiling: Tiling, layout: str) -> float:
+    """How many contiguous runs of memory the tiles make in all."""
+    run = CHANNEL_BLOCKS.get(layout, 1)
+    for axis in (C, W, H, D) if layout == "NDHWC" else (W, H, D):
+        run *= min(tiling.tile[axis], tiling.whole[axis])
+        if tiling.counts[axis] > 1:
+            break
+    return tiling.batch * math.prod(tiling.whole) / run
+
+
+def stage_cycles(tiling: Tiling, stages: list[Stage]) -> float:
+    def registers(extents: Extents) -> int:
+        row = extents[tiling.lane_axis]
+        return math.prod(extents) // row * ceil_div(row, tiling.register)
+
+    return tiling.tasks * (_TASK_CYCLES + sum(registers(extents) * cycles for extents, cycles in stages))
+
+
+def estimate_tiles(
+    problem: Problem, tiling: Tiling, stages: list[Stage], knobs: Knobs, usual: Choices
+) -> Estimate:
+    """Only timings tell the values of tile_choices apart, so any but the usual ones are charged double."""
+    cycles = {"arithmetic": stage_cycles(tiling, stages), "memory": problem.nbytes / 8}
+    unusual = any(knobs[knob] != values[0] for knob, values in usual.items())
+    return Estimate(tiling.tasks, cycles | {"unusual tile": unusual * sum(cycles.values())})

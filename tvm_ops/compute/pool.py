@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import te, tirx
@@ -10,10 +10,10 @@ from tvm import te, tirx
 from tvm_ops.compute.access import View, flatten
 from tvm_ops.compute.elementary import power
 from tvm_ops.compute.markers import Expr, Tensor, all_of, index, put, status_word
-from tvm_ops.compute.tiles import Box, Field, Point, Reduction, Tiles, summed
+from tvm_ops.compute.tiles import Box, Field, Point, Reduction, Term, Tiles, summed
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.tiling.tiles import SPATIAL, Tiling
-from tvm_ops.tiling.windows import Adaptive, Sliding, Window, forward_windows, transposed
+from tvm_ops.tiling.tiles import MAX_PHASES, SPATIAL, Tiling, W
+from tvm_ops.tiling.windows import Adaptive, Covering, Sliding, Window, forward_windows, transposed
 
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error
@@ -119,13 +119,49 @@ class _Pool:
             boxes.insert(0, self.tiles.source_box(boxes[0], windows, axes))
         return boxes
 
-    def _sum(
-        self, box: Box, windows: Sequence[Window], axes: Sequence[int], term: Callable[[Point, Point], Expr]
-    ) -> Field:
+    def _sum(self, box: Box, windows: Sequence[Window], axes: Sequence[int], term: Term) -> Field:
+        last = windows[W]
+        if (
+            self.tiles.tiling.lane_axis in axes
+            and isinstance(last, Covering)
+            and 1 < last.period <= MAX_PHASES
+        ):
+            return self._sum_by_phases(box, windows, axes, term, last)
         dtype = "float64" if math.prod(windows[axis].taps for axis in axes) > _LONGEST_SUM else self.dtype
         widened = summed(windows, axes, lambda point, source: term(point, source).astype(dtype), dtype)
         total = self.tiles.reduce("sum", box, widened)
         return lambda point: total(point).astype(self.dtype)
+
+    def _sum_by_phases(
+        self, box: Box, windows: Sequence[Window], axes: Sequence[int], term: Term, last: Covering
+    ) -> Field:
+        """Each phase of a stride gathers from contiguous cells, so only the interleaving shuffles lanes."""
+        stride, zero = last.period, tirx.const(0, self.dtype)
+        extents = (*box.extents[:W], box.extents[W] // stride)
+
+        def origin(task: Sequence[Expr]) -> list[Expr]:
+            *others, start = box.origin(task)
+            return [*others, start // stride]
+
+        def phase_term(residue: int, point: Point, source: Point) -> Expr:
+            return term(point.moved(W, point.at[W] * stride + residue), source)
+
+        thinned, phases = Box(box.volume, extents, origin, self.tiles.tiling.width(extents[W])), {}
+        for residue in range(stride):
+            if window := last.phase(residue):
+                total = self._sum(
+                    thinned, (*windows[:W], window), axes, functools.partial(phase_term, residue)
+                )
+                phases[residue] = self.tiles.stage("phase", thinned, total)
+
+        def interleaved(point: Point) -> Expr:
+            value = zero
+            for residue, phase in phases.items():
+                own = phase(point.moved(W, point.at[W] // stride))
+                value = tirx.Select(tirx.EQ(point.at[W] % stride, index(residue)), own, value)
+            return value
+
+        return interleaved
 
     def _sums(self, box: Box, windows: Sequence[Window], values: Field) -> Field:
         for axes, part in zip(self.groups, self._boxes(box, windows), strict=True):
@@ -238,14 +274,14 @@ class _Pool:
         where, grads = tiles.stage("where", covering, found), tiles.stage("grads", covering, grad_y)
 
         def term(point: Point, source: Point) -> Expr:
-            return tirx.Select(
-                tirx.EQ(where(source), self._flat(point)), grads(source), tirx.const(0, self.dtype)
-            )
+            # Unsigned, because TVM widens a comparison of signed integers to 64 bits.
+            pair = (tirx.reinterpret("u" + self.index_dtype, at) for at in (where(source), self._flat(point)))
+            return tirx.Select(tirx.EQ(*pair), grads(source), tirx.const(0, self.dtype))
 
         return self._sum(box, transposed(self.windows), SPATIAL, term)
 
 
-def _at_source(values: Field) -> Callable[[Point, Point], Expr]:
+def _at_source(values: Field) -> Term:
     return lambda _, source: values(source)
 
 

@@ -11,8 +11,6 @@ from tvm_ops.compute.markers import ONLY_IF, Expr, Tensor, all_of, index, only_i
 from tvm_ops.tiling.tiles import C, D, Extents, H, Tiling, W
 from tvm_ops.tiling.windows import Window
 
-_TASK_ORDER = (C, H, W, D)  # depth last, so that the next task finds the planes it shares in the cache
-
 
 @dataclass(frozen=True)
 class Point:
@@ -25,8 +23,12 @@ class Point:
     def coordinates(self) -> tuple[Expr, ...]:
         return (self.task[0], *self.at)
 
+    def moved(self, axis: int, to: Expr) -> "Point":
+        return Point(self.task, (*self.at[:axis], to, *self.at[axis + 1 :]))
+
 
 Field = Callable[[Point], Expr]
+Term = Callable[[Point, Point], Expr]  # of a position and of the source cell under one of its taps
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ class Box:
 
 @dataclass(frozen=True)
 class Reduction:
-    """The `reducer` of `term(position, source)` over the taps of `windows`, along `axes`."""
+    """The `reducer` of `term` over the taps of `windows`, along `axes`."""
 
     reducer: Any
     identity: Expr
     windows: Sequence[Window]
     axes: Sequence[int]
-    term: Callable[[Point, Point], Expr]
+    term: Term
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ class Tiles:
         tiling = self.tiling
 
         def origin(task: Sequence[Expr]) -> list[Expr]:
-            return [task[1 + _TASK_ORDER.index(axis)] * extent for axis, extent in enumerate(tiling.tile)]
+            return [
+                task[1 + self.tiling.task_order.index(axis)] * extent
+                for axis, extent in enumerate(tiling.tile)
+            ]
 
         return Box(tiling.whole, tiling.tile, origin, tiling.width(tiling.tile[tiling.lane_axis], period))
 
@@ -154,7 +159,7 @@ class Tiles:
             task, local = indices[:5], dict(zip(self._order, indices[5:], strict=True))
             return body(Point(task, tuple(at + local[axis] for axis, at in enumerate(box.origin(task)))))
 
-        tasks = (self.tiling.batch, *(self.tiling.counts[axis] for axis in _TASK_ORDER))
+        tasks = (self.tiling.batch, *(self.tiling.counts[axis] for axis in self.tiling.task_order))
         shape = (*tasks, *(box.extents[axis] for axis in self._order))
         return stage(f"{name}{len(self.nests)}", shape, at_indices)
 
@@ -164,7 +169,5 @@ def _anywhere(local: Expr) -> Expr:
     return tirx.call_pure_extern("int64", ONLY_IF, tirx.const(True, "bool"), local)
 
 
-def summed(
-    windows: Sequence[Window], axes: Sequence[int], term: Callable[[Point, Point], Expr], dtype: str
-) -> Reduction:
+def summed(windows: Sequence[Window], axes: Sequence[int], term: Term, dtype: str) -> Reduction:
     return Reduction(te.sum, tirx.const(0, dtype), windows, axes, term)
