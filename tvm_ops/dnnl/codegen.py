@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.kernel import BINDING
+from tvm_ops.dnnl.kernel import binding_source
 from tvm_ops.dnnl.recipe import recipe_for
 from tvm_ops.dnnl.relax_problem import read
 
@@ -24,7 +24,7 @@ def compile_functions(functions: Sequence[relax.Function], options: Any, constan
     parts = [
         "#define BINDING_API static inline",
         f'#define LIBRARY_AT_EXPORT "{found_at}"',
-        BINDING.read_text(),
+        binding_source(),
         _ENTRY.read_text(),
         *map(_definition, functions),
     ]
@@ -37,7 +37,7 @@ def _definition(function: relax.Function) -> str:
     problem, inputs = read([(binding.var, binding.value) for binding in _bindings(composite)])
     # The result is the last argument. One argument may serve as two inputs.
     order = [_position(call.args[_position(value, composite.params)], function.params) for value in inputs]
-    # Relax's own max and ReLU drop NaN as oneDNN's do, so there is nothing to check for.
+    # Relax's own max and ReLU can drop a NaN too, so there is no promise on NaN to keep.
     fields = [recipe_for(problem, checked=False), [*order, len(function.params)]]
     return f"OFFLOAD({function.attrs['global_symbol']}, {_initialiser(fields)})"
 

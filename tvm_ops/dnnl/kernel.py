@@ -12,7 +12,7 @@ from tvm_ops.dnnl.recipe import recipe_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import cache, toolchain
 
-BINDING = Path(__file__).with_name("binding.c")
+_BINDING = Path(__file__).with_name("binding.c")
 NON_FINITE = "an input holds NaN, an infinity or the largest float, which oneDNN treats differently here"
 _FLAGS = ("-O3", "-fopenmp", "-fPIC", "-shared", "-ldl")
 _OUT_OF_MEMORY = -1
@@ -25,14 +25,19 @@ class _Header(ctypes.Structure):
     _fields_ = (("packed", ctypes.c_int64), ("scratch", ctypes.c_int64), ("implementation", ctypes.c_char_p))
 
 
+def binding_source() -> str:
+    """The binding as one text, with its header in place."""
+    return _BINDING.read_text().replace('#include "onednn.h"', _BINDING.with_name("onednn.h").read_text())
+
+
 def _compile(path: Path) -> None:
-    toolchain.run_c_compiler(BINDING, "-o", path, *_FLAGS)
+    toolchain.run_c_compiler(_BINDING, "-o", path, *_FLAGS)
 
 
 @functools.cache
 def _binding() -> ctypes.CDLL:
     onednn = library.load()
-    binding = cache.cached_library(BINDING.read_text() + " ".join(_FLAGS), _compile)
+    binding = cache.cached_library(binding_source() + " ".join(_FLAGS), _compile)
     binding.binding_open.restype = ctypes.c_char_p
     binding.binding_pack.argtypes = [ctypes.c_void_p] * 4
     binding.binding_run.argtypes = [ctypes.c_void_p] * 3
