@@ -216,7 +216,7 @@ def test_format_1_still_loads(tmp_path):
         (FROZEN[:30], "is cut short"),
         (FROZEN[: len(FROZEN) // 2], "is cut short"),
         (FROZEN[:-1], "is cut short"),
-        (FROZEN[:5000] + b"\xcc\xcc\xcc" + FROZEN[5003:], "is damaged"),
+        (FROZEN[:12000] + b"\xcc\xcc\xcc" + FROZEN[12003:], "is damaged"),
         (FROZEN.replace(b'{"format": 1', b'{"format": 2'), "has bundle format 2, newer"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),

@@ -109,14 +109,12 @@ def test_a_killed_compiler_is_replaced_and_one_that_always_dies_is_reported():
 
 @pytest.mark.parametrize("moment", ["worker._Worker.ask", "pathlib.Path.replace"])
 def test_a_kill_in_the_middle_of_a_compile(home, python, moment):
-    pools()
-    for path in libraries(home):
-        path.unlink()
     doomed = f"""
 import os, pathlib, psutil, numpy as np, tvm_ops
 from tvm_ops.compiler import worker
+worker.call_in_worker("os:getpid")
 def die(*arguments):
-    print(psutil.Process().children()[0].pid, flush=True)
+    print(*(child.pid for child in psutil.Process().children()), flush=True)
     os.kill(os.getpid(), 9)
 {moment} = die
 {POOLS}"""
@@ -129,7 +127,6 @@ def die(*arguments):
             assert time.monotonic() < deadline
             time.sleep(0.1)
     assert not libraries(home)
-    dispatch.forget()
     pools()
 
 
@@ -225,13 +222,13 @@ def test_an_allocation_past_a_memory_cap_raises_memory_error(python):
 import psutil, pytest, resource
 from tvm_ops.runtime import memory
 convolve(weight)
-cap = psutil.Process().memory_info().vms + (200 << 20)
+cap = psutil.Process().memory_info().vms + (500 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for allocate in (lambda: tvm_ops.conv3d(x, weight, padding=200), lambda: memory.scratch(1 << 30)):
     with pytest.raises(MemoryError):
         allocate()
-memory.allocate(150 << 20)  # dies at once into the pool, which must give way
-memory.allocate(120 << 20)
+memory.allocate(300 << 20)  # dies at once into the pool, which must give way
+memory.allocate(250 << 20)
 assert convolve(weight) == 432
 """)
 

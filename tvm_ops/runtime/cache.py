@@ -45,7 +45,8 @@ def clear() -> None:
 
 def read(key: str, suffix: str) -> tuple[Path, bytes] | None:
     """The entry's path and content, if it is there and whole."""
-    for place in (folder(), *([_spare_folder()] if _unwritable else [])):
+    usual = folder()
+    for place in (usual, _spare_folder(usual)) if usual in _unwritable else (usual,):
         path = place / _name(key, suffix)
         with contextlib.suppress(OSError):
             _make_private(place)
@@ -76,7 +77,7 @@ def write(key: str, suffix: str, content: bytes) -> Path:
                 RuntimeWarning,
                 stacklevel=2,
             )
-    path = _spare_folder() / _name(key, suffix)
+    path = _spare_folder(place) / _name(key, suffix)
     path.parent.mkdir(mode=0o700, exist_ok=True)
     _trim(path.parent, limit_bytes() - len(stored))
     write_atomically(path, stored, mode=0o600)
@@ -125,7 +126,7 @@ def _make_private(place: Path) -> None:
 
 
 @functools.cache
-def _spare_folder() -> Path:
+def _spare_folder(instead_of: Path) -> Path:
     place, owner = Path(tempfile.mkdtemp(prefix="tvm-ops-")), os.getpid()
 
     @atexit.register

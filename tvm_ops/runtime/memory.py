@@ -50,17 +50,21 @@ def allocate(nbytes: int) -> np.ndarray:
     """Uninitialised bytes, aligned to 64."""
     # Eight sizes an octave, so that volumes of nearly the same size share buffers.
     wanted = round_up(nbytes, 1 << max(nbytes.bit_length() - 4, 6))
-    for buffer in _idle[::-1]:
-        if buffer.nbytes == wanted:
-            with contextlib.suppress(ValueError):
-                _idle.remove(buffer)
-                return np.asarray(_Lease(buffer, nbytes))
     try:
-        buffer = _Buffer(wanted)
+        buffer = _take_idle(wanted) or _Buffer(wanted)
     except MemoryError:
         release_idle()
         buffer = _Buffer(nbytes)
     return np.asarray(_Lease(buffer, nbytes))
+
+
+def _take_idle(nbytes: int) -> _Buffer | None:
+    for buffer in _idle[::-1]:
+        if buffer.nbytes == nbytes:
+            with contextlib.suppress(ValueError):
+                _idle.remove(buffer)
+                return buffer
+    return None
 
 
 def release_idle() -> None:
