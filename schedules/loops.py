@@ -90,3 +90,9 @@ def stagger(schedule: Schedule, name: str, axis: int, item_bytes: int) -> None:
     """Makes an axis's stride an odd number of cache lines, so that its slices fall in different sets."""
     line = LINE_BYTES // item_bytes
     schedule.storage_align(name, 0, axis, 2 * line, line)
+
+
+def fetch_under(schedule: Schedule, fetches: Sequence[Any], loop: Loop) -> None:
+    """Places stages made by compute.prefetch in their slot's loop."""
+    for fetch in fetches:
+        schedule.unroll(place(schedule, fetch.op.name, loop, 1)[0])

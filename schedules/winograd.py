@@ -31,7 +31,9 @@ def _passes(schedule: Schedule, passes: Separable, tile: Loop, cells: Sequence[L
 
 def _transform_in(schedule: Schedule, transformed: Transformed, loop: Loop, item_bytes: int) -> None:
     name = transformed.tensor.op.name
-    *points, run, tile, line, channel = place(schedule, name, loop, 7)
+    loops = place(schedule, name, loop, 7)
+    points, channel = loops[:3], loops[6]
+    run, tile, line = (*loops[4:6], loops[3]) if transformed.by_line else loops[3:6]
     # The last pass writes to every point at once.
     stagger(schedule, name, len(transformed.tensor.shape) - 5, item_bytes)
     outer = (run, line, tile) if transformed.patch else (run, tile, line)

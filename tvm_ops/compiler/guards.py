@@ -1,10 +1,11 @@
-"""Lowers `put` and `only_if` to plain stores under conditions, tested in the outermost loop possible."""
+"""Lowers `put`, `only_if` and prefetches to statements under conditions, tested in the outermost loop possible."""
 
 import tvm_ffi
 from tvm import ir, tirx
 
+from tvm_ops.compiler.intrinsics import prefetch
 from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses, with_body
-from tvm_ops.compute.markers import ONLY_IF, PUT, STREAM
+from tvm_ops.compute.markers import AFTER, ONLY_IF, PREFETCH, PUT, STREAM
 
 
 def _lower_store(store: Node) -> Node:
@@ -16,6 +17,10 @@ def _lower_store(store: Node) -> Node:
         if name == ONLY_IF:
             needed.extend(conjuncts(call.args[1]))
             return call.args[2]
+        if name == AFTER:
+            return call.args[2]
+        if name == PREFETCH:
+            stores.append(prefetch(call.args[1]))
         if name in (PUT, STREAM):
             _, cell, value, valid = call.args
             if name == STREAM:  # left on the value for the vectoriser

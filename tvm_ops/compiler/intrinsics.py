@@ -16,6 +16,14 @@ def reduce_mask(operator: str, mask: Node) -> Node:
     return tirx.call_llvm_pure_intrin("bool", f"llvm.vector.reduce.{operator}", mask)
 
 
+def prefetch(cell: Node) -> Node:
+    """Into L2. An address outside the operand does no harm."""
+    read, locality, data = (tirx.IntImm("int32", flag) for flag in (0, 2, 1))
+    return tirx.Evaluate(
+        tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(cell), read, locality, data)
+    )
+
+
 def load_pieces(
     buffer: Node, base: Node, distances: Sequence[int], pieces: Sequence[range], live: Node
 ) -> Node:

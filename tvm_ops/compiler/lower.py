@@ -17,6 +17,9 @@ from tvm_ops.problem.base import round_up
 from tvm_ops.schedules.machine import LINE_BYTES, Machine
 
 _STACK_BYTES = 2048  # every vector register; LLVM promotes such a buffer only if it is on the stack
+# Schedules decide what is unrolled and vectorised. LLVM would unroll a short sum over taps, share its
+# loads, and spill the register tile to make room for them.
+_LLVM_OPTIONS = ["-unroll-threshold-aggressive:uint=0", "-vectorize-loops:bool=false"]
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ def lower(schedule: Any, machine: Machine, symbol: str) -> Lowered:
 
     operands = list(function.params)[:count]
     options = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": machine.llvm_cpu}
-    target = tvm.target.Target(options | {"mattr": list(machine.llvm_features)})
+    target = tvm.target.Target(options | {"mattr": list(machine.llvm_features), "cl-opt": _LLVM_OPTIONS})
     attributes = {"global_symbol": symbol, "target": target, "tirx.noalias": True}
     function = _with_pointers(function, operands, body).with_attrs(attributes)
     function = _apply(function, tirx.transform.ConvertSSA(), tirx.transform.LowerIntrin())

@@ -90,10 +90,11 @@ class _Loop:
         """A vector, or a scalar if every lane has the same value."""
         if isinstance(expr, ir.TensorLoad):
             return self.load(expr, mask)
-        if not (mask and not isinstance(expr, ir.Constant | ir.Var)) and not uses(expr, self.lane):
+        if isinstance(expr, ir.Constant | ir.Var):
+            return ramp(tirx.IntImm(dtype_of(expr), 0), self.lanes) if expr.same_as(self.lane) else expr
+        # Float arithmetic nearly always varies, and asking at every node would take quadratic time.
+        if not mask and not dtype_of(expr).startswith("float") and not uses(expr, self.lane):
             return expr
-        if isinstance(expr, ir.Var):
-            return ramp(tirx.IntImm(dtype_of(expr), 0), self.lanes)
         if (bound := self.bound(expr)) and max(map(abs, bound[1])) < 2**30:
             limit = tirx.max(tirx.min(-bound[0], 2**30), -(2**30)).astype("int32")  # 32-bit lanes are cheaper
             distances = shuffle([tirx.IntImm("int32", d) for d in bound[1]], range(self.lanes))

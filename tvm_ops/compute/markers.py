@@ -11,6 +11,7 @@ Expr = Any  # a TVM expression, or a Python number that converts to one
 Tensor = Any
 
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
+PREFETCH, AFTER = "tvm_ops.prefetch", "tvm_ops.after"
 STATUS, WHOLE = "status", "tvm_ops.whole"
 
 

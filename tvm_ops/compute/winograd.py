@@ -45,17 +45,22 @@ def _run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Exp
 
 @dataclass(frozen=True)
 class Transformed:
-    """A block's tiles in Winograd's domain, indexed (lead..., points..., run, tile, line, channel)."""
+    """A block's tiles in Winograd's domain, indexed (lead..., points..., run, tile, line, channel).
+
+    A product that sums over tiles wants them side by side instead: then `by_line` puts the line first.
+    """
 
     tensor: Tensor
     passes: Separable
     patch: Staged | None
     run: int
     line: int
+    by_line: bool
 
     def read(self, lead: Indices, points: Indices, tile: Expr, channel: Expr) -> Expr:
+        tiles, line = (tile // self.run, tile % self.run), channel // self.line
         return self.tensor[
-            (*lead, *points, tile // self.run, tile % self.run, channel // self.line, channel % self.line)
+            (*lead, *points, *((line, *tiles) if self.by_line else (*tiles, line)), channel % self.line)
         ]
 
 
@@ -100,11 +105,15 @@ def transformed(
     passes = separable(
         name, matrices, (2, 1, 0), load, (*outer, tiling.run), line, lanes, costly_read=not patch
     )
-    shape = (*lead, *passes.extents, tiling.runs, tiling.run, lines, line)
-    tensor = stage(
-        name, shape, lambda *i: passes.read((*i[:-7], i[-4], i[-2], i[-3]), i[-7:-4], i[-1]), whole=7
-    )
-    return Transformed(tensor, passes, patch, tiling.run, line)
+    by_line = tiling.problem.contraction == "weights"
+
+    def last_pass(*indices: Expr) -> Expr:
+        run, tile, which_line = (*indices[-3:-1], indices[-4]) if by_line else indices[-4:-1]
+        return passes.read((*indices[:-7], run, which_line, tile), indices[-7:-4], indices[-1])
+
+    tiles = (lines, tiling.runs, tiling.run) if by_line else (tiling.runs, tiling.run, lines)
+    tensor = stage(name, (*lead, *passes.extents, *tiles, line), last_pass, whole=7)
+    return Transformed(tensor, passes, patch, tiling.run, line, by_line)
 
 
 class WinogradCompute:

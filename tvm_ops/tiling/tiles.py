@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.problem.base import Operand, ceil_div, round_up
 from tvm_ops.tiling.windows import Window
 
 C, D, H, W = range(4)
 SPATIAL = (D, H, W)
 MAX_PHASES = 4  # the longest stride whose phases are computed apart and then interleaved
 Extents = tuple[int, ...]  # along C, D, H and W
+
+
+def in_one_row(operand: Operand) -> Operand:
+    """The same memory, with all positions along W."""
+    return replace(operand, shape=(*operand.shape[:2], 1, 1, math.prod(operand.shape[2:])))
 
 
 @dataclass(frozen=True)

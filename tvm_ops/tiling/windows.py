@@ -36,6 +36,11 @@ class Window(ABC):
         """Tiles that start at a multiple of this all have the same pattern of cells."""
         return 1
 
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether some position might have no tap inside the source."""
+        return self.cell(0, self.taps - 1) < 0 or self.cell(self.out - 1, 0) >= self.size
+
 
 @dataclass(frozen=True)
 class Sliding(Window):
@@ -50,6 +55,10 @@ class Sliding(Window):
 
     def span(self, positions: int) -> int:
         return self.axis.span(positions)
+
+    @property
+    def may_be_empty(self) -> bool:
+        return super().may_be_empty or (self.taps > 1 and self.axis.dilation > self.size)
 
 
 @dataclass(frozen=True)
