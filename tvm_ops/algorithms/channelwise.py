@@ -1,6 +1,5 @@
 """Channel sums, global averages, reordering and local response normalisation."""
 
-import math
 from dataclasses import replace
 
 from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
@@ -11,16 +10,12 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.summation import ROWS_TOGETHER, Summation
-from tvm_ops.tiling.tiles import Tiling
+from tvm_ops.tiling.tiles import Tiling, in_one_row
 from tvm_ops.tiling.windows import Sliding, forward_windows
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
 _SUM_CHOICES = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
-
-
-def _in_one_row(operand: Operand) -> Operand:
-    return replace(operand, shape=(*operand.shape[:2], 1, 1, math.prod(operand.shape[2:])))
 
 
 def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summation:
@@ -64,7 +59,7 @@ class BlockedSum(Algorithm[ChannelSum]):
         return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
 
     def build(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Program:
-        x = _in_one_row(problem.x)
+        x = in_one_row(problem.x)
         if x.layout == "NDHWC":  # the batch is then just more positions
             x = replace(x, shape=(1, problem.channels, 1, 1, problem.batch * problem.positions))
         result = Operand("sum", (1, problem.channels, 1, 1, 1), problem.out_dtype, "NDHWC")
@@ -98,7 +93,7 @@ class GlobalAverage(Algorithm[Pooling]):
         return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
-        x = _in_one_row(problem.x)
+        x = in_one_row(problem.x)
         divisor = problem.divisor if isinstance(problem, Pool) else None
         return _build_sum(x, problem.y, divisor or x.shape[-1], machine, knobs)
 
@@ -149,7 +144,7 @@ class TiledLrn(Algorithm[Lrn]):
         return Program(schedule_tiles(*lrn(flat, self._tiling(problem, machine, knobs))))
 
     def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
-        result = _in_one_row(problem.outputs[0])
+        result = in_one_row(problem.outputs[0])
         return fit_tile(result, machine, knobs, lambda tiling: self._stages(problem, tiling))
 
     def _stages(self, problem: Lrn, tiling: Tiling) -> list[Stage]:

@@ -113,4 +113,6 @@ def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
         return [*_stages(problem, tiling, knobs), (source, 0)]
 
     periods = [window.period for window in windows]
-    return fit_tile(problem.outputs[0], machine, knobs, stages, periods)
+    depth = forward_windows(problem)[D]
+    shares_planes = depth.taps * depth.out > depth.size
+    return fit_tile(problem.outputs[0], machine, knobs, stages, periods, shares_planes)

@@ -6,11 +6,13 @@ from tvm_ops.algorithms.base import Algorithm
 from tvm_ops.algorithms.conv import CONV_ALGORITHMS
 from tvm_ops.algorithms.channelwise import BlockedSum, GlobalAverage, TiledLrn, TiledReorder
 from tvm_ops.algorithms.pool import TiledPool
+from tvm_ops.algorithms.scatter import ScatteredMaxGradient
 from tvm_ops.problem.base import Problem
 
 _LISTED: tuple[Algorithm[Any], ...] = (*CONV_ALGORITHMS, 
     TiledPool(),
     GlobalAverage(),
+    ScatteredMaxGradient(),
     BlockedSum(),
     TiledReorder(),
     TiledLrn(),

@@ -20,20 +20,25 @@ _PAGE_BYTES = 4096
 _WIDEST_REGISTERS = 8  # half of AVX2's
 
 
+def stream_choices(problem: Problem) -> tuple[int, ...]:
+    """Streaming stores must fill whole cache lines, which rows of whole registers do."""
+    result = problem.outputs[0]
+    if result.memory_shape[-1] % 8 or result.dtype not in ("float32", "float64"):
+        return (0,)
+    return (1, 0) if problem.nbytes > _STREAMED_TRAFFIC else (0, 1)
+
+
 def tile_choices(problem: Problem, kib: int, lanes: int = 64, sliced: bool = False) -> Choices:
     """The knobs of every tiled algorithm, with their usual values first.
 
     tile_kib bounds a stage and lanes a vector. With sliced, a channels-last tile may take only some channels.
     """
     result = problem.outputs[0]
-    # Streaming stores must fill whole cache lines, which rows of whole registers do.
-    can_stream = result.memory_shape[-1] % 8 == 0 and result.dtype in ("float32", "float64")
-    stream = int(problem.nbytes > _STREAMED_TRAFFIC)
     choices = {
         "tile_kib": (kib, 8, 16, 32, 64, 128, 256),
         "lanes": (lanes, 16, 32, 64),
         "sliced": (int(sliced), 0, 1) if result.layout == "NDHWC" else (0,),
-        "stream": (stream, 0, 1) if can_stream else (0,),
+        "stream": stream_choices(problem),
     }
     return {knob: tuple(dict.fromkeys(values)) for knob, values in choices.items()}
 
@@ -49,6 +54,7 @@ def fit_tile(
     knobs: Knobs,
     stages: Callable[[Tiling], list[Stage]],
     periods: Sequence[int] = (1, 1, 1, 1),
+    shares_planes: bool = False,
 ) -> Tiling:
     """Doubles a tile along whichever axis saves most cycles, while its largest stage fits the budget."""
     batch, *whole = result.shape
@@ -57,8 +63,9 @@ def fit_tile(
     widest = min(max(knobs["lanes"], register), _WIDEST_REGISTERS * register)
     if block := CHANNEL_BLOCKS.get(result.layout):
         widest, register = block, min(block, register)
-    # Depth comes late, so that the next task finds the planes that it shares in the cache.
-    order = (H, W, D, C) if result.layout == "NDHWC" else (C, H, W, D)
+    # Where tiles share planes, depth comes last, so that the next task finds those in the cache.
+    spatial = (H, W, D) if shares_planes else (D, H, W)
+    order = (*spatial, C) if result.layout == "NDHWC" else (C, *spatial)
     best = Tiling(batch, tuple(whole), (), lane_axis, register, widest, order, bool(knobs["stream"]))
     steps = [
         min(period, size) if period <= MAX_PHASES else 1 for period, size in zip(periods, whole, strict=True)

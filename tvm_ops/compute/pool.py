@@ -18,11 +18,15 @@ from tvm_ops.tiling.windows import Adaptive, Covering, Sliding, Window, forward_
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error
 
-# The hardware's maximum keeps a NaN only in its second operand.
-_maximum = te.comm_reducer(
-    lambda best, value: tirx.Select(tirx.isnan(best), best, tirx.Max(best, value)),
-    lambda dtype: tirx.const(-math.inf, dtype),
-)
+
+def _larger(best: Expr, value: Expr) -> Expr:
+    """The hardware's maximum keeps a NaN only in its second operand. All bits set are a NaN too."""
+    bits = f"int{value.ty.dtype.bits}"
+    if_nan = tirx.Select(tirx.isnan(value), tirx.const(-1, bits), tirx.const(0, bits))
+    return tirx.reinterpret(value.ty.dtype, tirx.reinterpret(bits, tirx.Max(value, best)) | if_nan)
+
+
+_maximum = te.comm_reducer(_larger, lambda dtype: tirx.const(-math.inf, dtype))
 
 
 def pool(problem: Pooling, tiling: Tiling, groups: Groups, check: Tiling) -> tuple[list[Tensor], list[Tiles]]:
@@ -102,7 +106,7 @@ class _Pool:
                 right.append(offset >= 0)
                 if isinstance(window, Sliding):
                     right += [offset < window.axis.reach, offset % window.axis.dilation < 1]
-                    if _may_be_empty(window):
+                    if window.may_be_empty:
                         occupied.append(_count(window, at, 0, window.size) > 0)
                 elif isinstance(window, Adaptive):
                     right.append(offset < window.length(at).astype(self.index_dtype))
@@ -283,11 +287,6 @@ class _Pool:
 
 def _at_source(values: Field) -> Term:
     return lambda _, source: values(source)
-
-
-def _may_be_empty(window: Sliding) -> bool:
-    outside = window.cell(0, window.taps - 1) < 0 or window.cell(window.out - 1, 0) >= window.size
-    return outside or window.axis.dilation > window.size
 
 
 def _count(window: Sliding, position: Expr, low: int, high: int) -> Expr:

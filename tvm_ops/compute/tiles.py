@@ -134,7 +134,7 @@ class Tiles:
     def stage(self, name: str, box: Box, body: Field) -> Field:
         """`body` computed once for each task, in a buffer."""
         tensor = self.result(name, box, body)
-        return lambda point: tensor(*point.task, *map(_anywhere, self._local(point, box)))
+        return lambda point: tensor(*point.task, *map(anywhere, self._local(point, box)))
 
     def result(self, name: str, box: Box, body: Field) -> Tensor:
         tensor = self._tensor(name, box, lambda point: only_if(self._inside(point, box), body(point)))
@@ -164,7 +164,7 @@ class Tiles:
         return stage(f"{name}{len(self.nests)}", shape, at_indices)
 
 
-def _anywhere(local: Expr) -> Expr:
+def anywhere(local: Expr) -> Expr:
     """Hides an index from TVM's bound inference, which then computes the whole box, in whole vectors."""
     return tirx.call_pure_extern("int64", ONLY_IF, tirx.const(True, "bool"), local)
 

@@ -53,7 +53,7 @@ def lrn(
     layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
     out_dtype: Any = None, out: Any = None,
 ) -> np.ndarray:  # fmt: skip
-    """x * (k + alpha / size * sum of x ** 2 over `size` channels) ** -beta, as PyTorch's, for any rank from 2."""
+    """x * (k + alpha / size * sum of x ** 2 over `size` channels) ** -beta, as PyTorch's."""
     fields = {"alpha": alpha, "beta": beta, "k": k, "algorithm": algorithm}
     return call(_resolve_lrn, {"x": x, "out": out}, backend, "forward", layout, out_dtype, size, fields)
 

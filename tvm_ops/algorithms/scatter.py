@@ -1,0 +1,67 @@
+"""The gradient of max pooling where windows overlap so much that gathering from them all is slow."""
+
+import math
+
+from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
+from tvm_ops.algorithms.tiled import item_bytes, stream_choices
+from tvm_ops.problem.base import CHANNEL_BLOCKS, ceil_div
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.pool import Pooling
+from tvm_ops.schedules.machine import Machine
+from tvm_ops.tiling.windows import forward_windows
+
+_MAX_SCRATCH_BYTES = 2 << 20
+_LINE_BYTES = 64
+_WINDOW_CYCLES, _CELL_CYCLES = 1.2, 0.5  # on the scale of tiled pooling's estimate
+
+
+class ScatteredMaxGradient(Algorithm[Pooling]):
+    """Scalar code, but it takes one step for each window whatever the window's size."""
+
+    name = "scattered_max_gradient"
+    solves = Pooling
+
+    def declines(self, problem: Pooling, machine: Machine) -> str | None:
+        if not (problem.backward and problem.indices):
+            return "it only computes the gradient of max pooling from indices"
+        if any(window.may_be_empty for window in forward_windows(problem)):
+            return "some windows hold only padding"
+        if not _fits(problem, 1):
+            return "the volume is too large for a task's scratch"
+        return None
+
+    def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        return {
+            "lines": (2, 1) if problem.layout == "NDHWC" and _fits(problem, 2) else (1,),
+            "stream": stream_choices(problem),
+        }
+
+    def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
+        work = problem.y.elements * _WINDOW_CYCLES + problem.x.elements * _CELL_CYCLES
+        tasks = problem.batch * ceil_div(problem.channels, _channels(problem, knobs["lines"]))
+        # The hardware fetches lines in pairs and runs ahead, so strided rows waste bandwidth.
+        waste = 2 / knobs["lines"] if problem.layout == "NDHWC" else 0
+        return Estimate(tasks, {"arithmetic": work, "memory": problem.nbytes / 8 * (1 + waste)})
+
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.compute.scatter import scatter
+        from tvm_ops.schedules.scatter import schedule_scatter
+
+        channels, register = _channels(problem, knobs["lines"]), machine.lanes(item_bytes(problem.x))
+        register = min(register, channels) if channels > 1 else register
+        return Program(
+            schedule_scatter(*scatter(problem, channels, register, bool(knobs["stream"])), register)
+        )
+
+
+def _fits(problem: Pooling, lines: int) -> bool:
+    return (
+        math.prod(problem.sizes[0]) * _channels(problem, lines) * item_bytes(problem.x) <= _MAX_SCRATCH_BYTES
+    )
+
+
+def _channels(problem: Pooling, lines: int) -> int:
+    """Those of one task. In channels-last order they fill that many cache lines."""
+    if problem.layout == "NDHWC":
+        return min(lines * _LINE_BYTES // item_bytes(problem.x), 1 << (problem.channels - 1).bit_length())
+    return CHANNEL_BLOCKS.get(problem.layout, 1)
