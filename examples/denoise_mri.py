@@ -173,7 +173,7 @@ def main() -> None:
         loss_and_grads(network, scan, rng)
     seen.save(args.output / "layers.json")
     if args.trials:
-        tvm_ops.tune(seen, seconds=1.5, trials=args.trials)
+        tvm_ops.tune(seen, seconds=1, trials=args.trials)
     train(network, scan, args.steps, rng)
 
     noisy = scan + NOISE * rng.standard_normal(scan.shape, np.float32)

@@ -20,7 +20,7 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Plan
 from tvm_ops.records import Record, lookup
 from tvm_ops.runtime.cpu import cpu_name
-from tvm_ops.schedules.machine import MACHINES
+from tvm_ops.schedules.machine import ISAS, MACHINES
 
 # As release 0.1 wrote it. Every later release must read this line; never edit it.
 VERSION_1 = (
@@ -214,10 +214,9 @@ def test_merge_keeps_every_machine_and_the_faster_of_two_alike(tmp_path, capsys)
     assert "missing" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "generic"])
-def test_every_shipped_record_still_suits_its_problem(isa):
+def test_every_shipped_record_still_suits_its_problem():
     with warnings.catch_warnings(action="error"):
-        shipped = records.latest(records.shipped_file(isa)).values()
+        shipped = [each for isa in ISAS for each in records.latest(records.shipped_file(isa)).values()]
     stale = [
         each.name
         for each in shipped

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tvm_ops
-from tvm_ops import records
+from tvm_ops import records, reference
 from tvm_ops.algorithms import planner
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.workloads import layers_of, to_text
@@ -20,6 +20,7 @@ from tvm_ops.tuning import building, selection, stand
 from tvm_ops.tuning.metaschedule import Searcher
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.space import Space
+from tvm_ops.tuning.specimen import Specimen
 from tvm_ops.tuning.trials import Budget, Trials
 
 LAYER = {
@@ -118,7 +119,24 @@ def test_the_check_passes_a_right_kernel_and_no_wrong_one(tmp_path):
     zeros = fake_kernel(tmp_path, "zeros", f"for (int at = 0; at < {PROBLEM.y.elements}; at++) y[at] = 0")
     assert stand.check([str(right)], PROBLEM.to_json(), 2) is None
     assert "are off by" in stand.check([zeros], PROBLEM.to_json(), 2)
-    assert "differs" in stand.check([str(right), zeros], PROBLEM.to_json(), 2)
+    assert stand.check([str(right), zeros], PROBLEM.to_json(), 2) is None
+
+
+def test_a_witness_shows_an_error_outside_the_sample():
+    inputs = reference.make_inputs(PROBLEM)
+    ((sampled, _),), right = reference.sample(PROBLEM, inputs), reference.evaluate(PROBLEM, inputs)
+    wrong = right[0] + 1
+    wrong[sampled] = right[0][sampled]
+    assert Specimen(PROBLEM).fault([wrong]) is None
+    assert "differs" in Specimen(PROBLEM).fault([wrong], right)
+
+
+def test_a_layer_that_cannot_be_tuned_is_named_and_stops_no_other(tmp_path):
+    pool = {"op": "avg_pool3d", "in_channels": 8, "size": 8, "kernel": 2, "passes": "forward"}
+    layers = [pool | {"name": "impossible", "algorithm": "winograd"}, pool]
+    with pytest.raises(RuntimeError, match=r"impossible.*winograd"):
+        tvm_ops.tune(layers, trials=1, dnnl=False, records=tmp_path / "records.jsonl")
+    assert len(records.read(tmp_path / "records.jsonl")) == 1
 
 
 class ScriptedMachine:
@@ -203,4 +221,8 @@ def test_a_close_rival_algorithm_is_tried_before_a_near_copy():
         Plan.of(name, {"tile": tile}) for name, tile in zip("aabc", (1, 2, 1, 1), strict=True)
     )
     expected = {best: 0.0, copy: math.log(1.02), rival: math.log(1.2), hopeless: math.log(2.5)}
-    assert selection.choose(expected, {}, [best], 3, lambda plan: True) == [best, rival, copy]
+    assert selection.choose(expected, {}, [best], 3, lambda plan: True, lambda *knob: 0.1) == [
+        best,
+        rival,
+        copy,
+    ]

@@ -130,6 +130,7 @@ class _Strategy(ms.search_strategy.PySearchStrategy):
             first,
             count,
             lambda plan: plan not in tried and self.space.suits(plan),
+            self.space.leverage,
         )
         return [_candidate(plan) for plan in chosen] or None
 

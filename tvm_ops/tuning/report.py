@@ -31,7 +31,7 @@ def row(result: TuneResult, width: int) -> str:
     times = (result.before_seconds, result.after_seconds, result.dnnl_seconds)
     before, after, dnnl = (f"{seconds * 1e3:.3f}" if seconds else "-" for seconds in times)
     speedup = f"{result.speedup:.2f}x" if result.speedup else "-"
-    winner = (result.winner or "failed") + ("" if result.trials else " (tuned earlier)")
+    winner = result.winner + ("" if result.trials else " (tuned earlier)") if result.winner else "failed"
     line = f"{result.name:{width}}{before:>11}{after:>11}{speedup:>10}{dnnl:>11}{result.trials:8}  {winner}"
     return "\n    rejected ".join([line, *result.failures])
 

@@ -7,6 +7,7 @@ plausibly be the fastest: the lowest expectation less its uncertainty.
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from tvm_ops.problem.plan import Plan
 # Standard deviations, in log time.
 _UNITS_ERROR = 30.0  # predictions are not in seconds
 _ALGORITHM_ERROR = 0.25
-_KNOB_ERROR = 0.08
+_LEAST_KNOB_ERROR, _MOST_KNOB_ERROR = 0.05, 0.12
+_ERROR_PER_LEVERAGE = 0.4  # a knob that moves the prediction further is mispredicted by more
 _NOISE = 0.04
 _OPTIMISM = 1.2
 
@@ -26,10 +28,11 @@ def choose(
     chosen: list[Plan],
     count: int,
     allowed: Callable[[Plan], bool],
+    leverage: Callable[[str, str], float],
 ) -> list[Plan]:
     """Fills `chosen` to `count`. `expected` has predicted log times, also of those measured or chosen."""
     plans = list(expected)
-    mean, covariance = np.array(list(expected.values())), _prior_covariance(plans)
+    mean, covariance = np.array(list(expected.values())), _prior_covariance(plans, cache(leverage))
 
     def observe(plan: Plan) -> None:
         # A plan that is only chosen leaves the expectations as they are, but will remove uncertainty.
@@ -52,12 +55,17 @@ def choose(
     return chosen
 
 
-def _prior_covariance(plans: list[Plan]) -> np.ndarray:
+def _prior_covariance(plans: list[Plan], leverage: Callable[[str, str], float]) -> np.ndarray:
     sharing: dict[tuple, list[int]] = {}
     for at, plan in enumerate(plans):
         for setting in (None, *plan.settings):
             sharing.setdefault((plan.algorithm, setting), []).append(at)
     covariance = np.full((len(plans), len(plans)), _UNITS_ERROR**2)
-    for (_, setting), members in sharing.items():
-        covariance[np.ix_(members, members)] += (_KNOB_ERROR if setting else _ALGORITHM_ERROR) ** 2
+    for (algorithm, setting), members in sharing.items():
+        error = _ALGORITHM_ERROR
+        if setting:
+            error = min(
+                _LEAST_KNOB_ERROR + _ERROR_PER_LEVERAGE * leverage(algorithm, setting[0]), _MOST_KNOB_ERROR
+            )
+        covariance[np.ix_(members, members)] += error**2
     return covariance

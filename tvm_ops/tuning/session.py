@@ -87,7 +87,10 @@ class Session:
     def _tune(self, job: Job, runner: Runner, searcher: Searcher, folder: Path) -> _Outcome:
         host = runner.ask("describe", 120, [])
         machine, threads = MACHINES[host["machine"]], self.threads or host["threads"]
-        space = Space(job.problem, machine, threads, job.family)
+        try:
+            space = Space(job.problem, machine, threads, job.family)
+        except ValueError as refusal:
+            return _Outcome(TuneResult(job.name, failures=(str(refusal),)))
         draft = Record(
             job.problem, host["cpu"], machine.name, threads, space.default, 0, among=job.family, name=job.name
         )

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 
 from tvm_ops.algorithms import planner
@@ -44,6 +45,13 @@ class Space:
     def departures(self, plan: Plan) -> int:
         """How many knobs differ from the seed of the plan's algorithm."""
         return len(set(plan.settings) - set(self.seeds[plan.algorithm].settings))
+
+    def leverage(self, algorithm: str, knob: str) -> float:
+        """How far a change of this knob in the seed typically moves the prediction, in log time."""
+        seed = self.seeds[algorithm]
+        others = (plan for plan in self._neighbours(seed) if plan.knobs[knob] != seed.knobs[knob])
+        moves = [abs(math.log(self.predicted(plan)) - math.log(self.predicted(seed))) for plan in others]
+        return statistics.median([*filter(math.isfinite, moves)] or [0.0])
 
     def features(self, plan: Plan) -> dict[str, float]:
         """What a learned model may know of a plan. The names mean the same in every problem."""

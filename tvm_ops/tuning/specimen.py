@@ -1,9 +1,12 @@
 """Seeded arrays to time a problem's kernels on, and the check of what a kernel leaves in them."""
 
+import functools
+
 import numpy as np
 
 from tvm_ops import reference
 from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.reference.base import Sample
 from tvm_ops.runtime import memory
 
 
@@ -15,6 +18,10 @@ class Specimen:
             map(_aligned, problem.inputs, map(reference.to_memory, problem.inputs, self._logical))
         )
         self.outputs = [_aligned(operand, reference.blank(operand)) for operand in problem.outputs]
+
+    @functools.cached_property
+    def _samples(self) -> tuple[Sample, ...]:
+        return reference.sample(self.problem, self._logical)
 
     @property
     def addresses(self) -> list[int]:
@@ -33,9 +40,8 @@ class Specimen:
 
         The reference covers a sample. The rest must have been written, and agree with other kernels' results.
         """
-        samples = reference.sample(self.problem, self._logical)
         for operand, (index, want), got, *others in zip(
-            self.problem.outputs, samples, results, *witnesses, strict=True
+            self.problem.outputs, self._samples, results, *witnesses, strict=True
         ):
             bound = reference.error_bound(operand)
             if not np.isfinite(got).all():

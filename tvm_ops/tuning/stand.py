@@ -63,7 +63,7 @@ def measure(
 
 
 def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | None:
-    """What is wrong with the first kernel's result, or None. Any further kernels are witnesses."""
+    """What is wrong with the first kernel's result, or None. Sound further kernels are witnesses."""
     specimen, results = _specimen_of(Problem.from_json(problem)), []
     specimen.take_results()
     for name in kernels:
@@ -71,7 +71,7 @@ def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | No
         if mounted.run():
             return "it reports a fault in sound inputs"
         results.append(specimen.take_results())
-    return specimen.fault(*results)
+    return specimen.fault(results[0], *(witness for witness in results[1:] if not specimen.fault(witness)))
 
 
 QUESTIONS = {function.__name__: function for function in (describe, dnnl_accepts, measure, check)}
