@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import pickle
@@ -109,7 +110,6 @@ def stop_workers() -> None:
 
 
 def serve() -> None:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # TVM's FFI would spend two seconds importing it
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -120,8 +120,20 @@ def serve() -> None:
     os._exit(0)
 
 
+@functools.cache
+def _import_tvm() -> None:
+    """In a quarter of the time: without two libraries that it only converts arrays for, or collections."""
+    sys.modules.update(dict.fromkeys(("torch", "ml_dtypes")))  # type: ignore[arg-type]
+    gc.disable()
+    importlib.import_module("tvm")
+    gc.freeze()
+    gc.enable()
+    del sys.modules["ml_dtypes"]
+
+
 def _reply(function: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
     try:
+        _import_tvm()
         return pkgutil.resolve_name(function)(*arguments), None
     except Exception as error:
         if type(error) in (OSError, MemoryError):

@@ -3,7 +3,6 @@
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +10,9 @@ import numpy as np
 
 from tvm_ops.compiler.worker import worker_count
 from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
+from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem, round_up
+from tvm_ops.problem.layer import KernelLayer
 from tvm_ops.runtime import cache, memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
 from tvm_ops.runtime.cpu import host_machine
@@ -96,7 +97,8 @@ def reads_indices(problem: Problem) -> bool:
     return any(operand.name == "indices" for operand in problem.inputs)
 
 
-_locks: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_LOCKS = 1024  # shared out by hash, so that two problems seldom wait for each other
+_locks: dict[int, Any] = {}
 os.register_at_fork(after_in_child=_locks.clear)
 _solver = functools.lru_cache(MAX_SOLVERS)(Solver)
 prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
@@ -104,7 +106,7 @@ prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that 
 
 def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend: str = "auto") -> Solver:
     """Memoised. Compiles if it must, once however many threads ask."""
-    with _locks.setdefault(problem, threading.RLock()):
+    with _locks.setdefault(hash(problem) % _LOCKS, threading.Lock()):
         return _solver(problem, threads, algorithm, backend)
 
 
@@ -153,4 +155,6 @@ def run_problem(
     outputs = tuple(Form(operand.memory_shape, operand.dtype).empty() for operand in problem.outputs)
     addresses = [array.ctypes.data for array in (*dense, *outputs)]
     kernel_for(problem, get_num_threads(), algorithm, backend).run(addresses)
+    if recording():
+        note(KernelLayer(computes=problem, algorithm=algorithm), "run")
     return outputs

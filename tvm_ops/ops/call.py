@@ -20,7 +20,7 @@ from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, compile_ahead, kernel_f
 from tvm_ops.ops.constant import Constant
 from tvm_ops.problem.arguments import one_of, shown
 from tvm_ops.problem.layer import Layer
-from tvm_ops.runtime.arrays import Form, as_array, is_dense
+from tvm_ops.runtime.arrays import Form, address_of, as_array, is_dense
 from tvm_ops.runtime.threads import get_num_threads
 
 P = ParamSpec("P")
@@ -120,10 +120,10 @@ def _run(prepared: _PreparedCall, arrays: Arrays, results: list[np.ndarray], pac
         arrays[name] = form.copy_of(arrays[name])
     unfilled = iter(results)
     for request, solver in zip(prepared.requests, prepared.solvers or prepared.find_solvers()):  # noqa: B905
-        addresses = [arrays[name].ctypes.data for name in request.inputs]
+        addresses = [address_of(arrays[name]) for name in request.inputs]
         for form in request.outputs:
             result = next(unfilled)
-            addresses.append(result.ctypes.data)
+            addresses.append(address_of(result))
             if form.fill_lanes:
                 result[:, -1, ..., -form.fill_lanes :] = 0
         solver.run(addresses, packed)

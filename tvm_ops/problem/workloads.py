@@ -39,6 +39,10 @@ def _read_entries(path: Path) -> list[Any]:
         raise ValueError(f"{path} is larger than a workload file may be ({MAX_FILE_BYTES >> 20} MiB)")
     try:
         found = json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        place = f"near {near!r}" if error.doc.strip() else "and the file is empty"
+        raise ValueError(f"{path} is not valid JSON: {error}, {place}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if isinstance(found, dict) and "format" in found:

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tvm_ops.problem.arguments import shown
@@ -14,7 +13,20 @@ from tvm_ops.runtime import memory
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name == "bfloat16":
+        import ml_dtypes  # takes most of a second
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts it first in an array
+
+
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data`, which would be a quarter of a small call's time."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ def as_array(name: str, value: Any) -> np.ndarray:
         array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a CPU array that DLPack can share: {error}") from None
-    return array.view(ml_dtypes.bfloat16) if exporter.was_bfloat16 else array
+    return array.view(numpy_dtype("bfloat16")) if exporter.was_bfloat16 else array
 
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
