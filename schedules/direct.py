@@ -3,7 +3,16 @@
 from tvm.s_tir import Schedule
 
 from tvm_ops.compute.direct import DirectCompute
-from tvm_ops.schedules.loops import Loop, accumulate, parallel, place, registers, start, transposed
+from tvm_ops.schedules.loops import (
+    Loop,
+    accumulate,
+    fetch_under,
+    parallel,
+    place,
+    registers,
+    start,
+    transposed,
+)
 from tvm_ops.schedules.staging import stage_in
 
 
@@ -50,15 +59,16 @@ def schedule_run(compute: DirectCompute) -> Schedule:
         _turn(schedule, compute, loops) if tiling.turned else loops[8:]
     )
     innermost = phase
-    if tiling.filters_inner and tiling.across != "groups":
+    if tiling.filters_inner:
         # The source stays in L1 and the weights stream past it, rather than the reverse.
         schedule.reorder(position_tile, phase, tile)
         innermost = tile
     sums = accumulate(schedule, "sums", innermost, 3, 4)
     registers(schedule, *register_tile)
-    if compute.patch:
-        stage_in(
-            schedule, compute.patch.staged, tile if compute.patch.grouped else loops[5], tiling.item_bytes
-        )
+    fetch_under(schedule, compute.fetches, innermost)
+    for loop in sums[len(sums) - tiling.unrolled :]:
+        schedule.unroll(loop)
+    if tiling.staged:
+        stage_in(schedule, compute.patch.staged, loops[5], tiling.item_bytes)
     schedule.decompose_reduction("sums", sums[0])
     return schedule

@@ -4,7 +4,7 @@ from tvm.s_tir import Schedule
 
 from tvm_ops.compute.direct_gradient import DirectGradientCompute
 from tvm_ops.compute.gradient import GradientCompute
-from tvm_ops.schedules.loops import Loop, accumulate, parallel, place, registers, start
+from tvm_ops.schedules.loops import Loop, accumulate, fetch_under, parallel, place, registers, start
 from tvm_ops.schedules.staging import stage_in
 
 
@@ -50,9 +50,10 @@ def finish_sums(schedule: Schedule, block: Loop, sums: list[Loop]) -> None:
 
 def schedule_direct_gradient(compute: DirectGradientCompute) -> Schedule:
     schedule, round_loop, _ = start_gradient(compute)
-    (block, tile, *_), sums = sum_blocks(schedule, round_loop, 5, 4)
+    (block, _, row_tile, *_), sums = sum_blocks(schedule, round_loop, 5, 4)
     item_bytes = compute.tiling.item_bytes
-    stage_in(schedule, compute.patch.staged, tile if compute.patch.grouped else block, item_bytes)
+    fetch_under(schedule, compute.fetches, row_tile)
+    stage_in(schedule, compute.patch.staged, block, item_bytes)
     stage_in(schedule, compute.grad, block, item_bytes)
     finish_sums(schedule, block, sums)
     return schedule

@@ -22,6 +22,7 @@ def stage_in(schedule: Schedule, staged: Staged, loop: Loop, item_bytes: int) ->
     if math.prod(shape[stepped + 1 :]) * item_bytes % (4 * LINE_BYTES) == 0:
         stagger(schedule, name, stepped, item_bytes)
     if staged.unturned is None:
+        schedule.reorder(*loops[box.slices : -1], *loops[: box.slices], loops[-1])
         _vectorize(schedule, loops[-1], staged.width_lanes if box.planar else staged.channel_lanes)
     elif box.planar:
         channel, *rows, w = loops

@@ -7,7 +7,7 @@ from tvm.s_tir import Schedule
 from tvm_ops.compute.separable import Separable
 from tvm_ops.compute.winograd import Transformed, WinogradCompute, WinogradGradientCompute
 from tvm_ops.schedules.gradient import finish_sums, start_gradient, sum_blocks
-from tvm_ops.schedules.loops import Loop, parallel, place, registers, stagger, start, transposed
+from tvm_ops.schedules.loops import Loop, fetch_under, parallel, place, registers, stagger, start, transposed
 from tvm_ops.schedules.staging import stage_in
 
 
@@ -70,12 +70,14 @@ def _transform_out(schedule: Schedule, compute: WinogradCompute, loops: Sequence
 
 def schedule_run(compute: WinogradCompute) -> Schedule:
     tiling = compute.tiling
-    schedule = start([*compute.operands.tensors, compute.status], [compute.result])
+    schedule = start(
+        [*compute.operands.tensors, *([] if compute.status is None else [compute.status])], [compute.result]
+    )
     loops = schedule.get_loops("result")
     parallel(schedule, loops[:3])
     _transform_out(schedule, compute, loops)
 
-    tiles, filters = place(schedule, "points", loops[3], 2)
+    point, tiles, filters = place(schedule, "points", loops[3], 3)
     stagger(schedule, "points", 6, tiling.item_bytes)
     row_tile, row = schedule.split(tiles, [None, tiling.rows])
     filter_tile, column, lane = schedule.split(filters, [None, tiling.columns, tiling.lanes])
@@ -86,6 +88,7 @@ def schedule_run(compute: WinogradCompute) -> Schedule:
     schedule.reorder(*sums, *sum_tile)
     registers(schedule, *sum_tile)
     registers(schedule, row, column, lane)
+    fetch_under(schedule, compute.fetches, point)
     _transform_in(schedule, compute.source, loops[2], tiling.item_bytes)
     schedule.decompose_reduction("sums", sums[0])
     return schedule
@@ -96,7 +99,8 @@ def schedule_gradient(compute: WinogradGradientCompute) -> Schedule:
     schedule, round_loop, channel_loop = start_gradient(compute)
     *taps, lanes = place(schedule, "taps", channel_loop, 4)
     _passes(schedule, compute.weights, channel_loop, taps, lanes)
-    (block, *_), sums = sum_blocks(schedule, round_loop, 8, 1)
+    (block, _, _, point, *_), sums = sum_blocks(schedule, round_loop, 8, 1)
+    fetch_under(schedule, compute.fetches, point)
     stagger(schedule, "total", 7, item_bytes)
     _transform_in(schedule, compute.source, block, item_bytes)
     _transform_in(schedule, compute.grad, block, item_bytes)

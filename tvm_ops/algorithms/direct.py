@@ -11,6 +11,7 @@ from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.direct import Across, Blocking, DirectTiling, can_skip_staging
 from tvm_ops.tiling.geometry import geometry_of
 from tvm_ops.tiling.gradient import GradientTiling
+from tvm_ops.tiling.words import pairs_bfloat16
 
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 _LITERAL_SLOWDOWN = 100  # keeps the planner from ever preferring it
@@ -37,6 +38,7 @@ class Direct(Algorithm[Conv]):
             "block_d": costs.first(costs.even_sizes(depth, 16), 2),
             "block_n": costs.even_sizes(batch, 64),
             "chunk": (4, 1, 2, 3, 5, 6, 8, 12, 16, 32),
+            "prefetched": (1, 0),
         }
         if self.across == "width":
             found |= {"rows": (3, 1, 2, 4, 5, 6, 7, 8, 9, 12), "columns": (4, 1, 2, 3, 8)}
@@ -49,7 +51,13 @@ class Direct(Algorithm[Conv]):
         large = problem.outputs[0].nbytes > costs.LAST_LEVEL_BYTES
         return found | {
             "staged": (1, 0) if can_skip_staging(problem, self.across) else (1,),
-            "filters_inner": (0,) if self.across == "groups" else (0, 1),
+            "filters_inner": (0, 1),
+            "unrolled": (0, 1, 2)
+            if geometry.source_channels * geometry.kernel[2] <= 16
+            or geometry.source.planar
+            or self.across == "width"
+            else (0,),
+            "paired": (0, 1) if pairs_bfloat16(problem, machine) and self.across != "groups" else (0,),
             "streamed": (0, 1) if large else (0,),
         }
 

@@ -37,14 +37,24 @@ def _pass_cycles(transforms: tuple[Transform, ...], which: str) -> float:
     return max(cycles, math.prod(extents))
 
 
+def _exact_on_integers(tiling: Tiles) -> bool:
+    """Whether transformed bytes fit 16 bits and the result 32. Sums in between may wrap: that cancels."""
+    scale = math.prod(transform.denominator for transform in tiling.transforms)
+    if not scale:
+        return False
+    source = math.prod(abs(transform.b).sum(1).max() for transform in tiling.transforms)
+    weight = math.prod(abs(transform.g).sum(1).max() for transform in tiling.transforms)
+    terms = tiling.geometry.source_channels * math.prod(sweep.taps for sweep in tiling.geometry.sweeps)
+    return bool(scale * terms * 255 * 128 < 2**31 and max(255 * source, 128 * weight * scale) < 2**15)
+
+
 class Winograd(Algorithm[Conv]):
     name = "winograd"
     solves = Conv
     family = "winograd"
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
-        if problem.sum_dtype == "int32":
-            return "it would round an integer sum"
+
         if any(axis.stride > 1 and axis.dilation > 1 for axis in geometry_of(problem).axes):
             return "an axis has both a stride and a dilation"
         if not all(transform_of(sweep, 1) for sweep in geometry_of(problem).sweeps[1:]):
@@ -70,6 +80,7 @@ class Winograd(Algorithm[Conv]):
         found["run"] = (
             (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, 32, 48) if geometry.x.planar or geometry.y.planar else (1,)
         )
+        found["prefetched"] = (1, 0)
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
             channels = {
@@ -135,13 +146,14 @@ class Winograd(Algorithm[Conv]):
 
     def _estimate_gather(self, tiling: WinogradTiling, machine: Machine) -> Estimate | None:
         geometry, rows, columns, item = tiling.geometry, tiling.rows, tiling.columns, tiling.item_bytes
-        channels, points = geometry.source_channels, math.prod(tiling.points)
+        channels, points = tiling.words, math.prod(tiling.points)
         terms = channels * math.prod(tiling.folds)
         source = points * terms * tiling.block_tiles * item
         products = points * tiling.row_tiles * rows * tiling.pass_filters * item
         packed = points * terms * tiling.filter_tiles * tiling.tile_filters * item
         error = math.prod(transform.gather_error for transform in tiling.transforms) * math.sqrt(terms + 32)
-        if not costs.fits_registers(machine, rows, columns) or error > _GATHER_ERROR_LIMIT:
+        inexact = error > _GATHER_ERROR_LIMIT if tiling.word.size == 1 else not _exact_on_integers(tiling)
+        if not costs.fits_registers(machine, rows, columns) or inexact:
             return None
         if source + products > costs.MAX_THREAD_BYTES or packed * geometry.groups > _MAX_PACKED_BYTES:
             return None

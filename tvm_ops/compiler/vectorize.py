@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from tvm_ops.compiler import intrinsics
+from tvm_ops.compiler.dot import add_dot
 from tvm_ops.compiler.ir import (
     Node,
     conjuncts,
@@ -25,7 +26,7 @@ from tvm_ops.compiler.ir import (
     vector_type,
 )
 from tvm_ops.compute.elementary import POWER, expand_power
-from tvm_ops.compute.markers import STREAM, dtype_of
+from tvm_ops.compute.markers import DOT, STREAM, dtype_of
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
 from tvm_ops.schedules.machine import Machine
 
@@ -99,6 +100,11 @@ class _Loop:
             limit = tirx.max(tirx.min(-bound[0], 2**30), -(2**30)).astype("int32")  # 32-bit lanes are cheaper
             distances = shuffle([tirx.IntImm("int32", d) for d in bound[1]], range(self.lanes))
             return tirx.LT(distances, tirx.Broadcast(limit, self.lanes))
+        if isinstance(expr, tirx.Add) and (name := marker_name(expr.b)) and name.startswith(DOT):
+            total, source, weight = (self.wide(operand, mask) for operand in (expr.a, *expr.b.args[1:]))
+            return add_dot(
+                name.removeprefix(DOT), total, source, weight, self.machine, self.library.definitions
+            )
         if isinstance(expr, _BINARY):
             return type(expr)(self.wide(expr.a, mask), self.wide(expr.b, mask))
         if isinstance(expr, tirx.Not | tirx.BitwiseNot):
@@ -270,6 +276,10 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
 
     def lower_scalar(call: Node) -> Node:
         name = marker_name(call)
-        return _lower_marker(name, list(call.args[1:]), library) if name else call
+        return (
+            _lower_marker(name, list(call.args[1:]), library)
+            if name and name not in library.definitions
+            else call
+        )
 
     return tvm_ffi.structural_map(tvm_ffi.structural_mutate(body, (tirx.For, lower)), (ir.Call, lower_scalar))

@@ -71,6 +71,10 @@ class View:
     def cell(self, at: Sequence[Expr]) -> Expr:
         return self.tensor[index(self.strided.offset(at))]
 
+    def stored(self, at: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """The cell, and whether it is in the volume."""
+        return self.cell(at), self.inside(at)
+
     def read(self, at: Sequence[Expr], dtype: str, valid: Expr = True, fill: float = 0) -> Expr:
         """The value as `dtype`, or `fill` where `valid` fails. Memory is not touched there."""
         value = decode(self.cell(at), self.dtype, dtype)

@@ -1,14 +1,26 @@
 """The forward and data contractions by their definition."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
 from tvm_ops.compute.access import View, flatten, unflatten
-from tvm_ops.compute.markers import Expr, all_of, only_if, over, put, report_non_finite, stage, status_word
+from tvm_ops.compute.markers import (
+    Expr,
+    Tensor,
+    all_of,
+    only_if,
+    over,
+    put,
+    report_non_finite,
+    stage,
+    status_word,
+)
 from tvm_ops.compute.operands import GatherOperands
-from tvm_ops.compute.staging import Box, Staged, staged
+from tvm_ops.compute.prefetch import after, prefetches
+from tvm_ops.compute.staging import Box, staged
+from tvm_ops.compute.words import multiply, word_dtype
 from tvm_ops.problem.base import ceil_div, round_up
 from tvm_ops.tiling.direct import Blocking, DirectTiling, Window
 
@@ -43,37 +55,67 @@ def at_most(value: Expr, limit: int, reaches: int) -> Expr:
 class Patch:
     """The source under a block, for every channel that a task's filters read.
 
-    Across groups each lane needs a source channel of its own, so the patch is staged for one tile of
-    filters at a time, with a row for each channel of a group. `where` turns the leading indices into the
-    block, the group and the first source channel; across groups, the block, first filter and first channel.
+    Across groups each lane needs a source channel of its own, so the patch has a slice for each tile of
+    filters and each channel of a group. `where` turns the leading indices into the block, the group, the
+    chunk of filters and the first source channel.
     """
 
     def __init__(
-        self, tiling: Blocking, view: View, lead: Sequence[int], channels: int, planar: bool, where: Expr
+        self,
+        tiling: Blocking,
+        view: View,
+        lead: Sequence[int],
+        channels: int,
+        planar: bool,
+        where: Callable[[Indices], Indices],
     ) -> None:
-        geometry, windows = tiling.geometry, tiling.windows
-        self.tiling, self.grouped = tiling, tiling.across == "groups"
-
-        def locate(lead: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
-            block, group, first = where(lead)
-            n, d, h, w = map(source_cell, windows, block, (*rows[-3:], w))
-            if self.grouped:
-                group, channel = (group + channel) // geometry.target_channels, rows[0]
-            return n, group * geometry.source_channels + first + channel, d, h, w
-
-        rows = [window.cells for window in windows[:3]]
+        self.tiling, self.view, self.where, self.grouped = tiling, view, where, tiling.across == "groups"
+        *rows, width = (window.cells for window in tiling.windows)
         if self.grouped:
-            box = Box(lead, (channels, *rows), windows[3].cells, tiling.tile_filters, False, tiling.lanes)
+            self.box = Box(
+                lead,
+                (tiling.chunk_tiles, channels, *rows),
+                width,
+                tiling.tile_filters,
+                False,
+                tiling.lanes,
+                slices=2,
+            )
+            channels *= ceil_div(tiling.chunk_filters, tiling.geometry.target_channels)
         else:
-            box = Box(lead, rows, windows[3].cells, channels, planar, tiling.vector)
-        self.staged: Staged = staged("patch", view, tiling.problem.sum_dtype, box, locate)
+            self.box = Box(lead, rows, width, channels, planar, tiling.vector)
+        self.extents = (rows[0], channels, *rows[1:], width)
+        self.staged = staged("patch", view, tiling.word, self.box, self.locate)
+
+    def locate(self, lead: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
+        tiling, (block, group, chunk, first) = self.tiling, self.where(lead)
+        n, d, h, w = map(source_cell, tiling.windows, block, (*rows[-3:], w))
+        if self.grouped:
+            filter_ = chunk * tiling.chunk_filters + rows[0] * tiling.tile_filters + channel
+            group, channel = filter_ // tiling.geometry.target_channels, rows[1]
+        return n, group * tiling.geometry.source_channels + first + channel, d, h, w
+
+    def prefetch(self, slots: Sequence[int], following: Callable[[Indices], Indices]) -> Tensor:
+        """Of the patch whose leading indices are `following` this one's."""
+
+        def start(lead: Indices, _: Expr, rows: Indices) -> Indices:
+            return self.locate(following(lead), (0, 0, *rows), 0, 0)
+
+        return prefetches("patch_ahead", self.view, self.box.lead, slots, 1, self.extents, start)
 
     def read(
-        self, lead: Indices, position: Indices, phases: Indices, taps: Indices, channel: Expr, filter_: Expr
+        self,
+        lead: Indices,
+        position: Indices,
+        phases: Indices,
+        taps: Indices,
+        channel: Expr,
+        tile: Expr,
+        filter_: Expr,
     ) -> Expr:
         *rows, w = map(window_cell, self.tiling.windows, position, phases, taps)
         if self.grouped:
-            return self.staged.read(lead, (channel, *rows), w, filter_)
+            return self.staged.read(lead, (tile, channel, *rows), w, filter_)
         return self.staged.read(lead, rows, w, channel)
 
 
@@ -83,17 +125,21 @@ class DirectCompute:
     def __init__(self, tiling: DirectTiling) -> None:
         self.tiling, geometry = tiling, tiling.geometry
         self.sweeps = geometry.sweeps
-        kernel, channels = geometry.kernel, geometry.source_channels
+        kernel, channels = geometry.kernel, tiling.words
         # Weights are packed in the order that the sum reads them.
         inner = (channels, *kernel) if tiling.planar_patch else (*kernel, channels)
         shape = (tiling.groups, tiling.filter_tiles, *inner, tiling.tile_filters)
-        self.operands = GatherOperands(tiling.problem, shape, tiling.problem.sum_dtype)
+        self.operands = GatherOperands(tiling.problem, shape, word_dtype(tiling.word))
         self._write_pack()
 
-        self.patch = None
-        if tiling.staged:
-            lead = (*tiling.tasks, tiling.chunk_tiles) if tiling.across == "groups" else tiling.tasks
-            self.patch = Patch(tiling, self.operands.source, lead, channels, tiling.planar_patch, self._where)
+        self.patch = Patch(
+            tiling,
+            self.operands.source,
+            tiling.tasks,
+            geometry.source_channels,
+            tiling.planar_patch,
+            lambda task: (task[:4], *task[4:], 0),
+        )
         # A turned row is read in whole vectors, which may run past the block's last position.
         cells = tiling.units * tiling.width_lanes * self.sweeps[3].phases
         if tiling.turned:
@@ -101,13 +147,17 @@ class DirectCompute:
         self.position_tiles = ceil_div(cells, tiling.rows * tiling.width_lanes * self.sweeps[3].phases)
         self.outer = (*tiling.tasks, self.sweeps[1].phases, self.sweeps[2].phases)
         tiles = (tiling.chunk_tiles, self.position_tiles, self.sweeps[3].phases)
+        self.fetches = (
+            [self.patch.prefetch((*self.outer[6:], *tiles), self._next_task)] if tiling.prefetched else []
+        )
         shape = (*self.outer, *tiles, tiling.rows, tiling.columns, tiling.lanes)
         self.sums = stage("sums", shape, self._sum, whole=3)
         self.result = self._turned_result() if tiling.turned else stage("result", shape, self._result)
 
-    def _where(self, lead: Indices) -> tuple[Indices, Expr, int]:
-        grouped = self.tiling.across == "groups"
-        return lead[:4], self._first_filter(lead[5], lead[6]) if grouped else lead[4], 0
+    def _next_task(self, task: Indices) -> Indices:
+        """The next to read another patch."""
+        tasks = self.tiling.tasks[: 6 if self.patch.grouped else 5]
+        return [*unflatten(flatten(task[: len(tasks)], tasks) + 1, tasks), *task[len(tasks) :]]
 
     def _first_filter(self, chunk: Expr, tile: Expr) -> Expr:
         return (chunk * self.tiling.chunk_tiles + tile) * self.tiling.tile_filters
@@ -119,11 +169,8 @@ class DirectCompute:
     def _write_pack(self) -> None:
         tiling, geometry = self.tiling, self.tiling.geometry
         # A zero that stands for no term at all must not meet a non-finite weight.
-        self.status = (
-            status_word()
-            if tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32"
-            else None
-        )
+        reports = tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32"
+        self.status = status_word() if reports else None
 
         def pack(group: Expr, tile: Expr, channel: Expr, *rest: Expr) -> Expr:
             *taps, column, lane = rest
@@ -133,11 +180,18 @@ class DirectCompute:
             owner, target = group, at_most(tile * tiling.tile_filters + filter_, last, reaches)
             if tiling.across == "groups":
                 owner, target = target // geometry.target_channels, target % geometry.target_channels
-            value = self.operands.read_weight(owner, channel, target, taps)
+            value = self.operands.read_weight(tiling.word, owner, channel, target, taps)
             stored = put(self._packed(group, tile, channel, taps, filter_), value)
-            return stored if self.status is None else stored + report_non_finite(self.status, value)
+            if self.status is None:
+                return stored
+            halves = (
+                [tirx.reinterpret("float32", half) for half in (value, value << 16)]
+                if tiling.word.size > 1
+                else [value]
+            )
+            return sum((report_non_finite(self.status, half) for half in halves), stored)
 
-        shape = (tiling.groups, tiling.filter_tiles, geometry.source_channels, *geometry.kernel)
+        shape = (tiling.groups, tiling.filter_tiles, tiling.words, *geometry.kernel)
         self.pack = stage("pack", (*shape, tiling.columns, tiling.filter_lanes), pack)
 
     def _position(self, unit: Expr, lane: Expr) -> list[Expr]:
@@ -153,7 +207,7 @@ class DirectCompute:
         tiling, sweeps = self.tiling, self.sweeps
         task, (phase_d, phase_h, tile, position_tile, phase_w, row, column, lane) = indices[:6], indices[6:]
         group, chunk = task[4:]
-        channel = over(tiling.geometry.source_channels, "channel")
+        channel = over(tiling.words, "channel")
         taps = [over(sweep.taps, "tap") for sweep in sweeps[1:]]
         phases, all_taps = (0, phase_d, phase_h, phase_w), (0, *taps)
         unit = at_most(
@@ -168,9 +222,8 @@ class DirectCompute:
                 sweeps, tiling.blocks, tiling.block, task, position, phases, all_taps, strict=False
             )
         ]
-        if self.patch:
-            lead = (*task, tile) if self.patch.grouped else task
-            source = self.patch.read(lead, position, phases, all_taps, channel, filter_)
+        if tiling.staged:
+            source = self.patch.read(task, position, phases, all_taps, channel, tile, filter_)
         else:
             source = self.operands.source.cell(
                 (cells[0], group * tiling.geometry.source_channels + channel, *cells[1:])
@@ -189,7 +242,12 @@ class DirectCompute:
             if tiling.literal and sweep.padded:
                 needed += [cell >= 0, cell < sweep.source]
         axes = [channel, *taps] if tiling.planar_patch else [*taps, channel]
-        return te.sum(only_if(all_of(*needed), source * weight), axes)
+        return te.sum(
+            only_if(
+                all_of(*needed), after(self.fetches, indices[:11], multiply(tiling.word, source, weight))
+            ),
+            axes,
+        )
 
     def _finish(
         self, total: Expr, outer: Indices, rows: Indices, cell: Expr, filter_: Expr, valid: Expr

@@ -4,8 +4,9 @@ from tvm import te
 
 from tvm_ops.compute.access import flatten, unflatten
 from tvm_ops.compute.direct import Indices, Patch, at_most
-from tvm_ops.compute.gradient import GradientCompute, block_number
+from tvm_ops.compute.gradient import GradientCompute, block_number, next_block
 from tvm_ops.compute.markers import Expr, all_of, only_if, over, stage
+from tvm_ops.compute.prefetch import after, prefetches
 from tvm_ops.compute.staging import Box, staged
 from tvm_ops.tiling.gradient import GradientTiling
 
@@ -21,8 +22,14 @@ class DirectGradientCompute(GradientCompute):
             (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
         )
         lead = (*split.tasks, split.rounds, split.round_blocks)
-        patch_lead = (*lead, tiling.chunk_tiles) if tiling.across == "groups" else lead
-        self.patch = Patch(tiling, self.x, patch_lead, split.chunk_channels, tiling.planar_patch, self._where)
+        self.patch = Patch(
+            tiling,
+            self.x,
+            lead,
+            split.chunk_channels,
+            tiling.planar_patch,
+            lambda at: (self._block(at), at[1], at[3], at[2] * split.chunk_channels),
+        )
         box = Box(
             lead,
             tiling.block[:3],
@@ -31,9 +38,24 @@ class DirectGradientCompute(GradientCompute):
             tiling.across == "width",
             tiling.vector,
         )
-        self.grad = staged("grad", self.y, tiling.problem.sum_dtype, box, self._locate_grad)
+        self.grad = staged("grad", self.y, tiling.word, box, self._locate_grad)
 
         tiles = (tiling.chunk_tiles, tiling.row_tiles, tiling.rows, tiling.columns, tiling.lanes)
+        self.fetches = []
+        if tiling.prefetched:
+            extents = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
+            self.fetches = [
+                self.patch.prefetch(tiles[:2], next_block),
+                prefetches(
+                    "grad_ahead",
+                    self.y,
+                    lead,
+                    tiles[:2],
+                    1,
+                    extents,
+                    lambda at, _, rows: self._locate_grad(next_block(at), rows, 0, 0),
+                ),
+            ]
         sums = stage("sums", (*lead, *tiles), self._sum, whole=3)
         block = over(split.round_blocks, "block")
         self.total = stage(
@@ -43,15 +65,6 @@ class DirectGradientCompute(GradientCompute):
 
     def _block(self, lead: Indices) -> list[Expr]:
         return unflatten(block_number(self.split, lead), self.tiling.blocks)
-
-    def _where(self, lead: Indices) -> tuple[Indices, Expr, Expr]:
-        tiling = self.tiling
-        group = (
-            (lead[3] * tiling.chunk_tiles + lead[6]) * tiling.tile_filters
-            if tiling.across == "groups"
-            else lead[1]
-        )
-        return self._block(lead), group, lead[2] * self.split.chunk_channels
 
     def _positions(self, lead: Indices, within: Indices) -> list[Expr]:
         return [
@@ -73,16 +86,14 @@ class DirectGradientCompute(GradientCompute):
         parts = unflatten(pair, self.pair_extents)
         channel, taps = (parts[0], (0, *parts[1:])) if tiling.planar_patch else (parts[3], (0, *parts[:3]))
 
-        x = self.patch.read(
-            (*lead, tile) if self.patch.grouped else lead, position, (0,) * 4, taps, channel, filter_
-        )
+        x = self.patch.read(lead, position, (0,) * 4, taps, channel, tile, filter_)
         y = self.grad.read(lead, position[:3], position[3], tile * tiling.tile_filters + filter_)
         needed = [(lead[3] * tiling.chunk_tiles + tile) * tiling.tile_filters < tiling.filters]
         if tiling.literal:
             for axis, at, tap in zip(self.geometry.axes, self._positions(lead, position), taps, strict=True):
                 cell = at * axis.stride + tap * axis.dilation - axis.before
                 needed += [at < axis.out, cell >= 0, cell < axis.size]
-        return te.sum(only_if(all_of(*needed), x * y), units)
+        return te.sum(only_if(all_of(*needed), after(self.fetches, indices[:8], x * y)), units)
 
     def _round_sum(self, lead: Indices, vector: Expr, channel: Expr, taps: Indices, lane: Expr) -> Expr:
         tiling = self.tiling

@@ -29,6 +29,10 @@ def block_number(split: Split, lead: Sequence[Expr]) -> Expr:
     return (lead[0] * split.rounds + lead[4]) * split.round_blocks + lead[5]
 
 
+def next_block(lead: Sequence[Expr]) -> Sequence[Expr]:
+    return (*lead[:5], lead[5] + 1)
+
+
 class GradientCompute:
     """`collector` is the stage that reads the rounds, indexed (task..., filter vector, channel, taps..., lane)."""
 

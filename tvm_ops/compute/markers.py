@@ -12,6 +12,7 @@ Tensor = Any
 
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
 PREFETCH, AFTER = "tvm_ops.prefetch", "tvm_ops.after"
+DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 STATUS, WHOLE = "status", "tvm_ops.whole"
 
 

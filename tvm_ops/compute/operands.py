@@ -6,8 +6,10 @@ from tvm import te, tirx
 
 from tvm_ops.compute.access import View, decode, flat
 from tvm_ops.compute.markers import Expr, Tensor, all_of, index
+from tvm_ops.compute.words import read_word
 from tvm_ops.problem.conv import Conv
 from tvm_ops.tiling.geometry import geometry_of
+from tvm_ops.tiling.words import Word
 
 
 class GatherOperands:
@@ -25,9 +27,17 @@ class GatherOperands:
     def tensors(self) -> list[Tensor]:
         return [self.source.tensor, self.packed, *self.per_channel.values(), self.target.tensor]
 
-    def read_weight(self, group: Expr, source: Expr, target: Expr, taps: Sequence[Expr]) -> Expr:
-        stored = self.weight[index(self.geometry.weight_offset(group, source, target, taps))]
-        return decode(stored, self.problem.weight_dtype, self.problem.sum_dtype)
+    def read_weight(
+        self, word: Word, group: Expr, number: Expr, target: Expr, taps: Sequence[Expr], linear: bool = False
+    ) -> Expr:
+        """The weights of word `number` of the source channels."""
+
+        def stored(source: Expr) -> tuple[Expr, bool]:
+            return self.weight[index(self.geometry.weight_offset(group, source, target, taps))], True
+
+        return read_word(
+            word, number, self.geometry.source_channels, self.problem.weight_dtype, stored, linear
+        )
 
     def finish(self, total: Expr, at: Sequence[Expr], valid: Expr, streamed: bool) -> Expr:
         """Scales, biases and activates a sum, and writes it if `at` is in the target."""

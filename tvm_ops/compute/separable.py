@@ -23,7 +23,12 @@ def _combined(terms: Sequence[Term]) -> Expr:
         if total is not None and abs(weight) == 1:
             total = total + value if weight > 0 else total - value
         else:
-            scaled = value if weight == 1 else value * tirx.const(weight, dtype_of(value))
+            scaled = (
+                value
+                if weight == 1
+                else value
+                * tirx.const(round(weight) if dtype_of(value) == "int32" else weight, dtype_of(value))
+            )
             total = scaled if total is None else scaled + total
     return total
 

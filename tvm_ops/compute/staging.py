@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm_ops.compute.access import View
-from tvm_ops.compute.markers import Expr, Tensor, all_of, stage
-from tvm_ops.problem.base import round_up
+from tvm_ops.compute.markers import Expr, Tensor, stage
+from tvm_ops.compute.words import read_word
+from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.tiling.words import Word
 
 # (lead, rows, w, channel) -> the (n, c, d, h, w) to copy from
 Locate = Callable[[Sequence[Expr], Sequence[Expr], Expr, Expr], Sequence[Expr]]
@@ -21,6 +23,7 @@ class Box:
     channels: int
     planar: bool  # ordered (channel, rows, w) rather than (rows, w, channel)
     lanes: int
+    slices: int = 0  # leading row axes that pick channels of the source, and so vary fastest in it
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,18 @@ def _lanes(extent: int, widest: int) -> int:
     return min(widest, max(4, 1 << (extent - 1).bit_length()))
 
 
-def staged(
-    name: str, view: View, dtype: str, box: Box, locate: Locate, valid: Locate | None = None
-) -> Staged:
-    """Cells outside the volume, or where one of `valid`'s conditions fails, are zero."""
+def staged(name: str, view: View, word: Word, box: Box, locate: Locate, linear: bool = False) -> Staged:
+    """The staged tensor counts channels in words. Cells outside the volume are zero."""
     leading = len(box.lead)
     turned = box.planar != view.strided.planar
     width_lanes = _lanes(box.width, box.lanes) if box.planar or turned else 1
-    channel_lanes = (
-        _lanes(box.channels, box.lanes) if turned else 1 if box.planar else min(box.channels, box.lanes)
-    )
-    width, channels = round_up(box.width, width_lanes), round_up(box.channels, channel_lanes)
+    words = ceil_div(box.channels, word.size)
+    channel_lanes = _lanes(words, box.lanes) if turned else 1 if box.planar else min(words, box.lanes)
+    width, channels = round_up(box.width, width_lanes), round_up(words, channel_lanes)
 
     def load(lead: Sequence[Expr], rows: Sequence[Expr], w: Expr, channel: Expr) -> Expr:
-        at = locate(lead, rows, w, channel)
-        return view.read(
-            at, dtype, all_of(view.inside(at), *(valid(lead, rows, w, channel) if valid else ()))
+        return read_word(
+            word, channel, box.channels, view.dtype, lambda c: view.stored(locate(lead, rows, w, c)), linear
         )
 
     def copy(stage_name: str, planar: bool, read: Callable[..., Expr], cells: int) -> Tensor:

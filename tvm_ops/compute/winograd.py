@@ -9,7 +9,7 @@ from tvm import te
 
 from tvm_ops.compute.access import View, flatten, unflatten
 from tvm_ops.compute.direct import Indices, at_most
-from tvm_ops.compute.gradient import GradientCompute, block_number
+from tvm_ops.compute.gradient import GradientCompute, block_number, next_block
 from tvm_ops.compute.markers import (
     Expr,
     Tensor,
@@ -22,8 +22,10 @@ from tvm_ops.compute.markers import (
     status_word,
 )
 from tvm_ops.compute.operands import GatherOperands
+from tvm_ops.compute.prefetch import after, prefetches
 from tvm_ops.compute.separable import Separable, separable, tile_stage
 from tvm_ops.compute.staging import Box, Staged, staged
+from tvm_ops.compute.words import multiply, read_word, settled, word_dtype
 from tvm_ops.problem.base import ceil_div, round_up
 from tvm_ops.schedules.machine import LINE_BYTES
 from tvm_ops.tiling.winograd import Tiles, WinogradGradientTiling, WinogradTiling
@@ -41,6 +43,42 @@ def _run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Exp
         + t.first * source
         for tile, t in zip(tiles, tiling.transforms, strict=True)
     ]
+
+
+def _run_extents(tiling: Tiles, source: bool) -> list[int]:
+    """The (d, h, w) cells under a run."""
+    d, h, w = (t.b.shape[1] if source else t.outputs for t in tiling.transforms)
+    width, last = tiling.transforms[2], tiling.run - 1
+    step = (width.advance if source else width.outputs) * width.spread
+    return [d, h, last // tiling.run_spread * step + last % tiling.run_spread + (w - 1) * width.spread + 1]
+
+
+def _prefetch(
+    tiling: Tiles,
+    view: View,
+    source: bool,
+    lead: Sequence[int],
+    slots: Sequence[int],
+    channels: int,
+    where: Callable[[Indices], Indices],
+) -> Tensor:
+    """Of a block's runs. `where` gives the block and first channel."""
+
+    def start(at: Indices, run: Expr, rows: Indices) -> Indices:
+        block, first_channel = where(at)
+        n, d, h, w = _run_origin(tiling, block, run, source)
+        return (
+            n,
+            first_channel,
+            d + rows[1] * tiling.transforms[0].spread,
+            h + rows[2] * tiling.transforms[1].spread,
+            w,
+        )
+
+    box = (1, channels, *_run_extents(tiling, source))
+    return prefetches(
+        "source_ahead" if source else "target_ahead", view, lead, slots, tiling.runs, box, start
+    )
 
 
 @dataclass(frozen=True)
@@ -74,10 +112,13 @@ def transformed(
     where: Callable[[Indices], Indices],
 ) -> Transformed:
     """Applies B to the source, or A's transpose to the target. `where` gives the block and first channel."""
-    transforms, dtype, width = tiling.transforms, tiling.problem.sum_dtype, tiling.transforms[2]
+    transforms, word, width = tiling.transforms, tiling.word, tiling.transforms[2]
     matrices = [transform.b if source else transform.a.T for transform in transforms]
-    line, lanes = tiling.line(channels)
-    lines, step = ceil_div(channels, line), (width.advance if source else width.outputs) * width.spread
+    line, lanes = tiling.line(ceil_div(channels, word.size))
+    lines, step = (
+        ceil_div(channels, line * word.size),
+        (width.advance if source else width.outputs) * width.spread,
+    )
 
     def within_run(tile: Expr, cell: Expr) -> Expr:
         return tile // tiling.run_spread * step + tile % tiling.run_spread + cell * width.spread
@@ -86,21 +127,22 @@ def transformed(
         block, first_channel = where(outer[:-2])
         n, d, h, first_w = _run_origin(tiling, block, outer[-2], source)
         d, h = (start + row * t.spread for start, row, t in zip((d, h), rows, transforms, strict=False))
-        return n, first_channel + outer[-1] * line + channel, d, h, first_w + w
+        return n, first_channel + outer[-1] * line * word.size + channel, d, h, first_w + w
 
     outer, patch = (*lead, tiling.runs, lines), None
+    *rows, cells = _run_extents(tiling, source)
     if view.strided.planar:
-        rows, cells = (
-            [matrix.shape[1] for matrix in matrices[:2]],
-            within_run(tiling.run - 1, matrices[2].shape[1] - 1) + 1,
-        )
-        patch = staged(
-            f"{name}_patch", view, dtype, Box(outer, rows, cells, line, False, tiling.vector), locate
-        )
+        box = Box(outer, rows, cells, line * word.size, False, tiling.vector)
+        patch = staged(f"{name}_patch", view, word, box, locate, linear=True)
 
     def load(tile: Indices, at: Indices, channel: Expr) -> Expr:
-        cell = (tile[:-1], at[:2], within_run(tile[-1], at[2]), channel)
-        return patch.read(*cell) if patch else view.read(locate(*cell), dtype, view.inside(locate(*cell)))
+        cell = (tile[:-1], at[:2], within_run(tile[-1], at[2]))
+        if patch:
+            return patch.read(*cell, channel)
+        # Channels past the last meet zero weights, so any value will do.
+        return read_word(
+            word, channel, line * word.size, view.dtype, lambda c: view.stored(locate(*cell, c)), linear=True
+        )
 
     passes = separable(
         name, matrices, (2, 1, 0), load, (*outer, tiling.run), line, lanes, costly_read=not patch
@@ -109,7 +151,7 @@ def transformed(
 
     def last_pass(*indices: Expr) -> Expr:
         run, tile, which_line = (*indices[-3:-1], indices[-4]) if by_line else indices[-4:-1]
-        return passes.read((*indices[:-7], run, which_line, tile), indices[-7:-4], indices[-1])
+        return settled(word, passes.read((*indices[:-7], run, which_line, tile), indices[-7:-4], indices[-1]))
 
     tiles = (lines, tiling.runs, tiling.run) if by_line else (tiling.runs, tiling.run, lines)
     tensor = stage(name, (*lead, *passes.extents, *tiles, line), last_pass, whole=7)
@@ -121,16 +163,16 @@ class WinogradCompute:
 
     def __init__(self, tiling: WinogradTiling) -> None:
         self.tiling, geometry = tiling, tiling.geometry
-        self.channels = channels = geometry.source_channels
-        self.panel = (tiling.pass_tiles, *tiling.folds, channels, tiling.tile_filters)
+        channels = geometry.source_channels
+        self.panel = (tiling.pass_tiles, *tiling.folds, tiling.words, tiling.tile_filters)
         # Packing writes every point's panel at once, so they lie an odd number of lines apart.
         line = LINE_BYTES // tiling.item_bytes
         pitch = (ceil_div(math.prod(self.panel), line) | 1) * line
         shape = (geometry.groups, tiling.all_passes, *tiling.points, pitch)
-        self.operands = GatherOperands(tiling.problem, shape, tiling.problem.sum_dtype)
+        self.operands = GatherOperands(tiling.problem, shape, word_dtype(tiling.word))
         self._write_pack(streamed=math.prod(shape) * tiling.item_bytes > _STREAMED_WEIGHT_BYTES)
 
-        self.status = status_word()
+        self.status = status_word() if tiling.word.size == 1 else None
         self.source = transformed(
             "source",
             tiling,
@@ -142,6 +184,36 @@ class WinogradCompute:
         )
         self.lead = (*tiling.tasks, tiling.passes)
         shape = (*self.lead, *tiling.points, tiling.row_tiles * tiling.rows, tiling.pass_filters)
+        self.fetches = []
+        if tiling.prefetched:
+            slots, source, target = (
+                (tiling.passes, *tiling.points),
+                self.operands.source,
+                self.operands.target,
+            )
+            self.fetches = [
+                _prefetch(
+                    tiling,
+                    source,
+                    True,
+                    tiling.tasks,
+                    slots,
+                    channels,
+                    lambda task: (task[2] + 1, task[0] * channels),
+                )
+            ]
+            if not tiling.streamed:
+                self.fetches.append(
+                    _prefetch(
+                        tiling,
+                        target,
+                        False,
+                        self.lead,
+                        tiling.points,
+                        tiling.pass_filters,
+                        lambda at: (at[2], at[0] * tiling.filters + self._first_filter(at)),
+                    )
+                )
         self.product = stage("sums", shape, self._product)
         self.points = stage("points", shape, lambda *i: self.product[i], whole=5)
 
@@ -164,13 +236,13 @@ class WinogradCompute:
 
     def _write_pack(self, streamed: bool) -> None:
         tiling = self.tiling
-        tiles = (tiling.geometry.groups, tiling.filter_tiles, self.channels)
+        tiles = (tiling.geometry.groups, tiling.filter_tiles, tiling.words)
 
         def load(tile: Indices, taps: Indices, filter_: Expr) -> Expr:
             group, filter_tile, channel = tile
             reaches = tiling.filter_tiles * tiling.tile_filters - 1
             filter_ = at_most(filter_tile * tiling.tile_filters + filter_, tiling.filters - 1, reaches)
-            return self.operands.read_weight(group, channel, filter_, taps)
+            return self.operands.read_weight(tiling.word, group, channel, filter_, taps, linear=True)
 
         def pack(tile: Indices, at: Indices, filter_: Expr) -> Expr:
             group, filter_tile, channel = tile
@@ -184,9 +256,13 @@ class WinogradCompute:
                 tiling.tile_filters * tiling.item_bytes == LINE_BYTES
                 or tiling.lanes * tiling.item_bytes == LINE_BYTES
             )
-            return put(cell, self.weights.read(tile, at, filter_), stream=streamed and whole_lines)
+            return put(
+                cell,
+                settled(tiling.word, self.weights.read(tile, at, filter_)),
+                stream=streamed and whole_lines,
+            )
 
-        matrices = [transform.g for transform in tiling.transforms]
+        matrices = [t.g * (t.denominator if tiling.word.size > 1 else 1) for t in tiling.transforms]
         self.weights = separable(
             "weights", matrices, (2, 1, 0), load, tiles, tiling.tile_filters, tiling.lanes, costly_read=True
         )
@@ -197,16 +273,15 @@ class WinogradCompute:
 
     def _product(self, *indices: Expr) -> Expr:
         tiling, lead, points, (tile, filter_) = self.tiling, indices[:4], indices[4:7], indices[7:]
-        folds, channel = [over(count, "fold") for count in tiling.folds], over(self.channels, "channel")
+        folds, channel = [over(count, "fold") for count in tiling.folds], over(tiling.words, "channel")
         rows = [point * count + fold for point, count, fold in zip(points, tiling.folds, folds, strict=True)]
         tile = at_most(tile, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1)
         filter_tile = filter_ // tiling.tile_filters
         within = (filter_tile, *folds, channel, filter_ % tiling.tile_filters)
         weight = self._packed(lead[0], lead[1] * tiling.passes + lead[3], points, within)
         needed = self._first_filter(lead) + filter_tile * tiling.tile_filters < tiling.filters
-        return te.sum(
-            only_if(needed, self.source.read(lead[:3], rows, tile, channel) * weight), [*folds, channel]
-        )
+        product = multiply(tiling.word, self.source.read(lead[:3], rows, tile, channel), weight)
+        return te.sum(only_if(needed, after(self.fetches, indices[:7], product)), [*folds, channel])
 
     def _point(self, tile: Indices, points: Indices, filter_: Expr) -> Expr:
         run, line, within = tile[4:]
@@ -224,7 +299,11 @@ class WinogradCompute:
         filter_ = self._first_filter(outer) + outer[5] * self.line + filter_
         at = (n, outer[0] * tiling.filters + filter_, d, h, first_w + w)
         in_group = filter_ < tiling.filters if tiling.geometry.groups > 1 else True
+        if self.status is None:  # the weights were doubled on some axes to keep them whole
+            total = total >> sum(transform.denominator == 2 for transform in tiling.transforms)
         written = self.operands.finish(total, at, all_of(valid, in_group), tiling.streamed)
+        if self.status is None:
+            return written
         # The transforms smear a non-finite value over its tile. Tested before an activation can hide it.
         return written + report_non_finite(
             self.status, total, all_of(valid, in_group, self.operands.target.inside(at))
@@ -271,14 +350,38 @@ class WinogradGradientCompute(GradientCompute):
         super().__init__(tiling.problem, tiling.split, reports=True)
         self.tiling, split = tiling, tiling.split
         lead = (*split.tasks, split.rounds, split.round_blocks)
-        self.source = transformed(
-            "source", tiling, self.x, True, lead, split.chunk_channels,
-            lambda at: (block_number(split, at), at[1] * split.channels + at[2] * split.chunk_channels),
-        )  # fmt: skip
-        self.grad = transformed(
-            "grad", tiling, self.y, False, lead, split.chunk_filters,
-            lambda at: (block_number(split, at), at[1] * split.filters + at[3] * split.chunk_filters),
-        )  # fmt: skip
+
+        def first_channel(at: Indices) -> Indices:
+            return block_number(split, at), at[1] * split.channels + at[2] * split.chunk_channels
+
+        def first_filter(at: Indices) -> Indices:
+            return block_number(split, at), at[1] * split.filters + at[3] * split.chunk_filters
+
+        self.source = transformed("source", tiling, self.x, True, lead, split.chunk_channels, first_channel)
+        self.grad = transformed("grad", tiling, self.y, False, lead, split.chunk_filters, first_filter)
+        self.fetches = []
+        if tiling.prefetched:
+            slots = self.source.passes.extents
+            self.fetches = [
+                _prefetch(
+                    tiling,
+                    self.x,
+                    True,
+                    lead,
+                    slots,
+                    split.chunk_channels,
+                    lambda at: first_channel(next_block(at)),
+                ),
+                _prefetch(
+                    tiling,
+                    self.y,
+                    False,
+                    lead,
+                    slots,
+                    split.chunk_filters,
+                    lambda at: first_filter(next_block(at)),
+                ),
+            ]
         inner = (
             *self.source.passes.extents,
             tiling.chunk_tiles,
@@ -314,9 +417,8 @@ class WinogradGradientCompute(GradientCompute):
         )
         filter_ = (filter_tile * tiling.columns + column) * tiling.lanes + lane
         points = [row // count for row, count in zip(rows, tiling.folds, strict=True)]
-        return te.sum(
-            self.source.read(lead, rows, tile, channel) * self.grad.read(lead, points, tile, filter_), tile
-        )
+        product = self.source.read(lead, rows, tile, channel) * self.grad.read(lead, points, tile, filter_)
+        return te.sum(after(self.fetches, indices[:9], product), tile)
 
     def _point(self, tile: Indices, rows: Indices, lane: Expr) -> Expr:
         tiling, (vector, channel) = self.tiling, tile[5:]

@@ -9,6 +9,7 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.geometry import Geometry, Sweep, geometry_of
+from tvm_ops.tiling.words import Word, word_of
 
 # What the lanes of a vector hold: target channels of one group, neighbouring cells of a row, or target
 # channels of neighbouring groups.
@@ -53,6 +54,12 @@ class Blocking:
         geometry = self.geometry
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)
+        grouped = across == "groups"
+        self.word = (
+            Word(1, problem.sum_dtype) if grouped else word_of(problem, machine, bool(knobs.get("paired")))
+        )
+        self.words = ceil_div(geometry.source_channels, self.word.size)
+        self.prefetched = bool(knobs["prefetched"])
         self.groups = 1 if across == "groups" else geometry.groups
         self.filters = geometry.target_channels * geometry.groups // self.groups
         along = geometry.sweeps[3].positions if across == "width" else self.filters
@@ -98,6 +105,7 @@ class DirectTiling(Blocking):
         self.planar_patch = across == "width" or (across == "filters" and geometry.source.planar)
         self.filters_inner = bool(knobs.get("filters_inner", 0))
         self.streamed = bool(knobs.get("streamed", 0))
+        self.unrolled = knobs["unrolled"]
         self.tasks = (*self.blocks, self.groups, self.chunks)
         self.row_cells = self.block[3] * geometry.sweeps[3].phases
         # Where the lanes are not contiguous in the target, results pass through a buffer and are turned.

@@ -73,6 +73,16 @@ class Transform:
     def folds(self) -> int:
         return len(self.b) // self.points
 
+    @functools.cached_property
+    def denominator(self) -> int:
+        """What makes G whole if A and B are whole already, or else zero. Such a transform is exact on integers."""
+        exact = [
+            scale
+            for scale in (1, 2)
+            if all(np.allclose(m, m.round()) for m in (self.a, self.b, self.g * scale))
+        ]
+        return min(exact, default=0)
+
     def _amplification(self, last: np.ndarray, other: np.ndarray) -> float:
         """Rounding error over that of the direct sum, for uncorrelated data, in the worst output."""
         variances = last.T**2 @ ((other**2).sum(1) * (self.b**2).sum(1))

@@ -10,6 +10,7 @@ from tvm_ops.tiling.direct import lanes_for
 from tvm_ops.tiling.geometry import geometry_of
 from tvm_ops.tiling.gradient import Split
 from tvm_ops.tiling.transforms import Transform, transform_of
+from tvm_ops.tiling.words import Word
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 
@@ -34,6 +35,10 @@ class Tiles:
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)
         self.transforms = transforms_of(problem, knobs)
+        # Transformed integers outgrow a byte.
+        self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
+        self.words = ceil_div(self.geometry.source_channels, self.word.size)
+        self.prefetched = bool(knobs["prefetched"])
         depth, height, width = self.transforms
         planar = self.geometry.x.planar or self.geometry.y.planar
         self.run_spread = width.spread if planar else 1
