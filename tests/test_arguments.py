@@ -74,6 +74,7 @@ BAD = [
     ("conv3d_backward_weights", {"weight_shape": 3}, TypeError, "weight_shape must be a sequence"),
     ("max_pool3d", {"kernel_size": 0}, ValueError, "kernel_size must be from 1"),
     ("max_pool3d", {"padding": 2}, ValueError, "padding must be at most half of kernel"),
+    ("max_pool3d", {"kernel_size": 2**20, "padding": "same"}, ValueError, "has too many taps"),
     ("max_pool3d", {"ceil_mode": "no"}, TypeError, "ceil_mode must be true or false"),
     ("max_pool3d", {"x": X.astype(np.int16)}, TypeError, "x has type int16"),
     ("max_pool3d", {"algorithm": "winograd"}, ValueError, "algorithm='winograd' cannot serve this call"),

@@ -1,6 +1,7 @@
 """Convolution, deconvolution, max pooling and average pooling as layers."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +66,7 @@ class WindowLayer(VolumeLayer):
         super().normalise()
         self.parse("kernel", arguments.per_axis, self.rank)
         self.parse("stride", arguments.per_axis, self.rank)
-        self.parse("dilation", arguments.per_axis, self.rank, 1, arguments.MAX_DILATION)
+        self.parse("dilation", arguments.per_axis, self.rank, 1, arguments.MAX_STEP)
         self.assign("padding", arguments.padding_of(self.padding, self.rank))
 
 
@@ -91,6 +92,7 @@ class ConvLayer(WindowLayer):
         self.parse("scale", arguments.flag)
         super().normalise()
         self.parse("out_channels", arguments.integer)
+        self.parse("stride", arguments.per_axis, self.rank, 1, arguments.MAX_STEP)
         self.parse("groups", arguments.integer)
         self.parse("output_padding", arguments.per_axis, self.rank, 0)
         self.parse("out_layout", arguments.layout_of, self.rank)
@@ -237,6 +239,9 @@ class PoolLayer(WindowLayer):
     def normalise(self) -> None:
         super().normalise()
         self.parse("ceil_mode", arguments.flag)
+        # A window is nearly all padding by then, and no weight's size bounds the work, as in a convolution.
+        if math.prod(self.kernel) > (most := max(2**20, 8 * math.prod(self.size))):
+            raise ValueError(f"kernel {self.kernel} has too many taps: at most {most} for size {self.size}")
         if self.padding == "same":
             return
         for taps, gap, pad in zip(self.kernel, self.dilation, self.padding, strict=True):
