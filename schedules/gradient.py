@@ -53,7 +53,9 @@ def schedule_direct_gradient(compute: DirectGradientCompute) -> Schedule:
     (block, _, row_tile, *_), sums = sum_blocks(schedule, round_loop, 5, 4)
     item_bytes = compute.tiling.item_bytes
     fetch_under(schedule, compute.fetches, row_tile)
-    stage_in(schedule, compute.patch.staged, block, item_bytes)
-    stage_in(schedule, compute.grad, block, item_bytes)
+    if compute.tiling.staged:
+        stage_in(schedule, compute.patch.staged, block, item_bytes)
+    if compute.tiling.staged_grad:
+        stage_in(schedule, compute.grad, block, item_bytes)
     finish_sums(schedule, block, sums)
     return schedule

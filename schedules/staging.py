@@ -9,8 +9,14 @@ from tvm_ops.schedules.loops import Loop, place, stagger, transposed
 from tvm_ops.schedules.machine import LINE_BYTES
 
 
+_UNROLLED_VECTORS = 10
+
+
 def _vectorize(schedule: Schedule, loop: Loop, lanes: int) -> None:
-    schedule.vectorize(schedule.split(loop, [None, lanes])[1])
+    vectors, lane = schedule.split(loop, [None, lanes])
+    if int(schedule.get(vectors).extent) <= _UNROLLED_VECTORS:  # which leaves only the last one masked
+        schedule.unroll(vectors)
+    schedule.vectorize(lane)
 
 
 def stage_in(schedule: Schedule, staged: Staged, loop: Loop, item_bytes: int) -> None:
@@ -23,6 +29,9 @@ def stage_in(schedule: Schedule, staged: Staged, loop: Loop, item_bytes: int) ->
         stagger(schedule, name, stepped, item_bytes)
     if staged.unturned is None:
         schedule.reorder(*loops[box.slices : -1], *loops[: box.slices], loops[-1])
+        for slices in loops[: box.slices]:
+            if math.prod(box.rows[: box.slices]) <= 2 * _UNROLLED_VECTORS:
+                schedule.unroll(slices)
         _vectorize(schedule, loops[-1], staged.width_lanes if box.planar else staged.channel_lanes)
     elif box.planar:
         channel, *rows, w = loops

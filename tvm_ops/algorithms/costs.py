@@ -34,6 +34,11 @@ def even_sizes(extent: int, largest: int) -> tuple[int, ...]:
     return tuple(sorted(size for size in sizes if size <= largest))
 
 
+def channel_chunks(channels: int, largest: int) -> list[int]:
+    """Even ones, and those that register tiles of six rows and vectors of eight lanes both divide."""
+    return [*even_sizes(channels, largest), *(size for size in (24, 48, 96) if size < channels)]
+
+
 def first(values: Sequence[int], wanted: int) -> tuple[int, ...]:
     """The distinct values, the one nearest to `wanted` first."""
     return tuple(sorted(set(values), key=lambda value: (abs(math.log(value / wanted)), value)))

@@ -43,11 +43,18 @@ class Direct(Algorithm[Conv]):
         if self.across == "width":
             found |= {"rows": (3, 1, 2, 4, 5, 6, 7, 8, 9, 12), "columns": (4, 1, 2, 3, 8)}
         if problem.contraction == "weights":
-            channels = {
-                *costs.even_sizes(geometry.channels, 128),
-                *(c for c in (24, 48) if c < geometry.channels),
-            }
-            return found | {"channels": costs.first(list(channels), 32), "parts": costs.part_counts(threads)}
+            swaps = geometry.can_swap and self.across != "groups"
+            counts = (geometry.channels, geometry.filters)[: 1 + swaps]
+            channels = [size for count in counts for size in costs.channel_chunks(count, 128)]
+            return (
+                {"swapped": (0, 1)[: 1 + swaps]}
+                | found
+                | {
+                    "channels": costs.first(channels, 32),
+                    "parts": costs.part_counts(threads),
+                    "staged": (1, 0),
+                }
+            )
         large = problem.outputs[0].nbytes > costs.LAST_LEVEL_BYTES
         return found | {
             "staged": (1, 0) if can_skip_staging(problem, self.across) else (1,),
@@ -78,7 +85,7 @@ class Direct(Algorithm[Conv]):
     def _charge_patch(
         self,
         cycles: costs.Cycles,
-        tiling: Blocking,
+        tiling: DirectTiling | GradientTiling,
         machine: Machine,
         channels: int,
         planar: bool,
@@ -93,7 +100,7 @@ class Direct(Algorithm[Conv]):
             regular = tiling.lanes % geometry.target_channels == 0 and geometry.source_channels <= 4
             copies *= 1 if geometry.source_channels == geometry.target_channels == 1 else 2 if regular else 6
         costs.charge_traffic(cycles, geometry.source, tiling.item_bytes, (n, read, d, h, w), times, "read")
-        if getattr(tiling, "staged", True):
+        if tiling.staged:
             costs.charge_staging(
                 cycles,
                 machine,
@@ -176,7 +183,8 @@ class Direct(Algorithm[Conv]):
         patch = self._charge_patch(cycles, tiling, machine, split.chunk_channels, tiling.planar_patch, blocks)
         box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
         costs.charge_traffic(cycles, geometry.y, item, box, blocks, "read")
-        costs.charge_staging(cycles, machine, geometry.y, item, box, self.across == "width", blocks)
+        if tiling.staged_grad:
+            costs.charge_staging(cycles, machine, geometry.y, item, box, self.across == "width", blocks)
         tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles
         steps = tiles * tiling.units
         scattered = tiling.pairs > rows and (tiling.planar_patch or split.chunk_channels % rows != 0)

@@ -83,15 +83,11 @@ class Winograd(Algorithm[Conv]):
         found["prefetched"] = (1, 0)
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
-            channels = {
-                *costs.even_sizes(geometry.channels, 256),
-                *(c for c in (24, 48, 96) if c < geometry.channels),
-            }
             return found | {
                 "block_tiles": (32, 8, 12, 16, 24, 48, 64, 96, 128),
                 "columns": shapes["columns"],
                 "rows": shapes["rows"],
-                "channels": costs.first(list(channels), 32),
+                "channels": costs.first(costs.channel_chunks(geometry.channels, 256), 32),
                 "chunk": (2, 1, 3, 4, 5, 6, 8, 12, 16),
                 "parts": costs.part_counts(threads),
             }

@@ -19,7 +19,7 @@ from tvm_ops.schedules.machine import LINE_BYTES, Machine
 _STACK_BYTES = 2048  # every vector register; LLVM promotes such a buffer only if it is on the stack
 # Schedules decide what is unrolled and vectorised. LLVM would unroll a short sum over taps, share its
 # loads, and spill the register tile to make room for them.
-_LLVM_OPTIONS = ["-unroll-threshold-aggressive:uint=0", "-vectorize-loops:bool=false"]
+_LLVM_OPTIONS = ["-unroll-threshold-aggressive:uint=50", "-vectorize-loops:bool=false"]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ class DirectGradientCompute(GradientCompute):
 
     def __init__(self, tiling: GradientTiling) -> None:
         # Zeros stand in for padding and for the rest of a last block, and must not meet a non-finite value.
-        super().__init__(tiling.problem, tiling.split, reports=not tiling.literal)
+        super().__init__(tiling.problem, tiling.geometry, tiling.split, reports=not tiling.literal)
         self.tiling, split, kernel = tiling, tiling.split, self.geometry.kernel
         self.pair_extents = (
             (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
@@ -86,13 +86,43 @@ class DirectGradientCompute(GradientCompute):
         parts = unflatten(pair, self.pair_extents)
         channel, taps = (parts[0], (0, *parts[1:])) if tiling.planar_patch else (parts[3], (0, *parts[:3]))
 
-        x = self.patch.read(lead, position, (0,) * 4, taps, channel, tile, filter_)
-        y = self.grad.read(lead, position[:3], position[3], tile * tiling.tile_filters + filter_)
-        needed = [(lead[3] * tiling.chunk_tiles + tile) * tiling.tile_filters < tiling.filters]
+        filter_in_chunk, needed = (
+            tile * tiling.tile_filters + filter_,
+            [block_number(self.split, lead) < self.split.blocks],
+        )
+        needed.append(lead[3] * tiling.chunk_filters + tile * tiling.tile_filters < tiling.filters)
+        axes, positions = self.geometry.axes, self._positions(lead, position)
+        cells = [
+            at * a.stride + tap * a.dilation - a.before
+            for a, at, tap in zip(axes, positions, taps, strict=True)
+        ]
         if tiling.literal:
-            for axis, at, tap in zip(self.geometry.axes, self._positions(lead, position), taps, strict=True):
-                cell = at * axis.stride + tap * axis.dilation - axis.before
-                needed += [at < axis.out, cell >= 0, cell < axis.size]
+            needed += [
+                test for a, cell in zip(axes, cells, strict=True) for test in (cell >= 0, cell < a.size)
+            ]
+        if tiling.literal or not (tiling.staged and tiling.staged_grad):
+            firsts = self._positions(lead, (*position[:3], units[3] * tiling.width_lanes))
+            needed += [
+                at < a.out for a, at, size in zip(axes, firsts, tiling.block, strict=True) if a.out % size
+            ]
+
+        if tiling.staged:
+            x = self.patch.read(lead, position, (0,) * 4, taps, channel, tile, filter_)
+        else:
+            split = self.split
+            channel = at_most(
+                lead[2] * split.chunk_channels + channel,
+                split.channels - 1,
+                split.tasks[2] * split.chunk_channels - 1,
+            )
+            x = self.x.cell((cells[0], lead[1] * split.channels + channel, *cells[1:]))
+        if tiling.staged_grad:
+            y = self.grad.read(lead, position[:3], position[3], filter_in_chunk)
+        else:
+            at = self._locate_grad(lead, position[:3], position[3], filter_in_chunk)
+            in_row = at[4] < axes[3].out if by_width and axes[3].out % tiling.lanes else True
+            in_tensor = at[1] < self.y.strided.shape[1] if tiling.filters % tiling.tile_filters else True
+            y = self.y.read(at, tiling.problem.sum_dtype, all_of(in_row, in_tensor))
         return te.sum(only_if(all_of(*needed), after(self.fetches, indices[:8], x * y)), units)
 
     def _round_sum(self, lead: Indices, vector: Expr, channel: Expr, taps: Indices, lane: Expr) -> Expr:

@@ -17,7 +17,7 @@ from tvm_ops.compute.markers import (
     status_word,
 )
 from tvm_ops.problem.conv import Conv
-from tvm_ops.tiling.geometry import geometry_of
+from tvm_ops.tiling.geometry import Geometry
 from tvm_ops.tiling.gradient import Split
 
 # ((task..., round), filter vector and channel in the chunk, taps, lane) -> that round's sum
@@ -36,15 +36,21 @@ def next_block(lead: Sequence[Expr]) -> Sequence[Expr]:
 class GradientCompute:
     """`collector` is the stage that reads the rounds, indexed (task..., filter vector, channel, taps..., lane)."""
 
-    def __init__(self, problem: Conv, split: Split, reports: bool) -> None:
-        self.problem, self.split, self.geometry = problem, split, geometry_of(problem)
-        self.x, self.y = View.of(problem.x, self.geometry.x), View.of(problem.y, self.geometry.y)
+    def __init__(self, problem: Conv, geometry: Geometry, split: Split, reports: bool) -> None:
+        self.problem, self.split, self.geometry = problem, split, geometry
+        x, y = (problem.y, problem.x) if geometry.swapped else (problem.x, problem.y)
+        self.x, self.y = View.of(x, geometry.x), View.of(y, geometry.y)
         self.weight = flat(problem.weight)
         self.status = status_word() if reports else None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.x.tensor, self.y.tensor, self.weight, *([] if self.status is None else [self.status])]
+        volumes = (self.y, self.x) if self.geometry.swapped else (self.x, self.y)
+        return [
+            *(view.tensor for view in volumes),
+            self.weight,
+            *([] if self.status is None else [self.status]),
+        ]
 
     def collect(self, round_sum: RoundSum) -> None:
         split = self.split

@@ -347,7 +347,7 @@ class WinogradGradientCompute(GradientCompute):
     """Transforms x with B and y with A's transpose, sums their products over tiles, and applies G's once."""
 
     def __init__(self, tiling: WinogradGradientTiling) -> None:
-        super().__init__(tiling.problem, tiling.split, reports=True)
+        super().__init__(tiling.problem, tiling.geometry, tiling.split, reports=True)
         self.tiling, split = tiling, tiling.split
         lead = (*split.tasks, split.rounds, split.round_blocks)
 

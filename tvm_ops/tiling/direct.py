@@ -50,7 +50,7 @@ class Blocking:
 
     def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs) -> None:
         self.problem, self.across = problem, across
-        self.geometry: Geometry = geometry_of(problem)
+        self.geometry: Geometry = geometry_of(problem, bool(knobs.get("swapped")))
         geometry = self.geometry
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)

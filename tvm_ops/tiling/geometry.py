@@ -110,11 +110,13 @@ class Geometry:
     filters: int
     x: Strided
     y: Strided
+    group_stride: int
     filter_stride: int
     tap_strides: tuple[int, ...]
     channel_digits: tuple[tuple[int, int], ...]
     true_channel: int = 0
     transposed: bool = False
+    swapped: bool = False  # x and y have changed places
 
     @functools.cached_property
     def sweeps(self) -> tuple[Sweep, ...]:
@@ -150,8 +152,22 @@ class Geometry:
         digits = (
             self._digit(channel, place) * stride for place, (_, stride) in enumerate(self.channel_digits)
         )
+        if self.swapped:
+            taps = [extent - 1 - tap for extent, tap in zip(self.kernel, taps, strict=True)]
         along = (tap * stride for tap, stride in zip(taps, self.tap_strides, strict=True))
-        return (group * self.filters + filter_) * self.filter_stride + sum(digits) + sum(along)
+        return group * self.group_stride + filter_ * self.filter_stride + sum(digits) + sum(along)
+
+    @property
+    def can_swap(self) -> bool:
+        return len(self.channel_digits) == 1 and all(axis.stride == 1 for axis in self.axes)
+
+    def swap(self) -> "Geometry":
+        """At stride 1 a weight gradient is symmetric: y may slide over x, with the taps reversed."""
+        axes = tuple(replace(a, size=a.out, out=a.size, before=a.reach - 1 - a.before) for a in self.axes)
+        return replace(
+            self, axes=axes, channels=self.filters, filters=self.channels, x=self.y, y=self.x, swapped=True,
+            filter_stride=self.channel_digits[0][1], channel_digits=((self.filters, self.filter_stride),),
+        )  # fmt: skip
 
     def bias_index(self, target_channel: Any) -> Any:
         return self._digit(target_channel, self.true_channel) if self.transposed else target_channel
@@ -222,7 +238,9 @@ def _normal(axis: Axis) -> Axis:
 
 
 @functools.lru_cache(maxsize=256)
-def geometry_of(problem: Conv) -> Geometry:
+def geometry_of(problem: Conv, swapped: bool = False) -> Geometry:
+    if swapped:
+        return geometry_of(problem).swap()
     weight = problem.weight
     stride = {letter: math.prod(weight.memory_shape[at + 1 :]) for at, letter in enumerate(weight.layout)}
     geometry = Geometry(
@@ -232,6 +250,7 @@ def geometry_of(problem: Conv) -> Geometry:
         filters=problem.filters // problem.groups,
         x=Strided.of(problem.x),
         y=Strided.of(problem.y),
+        group_stride=stride["O"] * problem.filters // problem.groups,
         filter_stride=stride["O"],
         tap_strides=(stride["D"], stride["H"], stride["W"]),
         channel_digits=((problem.channels // problem.groups, stride["I"]),),

@@ -57,6 +57,9 @@ class GradientTiling(Blocking):
         geometry = self.geometry
         self.literal = literal
         self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
+        in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype
+        self.staged_grad = not in_place or geometry.y.planar != (across == "width")
+        self.staged = not in_place or across != "filters" or any(sweep.padded for sweep in geometry.sweeps)
         channels = min(knobs["channels"], geometry.channels)
         self.split = Split(
             math.prod(self.blocks), knobs["parts"], self.groups, geometry.channels, channels,

@@ -37,6 +37,12 @@ class Window(ABC):
         return 1
 
     @property
+    def is_global(self) -> bool:
+        """Whether the one position takes exactly the whole source."""
+        ends = (self.cell(0, 0), self.cell(0, self.taps - 1))
+        return self.out == 1 and self.taps == self.size and ends == (0, self.size - 1)
+
+    @property
     def may_be_empty(self) -> bool:
         """Whether some position might have no tap inside the source."""
         return self.cell(0, self.taps - 1) < 0 or self.cell(self.out - 1, 0) >= self.size
