@@ -11,7 +11,7 @@ from tvm_ops.problem.pool import Pool, Pooling
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.summation import ROWS_TOGETHER, Summation
 from tvm_ops.tiling.tiles import Tiling, in_one_row
-from tvm_ops.tiling.windows import Sliding, forward_windows
+from tvm_ops.tiling.windows import forward_windows
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
@@ -73,13 +73,7 @@ class GlobalAverage(Algorithm[Pooling]):
     solves = Pooling
 
     def declines(self, problem: Pooling, machine: Machine) -> str | None:
-        whole = all(
-            isinstance(window, Sliding)
-            and window.out == 1
-            and window.taps == window.axis.reach == window.size
-            and not window.axis.before
-            for window in forward_windows(problem)[1:]
-        )
+        whole = all(window.is_global for window in forward_windows(problem)[1:])
         return (
             None
             if whole and problem.kind == "avg" and not problem.backward

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, Program
 from tvm_ops.algorithms.tiled import Stage, estimate_tiles, fit_tile, tile_choices
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.pool import Pooling
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.tiles import SPATIAL, D, Extents, H, Tiling, W
 from tvm_ops.tiling.windows import Window, forward_windows, transposed
 
 _CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0, "stream": 0}
-_STORE_CYCLES = 2.0
+_STORE_CYCLES, _CHECK_CYCLES = 2.0, 1.5
 _UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
+_FOLDED_WIDTH = 32
 _MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
 
 
@@ -27,6 +30,7 @@ class TiledPool(Algorithm[Pooling]):
     solves = Pooling
 
     def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        problem = _folded(problem)
         windows = forward_windows(problem)
         separable = not (problem.backward and problem.indices)
         split_h = separable and windows[D].taps > 1 and windows[H].taps > 1
@@ -35,17 +39,43 @@ class TiledPool(Algorithm[Pooling]):
         return _tile_choices(problem) | splits
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
+        problem = _folded(problem)
         tiling = _tiling(problem, machine, knobs)
-        return estimate_tiles(problem, tiling, _stages(problem, tiling, knobs), knobs, _tile_choices(problem))
+        found = estimate_tiles(
+            problem, tiling, _stages(problem, tiling, knobs), knobs, _tile_choices(problem)
+        )
+        checked = problem.y.elements if problem.backward and problem.indices else 0
+        return Estimate(found.tasks, found.cycles | {"checking indices": checked * _CHECK_CYCLES})
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.compute.pool import pool
         from tvm_ops.schedules.tiles import schedule_tiles
 
+        problem = _folded(problem)
         check = fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)])
         return Program(
             schedule_tiles(*pool(problem, _tiling(problem, machine, knobs), _groups(knobs), check))
         )
+
+
+def _folded(problem: Pooling) -> Pooling:
+    """A window over whole planes of long rows, as one over more rows that are each one vector long.
+
+    Only the last row's worth is then reduced lane by lane. Flat indices stay the same.
+    """
+    *_, rows, row = forward_windows(problem)
+    if problem.layout != "NCDHW" or not (rows.is_global and row.is_global):
+        return problem
+    cells = rows.size * row.size
+    width = max(divisor for divisor in range(1, _FOLDED_WIDTH + 1) if cells % divisor == 0)
+    if row.size <= 2 * _FOLDED_WIDTH or width < 4:
+        return problem
+    if isinstance(problem, AdaptivePool):
+        return replace(problem, size=(problem.size[0], cells // width, width))
+    assert isinstance(problem, Pool)
+    return replace(
+        problem, axes=(problem.axes[0], Axis(cells // width, 1, cells // width), Axis(width, 1, width))
+    )
 
 
 def _tile_choices(problem: Pooling) -> Choices:
@@ -93,7 +123,6 @@ def _step(window: Window) -> float:
 
 
 def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
-    """The result's stage first."""
     windows, groups = _windows(problem), _groups(knobs)
     if not problem.backward or problem.kind == "avg":
         return _sweep(tiling, tiling.tile, windows, groups)

@@ -26,22 +26,35 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
             return "it only computes the gradient of max pooling from indices"
         if any(window.may_be_empty for window in forward_windows(problem)):
             return "some windows hold only padding"
-        if not _fits(problem, 1):
+        if not _fits(problem, 1) and not _can_sum_in_place(problem):
             return "the volume is too large for a task's scratch"
         return None
 
     def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        ways = {0: _fits(problem, 1), 1: _can_sum_in_place(problem)}
+        two_lines = problem.layout == "NDHWC" and (_fits(problem, 2) or not ways[0])
         return {
-            "lines": (2, 1) if problem.layout == "NDHWC" and _fits(problem, 2) else (1,),
+            "in_place": tuple(way for way, possible in ways.items() if possible),
+            "lines": (2, 1) if two_lines else (1,),
             "stream": stream_choices(problem),
         }
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
-        work = problem.y.elements * _WINDOW_CYCLES + problem.x.elements * _CELL_CYCLES
-        tasks = problem.batch * ceil_div(problem.channels, _channels(problem, knobs["lines"]))
+        parts = problem.batch * ceil_div(problem.channels, _channels(problem, knobs["lines"]))
         # The hardware fetches lines in pairs and runs ahead, so strided rows waste bandwidth.
         waste = 2 / knobs["lines"] if problem.layout == "NDHWC" else 0
-        return Estimate(tasks, {"arithmetic": work, "memory": problem.nbytes / 8 * (1 + waste)})
+        memory, windows = problem.nbytes / 8, problem.y.elements * _WINDOW_CYCLES
+        if not knobs["in_place"]:
+            return Estimate(
+                parts,
+                {"arithmetic": windows + problem.x.elements * _CELL_CYCLES, "memory": memory * (1 + waste)},
+            )
+        # Each addition may miss the cache. Clearing has tasks of its own, which matter more if it dominates.
+        misses = min(problem.y.elements * _LINE_BYTES, problem.x.nbytes) / 4
+        adding = (windows + misses) * (1 + waste)
+        return Estimate(
+            parts * ceil_div(int(memory), int(4 * adding) + 1), {"arithmetic": adding, "memory": memory}
+        )
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.compute.scatter import scatter
@@ -49,9 +62,13 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
 
         channels, register = _channels(problem, knobs["lines"]), machine.lanes(item_bytes(problem.x))
         register = min(register, channels) if channels > 1 else register
-        return Program(
-            schedule_scatter(*scatter(problem, channels, register, bool(knobs["stream"])), register)
-        )
+        stages = scatter(problem, channels, register, bool(knobs["in_place"]), bool(knobs["stream"]))
+        return Program(schedule_scatter(*stages, register))
+
+
+def _can_sum_in_place(problem: Pooling) -> bool:
+    """Not in 16 bits, nor where clearing all of grad_x would touch the fill lanes of a block."""
+    return problem.x_dtype in ("float32", "float64") and problem.x.elements == math.prod(problem.x.shape)
 
 
 def _fits(problem: Pooling, lines: int) -> bool:

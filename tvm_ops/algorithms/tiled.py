@@ -10,12 +10,13 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tiling.tiles import MAX_PHASES, C, D, Extents, H, Tiling, W
 
-Stage = tuple[Extents, float]  # and the cycles for each of its registers
+Stage = tuple[Extents, float]  # and the cycles for each of its registers; a list has the result first
 
 ENOUGH_TASKS = 128  # two for each of 64 cores
 _LEAST_TILE_BYTES = 4096  # under this, a task costs more to start than to run
 _TASK_CYCLES, _RUN_CYCLES = 200, 60  # to start a task, and a new contiguous run of memory
 _STREAMED_TRAFFIC = 16 << 20  # past this, little of a result is still cached when the next kernel reads it
+_LARGE_SAVING = 0.8
 _PAGE_BYTES = 4096
 _WIDEST_REGISTERS = 8  # half of AVX2's
 
@@ -71,24 +72,30 @@ def fit_tile(
         min(period, size) if period <= MAX_PHASES else 1 for period, size in zip(periods, whole, strict=True)
     ]
     steps[lane_axis] = block or best.width(whole[lane_axis], periods[lane_axis])
-    best = replace(best, tile=tuple(steps))
+    best, budget = replace(best, tile=tuple(steps)), knobs["tile_kib"] << 10
 
     def doubled(axis: int) -> Tiling:
         tile, count = list(best.tile), ceil_div(best.counts[axis], 2)
         tile[axis] = round_up(ceil_div(whole[axis], count), steps[axis])
         return replace(best, tile=tuple(tile))
 
+    def stage_bytes(tiling: Tiling) -> list[int]:
+        return [math.prod(extents) * item_bytes(result) for extents, _ in stages(tiling)]
+
     def fits(tiling: Tiling) -> bool:
-        size = max(math.prod(extents) for extents, _ in stages(tiling)) * item_bytes(result)
-        return size <= knobs["tile_kib"] << 10 and (tiling.tasks >= ENOUGH_TASKS or size <= _LEAST_TILE_BYTES)
+        sizes = stage_bytes(tiling)
+        if max(sizes) <= budget and (tiling.tasks >= ENOUGH_TASKS or max(sizes) <= _LEAST_TILE_BYTES):
+            return True
+        # Tiles smaller than a window repeat its work. Ending that is worth having fewer tasks.
+        return max(sizes[1:], default=0) <= budget and cycles(tiling) < _LARGE_SAVING * cycles(best)
 
     def cycles(tiling: Tiling) -> float:
         return stage_cycles(tiling, stages(tiling)) + _RUN_CYCLES * _runs(tiling, result.layout)
 
-    # The hardware prefetches the rest of a page, so a tile that skipped channels would fetch them in vain.
-    run = _PAGE_BYTES // 2 // item_bytes(result) if result.layout == "NDHWC" and not knobs["sliced"] else 1
-    while best.tile[C] < min(run, whole[C]):
-        best = doubled(C)
+    # The hardware prefetches the rest of a page, so a tile that skipped it would fetch it in vain.
+    run = 1 if block or knobs["sliced"] else min(_PAGE_BYTES // 2 // item_bytes(result), whole[lane_axis])
+    while best.tile[lane_axis] < run and max(stage_bytes(doubled(lane_axis))) <= 4 * budget:
+        best = doubled(lane_axis)
     while larger := [tiling for axis in range(4) if best.counts[axis] > 1 and fits(tiling := doubled(axis))]:
         best = min(larger, key=cycles)
     return best
