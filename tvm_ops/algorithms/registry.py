@@ -5,6 +5,7 @@ from typing import Any
 from tvm_ops.algorithms.base import Algorithm
 from tvm_ops.algorithms.conv import CONV_ALGORITHMS
 from tvm_ops.algorithms.channelwise import BlockedSum, GlobalAverage, TiledLrn, TiledReorder
+from tvm_ops.algorithms.network import NETWORK_ALGORITHMS
 from tvm_ops.algorithms.pool import TiledPool
 from tvm_ops.algorithms.scatter import ScatteredMaxGradient
 from tvm_ops.problem.base import Problem
@@ -16,6 +17,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (*CONV_ALGORITHMS,
     BlockedSum(),
     TiledReorder(),
     TiledLrn(),
+    *NETWORK_ALGORITHMS,
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.problem import arguments, more_layers, window_layers  # noqa: F401  (they register operators)
+from tvm_ops.problem import arguments, more_layers, network, window_layers  # noqa: F401  (they register operators)
 from tvm_ops.problem.layer import Layer
 
 FORMAT = 1

@@ -1,0 +1,130 @@
+"""What a whole network needs between its convolutions. Layouts are NCDHW or NDHWC, types float32 or float64."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
+
+from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.channelwise import Channelwise
+
+DIGEST_WORDS = 32
+
+
+@dataclass(frozen=True)
+class Normalize(Channelwise):
+    """y = activation((x - mean) / sqrt(variance + eps) * gamma + beta), with gamma and beta per channel.
+
+    The mean and biased variance are those of each of `groups` runs of channels, taken over one "item"
+    (instance and group normalisation) or the whole "batch", or else "given". A residual is added "before"
+    or "after" the activation. With `backward`, the gradients from grad_y.
+    """
+
+    op: ClassVar[str] = "normalize"
+
+    groups: int
+    statistics: Literal["item", "batch", "given"] = "item"
+    eps: float = 1e-5
+    slope: float | None = None  # of the activation below zero: 0.0 is ReLU, None is no activation
+    learnt_slopes: bool = False  # PReLU, forward only
+    residual: Literal["before", "after"] | None = None
+    backward: bool = False
+
+    @property
+    def items(self) -> int:
+        """How many sets of statistics there are."""
+        return self.batch if self.statistics == "item" else 1
+
+    @property
+    def gated_by_y(self) -> bool:
+        """Whether x alone does not tell where the activation bent. Else the residual's gradient is grad_y."""
+        return self.residual == "before" and self.slope is not None
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        affine = self._per_channel("gamma", "beta")
+        if self.backward:
+            return (
+                *self._volumes("grad_y", "x"),
+                *affine,
+                *self._moments,
+                *self._volumes("y") * self.gated_by_y,
+            )
+        return (
+            self.x,
+            *affine,
+            *self._moments * (self.statistics == "given"),
+            *self._per_channel("slopes") * self.learnt_slopes,
+            *self._volumes("residual") * bool(self.residual),
+        )
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        if self.backward:
+            affine = self._per_channel("grad_gamma", "grad_beta")
+            return (*self._volumes("grad_x"), *affine, *self._volumes("grad_residual") * self.gated_by_y)
+        return (*self._volumes("y"), *self._moments * (self.statistics != "given"))
+
+    @property
+    def _moments(self) -> tuple[Operand, ...]:
+        return tuple(Operand(name, (self.items * self.groups,), self.dtype) for name in ("mean", "variance"))
+
+    def _volumes(self, *names: str) -> tuple[Operand, ...]:
+        return tuple(replace(self.x, name=name) for name in names)
+
+    def _per_channel(self, *names: str) -> tuple[Operand, ...]:
+        return tuple(Operand(name, (self.channels,), self.dtype) for name in names)
+
+
+@dataclass(frozen=True)
+class Concat(Problem):
+    """Joins NDHWC volumes along their channels, or with `backward` splits one."""
+
+    op: ClassVar[str] = "concat"
+
+    batch: int
+    channels: tuple[int, ...]
+    size: tuple[int, int, int]
+    dtype: str = "float32"
+    backward: bool = False
+
+    @property
+    def parts(self) -> tuple[Operand, ...]:
+        return tuple(self._volume(f"part{number}", count) for number, count in enumerate(self.channels))
+
+    @property
+    def whole(self) -> Operand:
+        return self._volume("whole", sum(self.channels))
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (self.whole,) if self.backward else self.parts
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return self.parts if self.backward else (self.whole,)
+
+    def _volume(self, name: str, channels: int) -> Operand:
+        return Operand(name, (self.batch, channels, *self.size), self.dtype, "NDHWC")
+
+
+@dataclass(frozen=True)
+class Digest(Problem):
+    """A hash of memory, at the speed of reading it. Word j is the sum, modulo 2^32, of
+    mix(x[i] + i * STEP) over all i with i % DIGEST_WORDS == j.
+
+    mix is two rounds of h = (h ^ h >> 15) * MULTIPLIER and a last h ^ h >> 15. It is one to one, so a change
+    to one word always shows. Any other change, unless made to collide, is missed once in 2^32 at worst.
+    """
+
+    op: ClassVar[str] = "digest"
+    STEP: ClassVar[int] = 0x9E3779B1
+    MULTIPLIER: ClassVar[int] = 0x2C1B3C6D
+
+    words: int
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (Operand("x", (self.words,), "int32"),)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("digest", (DIGEST_WORDS,), "int32"),)

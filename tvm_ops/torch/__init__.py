@@ -1,0 +1,13 @@
+"""PyTorch models on tvm-ops kernels. Importing this also defines torch.ops.tvm_ops. See docs/pytorch.md."""
+
+import importlib.util
+
+if not importlib.util.find_spec("torch"):
+    raise ImportError("tvm_ops.torch needs PyTorch: pip install 'tvm-ops[torch]'")
+
+from tvm_ops.torch import library  # noqa: F401  (it defines the operators)
+from tvm_ops.torch.capture import backend
+from tvm_ops.torch.model import optimize
+from tvm_ops.torch.reporting import report
+
+__all__ = ["backend", "optimize", "report"]
