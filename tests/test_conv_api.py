@@ -76,6 +76,15 @@ def test_the_default_algorithm_and_each_gradient_alone(op):
     )
 
 
+def test_a_forced_algorithm_does_not_apply_to_the_bias_gradient():
+    x, weight = normal((1, 16, 8, 9, 10)), normal((16, 16, 3, 3, 3), 1)
+    got = tvm_ops.conv3d_backward(x, x, weight, padding=1, algorithm="winograd")
+    for gradient, want in zip(
+        got, expected_gradients("conv3d", x, x, weight, np.zeros(16), padding=1), strict=True
+    ):
+        assert_close(gradient, want, 5e-5)
+
+
 @pytest.mark.parametrize("poisoned", ["x", "weight"])
 @pytest.mark.parametrize("hold", [np.asarray, tvm_ops.constant])
 def test_non_finite_values_land_where_the_definition_puts_them(poisoned, hold):

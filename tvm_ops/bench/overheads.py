@@ -86,7 +86,7 @@ def bundle(folder: Path) -> None:
     with tvm_ops.record() as seen:
         call()
     path, ratios = tvm_ops.export(seen, folder / "libsame.so"), []
-    for _ in range(15):
+    for _ in range(60):
         cached = _seconds(call)
         with tvm_ops.load_bundle(path, strict=True):
             ratios.append(_seconds(call) / cached)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler import worker
 from tvm_ops.deploy import c_source
 from tvm_ops.deploy import manifest as manifests
@@ -64,7 +65,9 @@ def export(
     passes = c_source.name_passes(name, layers)
     worker.check_installed()
 
-    wanted = dict.fromkeys((layer.problem(which), layer.algorithm) for layer, which in passes.values())
+    wanted = dict.fromkeys(
+        (layer.problem(which), layer.algorithm_of(which)) for layer, which in passes.values()
+    )
     jobs = [(*each, machine, threads) for each in wanted for machine in _machines_for(each[0], isas)]
     variants: dict[tuple[Problem, str], list[Variant]] = {each: [] for each in wanted}
     kernels: dict[str, dict[str, Any]] = {}
@@ -75,7 +78,7 @@ def export(
 
     functions = []
     for function_name, (layer, which) in passes.items():
-        key = (layer.problem(which), layer.algorithm)
+        key = (layer.problem(which), layer.algorithm_of(which))
         functions.append(Function(function_name, layer.to_json(), which, *key, tuple(variants[key])))
     manifest = Manifest(name, _versions(), threads, isas, tuple(functions))
     library = _link(manifest, kernels, path.name)
@@ -111,8 +114,6 @@ def _build_variant(problem: Problem, algorithm: str, machine: Machine, threads: 
 
 
 def _build(problem: Problem, algorithm: str, machine: Machine, threads: int) -> _Built:
-    from tvm_ops.algorithms.registry import ALGORITHMS  # a process that only loads bundles does without
-
     choice = choose_for(problem, machine, threads, algorithm)
     key = kernel_key(problem, choice.plan, machine)
     symbol = "tvm_ops_" + hashlib.sha256(key.encode()).hexdigest()[:16]

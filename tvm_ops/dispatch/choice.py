@@ -1,10 +1,12 @@
-"""Which plan a problem runs, and where its code comes from."""
+"""Which plan a problem runs, and where its code comes from.
+
+Records, algorithms, oneDNN and the compiler are imported late: a process that runs a bundle needs none.
+"""
 
 import functools
 import json
 from dataclasses import dataclass, field
 
-from tvm_ops.compiler import worker
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
@@ -60,7 +62,7 @@ def choose_for(
     problem: Problem, machine: Machine, threads: int, algorithm: str, may_offload: bool = False
 ) -> Choice:
     """From the records, else by the cost model. The machine need not be this one."""
-    from tvm_ops import records  # like the algorithms, not needed to run a bundle
+    from tvm_ops import records
 
     match = records.find(problem, machine, threads, algorithm)
     if not match:
@@ -98,6 +100,8 @@ def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
 
 def compiled_kernel(problem: Problem, plan: Plan, machine: Machine) -> LibraryKernel:
     """From the cache, or else compiled into it."""
+    from tvm_ops.compiler import worker
+
     build = functools.partial(
         worker.call_in_worker, "tvm_ops.compiler.worker:library_bytes", problem, plan, machine
     )

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tvm_ops.compiler.worker import worker_count
 from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem, round_up
@@ -121,6 +120,8 @@ def in_parallel(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], progres
     from concurrent.futures import ThreadPoolExecutor
 
     from tqdm import tqdm
+
+    from tvm_ops.compiler.worker import worker_count
 
     pool = ThreadPoolExecutor(worker_count())
     try:

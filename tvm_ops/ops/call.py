@@ -65,7 +65,7 @@ class _PreparedCall:
 
     def find_solvers(self) -> list[Solver]:
         wanted = [
-            (request.layer.problem(request.which), request.layer.algorithm) for request in self.requests
+            (each.layer.problem(each.which), each.layer.algorithm_of(each.which)) for each in self.requests
         ]
         if len(wanted) > 1:
             compile_ahead(wanted, self.threads, progress=False, backend=self.backend)

@@ -65,6 +65,10 @@ class Layer(ABC):
         """The wanted passes, by name."""
         return {which: self.problem(which) for which in self.passes or self.all_passes}
 
+    def algorithm_of(self, which: str) -> str:
+        """The family that a pass must run."""
+        return self.algorithm
+
     def operand_names(self, which: str) -> list[str]:
         """What a user would call the inputs and outputs of a pass's problem, in that order."""
         problem = self.problem(which)

@@ -203,6 +203,9 @@ class ConvLayer(WindowLayer):
             x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, **ending,
         )  # fmt: skip
 
+    def algorithm_of(self, which: str) -> str:
+        return "auto" if which == "bias" else self.algorithm
+
     def operand_names(self, which: str) -> list[str]:
         return {
             "forward": ["x", "weight", *["bias"] * self.bias, *["scale"] * self.scale, "y"],

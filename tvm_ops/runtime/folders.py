@@ -1,10 +1,7 @@
 """Where the user's files live, and how they are written."""
 
 import os
-import secrets
 from pathlib import Path
-
-import platformdirs
 
 
 def _home() -> Path | None:
@@ -14,17 +11,21 @@ def _home() -> Path | None:
 
 def data_folder() -> Path:
     """For what the user would miss: tuning records. It may not exist yet."""
+    import platformdirs  # late, since a process that runs a bundle needs no folder
+
     return _home() or platformdirs.user_data_path("tvm-ops")
 
 
 def cache_folder() -> Path:
+    import platformdirs
+
     home = _home()
     return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Leaves the old file or the whole new one, however the process ends."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
