@@ -44,11 +44,11 @@ def measure(layer: Layer, which: str, threads: int, peak: Peak, peers: bool) -> 
     """Raises RuntimeError rather than time a wrong result."""
     problem = layer.problem(which)
     specimen = Specimen(problem)
-    solver = dispatch.kernel_for(problem, threads, layer.algorithm, "tvm")
+    solver = dispatch.kernel_for(problem, threads, layer.algorithm_of(which), "tvm")
     calls: dict[str, Callable[[], Any]] = {
         "ready": functools.partial(solver.run, specimen.addresses, {}),
         "plain": functools.partial(
-            dispatch.run_problem, problem, specimen.inputs, algorithm=layer.algorithm, backend="tvm"
+            dispatch.run_problem, problem, specimen.inputs, algorithm=layer.algorithm_of(which), backend="tvm"
         ),
     }
     calls["ready"]()

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         set_num_threads(args.threads)
     machine, threads = host_machine(), get_num_threads()
     dispatch.compile_ahead(
-        [(layer.problem(which), layer.algorithm) for layer, which in passes], threads, progress=True
+        [(layer.problem(which), layer.algorithm_of(which)) for layer, which in passes], threads, progress=True
     )
     peak = measure_peak(machine, threads)
     table = sys.stderr if args.json == "-" else sys.stdout

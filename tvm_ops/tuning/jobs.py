@@ -41,5 +41,6 @@ def jobs_of(layers: Iterable[Layer]) -> list[Job]:
     for layer in layers:
         for which, problem in layer.problems.items():
             name = " ".join([label(layer), which, getattr(layer, "layout", "")]).strip()
-            jobs.setdefault((essence(problem), layer.algorithm), Job(name, problem, layer.algorithm))
+            family = layer.algorithm_of(which)
+            jobs.setdefault((essence(problem), family), Job(name, problem, family))
     return list(jobs.values())
