@@ -21,10 +21,14 @@ PACKING_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Estimate:
-    """A plan's work: how many parallel tasks it makes, and their total cycles by cause."""
+    """A plan's work: how many parallel tasks it makes, and their total cycles by cause.
+
+    `model` names the set of fitted weights that scales the causes, if there is one.
+    """
 
     tasks: int
     cycles: dict[str, float]
+    model: str = ""
 
 
 @dataclass(frozen=True)

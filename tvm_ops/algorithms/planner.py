@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import json
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tvm_ops.algorithms.base import Algorithm
@@ -11,42 +14,84 @@ from tvm_ops.problem.base import Problem, ceil_div
 from tvm_ops.problem.plan import Plan
 from tvm_ops.schedules.machine import Machine
 
+WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
+# For each model, the factor on each cause of cycles. `python -m tvm_ops.tuning.fit` writes them.
+WEIGHTS: dict[str, dict[str, float]] = json.loads(WEIGHTS_FILE.read_text())
+_STARTS = 6
+_POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
+_STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
+
+
+def busiest_share(tasks: int, threads: int) -> float:
+    """The share of all the work that the last thread to finish does."""
+    return (ceil_div(tasks, threads) + _STRAGGLING * (threads > 1)) / tasks
+
 
 def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: int) -> float:
     """The time of the busiest thread, or infinity for a plan that must not be used."""
     estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
     if estimate is None:
         return math.inf
-    return sum(estimate.cycles.values()) * ceil_div(estimate.tasks, threads) / estimate.tasks
+    weights = WEIGHTS.get(estimate.model, {})
+    total = sum(cycles * weights.get(cause, 1.0) for cause, cycles in estimate.cycles.items())
+    return total * busiest_share(estimate.tasks, threads)
+
+
+class _Search:
+    """Descends the predicted time over one algorithm's knobs."""
+
+    def __init__(self, algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> None:
+        self.choices = algorithm.choices(problem, machine, threads)
+        self.free = [knob for knob, values in self.choices.items() if len(values) > 1]
+        self.predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
+        first = {knob: values[0] for knob, values in self.choices.items()}
+        # The leading knobs interact most, so descents also start from other values of theirs.
+        others = itertools.product(*(self.choices[knob][:3] for knob in self.free[:2]))
+        starts = [first | dict(zip(self.free, values, strict=False)) for values in others]
+        starts = starts[:: ceil_div(len(starts), _STARTS)]
+        smallest = {knob: min(values) for knob, values in self.choices.items()}
+        plans = [Plan.of(algorithm.name, knobs) for knobs in starts]
+        self.best = min((self._descend(plan, list(zip(self.free))) for plan in plans), key=self.predicted)
+        if self.cycles == math.inf:
+            self.best = self._descend(Plan.of(algorithm.name, smallest), list(zip(self.free)))
+
+    @property
+    def cycles(self) -> float:
+        return self.predicted(self.best)
+
+    def _descend(self, plan: Plan, moves: Sequence[tuple[str, ...]]) -> Plan:
+        while True:
+            start = plan
+            for knobs in moves:
+                settings = itertools.product(*(self.choices[knob] for knob in knobs))
+                changed = (plan.knobs | dict(zip(knobs, values, strict=True)) for values in settings)
+                plan = min((plan, *(Plan.of(plan.algorithm, each) for each in changed)), key=self.predicted)
+            if plan == start:
+                return plan
+
+    def polished(self) -> "_Search":
+        """Also moves two knobs at a time, those listed side by side."""
+        self.best = self._descend(self.best, [*itertools.pairwise(self.free), *zip(self.free)])
+        return self
 
 
 def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> Plan:
-    """Changes one knob at a time, then two listed side by side, for as long as the prediction falls."""
-    choices = algorithm.choices(problem, machine, threads)
-    predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
-    best = Plan.of(algorithm.name, {knob: values[0] for knob, values in choices.items()})
-    free = [knob for knob, values in choices.items() if len(values) > 1]
-    while True:
-        start = best
-        for knobs in (*zip(free), *itertools.pairwise(free)):
-            settings = itertools.product(*(choices[knob] for knob in knobs))
-            changes = (dict(zip(knobs, values, strict=True)) for values in settings)
-            best = min(
-                (best, *(Plan.of(algorithm.name, best.knobs | change) for change in changes)), key=predicted
-            )
-        if best == start:
-            return best
+    return _Search(algorithm, problem, machine, threads).polished().best
 
 
 def default_plan(problem: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan:
-    """The plan with the lowest prediction. Raises ValueError, with the reasons, if all of a family decline."""
-    wanted = [algorithm for algorithm in algorithms_for(problem) if family in ("auto", algorithm.family)]
+    """The plan with the lowest prediction. Raises ValueError, with the reasons, if a whole family declines."""
+    families = ("direct", "winograd") if family == "auto" else (family,)
+    wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families]
     refusals = {algorithm: algorithm.declines(problem, machine) for algorithm in wanted}
-    plans = [best_plan_of(each, problem, machine, threads) for each in wanted if not refusals[each]]
-    if not plans:
-        reasons = "; ".join(dict.fromkeys(filter(None, refusals.values()))) or "it has no such kernel"
-        raise ValueError(f"algorithm={family!r} cannot serve this call: {reasons}")
-    return min(plans, key=lambda plan: predicted_cycles(problem, plan, machine, threads))
+    searches = [_Search(each, problem, machine, threads) for each in wanted if not refusals[each]]
+    lowest = min((search.cycles for search in searches), default=math.inf)
+    if lowest == math.inf:
+        reasons = "; ".join(dict.fromkeys(filter(None, refusals.values())))
+        fallback = "no plan is small and exact enough" if searches else "it has no such kernel"
+        raise ValueError(f"algorithm={family!r} cannot serve this call: {reasons or fallback}")
+    near = [search.polished() for search in searches if search.cycles <= _POLISHED_WITHIN * lowest]
+    return min(near, key=lambda search: search.cycles).best
 
 
 def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:

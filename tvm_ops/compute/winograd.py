@@ -45,14 +45,6 @@ def _run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Exp
     ]
 
 
-def _run_extents(tiling: Tiles, source: bool) -> list[int]:
-    """The (d, h, w) cells under a run."""
-    d, h, w = (t.b.shape[1] if source else t.outputs for t in tiling.transforms)
-    width, last = tiling.transforms[2], tiling.run - 1
-    step = (width.advance if source else width.outputs) * width.spread
-    return [d, h, last // tiling.run_spread * step + last % tiling.run_spread + (w - 1) * width.spread + 1]
-
-
 def _prefetch(
     tiling: Tiles,
     view: View,
@@ -75,7 +67,7 @@ def _prefetch(
             w,
         )
 
-    box = (1, channels, *_run_extents(tiling, source))
+    box = (1, channels, *tiling.run_extents(source))
     return prefetches(
         "source_ahead" if source else "target_ahead", view, lead, slots, tiling.runs, box, start
     )
@@ -112,16 +104,10 @@ def transformed(
     where: Callable[[Indices], Indices],
 ) -> Transformed:
     """Applies B to the source, or A's transpose to the target. `where` gives the block and first channel."""
-    transforms, word, width = tiling.transforms, tiling.word, tiling.transforms[2]
+    transforms, word = tiling.transforms, tiling.word
     matrices = [transform.b if source else transform.a.T for transform in transforms]
     line, lanes = tiling.line(ceil_div(channels, word.size))
-    lines, step = (
-        ceil_div(channels, line * word.size),
-        (width.advance if source else width.outputs) * width.spread,
-    )
-
-    def within_run(tile: Expr, cell: Expr) -> Expr:
-        return tile // tiling.run_spread * step + tile % tiling.run_spread + cell * width.spread
+    lines = ceil_div(channels, line * word.size)
 
     def locate(outer: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
         block, first_channel = where(outer[:-2])
@@ -130,13 +116,13 @@ def transformed(
         return n, first_channel + outer[-1] * line * word.size + channel, d, h, first_w + w
 
     outer, patch = (*lead, tiling.runs, lines), None
-    *rows, cells = _run_extents(tiling, source)
+    *rows, cells = tiling.run_extents(source)
     if view.strided.planar:
         box = Box(outer, rows, cells, line * word.size, False, tiling.vector)
         patch = staged(f"{name}_patch", view, word, box, locate, linear=True)
 
     def load(tile: Indices, at: Indices, channel: Expr) -> Expr:
-        cell = (tile[:-1], at[:2], within_run(tile[-1], at[2]))
+        cell = (tile[:-1], at[:2], tiling.within_run(tile[-1], at[2], source))
         if patch:
             return patch.read(*cell, channel)
         # Channels past the last meet zero weights, so any value will do.
@@ -310,8 +296,7 @@ class WinogradCompute:
         )
 
     def _result(self, tile: Indices, at: Indices, filter_: Expr) -> Expr:
-        width, spread = self.tiling.transforms[2], self.tiling.run_spread
-        w = (tile[-1] // spread * width.outputs + at[2]) * width.spread + tile[-1] % spread
+        w = self.tiling.within_run(tile[-1], at[2], source=False)
         return self._finish(self.output.read(tile, at, filter_), tile[:-1], at[:2], w, filter_, True)
 
     def _turned_result(self) -> Tensor:

@@ -17,9 +17,9 @@ from tvm_ops.tiling.geometry import Sweep
 _POINTS = {
     3: (0, 1),
     4: (0, 1, -1),
-    5: (0, 1, -1, 2),
+    5: (3 / 8, -3 / 8, 5 / 4, -5 / 4),
     6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
-    7: (0, 1 / 2, -1 / 2, 5 / 4, -5 / 4, 3),
+    7: (1 / 4, -1 / 4, 7 / 8, -7 / 8, 7 / 4, -7 / 4),
     8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
 }
 _MAX_POINTS = 16  # on one axis: a transform is unrolled, and must about fit the registers

@@ -1,6 +1,7 @@
 """Blocks and register tiles of Winograd's algorithm."""
 
 import math
+from typing import Any
 
 from tvm_ops.problem.base import ITEM_BYTES, ceil_div
 from tvm_ops.problem.conv import Conv
@@ -56,6 +57,17 @@ class Tiles:
         self.columns = min(knobs["columns"], ceil_div(self.filters, self.lanes))
         self.tile_filters = self.columns * self.lanes
         self.filter_tiles = ceil_div(self.filters, self.tile_filters)
+
+    def run_extents(self, source: bool) -> list[int]:
+        """The (d, h, w) cells under a run, in the source or in the target."""
+        d, h, w = (t.b.shape[1] if source else t.outputs for t in self.transforms)
+        return [d, h, self.within_run(self.run - 1, w - 1, source) + 1]
+
+    def within_run(self, tile: Any, cell: Any, source: bool) -> Any:
+        """How far a tile's cell lies along W from the start of its run."""
+        width = self.transforms[2]
+        step = width.advance if source else width.outputs
+        return (tile // self.run_spread * step + cell) * width.spread + tile % self.run_spread
 
     def line(self, channels: int) -> tuple[int, int]:
         """Channels that a transform takes at once, a cache line if that wastes no vector, and their lanes."""
