@@ -37,6 +37,11 @@ class Window(ABC):
         return 1
 
     @property
+    def step(self) -> float:
+        """How far the cells move from one position to the next."""
+        return (self.cell(self.period, 0) - self.cell(0, 0)) / self.period
+
+    @property
     def is_global(self) -> bool:
         """Whether the one position takes exactly the whole source."""
         ends = (self.cell(0, 0), self.cell(0, self.taps - 1))

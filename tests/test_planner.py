@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from test_conv_kernels import CONTRACTIONS, axis, conv
+
+from tvm_ops.algorithms import planner
+from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.problem.plan import Plan
+from tvm_ops.records import Record
+from tvm_ops.schedules.machine import ISAS, MACHINES
+from tvm_ops.tuning.fit import fit
+
+AVX2 = MACHINES["avx2"]
+
+
+def tasks(problem, plan):
+    return ALGORITHMS[plan.algorithm].estimate(problem, AVX2, plan.knobs).tasks
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("contraction", CONTRACTIONS)
+def test_a_dense_layer_gets_winograd_and_a_pointwise_one_does_not(contraction, isa):
+    dense, pointwise = (conv(contraction, 48, 80, [axis(30, kernel)] * 3) for kernel in (3, 1))
+    assert planner.default_plan(dense, MACHINES[isa], 2).algorithm == "winograd"
+    assert planner.default_plan(pointwise, MACHINES[isa], 2).algorithm.startswith("direct")
+    with pytest.raises(ValueError, match="windows do not overlap"):
+        planner.default_plan(pointwise, MACHINES[isa], 2, "winograd")
+
+
+@pytest.mark.parametrize("contraction", CONTRACTIONS)
+@pytest.mark.parametrize(("channels", "groups", "kernel"), [(32, 1, 3), (32, 32, 3), (32, 1, 1)])
+def test_batch_one_keeps_64_cores_busy(contraction, channels, groups, kernel):
+    problem = conv(contraction, channels, channels, [axis(64, kernel)] * 3, groups=groups)
+    assert planner.busiest_share(tasks(problem, planner.default_plan(problem, AVX2, 64)), 64) < 1.3 / 64
+
+
+def test_a_plan_made_for_two_cores_does_not_cap_64():
+    problem = conv("weights", 32, 32, [axis(64)] * 3)
+    plan = planner.default_plan(problem, AVX2, 2)
+    assert planner.suits(problem, plan, AVX2, 2)
+    assert not planner.suits(problem, plan, AVX2, 64)
+
+
+def test_the_fit_finds_a_cause_that_costs_more_than_the_model_says():
+    trials, random = [], np.random.default_rng(0)
+    for channels in (8, 16, 32, 64):
+        problem = conv("forward", channels, 32, [axis(24)] * 3)
+        choices = ALGORITHMS["direct"].choices(problem, AVX2, 2)
+        for _ in range(60):
+            plan = Plan.of("direct", {knob: int(random.choice(values)) for knob, values in choices.items()})
+            if estimate := ALGORITHMS["direct"].estimate(problem, AVX2, plan.knobs):
+                cycles = sum(estimate.cycles.values()) + 2 * estimate.cycles["stalls"]
+                seconds = cycles * planner.busiest_share(estimate.tasks, 2) / 3e9
+                trials.append(Record(problem, "a CPU", "avx2", 2, plan, seconds))
+    weights, error = fit(trials)
+    assert weights["direct"]["stalls"] / weights["direct"]["fma"] == pytest.approx(3, rel=0.15)
+    assert error < 0.02
