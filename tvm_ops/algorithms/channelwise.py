@@ -15,7 +15,7 @@ from tvm_ops.tiling.windows import forward_windows
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
-_SUM_CHOICES = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
+_SUM_CHOICES: Choices = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
 
 
 def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summation:

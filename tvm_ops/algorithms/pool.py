@@ -64,7 +64,8 @@ def _folded(problem: Pooling) -> Pooling:
     Only the last row's worth is then reduced lane by lane. Flat indices stay the same.
     """
     *_, rows, row = forward_windows(problem)
-    if problem.layout != "NCDHW" or not (rows.is_global and row.is_global):
+    reads_x = not problem.backward or problem.inputs[-1].name == "x"
+    if not (reads_x and problem.layout == "NCDHW" and rows.is_global and row.is_global):
         return problem
     cells = rows.size * row.size
     width = max(divisor for divisor in range(1, _FOLDED_WIDTH + 1) if cells % divisor == 0)
@@ -85,7 +86,7 @@ def _tile_choices(problem: Pooling) -> Choices:
         # each of those is then read many times, a few channels at a time keep them in the L1 cache.
         reads = math.prod(window.taps * window.out / window.size for window in windows)
         return tile_choices(problem, 128, 32, sliced=True) if reads > 8 else tile_choices(problem, 128)
-    gathers = problem.layout == "NCDHW" and not problem.backward and _step(windows[W]) > _MAX_SHUFFLED_STRIDE
+    gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
     return tile_choices(problem, 32, 16 if gathers else 64)
 
 
@@ -108,18 +109,13 @@ def _sweep(
     stages = []
     for axes in reversed(groups):
         tap_cycles = 1.0
-        if tiling.lane_axis in axes and (step := _step(windows[W])) == 1:
+        if tiling.lane_axis in axes and (step := windows[W].step) == 1:
             tap_cycles = _UNALIGNED_CYCLES
         elif tiling.lane_axis in axes:
             tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
         stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
         extents = tiling.under(extents, windows, axes)
     return stages
-
-
-def _step(window: Window) -> float:
-    """How far the cells move from one position to the next."""
-    return (window.cell(window.period, 0) - window.cell(0, 0)) / window.period
 
 
 def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:

@@ -5,7 +5,7 @@ from tvm import tirx
 from tvm_ops.compute.access import View
 from tvm_ops.compute.elementary import power
 from tvm_ops.compute.markers import Expr, Tensor
-from tvm_ops.compute.tiles import Box, Field, Point, Tiles, summed
+from tvm_ops.compute.tiles import Box, Field, Point, Tiles, blend, summed
 from tvm_ops.problem.base import Axis, round_up
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.tiling.tiles import C, Tiling
@@ -53,7 +53,7 @@ def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:
     scaled = tiles.stage("scaled", wider, lambda point: grad_y(point) * power(bases(point), -problem.beta))
 
     def share(point: Point) -> Expr:
-        return tirx.Select(
+        return blend(
             tiles.lane_inside(point, wider.volume), scaled(point) * x(point) / bases(point), number(0)
         )
 

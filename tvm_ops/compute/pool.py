@@ -10,7 +10,7 @@ from tvm import te, tirx
 from tvm_ops.compute.access import View, flatten
 from tvm_ops.compute.elementary import power
 from tvm_ops.compute.markers import Expr, Tensor, all_of, index, put, status_word
-from tvm_ops.compute.tiles import Box, Field, Point, Reduction, Term, Tiles, summed
+from tvm_ops.compute.tiles import Box, Field, Point, Reduction, Term, Tiles, blend, summed
 from tvm_ops.problem.pool import Pool, Pooling
 from tvm_ops.tiling.tiles import MAX_PHASES, SPATIAL, Tiling, W
 from tvm_ops.tiling.windows import Adaptive, Covering, Sliding, Window, forward_windows, transposed
@@ -88,7 +88,11 @@ class _Pool:
         """`others` are the indices or x, if the problem has them, and grad_x."""
         tiles, windows = self.tiles, transposed(self.windows)
         box = tiles.result_box(windows[tiles.tiling.lane_axis].period)
-        gather = {"max": self._max_gradient, "avg": self._avg_gradient, "lp": self._lp_gradient}
+        gather: dict[str, Callable[..., Field]] = {
+            "max": self._max_gradient,
+            "avg": self._avg_gradient,
+            "lp": self._lp_gradient,
+        }
         gradient = gather[self.problem.kind](box, tiles.reader(grad_y, self.dtype), *others[:-1])
         return tiles.result("grad_x", box, lambda point: tiles.write(others[-1], point, gradient(point)))
 
@@ -191,7 +195,7 @@ class _Pool:
 
         def cell_rank(point: Point) -> Expr:
             rank = tirx.Select(tirx.isnan(cells(point)), ~self._flat(point), self._flat(point))
-            return tirx.Select(tiles.lane_inside(point, self.problem.x.shape[1:]), rank, nowhere)
+            return blend(tiles.lane_inside(point, self.problem.x.shape[1:]), rank, nowhere)
 
         def candidate(values: Field, ranks: Field, best: Field, point: Point, source: Point) -> Expr:
             return tirx.Select(values(source) < best(point), nowhere, ranks(source))
@@ -253,7 +257,7 @@ class _Pool:
         def share(point: Point) -> Expr:
             scaled = grad_y(point) * power(total(point), 1 / self.exponent - 1)
             scaled = tirx.Select(tirx.EQ(total(point), zero), zero, scaled)
-            return tirx.Select(tiles.lane_inside(point, covering.volume), scaled, zero)
+            return blend(tiles.lane_inside(point, covering.volume), scaled, zero)
 
         shares = self._sums(box, windows, tiles.stage("shares", covering, share))
 

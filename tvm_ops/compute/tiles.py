@@ -124,7 +124,7 @@ class Tiles:
                     needed += [*hits, at[axis] >= 0, at[axis] < windows[axis].size]
             term = reduction.term(point, replace(point, at=tuple(at)))
             if lane_hits:
-                term = tirx.Select(all_of(*lane_hits), term, reduction.identity)
+                term = blend(all_of(*lane_hits), term, reduction.identity)
             return reduction.reducer(only_if(all_of(*needed), term), axis=list(taps.values()))
 
         tensor = self._tensor(name, box, body)
@@ -167,6 +167,18 @@ class Tiles:
 def anywhere(local: Expr) -> Expr:
     """Hides an index from TVM's bound inference, which then computes the whole box, in whole vectors."""
     return tirx.call_pure_extern("int64", ONLY_IF, tirx.const(True, "bool"), local)
+
+
+def blend(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """A select that is safe around guarded loads.
+
+    TVM assumes a Select's condition inside its branches and drops the guards that it implies, yet it
+    evaluates both branches.
+    """
+    bits = f"int{value.ty.dtype.bits}"
+    mask = tirx.Select(condition, tirx.const(-1, bits), tirx.const(0, bits))
+    kept, other = (tirx.reinterpret(bits, part) for part in (value, otherwise))
+    return tirx.reinterpret(value.ty.dtype, (kept & mask) | (other & ~mask))
 
 
 def summed(windows: Sequence[Window], axes: Sequence[int], term: Term, dtype: str) -> Reduction:

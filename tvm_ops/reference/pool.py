@@ -128,5 +128,5 @@ def _backward(problem: Pooling, grad_y: np.ndarray, *saved: np.ndarray) -> np.nd
             x, norm = saved[0][..., cells], result[..., windows]
             slope = np.sign(x) * (np.abs(x) / norm) ** (problem.power - 1)
             share = np.where((x == 0) | (norm == 0), 0, share * slope)
-        np.add.at(grad_x, (..., cells), share)
+        np.add.at(np.moveaxis(grad_x, -1, 0), cells, np.moveaxis(share, -1, 0))
     return grad_x

@@ -1,0 +1,161 @@
+"""Seeded problems and plans for every algorithm, with sizes at, below and above vectors and tiles."""
+
+import math
+from dataclasses import replace
+
+from tvm_ops.algorithms.planner import best_plan_of
+from tvm_ops.problem.base import LAYOUTS, Axis
+from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.network import Concat, Digest, Normalize
+from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+
+CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 130)
+EXTENTS = (
+    (1, 1, 2, 3, 5, 8, 9),
+    (1, 2, 4, 6, 7, 13),
+    (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 64, 67, 140, 700),
+)
+FLOATS = ("float32",) * 5 + ("float64", "bfloat16", "float16")
+MAX_ELEMENTS, MAX_FLOPS = 300_000, 1e8  # so that the reference takes a fraction of a second
+
+
+def volume(random):
+    return tuple(random.choice(extents) for extents in EXTENTS)
+
+
+def float_types(random, count):
+    """One type throughout, or float32 mixed with one 16-bit type."""
+    dtype = random.choice(FLOATS)
+    mixed = dtype.endswith("16") and random.random() < 0.5
+    return [random.choice((dtype, "float32")) if mixed else dtype for _ in range(count)]
+
+
+def window(random, size, kernels):
+    """An axis and its trailing padding. The last window may overhang, as with ceil_mode or output_padding."""
+    while True:
+        kernel = random.choice(kernels)
+        stride, dilation = random.choice((1, 1, 1, 2, 2, 3, 5, kernel)), random.choice((1, 1, 1, 1, 2, 3))
+        before, after = random.choice((0, 0, 1, kernel // 2, -1, 3)), random.choice((0, kernel // 2, 2))
+        room = before + size + after - (kernel - 1) * dilation - 1 + random.choice((0, stride - 1))
+        if room >= 0:
+            return Axis(size, room // stride + 1, kernel, stride, dilation, before), after
+
+
+def conv(random, layout):
+    if random.random() < 0.3:
+        axes = tuple(Axis(size, size, 3, before=1) for size in volume(random))
+    else:
+        axes = tuple(window(random, size, (1, 1, 2, 3, 3, 4, 5, 7))[0] for size in volume(random))
+    groups = random.choice((1, 1, 1, 1, 2, 3, 8, 17))
+    widths = (1, 1, 1, 2, 3, 4, 8, 9) if groups > 1 else CHANNELS
+    contraction = random.choice(("forward", "data", "weights"))
+    x_dtype, y_dtype, weight_dtype = float_types(random, 3)
+    problem = Conv(
+        contraction, random.choice((1, 2, 3)), *(groups * random.choice(widths) for _ in "xy"), axes, groups,
+        x_layout=layout, y_layout=random.choice((layout, layout, layout, *LAYOUTS[:2])),
+        weight_layout=random.choice(("OIDHW", "OIDHW", "DHWIO", "ODHWI", "IODHW")),
+        x_dtype=x_dtype, y_dtype=y_dtype, weight_dtype=weight_dtype,
+    )  # fmt: skip
+    if contraction == "weights":
+        return problem
+    if random.random() < 0.15:
+        types = random.choice(("uint8", "int8")), random.choice(("int32", "float32", "int8", "uint8"))
+        x_dtype, y_dtype = types if contraction == "forward" else reversed(types)
+        scaled = types[1] != "int32" and random.random() < 0.8
+        problem = replace(problem, x_dtype=x_dtype, y_dtype=y_dtype, weight_dtype="int8", scaled=scaled)
+    bias_dtype = "float32" if problem.scaled else problem.sum_dtype
+    slope = random.choice((None, None, 0.0, 0.25))
+    return replace(problem, bias_dtype=random.choice((None, bias_dtype)), slope=slope)
+
+
+def pooling(random, layout):
+    kind, size, (x_dtype, y_dtype) = (
+        random.choice(("max", "max", "avg", "lp")),
+        volume(random),
+        float_types(random, 2),
+    )
+    shape = (kind, random.choice((1, 2)), random.choice(CHANNELS))
+    options = {"backward": random.random() < 0.5, "indices": kind == "max" and random.random() < 0.5}
+    options |= {"layout": layout, "x_dtype": x_dtype, "y_dtype": y_dtype}
+    if kind != "lp" and random.random() < 0.3:
+        out = tuple(random.choice((1, 2, 3, 7, extent // 2 or 1, extent + 3)) for extent in size)
+        return AdaptivePool(*shape, size, random.choice((out, out, (1, 1, 1))), **options)
+    axes, after = zip(
+        *(window(random, extent, (1, 2, 2, 3, 3, 4, 9, extent)) for extent in size), strict=True
+    )
+    if kind == "avg":
+        options |= random.choice(({}, {"counted_after": after}, {"divisor": 5}))
+    power = random.choice((0.5, 1.0, 1.7, 2.0, 3.0)) if kind == "lp" else None
+    return Pool(*shape, axes, power=power, **options)
+
+
+def channelwise(kind, random, layout, *fields):
+    dtype, out_dtype = float_types(random, 2)
+    shape = (random.choice((1, 2, 5)), random.choice(CHANNELS), volume(random))
+    return kind(*shape, *fields, layout=layout, dtype=dtype, out_dtype=out_dtype)
+
+
+def lrn(random, layout):
+    before, after = random.choices((0, 1, 2, 2, 11), k=2)
+    beta, backward = random.choice((0.75, 0.5, 0.6)), random.random() < 0.5
+    return channelwise(Lrn, random, layout, before, after, 0.1, beta, 2.0, backward)
+
+
+def reorder(random, layout):
+    problem = channelwise(Reorder, random, layout, random.choice(LAYOUTS))
+    whole = random.choice(("uint8", "int32", "int64"))
+    return replace(problem, dtype=whole, out_dtype=whole) if random.random() < 0.2 else problem
+
+
+def normalize(random, layout):
+    groups, members, backward = random.choice(CHANNELS), random.choice((1, 1, 2, 5)), random.random() < 0.5
+    dtype, learnt = random.choice(("float32", "float32", "float64")), not backward and random.random() < 0.2
+    *size, width = volume(random)
+    return Normalize(
+        random.choice((1, 2, 3)), groups * members, (*size, width + 7), groups,
+        random.choice(("item", "batch", "given")),
+        slope=None if learnt else random.choice((None, 0.0, 0.2)), learnt_slopes=learnt,
+        residual=random.choice((None, "before", "after")), backward=backward,
+        layout=layout if layout in LAYOUTS[:2] else "NDHWC", dtype=dtype, out_dtype=dtype,
+    )  # fmt: skip
+
+
+def concat(random, _):
+    channels = tuple(random.choices(CHANNELS, k=random.choice((2, 3))))
+    return Concat(2, channels, volume(random), random.choice(("float32", "float64")), random.random() < 0.5)
+
+
+GENERATORS = {
+    Conv: conv,
+    Pooling: pooling,
+    ChannelSum: lambda random, layout: channelwise(ChannelSum, random, layout),
+    Lrn: lrn,
+    Reorder: reorder,
+    Normalize: normalize,
+    Concat: concat,
+    Digest: lambda random, _: Digest(random.choice((1, 31, 32, 33, 4097, 70_001))),
+}
+
+
+def is_small(problem):
+    operands = (*problem.inputs, *problem.outputs)
+    taps = math.prod(axis.kernel for axis in getattr(problem, "axes", ()))
+    work = problem.flops or taps * min(operand.elements for operand in operands) * 10
+    return max(operand.elements for operand in operands) <= MAX_ELEMENTS and work <= MAX_FLOPS and taps < 3000
+
+
+def random_case(random, algorithm, layout, machine, sampled):
+    """A problem that the algorithm accepts, with its default plan or one `sampled` as the tuner would."""
+    for _ in range(20_000):
+        problem = GENERATORS[algorithm.solves](random, layout)
+        if not is_small(problem) or algorithm.declines(problem, machine):
+            continue
+        threads = random.choice((1, 2, 64))
+        choices = algorithm.choices(problem, machine, threads)
+        drawn = ({knob: random.choice(values) for knob, values in choices.items()} for _ in range(50))
+        for knobs in drawn if sampled else [best_plan_of(algorithm, problem, machine, threads).knobs]:
+            if algorithm.estimate(problem, machine, knobs) is not None:
+                return problem, Plan.of(algorithm.name, knobs)
+    return None

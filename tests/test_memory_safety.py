@@ -1,0 +1,38 @@
+"""Every algorithm in every layout against guard pages. tests/soak.py runs many more cases of the same kind."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+from guarded import check, runnable_machines
+from random_problems import random_case
+
+from tvm_ops.algorithms.planner import default_plan
+from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.problem.base import LAYOUTS
+from tvm_ops.problem.channelwise import Reorder
+
+MACHINES = list(runnable_machines().values())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_stays_inside_its_buffers(name, layout):
+    turn = list(ALGORITHMS).index(name) + LAYOUTS.index(layout)
+    machine = MACHINES[turn % len(MACHINES)]
+    case = random_case(Random(name + layout), ALGORITHMS[name], layout, machine, sampled=turn % 2)
+    if case is None:
+        pytest.skip(f"{name} does not serve {layout} on {machine.name}")
+    check(*case, machine)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guards_catch_a_kernel_that_is_one_element_too_long(monkeypatch):
+    import guarded
+
+    problem, machine = Reorder(1, 1, (1, 1, 32), "NCDHW"), MACHINES[0]
+    plan, longer = default_plan(problem, machine, 1), replace(problem, size=(1, 1, 33))
+    kernel = guarded.compiled(longer, plan, machine)
+    monkeypatch.setattr(guarded, "compiled", lambda *_: kernel)
+    with pytest.raises(AssertionError, match="SIGSEGV"):
+        check(problem, plan, machine)

@@ -1,0 +1,113 @@
+"""What random inputs would miss in the pooling and summing kernels: ties, NaN, long sums, bad indices."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from guarded import check, compiled, run_guarded
+
+from tvm_ops import reference
+from tvm_ops.algorithms.planner import best_plan_of, default_plan
+from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.compiler.build import assembly
+from tvm_ops.problem.base import Axis
+from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.pool import Pool
+from tvm_ops.runtime.cpu import host_machine
+from tvm_ops.schedules.machine import MACHINES
+
+HOST = host_machine()
+OVERLAPPING = Pool(
+    "max", 1, 9, (Axis(5, 5, 3, before=1), Axis(6, 3, 3, 2, before=1), Axis(19, 10, 3, 2, before=1))
+)
+
+
+def plan_of(name, problem, **knobs):
+    return Plan.of(name, best_plan_of(ALGORITHMS[name], problem, HOST, 2).knobs | knobs)
+
+
+def awkward_inputs(problem):
+    """Ties everywhere, with scattered NaN and a channel of -inf."""
+    *others, x = reference.make_inputs(problem, small_integers=True)
+    x[np.random.default_rng(0).random(x.shape) < 0.05] = np.nan
+    x[:, 1], x[:, 2, ::2] = -np.inf, np.inf
+    return [*others, x]
+
+
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+@pytest.mark.parametrize("split", [0, 1])
+@pytest.mark.parametrize("options", [{"indices": True}, {"backward": True}], ids=str)
+def test_ties_and_nan_do_not_depend_on_the_order_of_axes(layout, split, options):
+    problem = replace(OVERLAPPING, layout=layout, **options)
+    check(
+        problem, plan_of("tiled_pool", problem, split_h=split, split_w=split), HOST, awkward_inputs(problem)
+    )
+
+
+@pytest.mark.parametrize("kind", ["avg", "max"])
+def test_a_non_finite_gradient_reaches_only_its_own_cells(kind):
+    problem = replace(OVERLAPPING, kind=kind, backward=True, indices=kind == "max")
+    inputs = reference.make_inputs(problem)
+    inputs[0][0, 0, 2, 1, 4], inputs[0][0, 1, 0, 0, -1] = np.nan, np.inf
+    check(problem, plan_of("tiled_pool", problem), HOST, inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "knobs"),
+    [
+        ("tiled_pool", {}),
+        ("scattered_max_gradient", {"in_place": 0}),
+        ("scattered_max_gradient", {"in_place": 1}),
+    ],
+)
+def test_an_index_outside_the_volume_is_reported_and_touches_nothing(name, knobs):
+    problem = replace(OVERLAPPING, backward=True, indices=True, layout="NDHWC")
+    kernel = compiled(problem, plan_of(name, problem, **knobs), HOST)
+    grad, indices = reference.make_inputs(problem)
+    assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == 0
+    for index in (-1, 5 * 6 * 19, 2**32 + indices[0, -1, -1, -1, -1], -(2**63)):
+        wrong = indices.copy()
+        wrong[0, -1, -1, -1, -1] = index
+        assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == 1
+
+
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+def test_long_sums_are_accurate_and_the_same_on_any_thread_count(layout):
+    problem = ChannelSum(2, 2, (120, 130, 140), layout=layout)
+    x = np.full(problem.x.shape, 0.1, np.float32)
+    kernel = compiled(problem, default_plan(problem, HOST, 2), HOST)
+    first, second = (run_guarded(kernel, problem, [x], True, threads)[1] for threads in (1, 3))
+    reference.assert_matches(problem, [x], first)
+    assert first[0].tobytes() == second[0].tobytes()
+
+
+def test_a_long_window_is_summed_accurately():
+    problem = Pool("avg", 1, 2, (Axis(), Axis(), Axis(40_000, 2, 20_000, 20_000)), layout="NDHWC")
+    check(problem, default_plan(problem, HOST, 2), HOST, [np.full(problem.x.shape, 0.1, np.float32)])
+
+
+@pytest.mark.parametrize(("machine", "register"), [("avx512", "zmm"), ("avx2", "ymm")])
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+def test_max_pooling_uses_whole_registers(machine, register, layout):
+    problem = Pool("max", 1, 32, (Axis(64, 32, 2, 2),) * 3, layout=layout)
+    code = assembly(problem, default_plan(problem, MACHINES[machine], 2), MACHINES[machine])
+    assert any("vmaxps" in line and register in line for line in code.splitlines())
+    assert "vmaxss" not in code
+
+
+@pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
+@pytest.mark.parametrize("options", [{}, {"backward": True, "indices": True}], ids=str)
+@pytest.mark.parametrize(("channels", "axis"), [(32, Axis(64, 32, 2, 2)), (48, Axis(28, 28, 3, before=1))])
+def test_one_volume_makes_tasks_for_64_cores(layout, options, channels, axis):
+    problem = Pool("max", 1, channels, (axis,) * 3, layout=layout, **options)
+    plan = default_plan(problem, MACHINES["avx512"], 64)
+    assert ALGORITHMS[plan.algorithm].estimate(problem, MACHINES["avx512"], plan.knobs).tasks >= 48
+
+
+def test_scratch_does_not_grow_with_the_volume():
+    def scratch(size):
+        problem = Pool("max", 1, 4, (Axis(size, size, 3, before=1),) * 3, backward=True, layout="NDHWC")
+        return sum(compiled(problem, default_plan(problem, HOST, 2), HOST).sizes)
+
+    assert scratch(2000) < 1 << 20
