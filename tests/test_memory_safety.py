@@ -1,4 +1,4 @@
-"""Every algorithm in every layout against guard pages. tests/soak.py runs many more cases of the same kind."""
+"""Every algorithm in every layout against guard pages. tests/soak.py runs many more such cases."""
 
 from dataclasses import replace
 from random import Random
