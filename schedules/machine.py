@@ -5,6 +5,11 @@ from dataclasses import dataclass
 LINE_BYTES = 64
 
 
+def lanes_for(extent: int, widest: int) -> int:
+    """The narrowest vector that holds the extent, or else the widest."""
+    return min(widest, max(4, 1 << (extent - 1).bit_length()))
+
+
 @dataclass(frozen=True)
 class Machine:
     """What a schedule may assume about a CPU. Cache sizes are the smallest in common use per core."""

@@ -8,7 +8,6 @@ from tvm_ops.compute.staging import Staged
 from tvm_ops.schedules.loops import Loop, place, stagger, transposed
 from tvm_ops.schedules.machine import LINE_BYTES
 
-
 _UNROLLED_VECTORS = 10
 
 

@@ -13,7 +13,7 @@ from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.gradient import Split
 from tvm_ops.tiling.words import Word
 
-MAX_THREAD_BYTES = 48 << 20  # a plan that needs more scratch than this on each thread is not used
+MAX_THREAD_BYTES = 12 << 20  # a plan that needs more scratch than this on each thread is not used
 LAST_LEVEL_BYTES = 16 << 20  # what a kernel can count on keeping in the last-level cache
 _FMA_LATENCY = 4
 _ADDRESS_REGISTERS = 8  # rows that can each keep an address of their own in a register
@@ -93,7 +93,7 @@ class Ledger:
     def traffic(
         self, cause: str, volume: Strided, box: Sequence[int], times: float, prefetchable: bool = True
     ) -> None:
-        """Moving an (n, c, d, h, w) box of a volume through the caches: whole lines, and a stall for each run."""
+        """Moving an (n, c, d, h, w) box through the caches: whole lines, and a stall for each run."""
         n, c, d, h, w = map(min, box, volume.shape)
         run = self.item_bytes
         for extent, whole in zip(

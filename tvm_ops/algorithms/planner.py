@@ -80,7 +80,7 @@ def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, 
 
 
 def default_plan(problem: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan:
-    """The plan with the lowest prediction. Raises ValueError, with the reasons, if a whole family declines."""
+    """The plan with the lowest prediction. Raises ValueError, with the reasons, if there is none."""
     families = ("direct", "winograd") if family == "auto" else (family,)
     wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families]
     refusals = {algorithm: algorithm.declines(problem, machine) for algorithm in wanted}

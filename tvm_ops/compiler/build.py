@@ -10,7 +10,6 @@ A kernel library exports, in C:
 value that they may have misplaced; the caller then runs the problem's literal plan instead.
 """
 
-import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler.lower import Lowered, lower
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
+from tvm_ops.runtime.toolchain import run_c_compiler
 from tvm_ops.schedules.machine import Machine
 
 LAUNCH_SOURCE = Path(__file__).with_name("launch.c")
@@ -90,28 +90,15 @@ def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
 
 
 def link(kernel: CompiledKernel, path: Path) -> None:
-    """Makes a shared library that needs only libc, libm and OpenMP. Raises OSError if gcc cannot."""
+    """Makes a shared library that needs only libc, libm and OpenMP."""
     with tempfile.TemporaryDirectory() as folder:
-        files = {"wrapper.c": kernel.wrapper.encode()} | {
-            f"{n}.o": code for n, code in enumerate(kernel.objects)
-        }
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
+        files = {Path(folder, f"{number}.o"): code for number, code in enumerate(kernel.objects)}
+        files[Path(folder, "wrapper.c")] = kernel.wrapper.encode()
+        for file, content in files.items():
+            file.write_bytes(content)
         # Symbols bind inside the library, since every kernel library defines the same names.
-        command = [
-            "gcc",
-            "-shared",
-            "-fPIC",
-            "-O1",
-            "-s",
-            "-fopenmp",
-            "-Wl,-Bsymbolic",
-            f"-I{LAUNCH_SOURCE.parent}",
-        ]
-        command += [str(LAUNCH_SOURCE), *files, "-lm", "-o", str(path.absolute())]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(f"gcc could not link a kernel: {done.stderr.strip()}")
+        options = ("-shared", "-fPIC", "-O1", "-s", "-fopenmp", "-Wl,-Bsymbolic")
+        run_c_compiler(*options, f"-I{LAUNCH_SOURCE.parent}", LAUNCH_SOURCE, *files, "-lm", "-o", path)
 
 
 def build_library(problem: Problem, plan: Plan, machine: Machine, path: Path) -> None:

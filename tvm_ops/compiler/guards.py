@@ -1,4 +1,4 @@
-"""Lowers `put`, `only_if` and prefetches to statements under conditions, tested in the outermost loop possible."""
+"""Lowers `put`, `only_if` and prefetches to statements under conditions, tested as far out as can be."""
 
 import tvm_ffi
 from tvm import ir, tirx

@@ -115,7 +115,8 @@ class _Loop:
             parts = (expr.condition, expr.true_value, expr.false_value)
             return tirx.Select(*(self.wide(part, mask) for part in parts))
         if is_call(expr, "if_then_else"):
-            return self.branch(*expr.args, mask)
+            condition, then, otherwise = expr.args
+            return self.branch(condition, then, otherwise, mask)
         if name := marker_name(expr):
             arguments = [self.wide(argument, mask) for argument in expr.args[1:]]
             return _lower_marker(name, arguments, self.library)

@@ -120,7 +120,8 @@ class Patch:
 
 
 class DirectCompute:
-    """Stages are indexed (task..., phase_d, phase_h, filter tile, position tile, phase_w, row, column, lane)."""
+    """The sums are indexed by task, then (phase_d, phase_h, filter tile, position tile, phase_w), then the
+    register tile's (row, column, lane)."""
 
     def __init__(self, tiling: DirectTiling) -> None:
         self.tiling, geometry = tiling, tiling.geometry

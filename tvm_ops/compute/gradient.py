@@ -34,7 +34,7 @@ def next_block(lead: Sequence[Expr]) -> Sequence[Expr]:
 
 
 class GradientCompute:
-    """`collector` is the stage that reads the rounds, indexed (task..., filter vector, channel, taps..., lane)."""
+    """`collector` reads the rounds. It is indexed (task..., filter vector, channel, taps..., lane)."""
 
     def __init__(self, problem: Conv, geometry: Geometry, split: Split, reports: bool) -> None:
         self.problem, self.split, self.geometry = problem, split, geometry

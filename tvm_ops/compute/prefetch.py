@@ -29,7 +29,7 @@ def prefetches(
     box: Sequence[int],
     start: RowStart,
 ) -> Tensor:
-    """A stage indexed (lead..., slots..., piece, line) that shares `boxes` (n, c, d, h, w) boxes among slots."""
+    """Shares `boxes` (n, c, d, h, w) boxes among slots. Indexed (lead..., slots..., piece, line)."""
     volume, line = view.strided, LINE_BYTES // ITEM_BYTES[view.dtype]
     n, channels, d, h, width = box
     if 2 * channels > volume.block:  # whole rows of each run of channels

@@ -53,7 +53,7 @@ def _row(matrix: np.ndarray, which: int, cells: Sequence[Expr]) -> Expr:
                 (float(factor), _combined([(float(w / factor), cells[at]) for at, w in enumerate(half) if w]))
             )
         return _combined(terms)
-    terms, left = [], list(np.flatnonzero(row))
+    terms, left = [], np.flatnonzero(row).tolist()
     while left:
         column = left.pop(0)
         value, twin = cells[column], _mirror(matrix.T, column)

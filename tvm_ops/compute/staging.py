@@ -7,6 +7,7 @@ from tvm_ops.compute.access import View
 from tvm_ops.compute.markers import Expr, Tensor, stage
 from tvm_ops.compute.words import read_word
 from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.schedules.machine import lanes_for
 from tvm_ops.tiling.words import Word
 
 # (lead, rows, w, channel) -> the (n, c, d, h, w) to copy from
@@ -40,17 +41,13 @@ class Staged:
         return self.tensor[(*lead, channel, *rows, w) if self.box.planar else (*lead, *rows, w, channel)]
 
 
-def _lanes(extent: int, widest: int) -> int:
-    return min(widest, max(4, 1 << (extent - 1).bit_length()))
-
-
 def staged(name: str, view: View, word: Word, box: Box, locate: Locate, linear: bool = False) -> Staged:
     """The staged tensor counts channels in words. Cells outside the volume are zero."""
     leading = len(box.lead)
     turned = box.planar != view.strided.planar
-    width_lanes = _lanes(box.width, box.lanes) if box.planar or turned else 1
+    width_lanes = lanes_for(box.width, box.lanes) if box.planar or turned else 1
     words = ceil_div(box.channels, word.size)
-    channel_lanes = _lanes(words, box.lanes) if turned else 1 if box.planar else min(words, box.lanes)
+    channel_lanes = lanes_for(words, box.lanes) if turned else 1 if box.planar else min(words, box.lanes)
     width, channels = round_up(box.width, width_lanes), round_up(words, channel_lanes)
 
     def load(lead: Sequence[Expr], rows: Sequence[Expr], w: Expr, channel: Expr) -> Expr:

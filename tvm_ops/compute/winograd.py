@@ -1,4 +1,4 @@
-"""The three contractions by Winograd's algorithm: transform tiles, multiply point by point, transform back."""
+"""The three contractions by Winograd's algorithm: transform tiles, multiply them, transform back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from tvm_ops.compute.separable import Separable, separable, tile_stage
 from tvm_ops.compute.staging import Box, Staged, staged
 from tvm_ops.compute.words import multiply, read_word, settled, word_dtype
 from tvm_ops.problem.base import ceil_div, round_up
-from tvm_ops.schedules.machine import LINE_BYTES
+from tvm_ops.schedules.machine import LINE_BYTES, lanes_for
 from tvm_ops.tiling.winograd import Tiles, WinogradGradientTiling, WinogradTiling
 
 _STREAMED_WEIGHT_BYTES = 16 << 20  # packed weights past this leave the caches before they are read
@@ -209,9 +209,7 @@ class WinogradCompute:
         self.tiles = (*self.lead, tiling.runs, tiling.pass_filters // self.line, tiling.run)
         matrices = [transform.a for transform in tiling.transforms]
         self.output = separable("output", matrices, (0, 1, 2), self._point, self.tiles, self.line, lanes)
-        self.turn_lanes = min(
-            tiling.vector, max(4, 1 << (tiling.run * self.output.extents[2] - 1).bit_length())
-        )
+        self.turn_lanes = lanes_for(tiling.run * self.output.extents[2], tiling.vector)
         if geometry.target.planar:
             self.result = self._turned_result()
         else:
@@ -300,31 +298,30 @@ class WinogradCompute:
         return self._finish(self.output.read(tile, at, filter_), tile[:-1], at[:2], w, filter_, True)
 
     def _turned_result(self) -> Tensor:
+        """For NCDHW: a run's results are kept by tile, then by cell, and written in vectors along W."""
         tiling, (depth, height, outputs) = self.tiling, self.output.extents
         spread, cells = tiling.run_spread, tiling.run * outputs
-        row = round_up(cells, self.turn_lanes)
 
-        def gather(*indices: Expr) -> Expr:
+        def last_pass(*indices: Expr) -> Expr:
             d, h, group, cell, phase, filter_ = indices[-6:]
             return self.output.read((*indices[:-6], group * spread + phase), (d, h, cell), filter_)
 
-        shape = (*self.tiles[:-1], depth, height, tiling.run // spread, outputs, spread, self.line)
-        tiles = stage("run", shape, gather, whole=6)
-        # The same values by cell, in a row long enough to be read in whole vectors.
-        block = stage(
-            "row",
-            (*self.tiles[:-1], depth, height, row, self.line),
-            lambda *i: only_if(
-                i[-2] < cells,
-                tiles[
-                    (*i[:-2], i[-2] // (outputs * spread), i[-2] // spread % outputs, i[-2] % spread, i[-1])
-                ],
-            ),
-            whole=2,
-        )
-        shape = (*self.tiles[:-1], depth, height, row, self.line)
+        rows = (*self.tiles[:-1], depth, height)
+        by_tile = stage("run", (*rows, tiling.run // spread, outputs, spread, self.line), last_pass, whole=6)
+
+        def cell_of_row(*indices: Expr) -> Expr:
+            *row, w, filter_ = indices
+            return only_if(
+                w < cells,
+                by_tile[(*row, w // (outputs * spread), w // spread % outputs, w % spread, filter_)],
+            )
+
+        shape = (*rows, round_up(cells, self.turn_lanes), self.line)
+        by_cell = stage("row", shape, cell_of_row, whole=2)
         return stage(
-            "result", shape, lambda *i: self._finish(block[i], i[:-4], i[-4:-2], i[-2], i[-1], i[-2] < cells)
+            "result",
+            shape,
+            lambda *i: self._finish(by_cell[i], i[:-4], i[-4:-2], i[-2], i[-1], i[-2] < cells),
         )
 
 

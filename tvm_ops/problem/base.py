@@ -132,7 +132,9 @@ class Problem(ABC):
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Problem":
         """The inverse of to_json. Raises KeyError, TypeError or ValueError on anything else."""
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
+        }
         if "axes" in values:
             columns = dict(values["axes"])
             rows = zip(*columns.values(), strict=True)

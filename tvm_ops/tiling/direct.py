@@ -7,7 +7,7 @@ from typing import Literal
 from tvm_ops.problem.base import ITEM_BYTES, ceil_div, round_up
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.schedules.machine import Machine
+from tvm_ops.schedules.machine import Machine, lanes_for
 from tvm_ops.tiling.geometry import Geometry, Sweep, geometry_of
 from tvm_ops.tiling.words import Word, word_of
 
@@ -15,11 +15,6 @@ from tvm_ops.tiling.words import Word, word_of
 # channels of neighbouring groups.
 Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
-
-
-def lanes_for(channels: int, machine: Machine, item_bytes: int) -> int:
-    """The narrowest vector that holds all the channels, or else the widest."""
-    return min(machine.lanes(item_bytes), max(4, 1 << (channels - 1).bit_length()))
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Blocking:
         self.groups = 1 if across == "groups" else geometry.groups
         self.filters = geometry.target_channels * geometry.groups // self.groups
         along = geometry.sweeps[3].positions if across == "width" else self.filters
-        self.lanes = lanes_for(along, machine, self.item_bytes)
+        self.lanes = lanes_for(along, self.vector)
         self.width_lanes, self.filter_lanes = (self.lanes, 1) if across == "width" else (1, self.lanes)
         self.rows = knobs["rows"]
         self.columns = min(knobs["columns"], ceil_div(self.filters, self.filter_lanes))
@@ -113,7 +108,7 @@ class DirectTiling(Blocking):
             self.turned = not geometry.target.planar or geometry.sweeps[3].phases > 1
         else:
             self.turned = geometry.target.planar
-        self.turn_lanes = lanes_for(self.row_cells, machine, self.item_bytes)
+        self.turn_lanes = lanes_for(self.row_cells, self.vector)
 
 
 def can_skip_staging(problem: Conv, across: Across) -> bool:

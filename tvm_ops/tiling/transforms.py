@@ -75,7 +75,7 @@ class Transform:
 
     @functools.cached_property
     def denominator(self) -> int:
-        """What makes G whole if A and B are whole already, or else zero. Such a transform is exact on integers."""
+        """What makes G whole, for exact integer sums, or zero if A or B is not whole."""
         exact = [
             scale
             for scale in (1, 2)
@@ -99,7 +99,7 @@ class Transform:
 
 
 def _correlations(sweep: Sweep, spread: int, even: bool) -> list[tuple[int, int, list[int]]]:
-    """Each phase as (first output, first cell, kernel indices). -1 is a zero tap that evens out the lengths."""
+    """Each phase as (first output, first cell, kernel indices). -1 is a zero that evens the lengths."""
     if sweep.transposed:
         phases = [(phase, sweep.taps_of(phase)[::-1]) for phase in range(sweep.phases)]
         return [

@@ -6,8 +6,7 @@ from typing import Any
 from tvm_ops.problem.base import ITEM_BYTES, ceil_div
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.schedules.machine import LINE_BYTES, Machine
-from tvm_ops.tiling.direct import lanes_for
+from tvm_ops.schedules.machine import LINE_BYTES, Machine, lanes_for
 from tvm_ops.tiling.geometry import geometry_of
 from tvm_ops.tiling.gradient import Split
 from tvm_ops.tiling.transforms import Transform, transform_of
@@ -53,7 +52,7 @@ class Tiles:
         self.folds = tuple(transform.folds for transform in self.transforms)
 
         self.filters = self.geometry.target_channels
-        self.lanes = lanes_for(self.filters, machine, self.item_bytes)
+        self.lanes = lanes_for(self.filters, self.vector)
         self.columns = min(knobs["columns"], ceil_div(self.filters, self.lanes))
         self.tile_filters = self.columns * self.lanes
         self.filter_tiles = ceil_div(self.filters, self.tile_filters)
@@ -71,7 +70,7 @@ class Tiles:
 
     def line(self, channels: int) -> tuple[int, int]:
         """Channels that a transform takes at once, a cache line if that wastes no vector, and their lanes."""
-        lanes = min(self.vector, max(4, 1 << (channels - 1).bit_length()))
+        lanes = lanes_for(channels, self.vector)
         vectors = math.gcd(ceil_div(channels, lanes), max(1, LINE_BYTES // (lanes * self.item_bytes)))
         return vectors * lanes, lanes
 
