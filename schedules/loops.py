@@ -80,10 +80,15 @@ def transposed(schedule: Schedule, rows: Loop, lanes: Loop) -> None:
 def accumulate(schedule: Schedule, name: str, loop: Loop, tile_axes: int, sum_axes: int) -> list[Loop]:
     """Places a sum whose last `tile_axes` axes stay in registers, and returns its reduction loops."""
     loops = place(schedule, name, loop, tile_axes + sum_axes)
-    tile, sums = loops[:tile_axes], loops[tile_axes:]
+    sum_in_registers(schedule, loops[tile_axes:], loops[:tile_axes])
+    return loops[tile_axes:]
+
+
+def sum_in_registers(schedule: Schedule, sums: Sequence[Loop], tile: list[Loop]) -> None:
+    # The operands of the innermost unrolled loop are the ones held in registers, so it is the shortest.
+    tile[:-1] = sorted(tile[:-1], key=lambda loop: -int(schedule.get(loop).extent))
     schedule.reorder(*sums, *tile)
     registers(schedule, *tile)
-    return sums
 
 
 def stagger(schedule: Schedule, name: str, axis: int, item_bytes: int) -> None:

@@ -7,7 +7,17 @@ from tvm.s_tir import Schedule
 from tvm_ops.compute.separable import Separable
 from tvm_ops.compute.winograd import Transformed, WinogradCompute, WinogradGradientCompute
 from tvm_ops.schedules.gradient import finish_sums, start_gradient, sum_blocks
-from tvm_ops.schedules.loops import Loop, fetch_under, parallel, place, registers, stagger, start, transposed
+from tvm_ops.schedules.loops import (
+    Loop,
+    fetch_under,
+    parallel,
+    place,
+    registers,
+    stagger,
+    start,
+    sum_in_registers,
+    transposed,
+)
 from tvm_ops.schedules.staging import stage_in
 
 
@@ -84,9 +94,7 @@ def schedule_run(compute: WinogradCompute) -> Schedule:
     # A point's panel of weights is read once from afar, then from L1 by the other rows.
     schedule.reorder(filter_tile, row_tile, row, column, lane)
     sum_row, sum_filters, *sums = place(schedule, "sums", row_tile, 6)
-    sum_tile = (sum_row, *schedule.split(sum_filters, [None, tiling.lanes]))
-    schedule.reorder(*sums, *sum_tile)
-    registers(schedule, *sum_tile)
+    sum_in_registers(schedule, sums, [sum_row, *schedule.split(sum_filters, [None, tiling.lanes])])
     registers(schedule, row, column, lane)
     fetch_under(schedule, compute.fetches, point)
     _transform_in(schedule, compute.source, loops[2], tiling.item_bytes)

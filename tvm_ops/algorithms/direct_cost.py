@@ -9,6 +9,7 @@ from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.direct import DirectTiling
 from tvm_ops.tiling.gradient import GradientTiling
 
+_CACHE_WAY_BYTES = 4096
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 
@@ -72,6 +73,10 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + rows * columns * 1.5 + scattered * rows * 5))
     ledger.charge("tasks", tasks * 100)
+    source = geometry.source
+    if not tiling.staged and source.block < source.shape[1]:  # each run of channels is a stream of its own
+        same_sets = source.strides[1] * item % _CACHE_WAY_BYTES == 0
+        ledger.charge("conflicts", steps / source.block * (0.5 + 2 * same_sets))
 
     # What a register tile streams is in L1, in L2, or further out.
     panel = kernel * tiling.words * tiling.tile_filters * item
