@@ -19,7 +19,7 @@ from peers import normal
 import tvm_ops
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch import fingerprint
+from tvm_ops.dispatch import choice, fingerprint
 from tvm_ops.dispatch.solver import MAX_SOLVERS
 from tvm_ops.runtime import cache, cpu
 
@@ -249,6 +249,7 @@ def test_a_thousand_shapes_keep_a_bounded_number_of_libraries_loaded(home, monke
     # The smallest shape's code stands in for each larger one's, which saves a thousand compilations.
     code = worker.call_in_worker(*compiles[0])
     monkeypatch.setattr(worker, "call_in_worker", lambda *job: code)
+    monkeypatch.setattr(choice, "_default_plan", lambda *arguments: compiles[0][2])
     monkeypatch.setattr(cache, "_trim", lambda *arguments: None)
     for length in range(5, 1005):
         tvm_ops.avg_pool1d(np.zeros((1, 1, length)), 2)

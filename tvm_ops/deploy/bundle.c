@@ -184,7 +184,7 @@ static int run_kernels(const Function *function, void **operands, const Call *ca
         zero_fill_lanes(&function->operands[i], operands[i]);
     if (!status && !variant->best.run(call->scratch, call->threads, operands)) return OK;
     if (function->reads_indices)
-        return fail(BAD_ARGUMENT, function, "indices must each lie in their own window");
+        return fail(BAD_ARGUMENT, function, "indices are out of range: pass those of the forward pass");
     if (packed) {
         operands[function->weight] = call->scratch + working_bytes(&variant->literal, call->threads);
         variant->literal.pack(call->scratch, call->threads, plain_form(variant, packed), operands[function->weight]);

@@ -83,7 +83,7 @@ def _default_plan(problem: Problem, machine: Machine, threads: int, algorithm: s
 
     modules = (type(each).__module__ for each in registry.algorithms_for(problem))
     code = fingerprint.of_modules(planner.__name__, *modules)
-    key = repr((problem, machine.name, threads, algorithm, code))
+    key = repr((problem, machine.name, threads, algorithm, code, planner.WEIGHTS))
     if found := cache.read(key, ".plan"):
         return Plan.of(*json.loads(found[1]))
     plan = planner.default_plan(problem, machine, threads, algorithm)

@@ -12,7 +12,7 @@ _REGISTRY = "tvm_ops.algorithms.registry"
 
 
 def sources(*modules: str) -> set[Path]:
-    """The modules' files, those of ours that they import at any point, and the C and data beside them."""
+    """The modules' files, those of ours that they import at any point, and the C beside them."""
     found: set[Path] = set()
     waiting = list(modules)
     while waiting:
@@ -24,7 +24,7 @@ def sources(*modules: str) -> set[Path]:
         for imported, names in _IMPORT.findall(path.read_text("utf-8")):
             waiting += [imported, *(f"{imported}.{name}" for name in re.findall(r"\w+", names))]
     beside = (path for folder in {path.parent for path in found} for path in folder.iterdir())
-    return found | {path for path in beside if path.suffix in (".c", ".h", ".json", ".ll")}
+    return found | {path for path in beside if path.suffix in (".c", ".h")}
 
 
 @functools.cache

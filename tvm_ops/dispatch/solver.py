@@ -81,7 +81,7 @@ class Solver:
             raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
         offloaded = self.choice.backend == "dnnl"
         if not offloaded and reads_indices(self.problem):
-            raise ValueError("indices must each lie in their own window, as the forward pass returns them")
+            raise ValueError("indices are out of range: expected those that the forward pass returned")
         kernel_for(self.problem, self.threads, self.algorithm if offloaded else LITERAL, "tvm").run(
             addresses, packed
         )
