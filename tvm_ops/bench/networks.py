@@ -56,7 +56,11 @@ def _tvm_ops(model: nn.Module, x: Tensor, training: bool) -> Run:
 
 def _channels_last(model: nn.Module, x: Tensor, training: bool) -> Run:
     last = {"memory_format": torch.channels_last_3d}
-    return _in_torch(copy.deepcopy(model).to(**last), x.to(**last), training)
+    with torch.no_grad():  # or a copied TorchScript module's parameters would not be leaves
+        model = copy.deepcopy(model).to(**last)
+    for parameter in model.parameters():
+        parameter.requires_grad_()
+    return _in_torch(model, x.to(**last), training)
 
 
 def _onnx(model: nn.Module, x: Tensor) -> bytes:
@@ -129,7 +133,7 @@ def _seconds(run: Run) -> float:
 
 
 def measure(network: str, training: bool, runners: Sequence[str], rounds: int, memory: bool) -> list[Result]:
-    """The median of `rounds`, in each of which the runners take turns. Raises rather than time a wrong result."""
+    """The median of `rounds` in which the runners take turns. Raises rather than time a wrong result."""
     model, x = build(network, training)
     torch.manual_seed(0)  # of dropout
     expected = _in_torch(model, x, training)().numpy()

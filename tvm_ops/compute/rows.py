@@ -36,8 +36,7 @@ def column_sums(rows: Rows, count: int, term: Callable[[Cell, Expr], Expr], dtyp
     turn, part = over(rows.turns, "turn"), over(rows.parts, "part")
 
     def task_sum(plane: Expr, task: Expr, which: Expr, column: Expr) -> Expr:
-        # Last part first: the end of the operand was written last, and its start is read next.
-        block = (rows.parts - 1 - task) * rows.turns + turn
+        block = task * rows.turns + turn
 
         def block_sum(checked: bool) -> Expr:
             cells = [
@@ -46,7 +45,9 @@ def column_sums(rows: Rows, count: int, term: Callable[[Cell, Expr], Expr], dtyp
             terms = [term(cell, which) for cell in cells]
             if checked:
                 zero = tirx.const(0, dtype_of(terms[0]))
-                terms = [tirx.Select(cell.live, each, zero) for cell, each in zip(cells, terms, strict=True)]
+                terms = [
+                    te.if_then_else(cell.live, each, zero) for cell, each in zip(cells, terms, strict=True)
+                ]
             return sum(terms[1:], terms[0]).astype(dtype)
 
         value = block_sum(False)

@@ -1,4 +1,4 @@
-"""What a whole network needs between its convolutions. Layouts are NCDHW or NDHWC, types float32 or float64."""
+"""What a network needs between its convolutions, in NCDHW or NDHWC and in float32 or float64."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal

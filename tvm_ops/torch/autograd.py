@@ -222,8 +222,10 @@ def _differentiable_gradients(
     if problem.statistics == "item":
         y = functional.group_norm(x.contiguous(), problem.groups, gamma, beta, problem.eps)
     else:
-        given = rest[:2] if problem.statistics == "given" else (None, None)
-        y = functional.batch_norm(x, *given, gamma, beta, problem.statistics == "batch", eps=problem.eps)
+        mean, variance = rest[:2] if problem.statistics == "given" else (None, None)
+        y = functional.batch_norm(
+            x, mean, variance, gamma, beta, problem.statistics == "batch", eps=problem.eps
+        )
     if problem.slope is not None:
         grad = torch.where((rest[2] if problem.gated_by_y else y) > 0, grad, grad * problem.slope)
     return [*_differentiate(ctx, y, grad, x, gamma, beta), grad]

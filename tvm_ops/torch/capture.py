@@ -1,6 +1,7 @@
 """Gets graphs out of Python modules, through TorchDynamo."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class PythonRunner:
 
         def compiled(fullgraph: bool) -> Any:
             # TorchDynamo keeps its graphs on the code object, so each model needs its own.
-            own = type(forward)(forward.__code__.replace(), globals(), closure=forward.__closure__)  # type: ignore[call-arg]
+            own = FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
             options = {"dynamic": False, "fullgraph": fullgraph, "recompile_limit": _MAX_SHAPES}
             return torch.compile(own, backend=backend, **options)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
@@ -66,7 +66,7 @@ def new_fake_mode() -> FakeTensorMode:
 
 def stand_in(value: Any) -> Any:
     """A fake tensor like `value`, with no history. Call it under a FakeTensorMode."""
-    if not isinstance(value, Tensor) or isinstance(value, FakeTensor) or value.layout != torch.strided:
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
         return value
     fake = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
     if not value.requires_grad:
@@ -74,11 +74,11 @@ def stand_in(value: Any) -> Any:
     return fake.requires_grad_() if value.is_leaf else fake.requires_grad_().clone()
 
 
-def call(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def function_of(node: fx.Node) -> Any:
     target: Any = node.target
-    return (
-        getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
-    )
+    if node.op != "call_method":
+        return target
+    return lambda owner, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
 
 
 def study(graph: fx.Graph, inputs: Sequence[Any]) -> None:
@@ -114,10 +114,10 @@ def _try(node: fx.Node, found: Facts) -> None:
     quiet.disabled, was_disabled = True, quiet.disabled
     try:
         if all(value is not UNKNOWN for value in sources.values()):
-            arguments = fx.node.map_aggregate(
+            args, kwargs = fx.node.map_aggregate(
                 (node.args, node.kwargs), lambda a: sources[a] if isinstance(a, fx.Node) else stand_in(a)
             )
-            found.value = call(node, *arguments)
+            found.value = function_of(node)(*args, **kwargs)
     except Exception:  # it needs real data, or it is an error that the real run will raise
         pass
     finally:

@@ -18,14 +18,13 @@ from tvm_ops.problem.geometry import in_3d
 from tvm_ops.problem.layer import KernelLayer, Layer
 from tvm_ops.problem.more_layers import ReorderLayer
 from tvm_ops.problem.network import Digest
-from tvm_ops.torch.tensors import Form, dtype_name, layout_of
+from tvm_ops.torch.tensors import PLAIN, Form, dtype_name, layout_of
 
 Log = list[tuple[str, dispatch.Solver, float]]  # the pass, its kernel and its seconds
 
 log: ContextVar[Log | None] = ContextVar("log", default=None)
 wanted: ContextVar[list[Problem] | None] = ContextVar("wanted", default=None)  # by a run on fake tensors
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _HASHED_FROM_BYTES = 256 << 10  # a smaller weight is compared with a copy, which needs no kernel
 # By storage, then by the weight's place in it: its fingerprint, and its packed forms.
 _packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytes, dict[Any, Any]]]] = weakref.WeakKeyDictionary()
@@ -51,10 +50,33 @@ def kernel(problem: Problem) -> Layer:
     return layer_of(KernelLayer, computes=problem)
 
 
-@functools.lru_cache(4096)
-def _forms(layer: Layer, which: str, rank: int) -> tuple[Problem, list[Form], list[Form]]:
-    problem = layer.problem(which)
-    return problem, *([Form(operand, rank) for operand in side] for side in (problem.inputs, problem.outputs))  # type: ignore[return-value]
+class _Pass:
+    """A layer's problem and operands, worked out once."""
+
+    def __init__(self, layer: Layer, which: str, rank: int) -> None:
+        self.layer, self.which, self.problem = layer, which, layer.problem(which)
+        self.inputs = [Form(operand, rank) for operand in self.problem.inputs]
+        self.outputs = [Form(operand, rank) for operand in self.problem.outputs]
+
+    def conformed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [_conformed(tensor, form) for tensor, form in zip(inputs, self.inputs, strict=True)]
+
+    def run(
+        self, inputs: Sequence[Tensor], keep_packed: bool = False, overwrite: bool = False
+    ) -> list[Tensor]:
+        if dispatch.recording():
+            dispatch.note(self.layer, self.which)
+        solver = dispatch.kernel_for(self.problem, torch.get_num_threads())
+        packed = _packed_forms(inputs[1]) if keep_packed else None
+        outputs = [*inputs[:overwrite], *(form.pooled() for form in self.outputs[overwrite:])]
+        start = time.perf_counter()
+        solver.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], packed)
+        if (entries := log.get()) is not None:
+            entries.append((self.which, solver, time.perf_counter() - start))
+        return outputs
+
+
+_pass = functools.lru_cache(4096)(_Pass)
 
 
 def launch(
@@ -64,11 +86,11 @@ def launch(
 
     With `overwrite`, the first output may take the first input's memory.
     """
-    _, forms, _ = _forms(layer, which, inputs[0].dim() - 2)
-    dense = [_conformed(tensor, form) for tensor, form in zip(inputs, forms, strict=True)]
-    if torch._C._len_torch_dispatch_stack() or any(type(tensor) not in _PLAIN for tensor in dense):
+    found = _pass(layer, which, inputs[0].dim() - 2)
+    dense = found.conformed(inputs)
+    if torch._C._len_torch_dispatch_stack() or not PLAIN.issuperset(map(type, dense)):
         return torch.ops.tvm_ops._launch(json.dumps(layer.to_json()), which, dense, keep_packed)
-    return _run(layer, which, dense, keep_packed, overwrite)
+    return found.run(dense, keep_packed, overwrite)
 
 
 def _conformed(tensor: Tensor, form: Form) -> Tensor:
@@ -89,34 +111,16 @@ def _conformed(tensor: Tensor, form: Form) -> Tensor:
     return tensor.new_empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(tensor)
 
 
-def _run(
-    layer: Layer, which: str, inputs: Sequence[Tensor], keep_packed: bool, overwrite: bool
-) -> list[Tensor]:
-    problem, _, forms = _forms(layer, which, inputs[0].dim() - 2)
-    if dispatch.recording():
-        dispatch.note(layer, which)
-    solver = dispatch.kernel_for(problem, torch.get_num_threads())
-    packed = _packed_forms(inputs[1]) if keep_packed else None
-    outputs = [inputs[0] if overwrite and form is forms[0] else form.pooled() for form in forms]
-    start = time.perf_counter()
-    solver.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], packed)
-    if (entries := log.get()) is not None:
-        entries.append((which, solver, time.perf_counter() - start))
-    return outputs
-
-
-def _digest_of(weight: Tensor) -> Digest | None:
-    return (
-        Digest(weight.nbytes // 4) if weight.nbytes >= _HASHED_FROM_BYTES and weight.itemsize >= 4 else None
-    )
+@functools.lru_cache(4096)
+def _hashing(nbytes: int) -> _Pass | None:
+    hashed = nbytes >= _HASHED_FROM_BYTES and nbytes % 4 == 0
+    return _Pass(kernel(Digest(nbytes // 4)), "run", 0) if hashed else None
 
 
 def _packed_forms(weight: Tensor) -> dict[Any, Any]:
     """Judged by the weight's bytes: an edit through `.data` or NumPy moves no version counter."""
-    if digest := _digest_of(weight):
-        (words,) = _run(kernel(digest), "run", [weight], False, False)
-    else:
-        words = weight
+    hashing = _hashing(weight.nbytes)
+    words = hashing.run([weight])[0] if hashing else weight
     fingerprint = ctypes.string_at(words.data_ptr(), words.nbytes)
     known, place = _packed.setdefault(weight.untyped_storage(), {}), (weight.storage_offset(), weight.nbytes)
     entry = known.get(place)
@@ -126,26 +130,26 @@ def _packed_forms(weight: Tensor) -> dict[Any, Any]:
 
 
 def forget_packed(weight: Tensor) -> None:
-    if type(weight) in _PLAIN:
+    if type(weight) in PLAIN:
         _packed.pop(weight.untyped_storage(), None)
 
 
 @functools.lru_cache(4096)
-def _parsed(layer: str) -> Layer:
-    return Layer.from_json(json.loads(layer))
+def _parsed(layer: str, which: str, rank: int) -> _Pass:
+    return _pass(Layer.from_json(json.loads(layer)), which, rank)
 
 
 @torch.library.custom_op("tvm_ops::_launch", mutates_args=(), device_types="cpu")
 def _launch(layer: str, which: str, inputs: Sequence[Tensor], keep_packed: bool) -> list[Tensor]:
     """What tracers see of a kernel. A compiler may hand it other strides than it was traced with."""
-    _, forms, _ = _forms(_parsed(layer), which, inputs[0].dim() - 2)
-    dense = [_conformed(tensor, form) for tensor, form in zip(inputs, forms, strict=True)]
-    return _run(_parsed(layer), which, dense, keep_packed, False)
+    found = _parsed(layer, which, inputs[0].dim() - 2)
+    return found.run(found.conformed(inputs), keep_packed)
 
 
 @_launch.register_fake
 def _(layer: str, which: str, inputs: Sequence[Tensor], keep_packed: bool) -> list[Tensor]:
-    problem, _, forms = _forms(_parsed(layer), which, inputs[0].dim() - 2)
+    found = _parsed(layer, which, inputs[0].dim() - 2)
     if (problems := wanted.get()) is not None:
-        problems += filter(None, (problem, keep_packed and _digest_of(inputs[1])))
-    return [form.fresh() for form in forms]
+        hashing = _hashing(found.inputs[1].nbytes) if keep_packed else None
+        problems += [each.problem for each in (found, hashing) if each]
+    return [form.fresh() for form in found.outputs]

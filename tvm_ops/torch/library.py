@@ -35,6 +35,8 @@ def _norm(op: str, x: Tensor, weight: Any, bias: Any, num_groups: int | None = N
     groups = x.shape[1] if num_groups is None else num_groups
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"num_groups must divide x's {x.shape[1]} channels, and {groups} does not")
+    if x.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"x must be float32 or float64, not {x.dtype}")
     return steps.normalize(x, weight, bias, groups=int(groups), **fields)
 
 
@@ -46,7 +48,7 @@ def _define(name: str, arguments: str, run: Callable[..., Any], ranks: range) ->
 
     def call(*given: Any) -> Any:
         values = (*given, *(each.default_value for each in declared[len(given) :]))
-        found = {
+        found: dict[str, Any] = {
             each.name: tuple(v) if isinstance(v, list) else v
             for each, v in zip(declared, values, strict=True)
         }
@@ -61,7 +63,7 @@ def _define(name: str, arguments: str, run: Callable[..., Any], ranks: range) ->
     _library.impl(name, call, "CompositeImplicitAutograd")
 
 
-_IN_EACH_RANK = {
+_IN_EACH_RANK: dict[str, tuple[str, Callable[..., Any]]] = {
     "conv#d": (f"{_CONV}, int[#] dilation=1, int groups=1, float? slope=None", _conv),
     "deconv#d": (
         f"{_CONV}, int[#] output_padding=0, int groups=1, int[#] dilation=1, float? slope=None",

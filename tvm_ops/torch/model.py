@@ -104,7 +104,8 @@ def optimize(model: Model) -> Model:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("optimize the model first, then wrap the result in DistributedDataParallel")
     _optimize_scripts_in(model)
-    fast = object.__new__(_optimized_class(type(model)))
+    original: Any = type(model)
+    fast = object.__new__(_optimized_class(original))
     object.__setattr__(fast, "__dict__", model.__dict__)
     object.__setattr__(fast, "_tvm_ops_forward", Forward(model))
     return fast

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from tvm_ops import dispatch
 from tvm_ops.problem.base import Problem
 from tvm_ops.torch import launch
-from tvm_ops.torch.facts import call, new_fake_mode, stand_in, study, value_of
+from tvm_ops.torch.facts import function_of, new_fake_mode, stand_in, study, value_of
 from tvm_ops.torch.rewriting import rewrite
 
 _MAX_PROGRAMS = 64  # for one graph
@@ -55,6 +56,41 @@ def _autocast() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
+class _Step:
+    """A node, with all that is the same on each call worked out."""
+
+    def __init__(self, node: fx.Node, last_use: dict[fx.Node, fx.Node]) -> None:
+        self.node, self.function = node, function_of(node)
+        self.dying = [source for source in node.all_input_nodes if last_use[source] is node]
+        self.outer = [source for source in node.all_input_nodes if source.op == "placeholder"]
+        self._args, self._kwargs = list(node.args), dict(node.kwargs)
+        self._varying = [
+            (at, arg) for at, arg in (*enumerate(node.args), *node.kwargs.items()) if _varies(arg)
+        ]
+        shape = tuple(value.shape) if isinstance(value := value_of(node), Tensor) else ()
+        self.label = (node.name, node.meta["operation"], node.meta["reason"], shape)
+        hidden = node.meta.get("plumbing") or (node.target is operator.getitem and not shape)
+        self.listed = bool(node.meta["reason"]) and not hidden
+
+    def run(self, values: dict[fx.Node, Any], constant: Callable[[Any], Any]) -> Any:
+        def fetch(argument: Any) -> Any:
+            return values[argument] if type(argument) is fx.Node else constant(argument)
+
+        args, kwargs = self._args.copy(), self._kwargs.copy()
+        for at, argument in self._varying:
+            into: Any = args if type(at) is int else kwargs
+            into[at] = (
+                values[argument] if type(argument) is fx.Node else fx.node.map_aggregate(argument, fetch)
+            )
+        return self.function(*args, **kwargs)
+
+
+def _varies(argument: Any) -> bool:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(argument, leaves.append)
+    return any(isinstance(leaf, fx.Node | Tensor) for leaf in leaves)
+
+
 class Program:
     def __init__(self, graph: fx.Graph, inputs: Sequence[Any]) -> None:
         """Takes the graph over."""
@@ -64,14 +100,9 @@ class Program:
         self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self._output = graph.output_node().args[0]
         last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
-        self._nodes = []
-        for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                dying = [source for source in node.all_input_nodes if last_use[source] is node]
-                outer = [source for source in node.all_input_nodes if source.op == "placeholder"]
-                value = value_of(node)
-                shape = tuple(value.shape) if isinstance(value, Tensor) else None
-                self._nodes.append((node, dying, outer, shape))
+        self._steps = [
+            _Step(node, last_use) for node in graph.nodes if node.op not in ("placeholder", "output")
+        ]
         self.problems = self._rehearse(inputs)
 
     def _rehearse(self, inputs: Sequence[Any]) -> list[Problem]:
@@ -85,27 +116,19 @@ class Program:
         return problems
 
     def __call__(self, inputs: Sequence[Any], constant: Callable[[Any], Any] = lambda value: value) -> Any:
+        """`constant` maps the tensors that the graph holds itself."""
         values, ran = dict(zip(self._inputs, inputs, strict=True)), trail.get()
-
-        def fetch(argument: Any) -> Any:
-            return values[argument] if isinstance(argument, fx.Node) else constant(argument)
-
-        for node, dying, outer, shape in self._nodes:
+        for step in self._steps:
             kernels: launch.Log = []
             token, start = launch.log.set(kernels), time.perf_counter()
             try:
-                values[node] = call(node, *fx.node.map_aggregate((node.args, node.kwargs), fetch))
+                values[step.node] = step.run(values, constant)
             finally:
                 launch.log.reset(token)
-            seconds, meta = time.perf_counter() - start, node.meta
-            if ran is not None and (
-                kernels or (meta["reason"] and (shape or node.target is not operator.getitem))
-            ):
-                given = [id(values[source]) for source in outer]
-                ran.append(
-                    Ran(node.name, meta["operation"], meta["reason"], shape or (), given, seconds, kernels)
-                )
-            for source in dying:
+            if ran is not None and (kernels or step.listed):
+                given = [id(values[source]) for source in step.outer]
+                ran.append(Ran(*step.label, given, time.perf_counter() - start, kernels))
+            for source in step.dying:
                 del values[source]
         return fx.map_arg(self._output, values.__getitem__)
 
@@ -142,6 +165,18 @@ class Programs:
         return found
 
 
+def plumbing(graph: fx.Graph, function: Callable[..., Any], *args: Any) -> fx.Node:
+    """A node that is no layer of the model, and so is left out of reports."""
+    node = graph.call_function(function, args)
+    node.meta["plumbing"] = True
+    return node
+
+
+def _checkpointed(module: fx.GraphModule) -> Callable[..., Any]:
+    inner = Programs(lambda inputs: copied(module))
+    return lambda *inputs: checkpoint(inner, *inputs, use_reentrant=False)
+
+
 def copied(module: fx.GraphModule) -> fx.Graph:
     """The module's graph, with its attributes and submodules in place of their names."""
     graph = fx.Graph()
@@ -153,6 +188,10 @@ def copied(module: fx.GraphModule) -> fx.Graph:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         if node.op == "call_module":
             copies[node] = graph.call_function(module.get_submodule(node.target).__call__, args, kwargs)
+        elif (
+            getattr(node.target, "__name__", "") == "tag_activation_checkpoint" and "context_fn" not in kwargs
+        ):
+            copies[node] = plumbing(graph, _checkpointed(args[0]), *args[1:])
         else:
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
     return graph

@@ -1,4 +1,10 @@
-"""Recognises the operators that we can run, in any of their spellings."""
+"""Recognises the operators that we can run, in any of their spellings.
+
+A reader takes the operator's name, then its arguments under PyTorch's own names and defaults. Any of them
+may be a node, so they have no types to declare.
+"""
+
+# mypy: allow-untyped-defs
 
 import inspect
 from collections.abc import Callable
@@ -27,25 +33,25 @@ class Operation:
     options: dict[str, Any]
 
 
-def _conv(name, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, **extra):  # type: ignore[no-untyped-def]
+def _conv(name, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, **extra):
     windows = {"stride": stride, "padding": padding, "dilation": dilation} | extra
     return Operation("conv", (input, weight, bias), {"op": name, "groups": groups, **windows})
 
 
-def _deconv(name, input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):  # type: ignore[no-untyped-def]
+def _deconv(name, input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
     name = name.replace("conv_transpose", "deconv")
     return _conv(name, input, weight, bias, stride, padding, dilation, groups, output_padding=output_padding)
 
 
 def _convolution(
     _, input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, *flags
-):  # type: ignore[no-untyped-def]
+):
     name = f"{'deconv' if transposed else 'conv'}{_volume(input).dim() - 2}d"
     extra = {"output_padding": output_padding} if transposed else {}
     return _conv(name, input, weight, bias, stride, padding, dilation, groups, **extra)
 
 
-def _pool(name, input, kernel_size, stride, **options):  # type: ignore[no-untyped-def]
+def _pool(name, input, kernel_size, stride, **options):
     return Operation(
         "pool", (input,), {"op": name, "kernel": kernel_size, "stride": stride or None, **options}
     )
@@ -53,7 +59,7 @@ def _pool(name, input, kernel_size, stride, **options):  # type: ignore[no-untyp
 
 def _max_pool(
     name, input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False
-):  # type: ignore[no-untyped-def]
+):
     if return_indices or name.endswith("indices"):
         raise Declined("it returns indices")
     return _pool(name, input, kernel_size, stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
@@ -68,20 +74,20 @@ def _avg_pool(
     ceil_mode=False,
     count_include_pad=True,
     divisor_override=None,
-):  # type: ignore[no-untyped-def]
+):
     counts = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
     return _pool(name, input, kernel_size, stride, padding=padding, ceil_mode=ceil_mode, **counts)
 
 
-def _adaptive_pool(name, input, output_size, return_indices=False):  # type: ignore[no-untyped-def]
+def _adaptive_pool(name, input, output_size, return_indices=False):
     return Operation("pool", (input,), {"op": name, "output_size": output_size})
 
 
-def _lrn(_, input, size, alpha=1e-4, beta=0.75, k=1.0):  # type: ignore[no-untyped-def]
+def _lrn(_, input, size, alpha=1e-4, beta=0.75, k=1.0):
     return Operation("pool", (input,), {"op": "lrn", "window": size, "alpha": alpha, "beta": beta, "k": k})
 
 
-def _group_norm(_, input, num_groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True):  # type: ignore[no-untyped-def]
+def _group_norm(_, input, num_groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True):
     return Operation(
         "normalize", (input, weight, bias), {"groups": num_groups, "statistics": "item", "eps": eps}
     )
@@ -89,7 +95,7 @@ def _group_norm(_, input, num_groups, weight=None, bias=None, eps=1e-5, cudnn_en
 
 def _channel_norm(
     name, input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled=True
-):  # type: ignore[no-untyped-def]
+):
     running = () if running_mean is None else (running_mean, running_var)
     statistics = "given" if not training else "batch" if name == "batch_norm" else "item"
     if running and statistics == "item":
@@ -98,35 +104,34 @@ def _channel_norm(
     return Operation("normalize", (input, weight, bias), options | {"running": running, "momentum": momentum})
 
 
-def _functional_norm(name, input, running_mean, running_var, weight, bias, training, momentum, eps):  # type: ignore[no-untyped-def]
+def _functional_norm(name, input, running_mean, running_var, weight, bias, training, momentum, eps):
     return _channel_norm(name, input, weight, bias, running_mean, running_var, training, momentum, eps)
 
 
-def _relu(name, input, negative_slope=0.01, inplace=False):  # type: ignore[no-untyped-def]
+def _relu(name, input, negative_slope=0.01, inplace=False):
     return Operation("activation", (input,), {"slope": 0.0 if name == "relu" else negative_slope})
 
 
-def _prelu(_, input, weight):  # type: ignore[no-untyped-def]
+def _prelu(_, input, weight):
     return Operation("activation", (input,), {"slopes": weight})
 
 
-def _add(_, input, other, alpha=1):  # type: ignore[no-untyped-def]
+def _add(_, input, other, alpha=1):
     if alpha != 1 or _volume(input).shape != _volume(other).shape:
         raise Declined("it scales or broadcasts")
     return Operation("add", (input, other), {})
 
 
-def _cat(_, tensors, dim=0):  # type: ignore[no-untyped-def]
-    if not isinstance(tensors, list | tuple) or {
-        (dim - 1) % _volume(each).dim() for each in tensors if isinstance(dim, int)
-    } != {0}:
+def _cat(_, tensors, dim=0):
+    if not isinstance(tensors, list | tuple) or any(dim not in (1, 1 - _volume(t).dim()) for t in tensors):
         raise Declined("it joins along another axis than the channels")
     return Operation("concat", tuple(tensors), {})
 
 
-_RANKED = {
-    "conv#d": _conv, "conv_transpose#d": _deconv, "avg_pool#d": _avg_pool, "max_pool#d": _max_pool,
-    "max_pool#d_with_indices": _max_pool, "adaptive_avg_pool#d": _adaptive_pool, "adaptive_max_pool#d": _adaptive_pool,
+_RANKED: dict[str, Callable[..., Operation]] = {
+    "conv#d": _conv, "conv_transpose#d": _deconv,
+    "avg_pool#d": _avg_pool, "max_pool#d": _max_pool, "max_pool#d_with_indices": _max_pool,
+    "adaptive_avg_pool#d": _adaptive_pool, "adaptive_max_pool#d": _adaptive_pool,
 }  # fmt: skip
 READERS: dict[str, Callable[..., Operation]] = {
     **{name.replace("#", rank): reader for name, reader in _RANKED.items() for rank in "123"},

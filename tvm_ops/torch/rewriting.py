@@ -174,6 +174,12 @@ _IN_PLACE: dict[str, Any] = {
 }  # fmt: skip
 
 
+def _has_in_place_form(node: fx.Node) -> bool:
+    if name_of(node) == "softmax":
+        return isinstance((*node.args, node.kwargs.get("dim"))[1], int)
+    return name_of(node) in _IN_PLACE and "out" not in node.kwargs
+
+
 def _reuse_buffers(graph: fx.Graph) -> None:
     """Without gradients, a result may overwrite an input that nothing reads later."""
     order = {node: number for number, node in enumerate(graph.nodes)}
@@ -192,7 +198,6 @@ def _reuse_buffers(graph: fx.Graph) -> None:
             continue
         if node.target is steps.normalize:
             node.update_kwarg("overwrite", True)
-        elif name_of(node) in _IN_PLACE and "out" not in node.kwargs:
-            if name_of(node) != "softmax" or isinstance((*node.args, node.kwargs.get("dim"))[1], int):
-                node.op, node.target = "call_function", _IN_PLACE[name_of(node)]
-                facts(node).in_place_of = x
+        elif _has_in_place_form(node):
+            node.op, node.target = "call_function", _IN_PLACE[name_of(node)]
+            facts(node).in_place_of = x

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from tvm_ops.torch.facts import new_fake_mode, stand_in
-from tvm_ops.torch.program import Programs, Ran, trail
+from tvm_ops.torch.program import Programs, Ran, plumbing, trail
 
 # A trace would not repeat these, or would freeze their answers.
 _UNTRACEABLE = {
@@ -83,7 +83,7 @@ class ScriptRunner:
     def __init__(self, module: torch.jit.ScriptModule) -> None:
         self._module, graph = module, module.inlined_graph
         paths: dict[int, tuple[str, ...]] = {next(graph.inputs()).unique(): ()}
-        attributes = {}
+        attributes: dict[tuple[str, ...], None] = {}
         self._obstacle = None
         for node in _nodes(graph):
             if node.kind() in _UNTRACEABLE or (
@@ -141,5 +141,9 @@ class ScriptRunner:
         except Exception as error:
             cause = str(error).strip().splitlines()[-1]
             raise _Untraceable(f"its script cannot be traced without data: {cause}") from None
-        recorder.graph.output(tree_map(recorder.node_of, result))
+        leaves, shape = tree_flatten(result)  # fx would make its lists and dicts immutable
+        gathered = plumbing(
+            recorder.graph, lambda *each: tree_unflatten(each, shape), *map(recorder.node_of, leaves)
+        )
+        recorder.graph.output(gathered)
         return recorder.graph

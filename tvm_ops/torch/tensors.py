@@ -1,8 +1,8 @@
 """PyTorch tensors as the operands of kernels."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
 
 PLANAR, CHANNELS_LAST = "NCDHW", "NDHWC"
+PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -24,17 +25,32 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(steps[axis] for axis in range(len(shape)))
 
 
-def has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
-    found = tensor.stride()
-    return found == strides or all(
-        n == 1 or a == b for n, a, b in zip(tensor.shape, found, strides, strict=True)
-    )
+@functools.lru_cache(4096)
+def _same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
+
+
+def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Shape and strides. Symbolic ones are fixed at their values, since each kernel is for one shape."""
+    if type(tensor) in PLAIN:
+        return tensor.shape, tensor.stride()
+    return tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+
+
+def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
+    return _same_order(*geometry(tensor), strides)
 
 
 def layout_of(tensor: Tensor, otherwise: str = PLANAR) -> str:
     """`otherwise` is for a tensor that is dense in both layouts, or in neither."""
-    last = has_strides(tensor, dense_strides(tensor.shape, (0, *range(2, tensor.dim()), 1)))
-    return otherwise if last == tensor.is_contiguous() else CHANNELS_LAST if last else PLANAR
+    return _layout(*geometry(tensor)) or otherwise
+
+
+@functools.lru_cache(4096)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> str | None:
+    orders = (range(len(shape)), (0, *range(2, len(shape)), 1))
+    planar, last = (_same_order(shape, strides, dense_strides(shape, order)) for order in orders)
+    return None if planar == last else PLANAR if planar else CHANNELS_LAST
 
 
 class Form:
@@ -49,6 +65,7 @@ class Form:
         self.shape = tuple(operand.shape[axis] for axis in kept)
         self.strides = tuple(strides[axis] for axis in kept)
         self.nbytes = operand.nbytes
+        self._byte_strides = [stride * self.dtype.itemsize for stride in self.strides]
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.dtype and has_strides(tensor, self.strides) and not tensor.is_neg()
@@ -60,7 +77,5 @@ class Form:
         """On memory that is already mapped. It is not a view, which autograd would forbid writing to."""
         if self.nbytes < memory.POOLED_FROM_BYTES or self.dtype == torch.bfloat16:
             return self.fresh()
-        steps: Any = [stride * self.dtype.itemsize for stride in self.strides]
-        return torch.from_numpy(
-            np.ndarray(self.shape, self.operand.dtype, memory.allocate(self.nbytes), 0, steps)
-        )
+        buffer = memory.allocate(self.nbytes)
+        return torch.from_numpy(np.ndarray(self.shape, self.operand.dtype, buffer, 0, self._byte_strides))

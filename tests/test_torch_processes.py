@@ -1,0 +1,72 @@
+"""Optimised models in other processes, and through record, tune and export."""
+
+import textwrap
+
+PRELUDE = """
+import torch
+from torch import nn
+from tvm_ops.torch import optimize, report
+torch.manual_seed(0)
+conv = lambda: nn.Conv3d(4, 4, 3, padding=1)
+model = nn.Sequential(conv(), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU(0.1), conv())
+x = torch.randn(4, 4, 4, 6, 6)
+close = lambda got, want: torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+"""
+
+
+def test_forked_data_loader_workers(python):
+    script = """
+    fast, unused = optimize(model), optimize(model)
+    torch.set_grad_enabled(False)
+    fast(x[:2])
+
+    def collate(items):
+        results = [each(torch.stack(items)) for each in (fast, unused)]
+        assert all(row.kernel for row in report(unused))
+        return results
+
+    forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(x, 2, collate_fn=collate, **forked)
+    for results, items in zip(loader, x.split(2), strict=True):
+        close(results, [model(items)] * 2)
+    """
+    python(PRELUDE + textwrap.dedent(script))
+
+
+def test_distributed_gradients_equal_one_process_s(python):
+    script = """
+    import pathlib
+
+    def work(rank, store):
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        shared = nn.parallel.DistributedDataParallel(optimize(model))
+        for _ in range(2):
+            shared.zero_grad()
+            shared(x.split(2)[rank]).square().mean().backward()
+        assert len([row for row in report(shared) if row.backward_ms]) == 3
+        torch.save([each.grad for each in model.parameters()], f"grads{rank}.pt")
+        torch.distributed.destroy_process_group()
+
+    store = pathlib.Path("store").absolute().as_uri()
+    torch.multiprocessing.start_processes(work, (store,), 2, start_method="fork")
+    model(x).square().mean().backward()
+    for rank in range(2):
+        close(torch.load(f"grads{rank}.pt"), [each.grad for each in model.parameters()])
+    """
+    python(PRELUDE + textwrap.dedent(script), GLOO_SOCKET_IFNAME="lo")
+
+
+def test_a_recorded_model_is_tuned_exported_and_run_from_its_bundle(python):
+    script = """
+    torch.set_grad_enabled(False)
+    with tvm_ops.record() as seen:
+        optimize(model)(x[:2])
+    seen.save("model.json")
+    assert [layer.op for layer in seen] == ["conv3d", "kernel", "conv3d"]
+    tvm_ops.tune(list(seen)[1:2], trials=1, again=True, records="records.jsonl")
+    assert '"normalize"' in open("records.jsonl").read()
+    tvm_ops.export("model.json", "libmodel.so", isa="generic")
+    tvm_ops.load_bundle("libmodel.so", strict=True)
+    close(optimize(model)(x[:2]), model(x[:2]))
+    """
+    python(PRELUDE + textwrap.dedent(script))
