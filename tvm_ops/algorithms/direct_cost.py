@@ -14,12 +14,11 @@ _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 
 def _loads(tiling: DirectTiling | GradientTiling) -> float:
-    """In one step of the sum. Vectors along a row are unaligned, and strided ones are shuffled."""
+    """In one step of the sum. Vectors along a row are unaligned."""
     if tiling.across == "groups":
         return tiling.rows * tiling.columns + tiling.columns
     if tiling.across == "width":
-        step = tiling.geometry.sweeps[3].step
-        return tiling.rows * (1.5 if step == 1 else 2 * min(step + 1, 6)) + tiling.columns
+        return tiling.rows * 1.5 + tiling.columns
     return tiling.rows + tiling.columns
 
 
@@ -39,6 +38,8 @@ def _charge_patch(
         regular = tiling.lanes % geometry.target_channels == 0 and geometry.source_channels <= 4
         shuffling = 1 if geometry.source_channels == geometry.target_channels == 1 else 2 if regular else 6
         copies = slices * tiling.chunk_tiles * shuffling
+    if tiling.windows[3].residue_cells and geometry.source.planar:
+        copies = min(1 + geometry.sweeps[3].step, 6)
     ledger.traffic("read" if tiling.staged else "read_in_place", geometry.source, (n, read, d, h, w), times)
     if tiling.staged:
         ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies)

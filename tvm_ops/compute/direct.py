@@ -36,6 +36,8 @@ def source_cell(window: Window, block: Expr, cell: Expr) -> Expr:
             + sweep.first(0)
             + cell // window.positions * sweep.spacing
         )
+    if run := window.residue_cells:
+        cell = cell % run * sweep.step + cell // run
     return origin * sweep.step + sweep.extremes[0] + cell
 
 
@@ -44,6 +46,8 @@ def window_cell(window: Window, position: Expr, phase: Expr, tap: Expr) -> Expr:
     sweep = window.sweep
     if window.unfolded:
         return tap * window.positions + position
+    if run := window.residue_cells:
+        return tap * sweep.spacing % sweep.step * run + tap * sweep.spacing // sweep.step + position
     return position * sweep.step + sweep.first(phase) + tap * sweep.spacing - sweep.extremes[0]
 
 

@@ -22,11 +22,23 @@ class Window:
     """The source cells that a block of positions reads on one axis.
 
     They are staged as they lie, unless a large dilation or stride makes a copy for each tap smaller.
+    Where vectors of `lanes` positions step over cells, each residue of the stride gets a run of its own.
     """
 
     sweep: Sweep
     positions: int
     may_unfold: bool
+    lanes: int = 1
+
+    @property
+    def residue_cells(self) -> int:
+        """The length of those runs, or zero."""
+        step = self.sweep.step
+        return (
+            round_up(ceil_div(self.sweep.span(self.positions), step), self.lanes)
+            if min(step, self.lanes) > 1
+            else 0
+        )
 
     @property
     def unfolded(self) -> bool:
@@ -37,6 +49,8 @@ class Window:
 
     @property
     def cells(self) -> int:
+        if self.residue_cells:
+            return self.residue_cells * min(self.sweep.step, self.sweep.axis.reach)
         return self.sweep.taps * self.positions if self.unfolded else self.sweep.span(self.positions)
 
 
@@ -79,8 +93,12 @@ class Blocking:
         # A unit is a position, or a vector of them.
         self.unit_block = (*self.block[:3], self.block[3] // self.width_lanes)
         self.units = math.prod(self.unit_block)
-        self.windows = tuple(
-            Window(sweep, self.block[axis], axis < 3) for axis, sweep in enumerate(geometry.sweeps)
+        self.windows = (
+            *(
+                Window(sweep, size, True)
+                for sweep, size in zip(geometry.sweeps[:3], self.block, strict=False)
+            ),
+            Window(geometry.sweeps[3], self.block[3], False, self.width_lanes),
         )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm_ops.problem.base import ceil_div
 
-ROWS_TOGETHER = 4  # added up in registers, between two visits to a block's sums
+ROWS_TOGETHER = 8  # added up in registers, between two visits to a block's sums
 
 
 @dataclass(frozen=True)
