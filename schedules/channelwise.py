@@ -10,15 +10,18 @@ from tvm_ops.tiling.summation import ROWS_TOGETHER
 
 
 def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:
-    """One parallel loop leaves a partial sum for each task, and a second adds them up."""
+    """One parallel loop leaves a partial sum for each task. A second adds them up, if there are several."""
     schedule = loops.start(operands, [result])
     *tiles, vector, lanes = schedule.get_loops("result")
     loops.parallel(schedule, tiles)
     (part,) = loops.accumulate(schedule, "total", vector, 1, 1)
     schedule.vectorize(lanes)
 
+    if int(schedule.get(part).extent) == 1:
+        schedule.compute_at("partial", tiles[-1], preserve_unit_loops=True)
     *tasks, _, lanes = schedule.get_loops("partial")
-    loops.parallel(schedule, tasks)
+    if int(schedule.get(part).extent) > 1:
+        loops.parallel(schedule, tasks)
     schedule.vectorize(lanes)
     vector, lanes, turn = loops.place(schedule, "lanes", tasks[-1], 3)
     schedule.reorder(turn, vector, lanes)

@@ -30,7 +30,8 @@ def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summ
         width = CHANNEL_BLOCKS[x.layout]
     else:
         width = min(width, channels)
-        vectors = min(ceil_div(channels, width), (knobs["row_kib"] << 10) // (width * item_bytes(x)))
+        tiles = ceil_div(channels * item_bytes(x), knobs["row_kib"] << 10)
+        vectors = ceil_div(channels, tiles * width)
     row_bytes = vectors * width * item_bytes(x)
     rows = round_up(ceil_div(all_rows, ceil_div(all_rows, _BLOCK_ROWS)), ROWS_TOGETHER)
     tiles, items = channels if planar else ceil_div(channels, vectors * width), batch // results
@@ -38,6 +39,13 @@ def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summ
     worthwhile = items * all_rows // max(_LEAST_TASK_ROWS, _LEAST_TASK_BYTES // row_bytes)
     parts = max(1, min(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile, items * blocks))
     return Summation(results, items, blocks, rows, planar, tiles, vectors, width, parts)
+
+
+def _estimate_sum(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Estimate:
+    """Short pieces of long rows make more tasks, but the hardware prefetches them less well."""
+    cut = _summation(x, results, machine, knobs)
+    pieces = x.layout == "NDHWC" and cut.channel_tiles > 1
+    return Estimate(cut.tasks, {"memory": x.nbytes / 8 * (1 + pieces / 2 / knobs["row_kib"])})
 
 
 def _build_sum(x: Operand, result: Operand, divisor: int, machine: Machine, knobs: Knobs) -> Program:
@@ -56,14 +64,16 @@ class BlockedSum(Algorithm[ChannelSum]):
         return _SUM_CHOICES
 
     def estimate(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Estimate | None:
-        return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
+        return _estimate_sum(self._terms(problem), 1, machine, knobs)
 
     def build(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Program:
-        x = in_one_row(problem.x)
-        if x.layout == "NDHWC":  # the batch is then just more positions
-            x = replace(x, shape=(1, problem.channels, 1, 1, problem.batch * problem.positions))
         result = Operand("sum", (1, problem.channels, 1, 1, 1), problem.out_dtype, "NDHWC")
-        return _build_sum(x, result, 1, machine, knobs)
+        return _build_sum(self._terms(problem), result, 1, machine, knobs)
+
+    def _terms(self, problem: ChannelSum) -> Operand:
+        if problem.layout == "NDHWC":  # the batch is then just more positions
+            return replace(problem.x, shape=(1, problem.channels, 1, 1, problem.batch * problem.positions))
+        return in_one_row(problem.x)
 
 
 class GlobalAverage(Algorithm[Pooling]):
@@ -84,7 +94,7 @@ class GlobalAverage(Algorithm[Pooling]):
         return _SUM_CHOICES
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
-        return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
+        return _estimate_sum(in_one_row(problem.x), problem.batch, machine, knobs)
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         x = in_one_row(problem.x)

@@ -51,7 +51,7 @@ def channel_sum(x: Operand, result: Operand, cut: Summation, divisor: int) -> tu
 
     def write(group: Expr, tile: Expr, vector: Expr, lane: Expr) -> Expr:
         channel = (tile * kept[0] + vector) * kept[1] + lane
-        mean = total[group, tile, vector, lane] / tirx.const(divisor, "float64")
+        mean = total[group, tile, vector, lane] * tirx.const(1 / divisor, "float64")
         return target.write((group, channel, 0, 0, 0), mean, channel < channels)
 
     return [source.tensor, target.tensor], stage("result", shape, write)
