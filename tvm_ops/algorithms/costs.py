@@ -90,9 +90,7 @@ class Ledger:
         # With no more sums than are in flight, any delay stalls the next step.
         self.charge("few_sums", steps * max(0, 3 * _FMA_LATENCY - sums) * 0.1)
 
-    def traffic(
-        self, cause: str, volume: Strided, box: Sequence[int], times: float, prefetchable: bool = True
-    ) -> None:
+    def traffic(self, cause: str, volume: Strided, box: Sequence[int], times: float) -> None:
         """Moving an (n, c, d, h, w) box through the caches: whole lines, and a stall for each run."""
         n, c, d, h, w = map(min, box, volume.shape)
         run = self.item_bytes
@@ -105,7 +103,7 @@ class Ledger:
         runs = n * c * d * h * w * self.item_bytes / run * times
         moved = runs * (run + LINE_BYTES / 2)
         far = overflow(math.prod(volume.shape) * self.item_bytes, LAST_LEVEL_BYTES)
-        ahead = self.prefetched and prefetchable and cause != "stream"
+        ahead = self.prefetched and cause not in ("stream", "write_in_place")
         self.charge(cause + "_ahead" * ahead, moved / 30)
         self.charge(
             cause + "_far" + "_ahead" * ahead, far * moved / (16 if ahead or cause == "stream" else 8)

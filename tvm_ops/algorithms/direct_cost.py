@@ -67,6 +67,8 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     nest = [tiling.words, *taps] if tiling.planar_patch else [*taps, tiling.words]
     unrolled = math.prod(nest[4 - tiling.unrolled :])
     loop = next((extent for extent in reversed(nest[: 4 - tiling.unrolled]) if extent > 1), 1)
+    if loop == 1 and unrolled > 4:  # with no loop left, LLVM hoists every operand onto the stack
+        return None
     ledger.charge("iterations", steps / unrolled * 0.3)
     ledger.charge("loops", steps / unrolled / loop * (3 + scattered * rows / 2))
     # Unrolled taps along W share the source's values, which must then be held.
@@ -103,10 +105,9 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         / 20,
     )
 
-    n, d, h, w = (size * sweep.phases for size, sweep in zip(tiling.block, geometry.sweeps, strict=True))
-    box = (n, tiling.chunk_filters, d, h, w)
+    box = tiling.target_box
     block = math.prod(box) * item
-    ledger.traffic("stream" if tiling.streamed else "write", target, box, tasks, prefetchable=False)
+    ledger.traffic("stream" if tiling.streamed else "write_in_place", target, box, tasks)
     if tiling.turned:
         ledger.staging(target, box, tiling.across == "width", tasks)
         if tiling.across == "width" and geometry.sweeps[3].phases > 1:
@@ -115,6 +116,8 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("l3", overflow(block + patches, machine.l2_bytes) * tasks * block / 10)
     elif tiling.across != "width" and not tiling.filters_inner and tiling.chunk_tiles > 1:
         ledger.charge("strided_stores", tasks * block / 50)
+    elif tiling.across == "width" and tiling.filters_inner and tiling.chunk_tiles > 2:
+        ledger.charge("many_streams", tasks * block / 20 * (1 + tiling.streamed))
     ledger.charge("pack", PACKING_SHARE * tiling.problem.weight.elements * 1.5)
     too_large = patches * tiling.staged + block * tiling.turned > MAX_THREAD_BYTES and tiling.units > 1
     return None if too_large else Estimate(tasks, ledger.cycles, "direct")

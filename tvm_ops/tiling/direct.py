@@ -120,7 +120,10 @@ class DirectTiling(Blocking):
         self.streamed = bool(knobs.get("streamed", 0))
         self.unrolled = knobs["unrolled"]
         self.tasks = (*self.blocks, self.groups, self.chunks)
-        self.row_cells = self.block[3] * geometry.sweeps[3].phases
+        n, d, h, self.row_cells = (
+            size * s.phases for size, s in zip(self.block, geometry.sweeps, strict=True)
+        )
+        self.target_box = (n, self.chunk_filters, d, h, self.row_cells)
         # Where the lanes are not contiguous in the target, results pass through a buffer and are turned.
         if across == "width":
             self.turned = not geometry.target.planar or geometry.sweeps[3].phases > 1
