@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from tvm.s_tir import Schedule
 
 from tvm_ops.compute.separable import Separable
-from tvm_ops.compute.winograd import Transformed, WinogradCompute, WinogradGradientCompute
+from tvm_ops.compute.winograd import WinogradCompute
+from tvm_ops.compute.winograd_gradient import WinogradGradientCompute
+from tvm_ops.compute.winograd_tiles import Transformed
 from tvm_ops.schedules.gradient import finish_sums, start_gradient, sum_blocks
 from tvm_ops.schedules.loops import (
     Loop,
@@ -96,6 +98,7 @@ def schedule_run(compute: WinogradCompute) -> Schedule:
     sum_row, sum_filters, *sums = place(schedule, "sums", row_tile, 6)
     sum_in_registers(schedule, sums, [sum_row, *schedule.split(sum_filters, [None, tiling.lanes])])
     registers(schedule, row, column, lane)
+    fetch_under(schedule, compute.weight_fetches, sums[-1])
     fetch_under(schedule, compute.fetches, point)
     _transform_in(schedule, compute.source, loops[2], tiling.item_bytes)
     schedule.decompose_reduction("sums", sums[0])

@@ -3,7 +3,7 @@
 import math
 
 from tvm_ops.algorithms.base import PACKING_SHARE, Estimate
-from tvm_ops.algorithms.costs import MAX_THREAD_BYTES, Ledger, fits_registers, overflow
+from tvm_ops.algorithms.costs import LAST_LEVEL_BYTES, MAX_THREAD_BYTES, Ledger, fits_registers, overflow
 from tvm_ops.problem.base import ceil_div
 from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.direct import DirectTiling
@@ -104,6 +104,9 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         * tiling.chunk_tiles
         / 20,
     )
+
+    for cause, capacity in (("l3_staging", machine.l2_bytes), ("far", LAST_LEVEL_BYTES / 4)):
+        ledger.charge(cause, overflow(patches, capacity) * tasks * patches * tiling.staged / 15)
 
     box = tiling.target_box
     block = math.prod(box) * item

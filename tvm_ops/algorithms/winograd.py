@@ -72,7 +72,8 @@ class Winograd(Algorithm[Conv]):
         return estimate_gather(WinogradTiling(problem, machine, knobs), machine)
 
     def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.compute.winograd import WinogradCompute, WinogradGradientCompute
+        from tvm_ops.compute.winograd import WinogradCompute
+        from tvm_ops.compute.winograd_gradient import WinogradGradientCompute
         from tvm_ops.schedules.winograd import schedule_gradient, schedule_pack, schedule_run
 
         if problem.contraction == "weights":

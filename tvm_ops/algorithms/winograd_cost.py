@@ -121,7 +121,7 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     ledger.charge("l3_weights", overflow(share + source + products, machine.l2_bytes) * weights / 40)
     ledger.charge("far_weights", overflow(share + source + products, LAST_LEVEL_BYTES) * weights / 20)
     ledger.charge(
-        "far_weights", overflow(packed * geometry.groups, LAST_LEVEL_BYTES) * packed * geometry.groups / 20
+        "cold_weights", overflow(packed * geometry.groups, LAST_LEVEL_BYTES) * packed * geometry.groups / 20
     )
     hot = terms * (tiling.tile_filters + tiling.block_tiles) * item
     ledger.charge(

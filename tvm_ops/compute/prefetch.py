@@ -20,6 +20,11 @@ _PIECE_LINES = 12  # about as many misses as a core keeps in flight
 RowStart = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Sequence[Expr]]
 
 
+def prefetch(cell: Expr) -> Expr:
+    """The body of a stage that fetches a cell's line."""
+    return tirx.call_pure_extern("int32", PREFETCH, cell)
+
+
 def prefetches(
     name: str,
     view: View,
@@ -47,7 +52,7 @@ def prefetches(
         which, *rows, run, piece = unflatten(number, grid)
         offset = volume.offset(start(indices[: len(lead)], which, rows)) + run * run_step
         cell = view.tensor[index(offset + (piece * piece_lines + indices[-1]) * line)]
-        return only_if(number < math.prod(grid), tirx.call_pure_extern("int32", PREFETCH, cell))
+        return only_if(number < math.prod(grid), prefetch(cell))
 
     return stage(name, (*lead, *slots, slot_pieces, piece_lines), fetch, whole=2)
 
