@@ -1,4 +1,4 @@
-"""The schedules of normalisation, hashing and concatenation."""
+"""The schedules of normalisation and concatenation."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,8 @@ def _schedule_sums(schedule: Schedule, lanes: int) -> None:
     vectors, lane = schedule.split(columns, [None, lanes])
     schedule.reorder(turn, vectors, which, lane)
     loops.registers(schedule, which, lane)
+    if int(schedule.get(vectors).extent) <= _MAX_UNROLLED // 2:  # two sums, each twice as wide
+        schedule.unroll(vectors)
     schedule.decompose_reduction("running", turn)
 
     _, which, columns, part = schedule.get_loops("columns")

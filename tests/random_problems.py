@@ -7,7 +7,7 @@ from tvm_ops.algorithms.planner import best_plan_of
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.network import Concat, Digest, Normalize
+from tvm_ops.problem.network import Concat, Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 
@@ -135,7 +135,6 @@ GENERATORS = {
     Reorder: reorder,
     Normalize: normalize,
     Concat: concat,
-    Digest: lambda random, _: Digest(random.choice((1, 31, 32, 33, 4097, 70_001))),
 }
 
 

@@ -1,4 +1,4 @@
-"""Normalisation, concatenation and hashing against the float64 reference."""
+"""Normalisation and concatenation against the float64 reference."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tvm_ops import reference
 from tvm_ops.dispatch import run_problem
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.network import Concat, Digest, Normalize
+from tvm_ops.problem.network import Concat, Normalize
 
 INSTANCE = Normalize(2, 12, (17, 19, 21), 12, slope=0.01, layout="NDHWC")
 PROBLEMS = [
@@ -23,7 +23,6 @@ PROBLEMS = [
     Normalize(70, 64, (1, 1, 3), 8, dtype="float64"),
     Concat(2, (3, 16, 9), (5, 9, 11)),
     Concat(2, (3, 16, 9), (5, 9, 11), backward=True),
-    Digest(70_001),
 ]
 
 
@@ -69,13 +68,3 @@ def test_nan_stays_in_its_own_channel():
     inputs[0][1, 3, -1, -1, -1] = np.nan
     y = run(INSTANCE, inputs)[0]
     assert np.isnan(y[1, 3]).all() and np.isnan(y).sum() == y[1, 3].size
-
-
-def test_digest_sees_edits_that_a_sum_would_miss():
-    x = np.random.default_rng(0).standard_normal(70_001, np.float32)
-    swapped, two_signs, last_bit = x.copy(), x.copy(), x.copy()
-    swapped[[0, 32]] = x[[32, 0]]
-    two_signs[[0, 32]] *= -1
-    last_bit[-1] = np.nextafter(x[-1], np.float32(9))
-    edits = (x, -x, 2 * x, swapped, two_signs, last_bit)
-    assert len({run(PROBLEMS[-1], [edit.view(np.int32)])[0].tobytes() for edit in edits}) == len(edits)

@@ -122,9 +122,8 @@ def test_batch_norm_is_folded_and_follows_its_statistics(x):
     assert kernels(fast) == ["conv3d + batch_norm + relu"]
 
 
-@pytest.mark.parametrize("channels", [4, 256], ids=["compared", "hashed"])
-def test_packed_weights_are_reused_and_never_stale(channels, monkeypatch):
-    model, x = nn.Conv3d(channels, channels, 1, bias=False), torch.randn(1, channels, 2, 2, 2)
+def test_packed_weights_are_reused_and_never_stale(x, monkeypatch):
+    model = conv()
     fast, weight, as_array = optimize(model), model.weight, model.weight.detach().numpy()
     packings, keep = [], tvm_ops.dispatch.Solver._keep
     monkeypatch.setattr(tvm_ops.dispatch.Solver, "_keep", lambda *args: packings.append(1) or keep(*args))
@@ -132,7 +131,7 @@ def test_packed_weights_are_reused_and_never_stale(channels, monkeypatch):
     edits = [
         lambda: None,
         torch.optim.SGD([weight], 0.1).step,
-        lambda: fast.load_state_dict({"weight": torch.rand_like(weight)}),
+        lambda: fast.load_state_dict({"weight": torch.rand_like(weight)}, strict=False),
         lambda: weight.data[-1, -1].add_(1),
         lambda: as_array[1].fill(0),
         lambda: setattr(weight, "data", -weight.data),

@@ -1,10 +1,12 @@
 """torch.ops.tvm_ops against PyTorch's own operators, in float64."""
 
+from random import Random
+
 import pytest
 import torch
 from torch.nn import functional as F
 
-import tvm_ops.torch  # noqa: F401
+from tvm_ops.torch.arena import Arena
 
 ops = torch.ops.tvm_ops
 VOLUME = (2, 4, 3, 4, 5)
@@ -78,3 +80,16 @@ def test_a_sliced_input_and_indices():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(VOLUME))
+
+
+def test_the_arena_never_overlaps_live_arrays_and_joins_freed_ranges():
+    random, arena, alive = Random(0), Arena(1 << 20), []
+    for mark in range(200):
+        if (array := arena.allocate(random.randrange(1, 100_000))) is not None:
+            alive.append((mark, torch.from_numpy(array[:]).fill_(mark)))
+        if len(alive) > 12 or array is None:
+            del alive[random.randrange(len(alive))]
+        assert all((tensor == mark).all() for mark, tensor in alive)
+    assert arena.allocate(1 << 20) is None
+    del array, alive[:]
+    assert arena.allocate(1 << 20) is not None

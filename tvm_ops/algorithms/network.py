@@ -1,11 +1,11 @@
-"""Normalisation, concatenation and hashing, each bound by memory."""
+"""Normalisation and concatenation, both bound by memory."""
 
 import math
 from typing import Any
 
 from tvm_ops.algorithms.base import Algorithm, Choices, Estimate, P, Program
 from tvm_ops.problem.base import ITEM_BYTES, ceil_div, round_up
-from tvm_ops.problem.network import DIGEST_WORDS, Concat, Digest, Normalize
+from tvm_ops.problem.network import Concat, Normalize
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.rows import Rows
@@ -71,7 +71,7 @@ class RowConcat(_MemoryBound[Concat]):
         return {"stream": (1, 0) if whole_lines and problem.whole.nbytes >= _STREAMED_FROM_BYTES else (0,)}
 
     def build(self, problem: Concat, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.compute.network import concat
+        from tvm_ops.compute.concat import concat
         from tvm_ops.schedules.rows import schedule_concat
 
         item_bytes = ITEM_BYTES[problem.dtype]
@@ -80,19 +80,4 @@ class RowConcat(_MemoryBound[Concat]):
         return Program(schedule_concat(*concat(problem, lanes, positions, bool(knobs["stream"])), lanes))
 
 
-class RowDigest(_MemoryBound[Digest]):
-    name = "row_digest"
-    solves = Digest
-
-    def choices(self, problem: Digest, machine: Machine, threads: int) -> Choices:
-        return {}
-
-    def build(self, problem: Digest, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.compute.network import digest
-        from tvm_ops.schedules.rows import schedule_rows
-
-        rows = _rows(1, problem.words, DIGEST_WORDS, machine.lanes(4), 4)
-        return Program(schedule_rows(*digest(problem, rows), rows.lanes))
-
-
-NETWORK_ALGORITHMS: tuple[Algorithm[Any], ...] = (RowNormalize(), RowConcat(), RowDigest())
+NETWORK_ALGORITHMS: tuple[Algorithm[Any], ...] = (RowNormalize(), RowConcat())

@@ -40,18 +40,19 @@ class Solver:
         self._weight = names.index("weight") if "weight" in names else None
         self._token = object()  # names this kernel's packed form without keeping its library loaded
 
-    def run(self, addresses: Sequence[int], packed: PackedForms | None = None) -> None:
+    def run(self, addresses: Sequence[int], packed: PackedForms | None = None, room: int = 0) -> None:
         """Takes the problem's inputs, its weight unpacked, and then its outputs.
 
         `packed` keeps the weight's packed forms between calls; its owner clears it if the weight changes.
+        Without it the weight is packed into scratch, or at `room`, the address of `packed_bytes` to spare.
         """
         kernel, threads, at = self.kernel, self._launched, self._weight
         if at is None:
             status = kernel.run(memory.scratch(self.scratch_bytes), threads, *addresses)
         else:
             if packed is None:
-                scratch = memory.scratch(self.scratch_bytes + self.packed_bytes)
-                weight = scratch + self.scratch_bytes
+                scratch = memory.scratch(self.scratch_bytes + (0 if room else self.packed_bytes))
+                weight = room or scratch + self.scratch_bytes
                 status = kernel.pack(scratch, threads, addresses[at], weight)
             else:
                 scratch = memory.scratch(self.scratch_bytes)

@@ -6,8 +6,6 @@ from typing import ClassVar, Literal
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.channelwise import Channelwise
 
-DIGEST_WORDS = 32
-
 
 @dataclass(frozen=True)
 class Normalize(Channelwise):
@@ -104,27 +102,3 @@ class Concat(Problem):
 
     def _volume(self, name: str, channels: int) -> Operand:
         return Operand(name, (self.batch, channels, *self.size), self.dtype, "NDHWC")
-
-
-@dataclass(frozen=True)
-class Digest(Problem):
-    """A hash of memory, at the speed of reading it. Word j is the sum, modulo 2^32, of
-    mix(x[i] + i * STEP) over all i with i % DIGEST_WORDS == j.
-
-    mix is two rounds of h = (h ^ h >> 15) * MULTIPLIER and a last h ^ h >> 15. It is one to one, so a change
-    to one word always shows. Any other change, unless made to collide, is missed once in 2^32 at worst.
-    """
-
-    op: ClassVar[str] = "digest"
-    STEP: ClassVar[int] = 0x9E3779B1
-    MULTIPLIER: ClassVar[int] = 0x2C1B3C6D
-
-    words: int
-
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        return (Operand("x", (self.words,), "int32"),)
-
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        return (Operand("digest", (DIGEST_WORDS,), "int32"),)

@@ -1,8 +1,8 @@
-"""Normalisation, concatenation and hashing by their definitions."""
+"""Normalisation and concatenation by their definitions."""
 
 import numpy as np
 
-from tvm_ops.problem.network import DIGEST_WORDS, Concat, Digest, Normalize
+from tvm_ops.problem.network import Concat, Normalize
 from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
 
 _CLEAR_OF_THE_BEND = 1e-3
@@ -71,12 +71,3 @@ def _concat(problem: Concat, inputs: Arrays) -> tuple[np.ndarray, ...]:
     return (
         tuple(np.split(joined, np.cumsum(problem.channels)[:-1], axis=1)) if problem.backward else (joined,)
     )
-
-
-@evaluate.register
-def _digest(problem: Digest, inputs: Arrays) -> tuple[np.ndarray, ...]:
-    words = inputs[0].view(np.uint32) + np.arange(problem.words, dtype=np.uint32) * np.uint32(problem.STEP)
-    for _ in range(2):
-        words = (words ^ words >> 15) * np.uint32(problem.MULTIPLIER)
-    rows = np.pad(words ^ words >> 15, (0, -problem.words % DIGEST_WORDS)).reshape(-1, DIGEST_WORDS)
-    return (rows.sum(axis=0, dtype=np.uint32).view(np.int32),)

@@ -17,7 +17,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.geometry import in_3d
 from tvm_ops.problem.layer import KernelLayer, Layer
 from tvm_ops.problem.more_layers import ReorderLayer
-from tvm_ops.problem.network import Digest
+from tvm_ops.torch import arena
 from tvm_ops.torch.tensors import PLAIN, Form, dtype_name, layout_of
 
 Log = list[tuple[str, dispatch.Solver, float]]  # the pass, its kernel and its seconds
@@ -25,9 +25,13 @@ Log = list[tuple[str, dispatch.Solver, float]]  # the pass, its kernel and its s
 log: ContextVar[Log | None] = ContextVar("log", default=None)
 wanted: ContextVar[list[Problem] | None] = ContextVar("wanted", default=None)  # by a run on fake tensors
 
-_HASHED_FROM_BYTES = 256 << 10  # a smaller weight is compared with a copy, which needs no kernel
-# By storage, then by the weight's place in it: its fingerprint, and its packed forms.
-_packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytes, dict[Any, Any]]]] = weakref.WeakKeyDictionary()
+# A packed weight is up to eight times its own size. Past this one, it is read from memory either way, and
+# packing it again takes little longer than checking that it has not changed.
+_MOST_KEPT_BYTES = 2 << 20
+# By storage, then by the weight's place in it: a copy of its bytes, and its packed forms.
+_packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any]]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @functools.lru_cache(4096)
@@ -67,10 +71,12 @@ class _Pass:
         if dispatch.recording():
             dispatch.note(self.layer, self.which)
         solver = dispatch.kernel_for(self.problem, torch.get_num_threads())
-        packed = _packed_forms(inputs[1]) if keep_packed else None
+        packed = _packed_forms(inputs[1]) if keep_packed and inputs[1].nbytes <= _MOST_KEPT_BYTES else None
+        room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
         outputs = [*inputs[:overwrite], *(form.pooled() for form in self.outputs[overwrite:])]
         start = time.perf_counter()
-        solver.run([tensor.data_ptr() for tensor in (*inputs, *outputs)], packed)
+        addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
+        solver.run(addresses, packed, 0 if room is None else room.ctypes.data)
         if (entries := log.get()) is not None:
             entries.append((self.which, solver, time.perf_counter() - start))
         return outputs
@@ -111,21 +117,13 @@ def _conformed(tensor: Tensor, form: Form) -> Tensor:
     return tensor.new_empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(tensor)
 
 
-@functools.lru_cache(4096)
-def _hashing(nbytes: int) -> _Pass | None:
-    hashed = nbytes >= _HASHED_FROM_BYTES and nbytes % 4 == 0
-    return _Pass(kernel(Digest(nbytes // 4)), "run", 0) if hashed else None
-
-
 def _packed_forms(weight: Tensor) -> dict[Any, Any]:
     """Judged by the weight's bytes: an edit through `.data` or NumPy moves no version counter."""
-    hashing = _hashing(weight.nbytes)
-    words = hashing.run([weight])[0] if hashing else weight
-    fingerprint = ctypes.string_at(words.data_ptr(), words.nbytes)
+    current = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
     known, place = _packed.setdefault(weight.untyped_storage(), {}), (weight.storage_offset(), weight.nbytes)
     entry = known.get(place)
-    if entry is None or entry[0] != fingerprint:
-        entry = known[place] = (fingerprint, {})
+    if entry is None or entry[0] != current:
+        entry = known[place] = (bytearray(current), {})
     return entry[1]
 
 
@@ -150,6 +148,5 @@ def _launch(layer: str, which: str, inputs: Sequence[Tensor], keep_packed: bool)
 def _(layer: str, which: str, inputs: Sequence[Tensor], keep_packed: bool) -> list[Tensor]:
     found = _parsed(layer, which, inputs[0].dim() - 2)
     if (problems := wanted.get()) is not None:
-        hashing = _hashing(found.inputs[1].nbytes) if keep_packed else None
-        problems += [each.problem for each in (found, hashing) if each]
+        problems.append(found.problem)
     return [form.fresh() for form in found.outputs]

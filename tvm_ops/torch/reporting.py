@@ -69,7 +69,7 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
 
 
 def _row(ran: Ran, owners: dict[int, str]) -> Row:
-    kernels = [entry for entry in ran.kernels or () if entry[1].problem.op != "digest"]
+    kernels = ran.kernels or []
     later = [
         seconds
         for which, solver, seconds in kernels

@@ -10,18 +10,12 @@ from tvm_ops.torch.facts import Facts, facts, is_private, name_of, origin, reade
 from tvm_ops.torch.reading import Declined, Operation, read
 from tvm_ops.torch.tensors import CHANNELS_LAST, layout_of
 
-# Their results or their speed follow the order of their input in memory, though they return no view of it.
+# By how their names start. Their input's order in memory decides their speed, whether they copy, or which
+# random number goes where.
 _ORDERED = (
-    "softmax",
-    "log_softmax",
-    "reshape",
-    "flatten",
-    "as_strided",
-    "rand",
-    "bernoulli",
-    "normal",
-    "uniform",
-)
+    "softmax", "log_softmax", "reshape", "flatten", "ravel", "contiguous", "to", "as_strided",
+    "rand", "bernoulli", "normal", "uniform",
+)  # fmt: skip
 _RANDOM_MASKS = ("dropout", "alpha_dropout", "rrelu")
 
 
@@ -180,20 +174,20 @@ def _has_in_place_form(node: fx.Node) -> bool:
     return name_of(node) in _IN_PLACE and "out" not in node.kwargs
 
 
+def _form(value: Any) -> Any:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and (value.shape, value.stride(), value.dtype)
+
+
 def _reuse_buffers(graph: fx.Graph) -> None:
     """Without gradients, a result may overwrite an input that nothing reads later."""
     order = {node: number for number, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         x = node.args[0] if node.args else None
-        if (
-            not isinstance(x, fx.Node)
-            or facts(node).in_place_of
-            or not is_ours(origin(x))
-            or not is_private(x)
-        ):
+        if not isinstance(x, fx.Node) or facts(node).in_place_of or not is_private(x):
             continue
         before, after = value_of(x), value_of(node)
-        alike = isinstance(after, Tensor) and (before.shape, before.dtype) == (after.shape, after.dtype)
+        alike = _form(before) and _form(before) == _form(after) and (is_ours(origin(x)) or name_of(origin(x)))
         if not alike or max(order[reader] for reader in readers(origin(x))) > order[node]:
             continue
         if node.target is steps.normalize:

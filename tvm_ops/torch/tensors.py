@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
+from tvm_ops.torch import arena
 
 PLANAR, CHANNELS_LAST = "NCDHW", "NDHWC"
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
@@ -77,5 +78,5 @@ class Form:
         """On memory that is already mapped. It is not a view, which autograd would forbid writing to."""
         if self.nbytes < memory.POOLED_FROM_BYTES or self.dtype == torch.bfloat16:
             return self.fresh()
-        buffer = memory.allocate(self.nbytes)
+        buffer = arena.allocate(self.nbytes)
         return torch.from_numpy(np.ndarray(self.shape, self.operand.dtype, buffer, 0, self._byte_strides))

@@ -1,18 +1,14 @@
-"""Concatenation, and the hash that guards packed weights."""
+"""Concatenation along the channels, and its gradient."""
 
 import functools
 import itertools
 import math
 import operator
 
-from tvm import tirx
-
 from tvm_ops.compute.access import flat
 from tvm_ops.compute.markers import Expr, Tensor, all_of, only_if, put, stage
-from tvm_ops.compute.rows import Cell, column_sums
 from tvm_ops.problem.base import ceil_div, round_up
-from tvm_ops.problem.network import Concat, Digest
-from tvm_ops.tiling.rows import Rows
+from tvm_ops.problem.network import Concat
 
 
 def concat(
@@ -32,22 +28,3 @@ def concat(
 
     shape = (ceil_div(positions, task_positions), task_positions, round_up(max(problem.channels), lanes))
     return [whole, *parts] if problem.backward else [*parts, whole], [stage("copies", shape, copy)]
-
-
-def digest(problem: Digest, rows: Rows) -> tuple[list[Tensor], list[Tensor]]:
-    x, result = flat(problem.inputs[0]), flat(problem.outputs[0])
-    step, multiplier, shift = (tirx.const(n, "uint32") for n in (problem.STEP, problem.MULTIPLIER, 15))
-
-    def mixed(cell: Cell, _: Expr) -> Expr:
-        # In two parts, so that the vector one is a constant.
-        salt = (cell.within - cell.column).astype("uint32") * step + cell.column.astype("uint32") * step
-        word = tirx.reinterpret("uint32", cell.read(x)) + salt
-        for _ in range(2):
-            word = (word ^ (word >> shift)) * multiplier
-        return word ^ (word >> shift)
-
-    sums = column_sums(rows, 1, mixed, "uint32")
-    written = stage(
-        "words", (rows.width,), lambda j: put(result[j], tirx.reinterpret("int32", sums[0, 0, j]))
-    )
-    return [x, result], [written]
