@@ -1,5 +1,6 @@
 """What the memory-bound algorithms share: the choice of a tile, and its cost."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ _LEAST_TILE_BYTES = 4096  # under this, a task costs more to start than to run
 _TASK_CYCLES, _RUN_CYCLES = 200, 60  # to start a task, and a new contiguous run of memory
 _STREAMED_TRAFFIC = 16 << 20  # past this, little of a result is still cached when the next kernel reads it
 _LARGE_SAVING = 0.8
+_MAX_STAGE_BYTES = 16 << 20
 _PAGE_BYTES = 4096
 _WIDEST_REGISTERS = 8  # half of AVX2's
 
@@ -58,6 +60,7 @@ def fit_tile(
     shares_planes: bool = False,
 ) -> Tiling:
     """Doubles a tile along whichever axis saves most cycles, while its largest stage fits the budget."""
+    stages = functools.cache(stages)
     batch, *whole = result.shape
     lane_axis = W if result.layout == "NCDHW" else C
     register = machine.lanes(item_bytes(result))
@@ -87,7 +90,7 @@ def fit_tile(
         if max(sizes) <= budget and (tiling.tasks >= ENOUGH_TASKS or max(sizes) <= _LEAST_TILE_BYTES):
             return True
         # Tiles smaller than a window repeat its work. Ending that is worth having fewer tasks.
-        return max(sizes[1:], default=0) <= budget and cycles(tiling) < _LARGE_SAVING * cycles(best)
+        return max(sizes[1:], default=0) <= reach and cycles(tiling) < _LARGE_SAVING * cycles(best)
 
     def cycles(tiling: Tiling) -> float:
         return stage_cycles(tiling, stages(tiling)) + _RUN_CYCLES * _runs(tiling, result.layout)
@@ -96,6 +99,9 @@ def fit_tile(
     run = 1 if block or knobs["sliced"] else min(_PAGE_BYTES // 2 // item_bytes(result), whole[lane_axis])
     while best.tile[lane_axis] < run and max(stage_bytes(doubled(lane_axis))) <= 4 * budget:
         best = doubled(lane_axis)
+    reach = min(
+        max(budget, 8 * max(stage_bytes(best))), _MAX_STAGE_BYTES
+    )  # room for a tile as large as a window
     while larger := [tiling for axis in range(4) if best.counts[axis] > 1 and fits(tiling := doubled(axis))]:
         best = min(larger, key=cycles)
     return best
