@@ -72,6 +72,14 @@ def test_an_index_outside_the_volume_is_reported_and_touches_nothing(name, knobs
         assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == 1
 
 
+def test_a_gather_reports_an_index_that_it_would_never_find():
+    problem = replace(OVERLAPPING, backward=True, indices=True)
+    grad, indices = reference.make_inputs(problem)
+    indices[0, 4, 2, 1, 9] = indices[0, 4, 2, 1, 0]
+    kernel = compiled(problem, plan_of("tiled_pool", problem), HOST)
+    assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == 1
+
+
 @pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
 def test_long_sums_are_accurate_and_the_same_on_any_thread_count(layout):
     problem = ChannelSum(2, 2, (120, 130, 140), layout=layout)
