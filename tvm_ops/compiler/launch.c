@@ -39,11 +39,18 @@ static int launch(Task task, void *closure, int requested_tasks) {
     }
     char *per_thread = call.per_thread;
     int64_t thread_bytes = call.thread_bytes;
+    struct { _Alignas(64) int taken; } shares[threads];
+    for (int owner = 0; owner < threads; owner++) shares[owner].taken = 0;
 #pragma omp parallel num_threads(threads)
     {
         own_scratch = per_thread + omp_get_thread_num() * thread_bytes;
-#pragma omp for schedule(dynamic) nowait
-        for (int slice = 0; slice < group.num_task; slice++) task(slice, &group, closure);
+        /* Its own share first, which it may still hold in its caches from the last kernel. */
+        for (int turn = 0; turn < threads; turn++) {
+            int owner = (omp_get_thread_num() + turn) % threads, *taken = &shares[owner].taken, slice;
+            while (__atomic_load_n(taken, __ATOMIC_RELAXED) < SLICES_PER_THREAD &&
+                   (slice = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < SLICES_PER_THREAD)
+                task(owner * SLICES_PER_THREAD + slice, &group, closure);
+        }
         __builtin_ia32_sfence(); /* streaming stores are not ordered without it */
     }
     return 0;
