@@ -14,7 +14,7 @@ from tvm_ops.tiling.tiles import SPATIAL, D, Extents, H, Tiling, W
 from tvm_ops.tiling.windows import Window, forward_windows, transposed
 
 _CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0, "stream": 0}
-_STORE_CYCLES, _CHECK_CYCLES = 2.0, 1.5
+_STORE_CYCLES, _CHECK_CYCLES, _POWER_CYCLES = 2.0, 1.5, 25.0
 _UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
 _FOLDED_WIDTH = 32
 _MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
@@ -104,8 +104,13 @@ def _windows(problem: Pooling) -> tuple[Window, ...]:
 
 
 def _sweep(
-    tiling: Tiling, extents: Extents, windows: Sequence[Window], groups: list[list[int]]
+    tiling: Tiling,
+    extents: Extents,
+    windows: Sequence[Window],
+    groups: list[list[int]],
+    read_cycles: float = 0,
 ) -> list[Stage]:
+    """`read_cycles` is the extra work on each cell that the first group reads."""
     stages = []
     for axes in reversed(groups):
         tap_cycles = 1.0
@@ -113,6 +118,7 @@ def _sweep(
             tap_cycles = _UNALIGNED_CYCLES
         elif tiling.lane_axis in axes:
             tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
+        tap_cycles += read_cycles * (axes is groups[0])
         stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
         extents = tiling.under(extents, windows, axes)
     return stages
@@ -120,12 +126,17 @@ def _sweep(
 
 def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
     windows, groups = _windows(problem), _groups(knobs)
+    powers = _POWER_CYCLES * (isinstance(problem, Pool) and problem.power not in (None, 1, 2, 3, 4))
     if not problem.backward or problem.kind == "avg":
-        return _sweep(tiling, tiling.tile, windows, groups)
+        return _sweep(tiling, tiling.tile, windows, groups, powers)
     stages = _sweep(tiling, tiling.tile, windows, [list(SPATIAL)] if problem.kind == "max" else groups)
     covering = tiling.under(tiling.tile, windows, SPATIAL)
     stages.append((covering, _STORE_CYCLES))
-    return stages if problem.indices else stages + _sweep(tiling, covering, forward_windows(problem), groups)
+    return (
+        stages
+        if problem.indices
+        else stages + _sweep(tiling, covering, forward_windows(problem), groups, powers)
+    )
 
 
 def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
