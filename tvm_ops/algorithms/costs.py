@@ -57,7 +57,7 @@ def tile_shapes(machine: Machine) -> dict[str, tuple[int, ...]]:
 
 def fits_registers(machine: Machine, rows: int, columns: int, word: Word, broadcast: bool = True) -> bool:
     """Sums, the operands that are held, one that passes through, and a product where there is no FMA."""
-    held = min(rows, columns) if broadcast else 1
+    held = min(rows, columns) if broadcast else columns + 1
     return (
         rows * columns + held + 1 + (machine.isa == "generic" or word.part.startswith("int"))
         <= machine.registers

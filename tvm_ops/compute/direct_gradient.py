@@ -119,10 +119,7 @@ class DirectGradientCompute(GradientCompute):
         if tiling.staged_grad:
             y = self.grad.read(lead, position[:3], position[3], filter_in_chunk)
         else:
-            at = self._locate_grad(lead, position[:3], position[3], filter_in_chunk)
-            in_row = at[4] < axes[3].out if by_width and axes[3].out % tiling.lanes else True
-            in_tensor = at[1] < self.y.strided.shape[1] if tiling.filters % tiling.tile_filters else True
-            y = self.y.read(at, tiling.problem.sum_dtype, all_of(in_row, in_tensor))
+            y = self.y.cell(self._locate_grad(lead, position[:3], position[3], filter_in_chunk))
         return te.sum(only_if(all_of(*needed), after(self.fetches, indices[:8], x * y)), units)
 
     def _round_sum(self, lead: Indices, vector: Expr, channel: Expr, taps: Indices, lane: Expr) -> Expr:

@@ -68,7 +68,6 @@ def _along(
     matrix: np.ndarray, axis: int, read: Read, tile: Sequence[Expr], at: Sequence[Expr], channel: Expr
 ) -> Expr:
     """Unrolling the axis folds the selection of a row away."""
-    matrix = matrix.round(13)
     cells = [read(tile, (*at[:axis], cell, *at[axis + 1 :]), channel) for cell in range(matrix.shape[1])]
     value = _row(matrix, len(matrix) - 1, cells)
     for which in reversed(range(len(matrix) - 1)):

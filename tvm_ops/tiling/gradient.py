@@ -58,7 +58,9 @@ class GradientTiling(Blocking):
         self.literal = literal
         self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
         in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype
-        self.staged_grad = not in_place or geometry.y.planar != (across == "width")
+        # Masked loads would take registers from the sums.
+        ragged = self.filters % self.tile_filters or geometry.axes[3].out % self.width_lanes
+        self.staged_grad = not in_place or bool(ragged) or geometry.y.planar != (across == "width")
         self.staged = not in_place or across != "filters" or any(sweep.padded for sweep in geometry.sweeps)
         channels = min(knobs["channels"], geometry.channels)
         self.split = Split(

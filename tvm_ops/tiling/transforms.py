@@ -5,7 +5,9 @@ so strided convolutions, deconvolutions and untransformed axes all take the same
 """
 
 import functools
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -15,12 +17,12 @@ from tvm_ops.tiling.geometry import Sweep
 # Interpolation points, by their number with infinity. Pairs of opposite sign share their sums, and
 # magnitudes near one keep the rounding error low.
 _POINTS = {
-    3: (0, 1),
-    4: (0, 1, -1),
-    5: (3 / 8, -3 / 8, 5 / 4, -5 / 4),
-    6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
-    7: (1 / 4, -1 / 4, 7 / 8, -7 / 8, 7 / 4, -7 / 4),
-    8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
+    3: "0 1",
+    4: "0 1 -1",
+    5: "3/8 -3/8 5/4 -5/4",
+    6: "0 2/3 -2/3 3/2 -3/2",
+    7: "1/4 -1/4 7/8 -7/8 7/4 -7/4",
+    8: "0 1 -1 1/2 -1/2 2 -2",
 }
 _MAX_POINTS = 16  # on one axis: a transform is unrolled, and must about fit the registers
 _MAX_CELLS = 24
@@ -32,17 +34,34 @@ def toom_cook(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
         return np.ones((1, taps)), np.eye(taps), np.eye(taps)
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
-    count = outputs + taps - 1
+    # In fractions, so that entries that should be equal, or zero, are exactly that.
+    points = [Fraction(point) for point in _POINTS[outputs + taps - 1].split()]
 
     def evaluation(terms: int) -> np.ndarray:
-        powers = [[float(point) ** power for power in range(terms)] for point in _POINTS[count]]
-        return np.array([*powers, np.arange(terms) == terms - 1])
+        return np.array(
+            [*([point**power for power in range(terms)] for point in points), [0] * (terms - 1) + [1]]
+        )
 
-    cells = np.linalg.inv(evaluation(count)).T
-    cells[abs(cells) < 1e-12] = 0
-    # Each row of B ends in a one, which saves a multiplication. G, used once per weight, takes the factor.
-    factors = np.array([[row[np.flatnonzero(row)[-1]]] for row in cells])
-    return evaluation(outputs).T, evaluation(taps) * factors, cells / factors
+    def with_roots(roots: list[Fraction]) -> list[Fraction]:
+        coefficients = [Fraction(1)]
+        for root in roots:
+            coefficients = [
+                low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)
+            ]
+        return coefficients
+
+    # Lagrange's polynomials are left monic, which saves B a multiplication. G, used once, takes the divisors.
+    others = [[other for other in points if other != point] for point in points]
+    cells = [*([*with_roots(roots), 0] for roots in others), with_roots(points)]
+    divisors = [
+        *([math.prod(point - root for root in roots)] for point, roots in zip(points, others, strict=True)),
+        [1],
+    ]
+    return (
+        evaluation(outputs).T.astype(float),
+        (evaluation(taps) / divisors).astype(float),
+        np.array(cells, float),
+    )
 
 
 @dataclass(frozen=True, eq=False)
