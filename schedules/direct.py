@@ -64,6 +64,8 @@ def schedule_run(compute: DirectCompute) -> Schedule:
         schedule.reorder(position_tile, phase, tile)
         innermost = tile
     sums = accumulate(schedule, "sums", innermost, 3, 4)
+    if tiling.across == "width":  # so that each filter's cache lines are written whole
+        schedule.reorder(register_tile[1], register_tile[0])
     registers(schedule, *register_tile)
     fetch_under(schedule, compute.fetches, innermost)
     for loop in sums[len(sums) - tiling.unrolled :]:

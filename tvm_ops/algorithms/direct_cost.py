@@ -50,9 +50,9 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     geometry, rows, columns, item = tiling.geometry, tiling.rows, tiling.columns, tiling.item_bytes
     target = geometry.target
     written = (tiling.row_cells, target.shape[4]) if target.planar else (tiling.tile_filters, target.block)
-    if not _fits(tiling, machine) or (
-        tiling.streamed and any(cells * item % LINE_BYTES for cells in written)
-    ):
+    # A streamed line must be finished before the next is begun, and a transposition writes four at once.
+    in_lines = not tiling.turned and not any(cells * item % LINE_BYTES for cells in written)
+    if not _fits(tiling, machine) or (tiling.streamed and not in_lines):
         return None
     ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(tiling.tasks)
     patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks)

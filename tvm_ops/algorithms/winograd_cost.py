@@ -95,12 +95,8 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     if source + products > MAX_THREAD_BYTES or packed * geometry.groups > _MAX_PACKED_BYTES:
         return None
     target = geometry.target
-    written = (
-        (tiling.run_extents(False)[2], target.shape[4])
-        if target.planar
-        else (tiling.pass_filters, target.block)
-    )
-    if tiling.streamed and any(cells * item % LINE_BYTES for cells in written):
+    in_lines = not any(cells * item % LINE_BYTES for cells in (tiling.pass_filters, target.block))
+    if tiling.streamed and (target.planar or not in_lines):
         return None
 
     ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(tiling.tasks)
