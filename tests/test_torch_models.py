@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import pickle
 
 import pytest
@@ -11,6 +12,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tvm_ops
+from tvm_ops.bench.network_zoo import NETWORKS
+from tvm_ops.cli import main
 from tvm_ops.torch import optimize, report
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
@@ -299,3 +302,15 @@ def test_threads_follow_pytorch(x):
     finally:
         torch.set_num_threads(before)
     assert [solver.threads for _, solver, _ in fast.forward.last_run[0].kernels] == [3]
+
+
+def test_the_network_benchmark(monkeypatch, capsys):
+    monkeypatch.setitem(NETWORKS, "tiny", ("torch", conv, SHAPE))
+    assert (
+        main(["networks", "tiny", "--train", "--peers", "eager", "openvino", "--rounds", "1", "--json"]) == 0
+    )
+    printed = capsys.readouterr()
+    rows = json.loads(printed.out)
+    assert [row["runner"] for row in rows] == ["tvm_ops", "eager"] and rows[0]["error"] < 1e-4
+    assert "it only runs inference" in printed.err
+    assert main(["networks", "unheard"]) == 1 and "dynunet" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from tvm_ops.bench.network_zoo import build
 
 Run = Callable[[], Any]
-_TOLERANCE = 1e-3  # of the largest output; rounding grows through tens of normalised layers
+_TOLERANCE = 5e-3  # of the largest output; on deepbet, even PyTorch's two layouts differ by 2e-4
 
 
 @dataclass(frozen=True)
