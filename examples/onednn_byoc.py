@@ -1,6 +1,6 @@
 """Offloads a small Relax network to oneDNN, exports it, and runs the export in a new process.
 
-pip install 'tvm-ops[dnnl]'
+pip install ".[dnnl]"
 python examples/onednn_byoc.py
 """
 

@@ -1,6 +1,6 @@
 """Strips the skull from a T1-weighted scan with deepbet's pretrained networks, and saves a picture.
 
-pip install 'tvm-ops[torch,demo]' deepbet
+pip install ".[torch,demo]" deepbet
 python examples/strip_skull.py [scan.nii.gz] [--compare]
 """
 

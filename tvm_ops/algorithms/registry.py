@@ -3,14 +3,20 @@
 from typing import Any
 
 from tvm_ops.algorithms.base import Algorithm
-from tvm_ops.algorithms.conv import CONV_ALGORITHMS
 from tvm_ops.algorithms.channelwise import BlockedSum, GlobalAverage, TiledLrn, TiledReorder
+from tvm_ops.algorithms.direct import Depthwise, Direct, DirectRows, Literal
 from tvm_ops.algorithms.network import NETWORK_ALGORITHMS
 from tvm_ops.algorithms.pool import TiledPool
 from tvm_ops.algorithms.scatter import ScatteredMaxGradient
+from tvm_ops.algorithms.winograd import Winograd
 from tvm_ops.problem.base import Problem
 
-_LISTED: tuple[Algorithm[Any], ...] = (*CONV_ALGORITHMS, 
+_LISTED: tuple[Algorithm[Any], ...] = (
+    Direct(),
+    DirectRows(),
+    Depthwise(),
+    Winograd(),
+    Literal(),
     TiledPool(),
     GlobalAverage(),
     ScatteredMaxGradient(),

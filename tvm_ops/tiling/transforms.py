@@ -43,11 +43,10 @@ def toom_cook(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
         )
 
     def with_roots(roots: list[Fraction]) -> list[Fraction]:
-        coefficients = [Fraction(1)]
+        coefficients, zero = [Fraction(1)], Fraction(0)
         for root in roots:
-            coefficients = [
-                low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0], strict=True)
-            ]
+            pairs = zip([zero, *coefficients], [*coefficients, zero], strict=True)
+            coefficients = [lower - root * same for lower, same in pairs]
         return coefficients
 
     # Lagrange's polynomials are left monic, which saves B a multiplication. G, used once, takes the divisors.
