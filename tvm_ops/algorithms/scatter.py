@@ -7,11 +7,10 @@ from tvm_ops.algorithms.tiled import item_bytes, stream_choices
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ceil_div
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.schedules.machine import Machine
+from tvm_ops.schedules.machine import LINE_BYTES, Machine
 from tvm_ops.tiling.windows import forward_windows
 
 _MAX_SCRATCH_BYTES = 2 << 20
-_LINE_BYTES = 64
 _WINDOW_CYCLES, _CELL_CYCLES = 1.2, 0.5  # on the scale of tiled pooling's estimate
 
 
@@ -50,7 +49,7 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
                 {"arithmetic": windows + problem.x.elements * _CELL_CYCLES, "memory": memory * (1 + waste)},
             )
         # Each addition may miss the cache. Clearing has tasks of its own, which matter more if it dominates.
-        misses = min(problem.y.elements * _LINE_BYTES, problem.x.nbytes) / 4
+        misses = min(problem.y.elements * LINE_BYTES, problem.x.nbytes) / 4
         adding = (windows + misses) * (1 + waste)
         return Estimate(
             parts * ceil_div(int(memory), int(4 * adding) + 1), {"arithmetic": adding, "memory": memory}
@@ -80,5 +79,5 @@ def _fits(problem: Pooling, lines: int) -> bool:
 def _channels(problem: Pooling, lines: int) -> int:
     """Those of one task. In channels-last order they fill that many cache lines."""
     if problem.layout == "NDHWC":
-        return min(lines * _LINE_BYTES // item_bytes(problem.x), 1 << (problem.channels - 1).bit_length())
+        return min(lines * LINE_BYTES // item_bytes(problem.x), 1 << (problem.channels - 1).bit_length())
     return CHANNEL_BLOCKS.get(problem.layout, 1)
