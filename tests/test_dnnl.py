@@ -2,7 +2,7 @@
 
 import platform
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ import tvm_ops
 from tvm_ops import dispatch, dnnl, records, reference
 from tvm_ops.algorithms import planner
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.differences import _has_empty_window
+from tvm_ops.dnnl.abilities import _has_empty_window
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
@@ -68,7 +68,8 @@ def problems(draw):
     counts = st.sampled_from([16, 32] if layout.endswith("c") else [1, 3, 8, 17])
     kind, channels = draw(st.sampled_from(["forward", "data", "weights", "max", "avg", "lrn"])), draw(counts)
     if kind == "lrn":
-        half, beta = draw(st.sampled_from([2, 0, 1, 4])), draw(st.sampled_from([0.75, 0.5]))
+        halves = [2, 1] if backward and layout == "NDHWC" else [2, 1, 4]
+        half, beta = draw(st.sampled_from(halves)), draw(st.sampled_from([0.75, 0.5]))
         size = tuple(axis.size for axis in axes)
         return Lrn(batch, channels, size, half, half, 0.3, beta, 2.0, backward, layout=layout)
     if kind in ("max", "avg"):
@@ -170,15 +171,53 @@ LONG = np.ones((2, 1, 64, 64, 64), np.float32)
         ("max_pool3d", (X, 2), {"return_indices": True}, "no indices"),
         ("max_pool3d", (X, 2), {"padding": [(2, 0)] * 3}, "only padding"),
         ("avg_pool3d", (X, 3, 2), {"ceil_mode": True}, "ceil_mode"),
-        ("avg_pool3d", (X, 2), {"divisor_override": 3}, "divisor_override"),
+        ("avg_pool3d", (X, 2), {"divisor_override": 3}, "no divisor"),
         ("lp_pool3d", (X, 2, 2), {}, "Lp"),
         ("adaptive_avg_pool3d", (X, 4), {}, "adaptive"),
         ("lrn", (X, 2), {}, "odd size"),
+        ("lrn_backward", (X[0], X[0], 1), {"layout": "NHWC"}, "three or more"),
+        ("lrn_backward", (X, X, 7), {"layout": "NDHWC"}, "more than five"),
+        ("lrn_backward", (X.astype("bfloat16"), X.astype("bfloat16"), 5), {}, "rounds"),
     ],
 )
 def test_declines_what_would_differ(op, arguments, options, reason):
     with pytest.raises(ValueError, match=f"backend='dnnl' cannot serve.*{reason}"):
         getattr(tvm_ops, op)(*arguments, backend="dnnl", **options)
+
+
+def test_declines_a_field_that_it_does_not_know():
+    @dataclass(frozen=True)
+    class WithResidual(Conv):
+        residual: bool = False
+
+    assert dnnl.declines(WithResidual("forward", 1, 8, 8, CUBE)) is None
+    assert "no residual" in dnnl.declines(WithResidual("forward", 1, 8, 8, CUBE, residual=True))
+
+
+def test_is_not_asked_about_sizes_past_its_offsets(python):
+    python(
+        """
+        for channels, size, padding in ((1, 2048, 1), (32, 1024, 1), (1, 4, 1024)):
+            x = np.broadcast_to(np.float32(1), (1, channels, size, size, size))
+            weight = np.ones((channels, channels, 3, 3, 3), np.float32)
+            assert "2 GiB" in tvm_ops.explain("conv3d", x, weight, padding=padding).declined["dnnl"]
+        """
+    )
+
+
+@pytest.mark.parametrize("contraction", ["forward", "data"])
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (3, 1), (2, 2)])
+def test_an_odd_count_of_16_bit_channels_does_not_spread_nan(contraction, channels, groups):
+    axes = tuple(Axis(size, size, 3, before=1) for size in (6, 7, 9))
+    widths = (channels, 16) if contraction == "forward" else (16, channels)
+    types = dict.fromkeys(("x_dtype", "y_dtype", "weight_dtype"), "bfloat16")
+    problem = Conv(contraction, 1, *widths, axes, groups, **types)
+    if reason := dnnl.declines(problem):
+        pytest.skip(reason)
+    inputs = reference.make_inputs(problem)
+    reference.assert_matches(problem, inputs, [run(problem, inputs)])
+    inputs[0][0, 0, 3, 3, 3] = np.nan
+    assert run(problem, inputs) is None
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, np.finfo(np.float32).min])

@@ -7,7 +7,7 @@ import weakref
 from pathlib import Path
 
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.differences import difference
+from tvm_ops.dnnl.abilities import objection
 from tvm_ops.dnnl.recipe import recipe_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import cache, toolchain
@@ -62,7 +62,7 @@ def declines(problem: Problem) -> str | None:
     """Why oneDNN cannot give our result for this problem, or None if it can."""
     try:
         library.load()
-        if reason := difference(problem):
+        if reason := objection(problem):
             return reason
         _create(problem, 0, None)
     except (ValueError, RuntimeError) as error:  # the latter where the binding cannot be compiled

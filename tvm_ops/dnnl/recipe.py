@@ -91,12 +91,15 @@ def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
         "weight": _weight(problem, args[1], len(axes), transposed=primitive == Primitive.DECONV),
         "y": _volume(problem.y, args[2], len(axes), working_tag=_ANY),
     }
+    source = problem.inputs[0]
+    odd_pairs = source.dtype.endswith("float16") and source.shape[1] // problem.groups % 2
     for operand in problem.inputs:
         if operand.name in ("bias", "scale"):
             arg = _BIAS if operand.name == "bias" else _SCALES + _WEIGHTS
             tensors[operand.name] = _tensor(arg, operand.dtype, operand.shape, (1,))
         # oneDNN's ReLU turns NaN into zero, and whether it multiplies the padding depends on its kernel.
-        if activated or problem.contraction == "weights" or operand.name == "weight":
+        # Its 16-bit kernels take channels in pairs, and fill up an odd count with a neighbour times zero.
+        if activated or problem.contraction == "weights" or operand.name == "weight" or odd_pairs:
             tensors[operand.name].limit = _INFINITY.get(operand.dtype, 0)
     recipe = _windowed(
         axes,
