@@ -219,3 +219,11 @@ def test_the_assembly_has_wide_fused_multiply_adds(isa, register):
         plan = choose_for(problem, MACHINES[isa], 2, "auto").plan
         assembly = call_in_worker("tvm_ops.compiler.build:assembly", problem, plan, MACHINES[isa])
         assert re.search(rf"vfmadd\d+ps.*%{register}", assembly)
+
+
+def test_a_row_of_bytes_that_ends_in_one_lane():
+    x, weight = np.ones((1, 32, 2, 2, 17), np.uint8), np.ones((32, 32, 3, 3, 3), np.int8)
+    memory = np.full(32 * 2 * 2 * 17 + 3, 7, np.uint8)
+    y = memory[:-3].reshape(1, 32, 2, 2, 17)
+    tvm_ops.conv3d(x, weight, padding=1, scale=0.5, out_dtype="uint8", out=y)
+    assert (y == [128, *[192] * 15, 128]).all() and (memory[-3:] == 7).all()

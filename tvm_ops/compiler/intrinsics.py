@@ -92,6 +92,23 @@ class Library:
             return arguments[0]
         raise NotImplementedError(f"unknown intrinsic {name}")
 
+    def unforeseen(self, mask: Node) -> Node:
+        """The mask, hidden from LLVM 22, which turns a narrowing store of one known lane into a wide one."""
+        lanes = lanes_of(mask)
+        name, vector = f"unforeseen_{lanes}", f"<{lanes} x i1>"
+        self.definitions[name] = f"""
+define {vector} @{name}({vector} %mask) alwaysinline {{
+  %bits = bitcast {vector} %mask to i{lanes}
+  %word = zext i{lanes} %bits to i128
+  %short = trunc i128 %word to i64
+  %hidden = call i64 asm "", "=r,0"(i64 %short) memory(none) nounwind willreturn
+  %long = zext i64 %hidden to i128
+  %again = trunc i128 %long to i{lanes}
+  %result = bitcast i{lanes} %again to {vector}
+  ret {vector} %result
+}}"""
+        return tirx.call_pure_extern(mask.ty, name, mask)
+
     def stream(self, buffer: Node, base: Node, vector: Node) -> Node:
         """A non-temporal store where the address is aligned for one, and a plain store elsewhere."""
         dtype, lanes = str(buffer.dtype), lanes_of(vector)

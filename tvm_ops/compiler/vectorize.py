@@ -199,9 +199,10 @@ class _Loop:
                     return tirx.Evaluate(0)
                 tail = tirx.BufferStore(buffer, shuffle([vector], range(length)), [ramp(base, length)])
                 return guarded([bound[0] < 0], tail)
-        return tirx.Evaluate(
-            tirx.op.masked_store(buffer, vector, ramp(base, self.lanes), self.mask_vector(mask))
-        )
+        live = self.mask_vector(mask)
+        if self.machine.isa == "avx512" and str(buffer.dtype) not in ("float32", "float64"):
+            live = self.library.unforeseen(live)
+        return tirx.Evaluate(tirx.op.masked_store(buffer, vector, ramp(base, self.lanes), live))
 
     def scatter(self, buffer: Node, index: Node, vector: Node, mask: Sequence[Node]) -> Node:
         held = ir.Var("scattered", vector.ty)
