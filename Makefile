@@ -7,11 +7,14 @@ BIN := .venv/bin
 test: .venv/test.installed
 	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_FLAGS)
 
+# mypy and import-linter go by folders, so they read a copy that is laid out as the wheel is.
 lint: .venv/test.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	rm -rf build/lint/tvm_ops && mkdir -p build/lint
+	cp -a tvm_ops pyproject.toml .importlinter build/lint
+	cp -a schedules autotune_logs build/lint/tvm_ops
+	cd build/lint && ../../$(BIN)/mypy && ../../$(BIN)/lint-imports
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/denoise_mri.py

@@ -88,9 +88,8 @@ def test_all_code_that_writes_kernels_is_in_some_cache_key():
     modules = {type(algorithm).__module__ for algorithm in ALGORITHMS.values()}
     covered = fingerprint.sources("tvm_ops.compiler.build", *modules)
     package = next(path for path in covered if path.name == "launch.c").parents[1]
-    written = {
-        path for folder in ("compute", "schedules", "compiler") for path in (package / folder).glob("*.py")
-    }
+    folders = (package / "compute", package / "compiler", package.parent / "schedules")
+    written = {path for folder in folders for path in folder.glob("*.py")}
     assert {path.name for path in written - covered} <= {"__init__.py", "worker.py"}
 
 

@@ -197,10 +197,12 @@ def test_declines_a_field_that_it_does_not_know():
 def test_is_not_asked_about_sizes_past_its_offsets(python):
     python(
         """
+        from tvm_ops.problem.base import Axis
+        from tvm_ops.problem.conv import Conv
+
         for channels, size, padding in ((1, 2048, 1), (32, 1024, 1), (1, 4, 1024)):
-            x = np.broadcast_to(np.float32(1), (1, channels, size, size, size))
-            weight = np.ones((channels, channels, 3, 3, 3), np.float32)
-            assert "2 GiB" in tvm_ops.explain("conv3d", x, weight, padding=padding).declined["dnnl"]
+            axis = Axis(size, size + 2 * padding - 2, 3, before=padding)
+            assert "2 GiB" in tvm_ops.dnnl.declines(Conv("forward", 1, channels, channels, (axis,) * 3))
         """
     )
 

@@ -186,7 +186,8 @@ def test_another_cpu_or_another_tvm_gets_kernels_of_its_own(home, monkeypatch, c
 
 def test_an_upgrade_of_our_code_compiles_again(home, python, tmp_path):
     pools()
-    shutil.copytree(Path(tvm_ops.__file__).parent, tmp_path / "tvm_ops")  # the script's folder comes first
+    for folder in ("tvm_ops", "schedules", "autotune_logs"):  # the script's folder comes first
+        shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder)
     python(POOLS)
     assert len(libraries(home)) == 1
     with (tmp_path / "tvm_ops" / "compiler" / "launch.c").open("a") as source:

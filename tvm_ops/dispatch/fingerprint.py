@@ -5,10 +5,22 @@ import hashlib
 import re
 from pathlib import Path
 
-_ROOT = Path(__file__).parents[2]
+from tvm_ops import schedules
+
+# A checkout keeps the schedules outside the package.
+_FOLDERS = {schedules.__name__: Path(schedules.__path__[0]), "tvm_ops": Path(__file__).parents[1]}
 _IMPORT = re.compile(r"^\s*(?:from|import) (tvm_ops[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 # It imports every algorithm, and a kernel depends only on its own.
 _REGISTRY = "tvm_ops.algorithms.registry"
+
+
+def _file_of(module: str) -> Path | None:
+    """None for a name inside a module, and for `tvm_ops` itself, which imports the whole API."""
+    for package, folder in _FOLDERS.items():
+        if module.startswith(f"{package}."):
+            stem = folder.joinpath(*module.removeprefix(f"{package}.").split("."))
+            return next(filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py")), None)
+    return None
 
 
 def sources(*modules: str) -> set[Path]:
@@ -17,8 +29,8 @@ def sources(*modules: str) -> set[Path]:
     waiting = list(modules)
     while waiting:
         module = waiting.pop()
-        path = _ROOT / f"{module.replace('.', '/')}.py"
-        if module == _REGISTRY or path in found or not path.is_file():
+        path = _file_of(module)
+        if module == _REGISTRY or path is None or path in found:
             continue
         found.add(path)
         for imported, names in _IMPORT.findall(path.read_text("utf-8")):

@@ -32,7 +32,7 @@ def user_file() -> Path:
 
 
 def shipped_file(isa: str) -> Path:
-    return Path(autotune_logs.__file__).with_name(f"{isa}.jsonl")
+    return Path(autotune_logs.__path__[0], f"{isa}.jsonl")
 
 
 def find(
