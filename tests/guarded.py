@@ -15,7 +15,7 @@ from tvm_ops import reference
 from tvm_ops.compiler.build import build_library
 from tvm_ops.problem.base import round_up
 from tvm_ops.runtime.cpu import host_machine
-from tvm_ops.runtime.kernel import LibraryKernel
+from tvm_ops.runtime.kernel import kernel_at
 from tvm_ops.schedules.machine import MACHINES
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
@@ -73,7 +73,7 @@ def in_child(function):
 def compiled(problem, plan, machine):
     with tempfile.TemporaryDirectory() as folder:
         build_library(problem, plan, machine, path := Path(folder, "kernel.so"))
-        return LibraryKernel(ctypes.CDLL(str(path)), unload=True)
+        return kernel_at(path)
 
 
 def run_guarded(kernel, problem, inputs, at_end, threads):

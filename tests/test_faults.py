@@ -64,13 +64,16 @@ def test_many_cold_processes_then_a_warm_one_with_no_compiler(home, python, tmp_
         command = [sys.executable, "-W", "error", "-c", {"import numpy as np, tvm_ops; " + POOLS!r}]
         assert [process.wait() for process in [subprocess.Popen(command) for _ in range(3)]] == [0] * 3
     """)
-    assert sorted(path.suffix for path in (home / "kernels").iterdir()) == [".plan", ".so"]
-    python(f"{POOLS}; import sys; assert not {{'tvm', 'tvm_ffi'}} & set(sys.modules)", PATH=tmp_path, CC="")
+    assert sorted(path.suffix for path in (home / "kernels").iterdir()) == [".launcher", ".plan", ".so"]
+    python(
+        f"{POOLS}; import sys; assert not {{'tvm', 'tvm_ffi'}} & set(sys.modules)", PATH=tmp_path, CC="none"
+    )
 
 
 def test_with_no_c_compiler_the_error_says_what_to_install(home, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(RuntimeError, match=r"needs a C compiler.*apt install gcc"):
         pools()
 
@@ -190,7 +193,7 @@ def test_an_upgrade_of_our_code_compiles_again(home, python, tmp_path):
         shutil.copytree(Path(__file__).parents[1] / folder, tmp_path / folder)
     python(POOLS)
     assert len(libraries(home)) == 1
-    with (tmp_path / "tvm_ops" / "compiler" / "launch.c").open("a") as source:
+    with (tmp_path / "tvm_ops" / "runtime" / "launch.c").open("a") as source:
         source.write("/* a later release */\n")
     python(POOLS)
     assert len(libraries(home)) == 2

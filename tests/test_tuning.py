@@ -15,7 +15,7 @@ from tvm_ops.algorithms import planner
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.workloads import layers_of, to_text
 from tvm_ops.runtime.cpu import host_machine
-from tvm_ops.runtime.toolchain import run_c_compiler
+from tvm_ops.runtime.toolchain import build_library
 from tvm_ops.tuning import building, selection, stand
 from tvm_ops.tuning.metaschedule import Searcher
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
@@ -93,7 +93,7 @@ def fake_kernel(folder, name, body):
         "#include <unistd.h>\nconst long tvm_ops_sizes[3]; int tvm_ops_pack(void) { return 0; }\n"
         f"int tvm_ops_run(void *s, int threads, float *x, float *w, float *y) {{ {body}; return 0; }}"
     )
-    run_c_compiler("-shared", "-fPIC", source, "-o", source.with_suffix(".so"))
+    build_library([source], source.with_suffix(".so"))
     return str(source.with_suffix(".so"))
 
 

@@ -5,8 +5,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ops.runtime import cache, memory
-from tvm_ops.runtime.toolchain import run_c_compiler
+from tvm_ops.runtime import cache, launcher, memory, openmp, toolchain
 from tvm_ops.schedules.machine import Machine
 from tvm_ops.tuning.timing import race
 
@@ -24,9 +23,10 @@ class Peak:
 
 def measure_peak(machine: Machine, threads: int) -> Peak:
     def build(path: Path) -> None:
-        flags = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", *_FLAGS[machine.isa]]
-        run_c_compiler(*flags, f"-DVECTOR_BYTES={machine.vector_bytes}", str(_SOURCE), "-o", str(path))
+        flags = ["-O2", "-ffp-contract=fast", *_FLAGS[machine.isa], f"-DVECTOR_BYTES={machine.vector_bytes}"]
+        toolchain.build_library([_SOURCE], path, [*flags, "-I", launcher.FOLDER], needs=[openmp.SONAME])
 
+    launcher.load()
     probes = cache.cached_library(f"peak {machine.isa} {_SOURCE.read_text()}", build)
     probes.multiply_and_add.restype = probes.read_memory.restype = ctypes.c_int64
     block = memory.allocate(_BYTES)

@@ -7,30 +7,43 @@ A kernel library exports, in C:
     int tvm_ops_run(void *scratch, int threads, void *input, ..., void *output, ...);
 
 `scratch` and `packed` are 64-byte aligned. Both functions return 0, or 1 when they met a non-finite
-value that they may have misplaced; the caller then runs the problem's literal plan instead.
+value that they may have misplaced; the caller then runs the problem's literal plan instead. They return -1
+when Ctrl-C has stopped them.
 """
 
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import tvm
 
 from tvm_ops.algorithms.base import Program
 from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler.lower import Lowered, lower
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
-from tvm_ops.runtime.toolchain import run_c_compiler
+from tvm_ops.runtime import launcher, toolchain
 from tvm_ops.schedules.machine import Machine
 
-LAUNCH_SOURCE = Path(__file__).with_name("launch.c")
+# The entry points are written in LLVM's language, since TVM compiles that in 3 ms and gcc needs 100 for C.
+# TVM's own definition of the pointer is weak and null, so this one wins by being linked first.
+_PREAMBLE = """
+target triple = "x86_64-linux-gnu"
+declare void @tvm_ops_begin(ptr, i64, i64, i32, i64)
+declare i32 @tvm_ops_end(i32)
+declare i32 @tvm_ops_launch(ptr, ptr, i32)
+@__TVMBackendParallelLaunch = weak hidden global ptr @tvm_ops_launch
+"""
+_MOST_WORK = 2**63 - 1
 
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """Object files to link with launch.c, and the C that wraps them as <symbol>_sizes, _pack and _run."""
+    """Object files to link in this order with the launcher, and the C declarations of what they export."""
 
     objects: tuple[bytes, ...]
-    wrapper: str
+    declarations: str
     packed_bytes: int
     shared_bytes: int
     thread_bytes: int
@@ -46,34 +59,28 @@ def _lower_all(program: Program, machine: Machine, symbol: str) -> dict[str, Low
     }
 
 
-def _wrapper(name: str, function: Lowered, shared_bytes: int, thread_bytes: int) -> str:
-    operands = [f"operand{position}" for position in range(len(function.operand_bytes))]
-    arguments = [*operands, "&status"] if function.takes_status else operands
-    return f"""
-int {name}_body({", ".join("void *" for _ in arguments)});
-int {name}(void *scratch, int threads, {", ".join(f"void *{operand}" for operand in operands)}) {{
-    int32_t status = TVM_OPS_DONE;
-    tvm_ops_begin(scratch, {shared_bytes}, {thread_bytes}, threads);
-    {name}_body({", ".join(arguments)});
-    return status;
+def _entry(name: str, function: Lowered, shared_bytes: int, thread_bytes: int, work: int) -> tuple[str, str]:
+    """An exported function's definition for LLVM, and its declaration for C."""
+    operands = [f"ptr %operand{position}" for position in range(len(function.operand_bytes))]
+    arguments = ", ".join([*operands, "ptr %status"] if function.takes_status else operands)
+    definition = f"""
+declare i32 @{name}_body({arguments})
+define i32 @{name}(ptr %scratch, i32 %threads, {", ".join(operands)}) {{
+    %status = alloca i32
+    store i32 0, ptr %status
+    call void @tvm_ops_begin(ptr %scratch, i64 {shared_bytes}, i64 {thread_bytes}, i32 %threads, i64 {work})
+    call i32 @{name}_body({arguments})
+    %found = load i32, ptr %status
+    %result = call i32 @tvm_ops_end(i32 %found)
+    ret i32 %result
 }}
 """
+    return definition, f"int {name}(void *scratch, int threads{', void *' * len(operands)});\n"
 
 
-def compile_program(program: Program, machine: Machine, symbol: str) -> CompiledKernel:
-    functions = _lower_all(program, machine, symbol)
-    packed = functions["pack"].operand_bytes[1] if "pack" in functions else 0
-    shared = max(function.shared_bytes for function in functions.values())
-    thread = max(function.thread_bytes for function in functions.values())
-    wrapper = f'#include "launch.h"\nconst int64_t {symbol}_sizes[3] = {{{packed}, {shared}, {thread}}};\n'
-    objects = []
-    with tempfile.TemporaryDirectory() as folder:
-        for role, function in functions.items():
-            wrapper += _wrapper(f"{symbol}_{role}", function, shared, thread)
-            function.module.write_to_file(f"{folder}/{role}.o", "o")
-            objects.append(Path(folder, f"{role}.o").read_bytes())
-    reports = any(function.takes_status for function in functions.values())
-    return CompiledKernel(tuple(objects), wrapper, packed, shared, thread, reports)
+def _object_code(module: Any, folder: str) -> bytes:
+    module.write_to_file(f"{folder}/module.o", "o")
+    return Path(folder, "module.o").read_bytes()
 
 
 def _program(problem: Problem, plan: Plan, machine: Machine) -> Program:
@@ -81,7 +88,22 @@ def _program(problem: Problem, plan: Plan, machine: Machine) -> Program:
 
 
 def compile_kernel(problem: Problem, plan: Plan, machine: Machine, symbol: str) -> CompiledKernel:
-    return compile_program(_program(problem, plan, machine), machine, symbol)
+    functions = _lower_all(_program(problem, plan, machine), machine, symbol)
+    packed = functions["pack"].operand_bytes[1] if "pack" in functions else 0
+    shared = max(function.shared_bytes for function in functions.values())
+    thread = max(function.thread_bytes for function in functions.values())
+    work = {"pack": packed, "run": min(int(problem.flops + problem.nbytes), _MOST_WORK)}
+    source = f"{_PREAMBLE}@{symbol}_sizes = constant [3 x i64] [i64 {packed}, i64 {shared}, i64 {thread}]\n"
+    declarations = f"extern const int64_t {symbol}_sizes[3];\n"
+    for role, function in functions.items():
+        definition, declaration = _entry(f"{symbol}_{role}", function, shared, thread, work[role])
+        source, declarations = source + definition, declarations + declaration
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "entries.ll").write_text(source)
+        modules = [tvm.runtime.load_module(f"{folder}/entries.ll"), *(f.module for f in functions.values())]
+        objects = tuple(_object_code(module, folder) for module in modules)
+    reports = any(function.takes_status for function in functions.values())
+    return CompiledKernel(objects, declarations, packed, shared, thread, reports)
 
 
 def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
@@ -90,15 +112,12 @@ def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
 
 
 def link(kernel: CompiledKernel, path: Path) -> None:
-    """Makes a shared library that needs only libc, libm and OpenMP."""
+    """Makes a shared library that needs only libc, libm and the launcher."""
     with tempfile.TemporaryDirectory() as folder:
         files = {Path(folder, f"{number}.o"): code for number, code in enumerate(kernel.objects)}
-        files[Path(folder, "wrapper.c")] = kernel.wrapper.encode()
         for file, content in files.items():
             file.write_bytes(content)
-        # Symbols bind inside the library, since every kernel library defines the same names.
-        options = ("-shared", "-fPIC", "-O1", "-s", "-fopenmp", "-Wl,-Bsymbolic")
-        run_c_compiler(*options, f"-I{LAUNCH_SOURCE.parent}", LAUNCH_SOURCE, *files, "-lm", "-o", path)
+        toolchain.link([*files], path, needs=[launcher.SONAME])
 
 
 def build_library(problem: Problem, plan: Plan, machine: Machine, path: Path) -> None:

@@ -1,6 +1,5 @@
 /* A bundle's C interface: picks each function's variant, checks arguments, and calls its kernels. */
 #include <cpuid.h>
-#include <omp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +7,7 @@
 #include <strings.h>
 
 #include "bundle.h"
+#include "launch.h"
 
 enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in header.template.h */
 enum { ALIGNMENT = 64, MAX_THREADS = 1024 };

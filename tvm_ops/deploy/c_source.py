@@ -89,7 +89,7 @@ def header(manifest: Manifest) -> str:
 
 
 def definitions(manifest: Manifest) -> str:
-    """To follow the kernels' wrappers in one file."""
+    """To follow the kernels' declarations in one file."""
     name = manifest.name
     usable = "".join(
         f"    {{{json.dumps(machine.name)}, {ISAS.index(machine.isa)}, "

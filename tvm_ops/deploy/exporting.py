@@ -22,13 +22,11 @@ from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.workloads import Workloads, layers_of
-from tvm_ops.runtime import cache
+from tvm_ops.runtime import cache, launcher, openmp, toolchain
 from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.runtime.threads import MAX_THREADS, get_num_threads
-from tvm_ops.runtime.toolchain import run_c_compiler
 from tvm_ops.schedules.machine import ISAS, MACHINES, Machine
 
-_COMPILER = Path(worker.__file__).parent
 # The machines whose extra instructions a convolution in that type can use.
 _EXTRA_MACHINES = {"int8": ("avx512_vnni", "avx2_vnni"), "bfloat16": ("avx512_bf16",)}
 
@@ -133,13 +131,14 @@ def _versions() -> str:
 
 
 def _link(manifest: Manifest, kernels: dict[str, dict[str, Any]], file_name: str) -> bytes:
-    wrappers = "".join(parts["wrapper"] for parts in kernels.values())
+    declarations = "#include <stdint.h>\n" + "".join(parts["declarations"] for parts in kernels.values())
     exported = [
         f"{manifest.name}_*",
+        "tvm_ops_heed_python",
         *(f"{symbol}_{part}" for symbol in kernels for part in ("sizes", "pack", "run")),
     ]
     files = {
-        "tables.c": (wrappers + c_source.definitions(manifest)).encode(),
+        "tables.c": (declarations + c_source.definitions(manifest)).encode(),
         **{
             f"{symbol}_{n}.o": code
             for symbol, parts in kernels.items()
@@ -151,11 +150,12 @@ def _link(manifest: Manifest, kernels: dict[str, dict[str, Any]], file_name: str
         for name, content in files.items():
             (folder / name).write_bytes(content)
         (folder / "exports").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};")
-        run_c_compiler(
-            "-shared", "-fPIC", "-O1", "-s", "-fopenmp", "-march=x86-64", "-I", here, "-I", _COMPILER,
-            here / "bundle.c", _COMPILER / "launch.c", *(folder / name for name in files), "-lm",
+        toolchain.build_library(
+            [here / "bundle.c", *launcher.SOURCES, *(folder / name for name in files)],
+            folder / "bundle.so",
+            compiling=["-I", here, "-I", launcher.FOLDER],
+            needs=[openmp.SONAME],
             # It stays loaded, since unloading it could take OpenMP from under its threads.
-            "-Wl,-Bsymbolic,-z,defs,-z,nodelete,-z,noexecstack", "-Xlinker", f"-soname={file_name}",
-            "-Xlinker", f"--version-script={folder / 'exports'}", "-o", folder / "bundle.so",
-        )  # fmt: skip
+            linking=["-z", "nodelete", "-soname", file_name, f"--version-script={folder / 'exports'}"],
+        )
         return manifests.seal((folder / "bundle.so").read_bytes())

@@ -13,7 +13,7 @@ from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
 from tvm_ops.runtime.cpu import host_machine
-from tvm_ops.runtime.kernel import Kernel, LibraryKernel
+from tvm_ops.runtime.kernel import Kernel, LibraryKernel, cached_kernel
 from tvm_ops.schedules.machine import Machine
 
 BACKENDS = ("auto", "tvm", "dnnl")
@@ -105,7 +105,7 @@ def compiled_kernel(problem: Problem, plan: Plan, machine: Machine) -> LibraryKe
     build = functools.partial(
         worker.call_in_worker, "tvm_ops.compiler.worker:library_bytes", problem, plan, machine
     )
-    return LibraryKernel(cache.library(kernel_key(problem, plan, machine), build), unload=True)
+    return cached_kernel(kernel_key(problem, plan, machine), build)
 
 
 def load(problem: Problem, choice: Choice, threads: int) -> Kernel:

@@ -232,20 +232,30 @@ BINDING_API int binding_create(const Recipe *recipe, int threads, Kernel **resul
     return -failure;
 }
 
-static int past_limit(const Tensor *tensor, const void *data, int threads) {
-    int64_t count = 1;
-    int32_t limit = tensor->limit, found = 0;
-    if (!limit) return 0;
-    for (int i = 0; i < tensor->rank; i++) count *= tensor->dims[i];
-    if (count < 1 << 16) threads = 1;
-    if (tensor->dtype == FLOAT32) {
-#pragma omp parallel for reduction(| : found) num_threads(threads)
-        for (int64_t i = 0; i < count; i++) found |= (((const int32_t *)data)[i] & INT32_MAX) >= limit;
-    } else {
-#pragma omp parallel for reduction(| : found) num_threads(threads)
-        for (int64_t i = 0; i < count; i++) found |= (((const int16_t *)data)[i] & INT16_MAX) >= limit;
+typedef struct { const Tensor *tensor; const void *data; int64_t count, taken; int found; } Scan;
+enum { SCAN_BLOCK = 1 << 16 };
+
+static void scan_blocks(void *shared) {
+    Scan *scan = (Scan *)shared;
+    const void *data = scan->data;
+    int32_t limit = scan->tensor->limit, found = 0;
+    for (int64_t start; (start = __atomic_fetch_add(&scan->taken, SCAN_BLOCK, __ATOMIC_RELAXED)) < scan->count;) {
+        int64_t end = start + SCAN_BLOCK < scan->count ? start + SCAN_BLOCK : scan->count;
+        if (scan->tensor->dtype == FLOAT32)
+            for (int64_t i = start; i < end; i++) found |= (((const int32_t *)data)[i] & INT32_MAX) >= limit;
+        else
+            for (int64_t i = start; i < end; i++) found |= (((const int16_t *)data)[i] & INT16_MAX) >= limit;
     }
-    return found;
+    __atomic_fetch_or(&scan->found, found, __ATOMIC_RELAXED);
+}
+
+static int past_limit(const Tensor *tensor, const void *data, int threads) {
+    Scan scan = {tensor, data, 1, 0, 0};
+    if (!tensor->limit) return 0;
+    for (int i = 0; i < tensor->rank; i++) scan.count *= tensor->dims[i];
+    if (openmp.parallel && scan.count > SCAN_BLOCK) openmp.parallel(scan_blocks, &scan, threads, 0);
+    else scan_blocks(&scan);
+    return scan.found;
 }
 
 static int run_steps(const Kernel *kernel, const Step *steps, int count, void *scratch, void *const *operands) {

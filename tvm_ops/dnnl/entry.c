@@ -1,4 +1,5 @@
 /* Follows binding.c in a BYOC module, and offers its recipes as functions that TVM's runtime can call. */
+#include <pthread.h>
 #include <stdio.h>
 #include <tvm/ffi/c_api.h>
 
@@ -13,12 +14,16 @@ static int fail(const char *kind, const char *format, const char *detail) {
     return -1;
 }
 
+/* A forked child has none of the pool's threads and would wait for them for ever. */
+static void release_pool(void) { openmp.pause(1); }
+
 static int open_library(void) {
     const char *chosen = getenv("TVM_OPS_DNNL_LIBRARY");
     void *library = dlopen(chosen && *chosen ? chosen : LIBRARY_AT_EXPORT, RTLD_NOW);
     if (!library && !(chosen && *chosen)) library = dlopen("libdnnl.so.3", RTLD_NOW);
     if (!library) return fail("RuntimeError", "cannot load oneDNN (%s): set TVM_OPS_DNNL_LIBRARY", dlerror());
     const char *lacking = binding_open(library);
+    if (!lacking && openmp.pause) pthread_atfork(release_pool, 0, 0);
     return lacking ? fail("RuntimeError", "expected oneDNN 3.x, but the library lacks %s", lacking) : 0;
 }
 

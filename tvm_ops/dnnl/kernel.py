@@ -2,21 +2,26 @@
 
 import ctypes
 import functools
+import os
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from tvm_ops.dnnl import library
 from tvm_ops.dnnl.abilities import objection
 from tvm_ops.dnnl.recipe import recipe_for
 from tvm_ops.problem.base import Problem
-from tvm_ops.runtime import cache, toolchain
+from tvm_ops.runtime import cache, launcher, toolchain
 
 _BINDING = Path(__file__).with_name("binding.c")
 NON_FINITE = "an input holds NaN, an infinity or the largest float, which oneDNN treats differently here"
-_FLAGS = ("-O3", "-fopenmp", "-fPIC", "-shared", "-ldl")
+_FLAGS = ("-O3",)
 _OUT_OF_MEMORY = -1
 _opening = threading.Lock()
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
+)
 
 
 class _Header(ctypes.Structure):
@@ -31,12 +36,13 @@ def binding_source() -> str:
 
 
 def _compile(path: Path) -> None:
-    toolchain.run_c_compiler(_BINDING, "-o", path, *_FLAGS)
+    toolchain.build_library([_BINDING], path, _FLAGS)
 
 
 @functools.cache
 def _binding() -> ctypes.CDLL:
     onednn = library.load()
+    launcher.load()  # first, since it makes OpenMP usable in a forked child
     binding = cache.cached_library(binding_source() + " ".join(_FLAGS), _compile)
     binding.binding_open.restype = ctypes.c_char_p
     binding.binding_pack.argtypes = [ctypes.c_void_p] * 4
@@ -80,7 +86,7 @@ class Kernel:
     def __init__(self, problem: Problem, threads: int) -> None:
         self._handle = ctypes.POINTER(_Header)()
         _create(problem, threads, ctypes.byref(self._handle))
-        self._binding = _binding()
+        self._binding, self._threads = _binding(), threads
         # At exit another thread may still be running it.
         weakref.finalize(self, self._binding.binding_destroy, self._handle).atexit = False
         self._addresses = ctypes.c_void_p * (len(problem.inputs) + len(problem.outputs))
@@ -89,10 +95,18 @@ class Kernel:
         self.implementation: str = header.implementation.decode()
 
     def pack(self, scratch: int, threads: int, weight: int, packed: int) -> int:
-        return _checked(self._binding.binding_pack(self._handle, scratch, weight, packed))
+        return self._call(self._binding.binding_pack, scratch, weight, packed)
 
     def run(self, scratch: int, threads: int, *operands: int) -> int:
-        return _checked(self._binding.binding_run(self._handle, scratch, self._addresses(*operands)))
+        return self._call(self._binding.binding_run, scratch, self._addresses(*operands))
+
+    def _call(self, function: Callable[..., int], *arguments: object) -> int:
+        team = launcher.load()
+        try:
+            team.tvm_ops_enter_team(self._threads)
+            return _checked(function(self._handle, *arguments))
+        finally:
+            team.tvm_ops_leave_team(self._threads)
 
 
 def _checked(status: int) -> int:

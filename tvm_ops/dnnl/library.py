@@ -4,6 +4,8 @@ import ctypes
 import functools
 import os
 
+from tvm_ops.runtime import openmp
+
 VARIABLE = "TVM_OPS_DNNL_LIBRARY"
 SONAME = "libdnnl.so.3"
 # Bits of dnnl_cpu_isa_t: AVX-VNNI and AVX-512 VNNI.
@@ -30,9 +32,11 @@ def path() -> str:
 @functools.cache
 def load() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(path())
+        file = path()
+        openmp.load()
+        library = ctypes.CDLL(file)
         found = _version_of(library)
-    except (OSError, AttributeError) as error:
+    except (OSError, AttributeError, RuntimeError) as error:
         raise Unavailable(f"cannot load oneDNN from {path()!r}: {error}") from None
     if not found.startswith("3."):
         raise Unavailable(f"{path()!r} is oneDNN {found}, expected 3.x")

@@ -1,7 +1,6 @@
 /* The little that the binding needs of oneDNN's C ABI, which is stable throughout 3.x. It is looked up at
    run time, so neither oneDNN's headers nor its library need be there to compile. */
 #include <dlfcn.h>
-#include <pthread.h>
 #include <stdint.h>
 #include <stddef.h>
 
@@ -66,14 +65,14 @@ typedef struct { int arg; Handle memory; } Argument;
 
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
 static struct { FUNCTIONS(DECLARE) } dnnl;
-static struct { int (*get_threads)(void); void (*set_threads)(int); int (*pause)(int); } openmp;
+static struct {
+    int (*get_threads)(void), (*pause)(int);
+    void (*set_threads)(int), (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+} openmp;
 static Handle engine;
 
 #define TRY(call) do { int failure = (call); if (failure) return failure; } while (0)
 #define LOOK_UP(pointer, symbol) (*(void **)&pointer = dlsym(library, symbol))
-
-/* A forked child has none of the pool's threads and would wait for them for ever. */
-static void release_pool(void) { openmp.pause(1); }
 
 /* Takes the result of dlopen. Returns the name of what the library lacks, or null. */
 BINDING_API const char *binding_open(void *library) {
@@ -83,7 +82,8 @@ BINDING_API const char *binding_open(void *library) {
     /* Looked up through oneDNN, these belong to the OpenMP runtime that it was built for, if any. */
     LOOK_UP(openmp.get_threads, "omp_get_max_threads");
     LOOK_UP(openmp.set_threads, "omp_set_num_threads");
-    if (LOOK_UP(openmp.pause, "omp_pause_resource_all")) pthread_atfork(release_pool, 0, 0);
+    LOOK_UP(openmp.parallel, "GOMP_parallel");
+    LOOK_UP(openmp.pause, "omp_pause_resource_all");
     return dnnl.engine_create(&engine, CPU, 0) ? "a CPU engine" : 0;
 }
 

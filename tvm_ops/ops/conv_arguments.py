@@ -11,13 +11,14 @@ from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.base import CHANNEL_BLOCKS
 from tvm_ops.problem.window_layers import QUANTISED_INPUTS, ConvLayer
-from tvm_ops.runtime.arrays import Form, is_dense
+from tvm_ops.runtime.arrays import Form, is_dense, plain_arithmetic
 
 
 def forward_arrays(x: Any, weight: Any, bias: Any, scale: Any, out: Any) -> dict[str, Any]:
     if scale is not None and isinstance(scale, int | float | list | tuple):
         numbers = scale if isinstance(scale, list | tuple) else [scale]
-        scale = np.array([arguments.real("scale", number) for number in numbers], np.float32)
+        with plain_arithmetic():
+            scale = np.array([arguments.real("scale", number) for number in numbers], np.float32)
     return {"x": x, "weight": weight, "bias": bias, "scale": scale, "out": out}
 
 

@@ -1,8 +1,10 @@
 """Users' arrays, and the dense forms that kernels need them in."""
 
+import contextlib
 import ctypes
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +29,22 @@ _DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts it first in an array
 def address_of(array: np.ndarray) -> int:
     """`array.ctypes.data`, which would be a quarter of a small call's time."""
     return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+_libm = ctypes.PyDLL("libm.so.6")
+_DEFAULT_ENVIRONMENT, _ENVIRONMENT_BYTES = ctypes.c_void_p(-1), 32  # from fenv.h
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """NumPy converts by the thread's rounding mode, and flushes denormals if the thread does."""
+    users = ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+    _libm.fegetenv(users)
+    try:
+        _libm.fesetenv(_DEFAULT_ENVIRONMENT)
+        yield
+    finally:
+        _libm.fesetenv(users)
 
 
 @dataclass(frozen=True)
@@ -65,7 +83,8 @@ class Form:
 
     def copy_of(self, array: np.ndarray) -> np.ndarray:
         copy = self.empty()
-        np.copyto(copy, array, casting="unsafe")
+        with contextlib.nullcontext() if array.dtype == copy.dtype else plain_arithmetic():
+            np.copyto(copy, array, casting="unsafe")
         return copy
 
 
@@ -79,6 +98,11 @@ def as_array(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__} {shown(value)}")
+    if hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj()):
+        # PyTorch leaves the sign in a flag, which DLPack does not carry.
+        if name == "out":
+            raise ValueError("out is a lazily negated or conjugated view; expected a plain tensor")
+        value = value.resolve_conj().resolve_neg()
     try:
         exporter = _Bfloat16AsUint16(value)
         array = np.from_dlpack(exporter)

@@ -13,9 +13,11 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from tvm_ops.runtime import loader
 from tvm_ops.runtime.folders import cache_folder, write_atomically
 
 DEFAULT_LIMIT_MB = 512
+LAUNCHER = ".launcher"  # the suffix of an entry that every kernel needs, and so is never evicted
 _DIGEST_BYTES = 32
 _ABANDONED_SECONDS = 3600  # after which a half-written file has no writer left
 _unwritable: set[Path] = set()
@@ -84,16 +86,19 @@ def write(key: str, suffix: str, content: bytes) -> Path:
     return path
 
 
-def library(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
+def library(key: str, build: Callable[[], bytes], suffix: str = ".so") -> ctypes.CDLL:
     """Loads a shared library from the cache. The loader does not mind the digest at its end."""
     while True:
-        found = read(key, ".so")
-        path = found[0] if found else write(key, ".so", build())
+        found = read(key, suffix)
+        path = found[0] if found else write(key, suffix, build())
         try:
-            return ctypes.CDLL(str(path))
-        except OSError:
+            return loader.load(path)
+        except OSError as error:
             if path.exists():  # else another process has just evicted it
-                raise
+                raise OSError(
+                    f"cannot load a kernel from the cache in {path.parent} ({error}). TVM_OPS_HOME names "
+                    "another folder"
+                ) from None
 
 
 def built_bytes(build: Callable[[Path], None]) -> bytes:
@@ -140,7 +145,7 @@ def _spare_folder(instead_of: Path) -> Path:
 def _entries(place: Path) -> list[tuple[str, os.stat_result]]:
     entries = []
     for entry in os.scandir(place) if place.is_dir() else ():
-        if entry.name.endswith((".so", ".plan", ".objects", ".partial")):
+        if entry.name.endswith((".so", ".plan", ".objects", ".partial", LAUNCHER)):
             with contextlib.suppress(FileNotFoundError):
                 entries.append((entry.name, entry.stat()))
     return entries
@@ -151,6 +156,6 @@ def _trim(place: Path, room: int) -> None:
     excess = sum(status.st_size for _, status in entries) - room
     for name, status in entries:
         abandoned = status.st_mtime < time.time() - _ABANDONED_SECONDS
-        if abandoned if name.endswith(".partial") else excess > 0:
+        if abandoned if name.endswith(".partial") else excess > 0 and not name.endswith(LAUNCHER):
             (place / name).unlink(missing_ok=True)
             excess -= status.st_size

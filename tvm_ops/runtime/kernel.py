@@ -3,8 +3,12 @@
 import _ctypes
 import ctypes
 import functools
+import os
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
+
+from tvm_ops.runtime import cache, launcher, loader
 
 
 class Kernel(Protocol):
@@ -15,12 +19,6 @@ class Kernel(Protocol):
     def pack(self, scratch: int, threads: int, weight: int, packed: int, /) -> int: ...
 
     def run(self, scratch: int, threads: int, /, *addresses: int) -> int: ...
-
-
-@functools.cache
-def _keep_openmp_loaded() -> None:
-    """Unloading the last kernel would else unload OpenMP from under its threads."""
-    ctypes.CDLL("libgomp.so.1")
 
 
 @functools.cache
@@ -38,7 +36,6 @@ class LibraryKernel:
         packed, shared, per_thread = (ctypes.c_int64 * 3).in_dll(library, f"{symbol}_sizes")
         self.sizes: tuple[int, int, int] = (packed, shared, per_thread)
         if unload:
-            _keep_openmp_loaded()
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # type: ignore[attr-defined]
 
     @functools.cached_property
@@ -46,10 +43,28 @@ class LibraryKernel:
         return _prototype(2)((f"{self._symbol}_pack", self._library))
 
     def pack(self, scratch: int, threads: int, weight: int, packed: int, /) -> int:
-        return self._pack(scratch, threads, weight, packed)
+        status = self._pack(scratch, threads, weight, packed)
+        return status and _unless_interrupted(status)
 
     def run(self, scratch: int, threads: int, /, *addresses: int) -> int:
         count = len(addresses)
         if count not in self._functions:
             self._functions[count] = _prototype(count)((f"{self._symbol}_run", self._library))
-        return self._functions[count](scratch, threads, *addresses)
+        status = self._functions[count](scratch, threads, *addresses)
+        return status and _unless_interrupted(status)
+
+
+def _unless_interrupted(status: int) -> int:
+    if status == launcher.INTERRUPTED:
+        raise KeyboardInterrupt
+    return status
+
+
+def kernel_at(path: str | os.PathLike[str]) -> LibraryKernel:
+    launcher.load()
+    return LibraryKernel(loader.load(path), unload=True)
+
+
+def cached_kernel(key: str, build: Callable[[], bytes]) -> LibraryKernel:
+    launcher.load()
+    return LibraryKernel(cache.library(key, build), unload=True)

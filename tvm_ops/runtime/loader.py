@@ -1,0 +1,28 @@
+"""Loads shared libraries from where the system's loader will not, and tells which are loaded."""
+
+import ctypes
+import os
+import tempfile
+from pathlib import Path
+
+
+def load(path: str | os.PathLike[str]) -> ctypes.CDLL:
+    if os.statvfs(path).f_flag & os.ST_NOEXEC:
+        return load_bytes(Path(path).read_bytes())
+    return ctypes.CDLL(os.fspath(path))
+
+
+def load_bytes(content: bytes) -> ctypes.CDLL:
+    with open(os.memfd_create("tvm-ops"), "wb") as file, tempfile.TemporaryDirectory() as folder:
+        file.write(content)
+        file.flush()
+        # The loader knows a library by its path, and the descriptor's number will be used again.
+        Path(folder, "library.so").symlink_to(f"/proc/self/fd/{file.fileno()}")
+        return ctypes.CDLL(f"{folder}/library.so")
+
+
+def mapped_files() -> dict[str, str]:
+    """The path of each file that is mapped into this process, by the file's name."""
+    lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    paths = {line[line.index("/") :] for line in lines if "/" in line}
+    return {os.path.basename(path): path for path in paths}
