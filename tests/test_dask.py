@@ -97,6 +97,43 @@ def test_bad_arguments_are_refused_before_anything_runs():
         tvm_ops.dask.avg_pool3d(floats(1, 1, 4, 4, 4), 2)
 
 
+def test_empty_chunks_are_passed_over(monkeypatch):
+    monkeypatch.setattr(dispatch, "run_problem", by_reference)
+    chunks = ((0, 2, 0), (1, 0, 3), (0, 5, 0, 0, 4, 0))
+    assert_equals_unchunked("conv1d", floats(2, 4, 9), chunks, floats(3, 4, 3), padding=1)
+    assert_equals_unchunked("max_pool1d", floats(2, 4, 9), chunks, 3, 2)
+
+
+def test_results_that_differ_only_in_weights_stay_apart(monkeypatch):
+    monkeypatch.setattr(dispatch, "run_problem", by_reference)
+    x = da.ones((1, 1, 9), chunks=3, dtype=np.float32)
+    one, two = (tvm_ops.dask.conv1d(x, np.full((1, 1, 3), value, np.float32)) for value in (1, 2))
+    assert ((two - one).compute(scheduler="sync") == 3).all()
+
+
+def test_the_graph_has_a_few_tasks_for_each_chunk():
+    """On each axis two halos and their joining, then the chunk itself and its kernel."""
+    x = da.ones((1, 2, 64, 64, 64), chunks=8, dtype=np.float32)
+    graph = tvm_ops.dask.conv3d(x, floats(2, 2, 3, 3, 3), padding=1).__dask_graph__()
+    assert len(graph.layers) == 2 and len(graph) <= 11 * 8**3
+
+
+def test_with_query_planning(python):
+    python(
+        """
+        import dask.array as da, tvm_ops.dask
+
+        assert da.array_expr_enabled()
+        x = np.arange(24, dtype=np.float32).reshape(2, 1, 12)
+        weight = np.ones((1, 1, 2), np.float32)
+        y = tvm_ops.dask.conv1d(-da.from_array(x, 3).rechunk(4), weight, stride=2, algorithm="direct")
+        assert y.chunks[2] == (2, 2, 2)
+        np.testing.assert_array_equal((-y)[1].compute(), (x[..., ::2] + x[..., 1::2])[1])
+        """,
+        DASK_ARRAY__QUERY_PLANNING=True,
+    )
+
+
 def test_a_zarr_volume_larger_than_the_workers_memory(tmp_path):
     import zarr
     from distributed import Client, LocalCluster

@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
 
 from tvm_ops import dispatch
+from tvm_ops.dask.graph import map_windows
 from tvm_ops.dask.pieces import Piece, pieces_of
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.ops.call import operators, resolved
@@ -58,7 +61,7 @@ def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chu
     spatial, axes = range(first, first + layer.rank), problem.axes[-layer.rank :]
     if chunks is None:
         chunks = [
-            x.chunksize[at] * axis.stride if transposed else ceil_div(x.chunksize[at], axis.stride)
+            max(x.chunks[at]) * axis.stride if transposed else ceil_div(max(x.chunks[at]), axis.stride)
             for at, axis in zip(spatial, axes, strict=True)
         ]
         chunks = [
@@ -67,41 +70,36 @@ def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chu
     lengths = arguments.per_axis("chunks", chunks, layer.rank, 1, arguments.MAX_EXTENT)
     pieces = {at: pieces_of(axis, transposed, n) for at, axis, n in zip(spatial, axes, lengths, strict=True)}
 
-    # Slicing leaves chunks of size zero behind, which no kernel takes.
-    x = x.rechunk({at: tuple(filter(None, x.chunks[at])) for at in (0, channel_axis)}, method="tasks")
-    result_chunks = list(x.chunks)
+    reads = [_nonempty_chunks(sizes) for sizes in x.chunks]
+    result_chunks = [tuple(filter(None, sizes)) for sizes in x.chunks]
     if isinstance(problem, Conv):
-        x, result_chunks[channel_axis] = (
-            x.rechunk({channel_axis: -1}, method="tasks"),
-            (form.shape[channel_axis],),
-        )
+        reads[channel_axis] = [slice(0, x.shape[channel_axis])]
+        result_chunks[channel_axis] = (form.shape[channel_axis],)
     for at, cut in pieces.items():
-        x = _with_halos(x, at, cut)
-        result_chunks[at] = tuple(piece.results for piece in cut)
+        reads[at], result_chunks[at] = [piece.reads for piece in cut], tuple(piece.results for piece in cut)
     others = [
         each.copy_of(arrays[argument]).ravel("K")
         for argument, each in request.inputs.items()
         if argument != "x"
     ]
-    return da.map_blocks(
-        partial(_run_block, problem, pieces, channel_axis, layer.algorithm, backend),
-        x, *map(dask.delayed, others),
-        chunks=tuple(result_chunks), meta=np.empty((0,) * x.ndim, form.numpy_dtype), token=name,
-    )  # fmt: skip
+
+    def runner(index: tuple[int, ...]) -> Callable[..., np.ndarray]:
+        own = {at: cut[index[at]] for at, cut in pieces.items()}
+        return partial(_run_block, problem, channel_axis, layer.algorithm, backend, own)
+
+    token = tokenize(x, repr(problem), channel_axis, lengths, layer.algorithm, backend, others)
+    return map_windows(runner, x, reads, others, tuple(result_chunks), form.numpy_dtype, f"{name}-{token}")
 
 
-def _with_halos(x: Any, at: int, pieces: list[Piece]) -> Any:
-    """An array whose chunks along an axis are what each piece reads."""
-    return da.concatenate(
-        [x[(slice(None),) * at + (piece.reads,)].rechunk({at: -1}, method="tasks") for piece in pieces], at
-    )
+def _nonempty_chunks(sizes: tuple[int, ...]) -> list[slice]:
+    """Slicing leaves chunks of size zero behind, which no kernel takes."""
+    return [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True) if size]
 
 
 def _run_block(
-    whole: Conv | Pool, pieces: dict[int, list[Piece]], channel_axis: int, algorithm: str, backend: str,
-    block: np.ndarray, *others: np.ndarray, block_id: tuple[int, ...] = (),
+    whole: Conv | Pool, channel_axis: int, algorithm: str, backend: str,
+    own: dict[int, Piece], block: np.ndarray, *others: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
-    own = {at: cut[block_id[at]] for at, cut in pieces.items()}
     problem = replace(
         whole, batch=len(block), axes=in_3d(tuple(piece.axis for piece in own.values()), Axis())
     )
