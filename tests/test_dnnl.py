@@ -137,6 +137,23 @@ def test_integers(contraction, source, result, groups):
     reference.assert_matches(problem, inputs, [run(problem, inputs)])
 
 
+@pytest.mark.parametrize("source", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "axes",
+    [
+        (Axis(), Axis(3, 3, 2, 1, 2, 2), Axis(4, 1, 3, 3, 1, 1)),
+        (Axis(2, 2, 3), Axis(7, 3, 1, 3), Axis(42, 22, 3, 2, 1, 2)),
+    ],
+)
+def test_integer_deconvolutions_with_short_rows_or_untouched_cells(source, axes):
+    types = {"x_dtype": "float32", "y_dtype": source, "weight_dtype": "int8"}
+    problem = Conv("data", 1, 3, 5, axes, scaled=True, **types)
+    if reason := dnnl.declines(problem):
+        pytest.skip(reason)
+    inputs = reference.make_inputs(problem)
+    reference.assert_matches(problem, inputs, [run(problem, inputs)])
+
+
 @pytest.mark.parametrize("contraction", ["forward", "data", "weights"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_types_run_where_the_cpu_has_them(contraction, dtype):

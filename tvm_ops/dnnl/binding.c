@@ -1,6 +1,7 @@
 /* Runs one recipe (see recipe.py) on oneDNN. The dispatcher loads this file as a library, and the BYOC
    codegen pastes it into its modules, so it is valid both as C and as C++. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "onednn.h"
 
@@ -76,6 +77,16 @@ static Handle asked(const Kernel *kernel, int arg) {
     return gradient;
 }
 
+/* These 8-bit kernels go wrong on short rows and on cells that no tap reaches. oneDNN has others behind them. */
+static int pass_over_faulty_deconvolutions(Handle description) {
+    for (;;) {
+        const char *name;
+        TRY(dnnl.primitive_desc_query(description, QUERY_NAME, 0, &name));
+        if (!strstr(name, "jit_deconvolution:") && !strstr(name, "jit_uni_int8:")) return 0;
+        TRY(dnnl.primitive_desc_next_impl(description));
+    }
+}
+
 static int describe_primitives(Kernel *kernel) {
     const Recipe *r = &kernel->recipe;
     Handle src = asked(kernel, ARG_SRC), dst = asked(kernel, ARG_DST), weights = asked(kernel, ARG_WEIGHTS);
@@ -90,8 +101,9 @@ static int describe_primitives(Kernel *kernel) {
         return dnnl.convolution_forward_primitive_desc_create(
             forward, engine, kind, r->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes);
     case DECONV:
-        return dnnl.deconvolution_forward_primitive_desc_create(
-            forward, engine, kind, r->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes);
+        TRY(dnnl.deconvolution_forward_primitive_desc_create(
+            forward, engine, kind, r->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes));
+        return pass_over_faulty_deconvolutions(*forward);
     /* These two take no forward hint: on a CPU it goes unused, and mixed types may have no forward. */
     case CONV_DATA:
         return dnnl.convolution_backward_data_primitive_desc_create(

@@ -41,6 +41,7 @@ typedef struct { int arg; Handle memory; } Argument;
     F(int, primitive_attr_destroy, Handle) \
     F(int, primitive_desc_query, Handle, int, int, void *) \
     F(Handle, primitive_desc_query_md, Handle, int, int) \
+    F(int, primitive_desc_next_impl, Handle) \
     F(int, primitive_desc_destroy, Handle) \
     F(int, primitive_create, Handle *, Handle) \
     F(int, primitive_execute, Handle, Handle, int, const Argument *) \
