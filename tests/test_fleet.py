@@ -1,14 +1,17 @@
 """Tuning through a real RPC tracker and two workers, all on 127.0.0.1."""
 
 import contextlib
+import ctypes
 import os
 import socket
+import struct
 import subprocess
 import sys
 import time
 
 import psutil
 import pytest
+from tvm import rpc
 
 import tvm_ops
 from tvm_ops import records
@@ -27,6 +30,22 @@ def kill_tree(process):
     process.wait()
 
 
+def wait_until_free(tracker, key, count):
+    session, deadline = rpc.connect_tracker(*fleet.address_of(tracker)), time.monotonic() + 120
+    while session.summary()["queue_info"].get(key, {}).get("free") != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def fall_silent(address):
+    """Our own connection to this address drops every packet from now on, as if this machine had vanished."""
+    (ours,) = (each for each in psutil.Process().net_connections() if each.raddr == address)
+    return_zero, attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
+    with socket.socket(fileno=os.dup(ours.fd)) as connection:
+        program = struct.pack("HP", 1, ctypes.addressof(return_zero))
+        connection.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+
+
 @pytest.fixture(scope="module")
 def tracker():
     from tvm.rpc.tracker import Tracker
@@ -39,16 +58,11 @@ def tracker():
 @pytest.fixture
 def workers(tracker):
     """Two machines that differ from the tuner's: no AVX, and one thread."""
-    from tvm import rpc
-
     command = [sys.executable, "-m", "tvm_ops.cli", "worker", "--rpc", tracker, "--key", "old", "--port"]
     environment = os.environ | {"TVM_OPS_ISA": "generic", "OMP_NUM_THREADS": "1"}
     processes = [subprocess.Popen([*command, port], env=environment) for port in ("19300", "19400")]
     try:
-        session, deadline = rpc.connect_tracker(*fleet.address_of(tracker)), time.monotonic() + 120
-        while session.summary()["queue_info"].get("old", {}).get("free") != 2:
-            assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
-            time.sleep(0.2)
+        wait_until_free(tracker, "old", 2)
         yield processes
     finally:
         for process in processes:
@@ -87,6 +101,22 @@ def test_a_fleet_tunes_for_its_own_cpu_and_outlives_a_worker(tracker, workers, t
     assert len(lost) == 1 and [result.failures for result in results] == [()] * 3
     stored = records.read(options["records"]).values()
     assert [(record.machine, record.threads) for record in stored] == [("generic", 1)] * 3
+
+
+def test_a_worker_is_found_at_its_own_address_and_outlives_a_vanished_tuner(tracker):
+    """It reaches the tracker from 127.0.0.1, where it does not listen."""
+    server = fleet.serve(tracker, "second", "127.0.0.2", 19500, silence=2)
+    try:
+        wait_until_free(tracker, "second", 1)
+        vanishing = rpc.connect_tracker(*fleet.address_of(tracker)).request("second", max_retry=1)
+        assert vanishing.get_function("tvm_ops.ask")
+        fall_silent(("127.0.0.2", server.port))
+        wait_until_free(tracker, "second", 1)
+        (runner,) = fleet.claim(tracker, "second")
+        assert runner.ask("describe", 120, [])["threads"] >= 1
+        runner.close()
+    finally:
+        server.terminate()
 
 
 def test_a_wrong_key_or_address_is_named(tracker, tmp_path):

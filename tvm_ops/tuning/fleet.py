@@ -4,10 +4,13 @@ A worker is TVM's RPC server with one more function, which passes a question to 
 runner is a process of its own there too, since TVM's server stops for good when a session crashes.
 """
 
+import contextlib
+import functools
 import json
 import os
 import queue
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from importlib.metadata import version
@@ -16,13 +19,16 @@ from typing import Any
 
 import tvm_ffi
 from tvm import rpc
+from tvm.rpc.server import _serve_loop
 
 from tvm_ops.tuning.runner import CandidateError, LocalRunner, RunnerLost
 from tvm_ops.tuning.stand import DNNL
 
 _FUNCTION = "tvm_ops.ask"
 _PATIENCE = 30.0  # seconds allowed for the network, beyond the work itself
+_SILENCE = 60  # seconds after which a worker takes its tuner's machine to have vanished
 _PORTS_TRIED = 100
+_EVERY_ADDRESS = ("", "0.0.0.0", "::")
 
 
 def address_of(tracker: str) -> tuple[str, int]:
@@ -32,22 +38,41 @@ def address_of(tracker: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def serve(tracker: str, key: str, host: str, port: int) -> rpc.Server:
+def serve(tracker: str, key: str, host: str, port: int, silence: int = _SILENCE) -> rpc.Server:
     """Starts a worker, which runs whatever its clients send it."""
     _reach(tracker)
+
+    def take_over_sessions() -> None:
+        # TVM has no hook in a session's process, and what is registered here reaches that only by fork.
+        rpc.server._serve_loop = functools.partial(_run_session, silence)
+
     return rpc.Server(
         host,
         port,
         port + _PORTS_TRIED,
         tracker_addr=address_of(tracker),
         key=key,
-        server_init_callback=_register,
+        # Or the tracker would hand out the address that this machine reached it from.
+        custom_addr=None if host in _EVERY_ADDRESS else host,
+        server_init_callback=take_over_sessions,
     )
 
 
-def _register() -> None:
-    runner = LocalRunner()  # its process starts at the first question, inside the session's own process
+def _run_session(silence: int, connection: socket.socket, *settings: Any) -> None:
+    """Serves one tuner until it leaves, or its machine has answered no probe for `silence` seconds."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for between_probes in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, between_probes, max(1, silence // 6))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, silence * 1000)
+    with contextlib.closing(LocalRunner()) as runner:
+        _register(runner)
+        try:
+            _serve_loop(connection, *settings)
+        except RuntimeError as error:  # TVM's server would stop for good
+            print(f"The tuner has gone: {str(error).strip().splitlines()[-1]}", file=sys.stderr)
 
+
+def _register(runner: LocalRunner) -> None:
     @tvm_ffi.register_global_func(_FUNCTION)
     def answer(text: str) -> str:
         request = json.loads(text)
