@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm.s_tir import Schedule
 
+from tvm_ops.kernels.sums.tiling import ROWS_TOGETHER
 from tvm_ops.schedules import loops
-from tvm_ops.tiling.summation import ROWS_TOGETHER
 
 
 def schedule_channel_sum(operands: Sequence[Any], result: Any) -> Schedule:

@@ -2,7 +2,7 @@
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.compute.direct import DirectCompute
+from tvm_ops.kernels.direct.gather import DirectCompute
 from tvm_ops.schedules.loops import (
     Loop,
     accumulate,

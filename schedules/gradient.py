@@ -2,8 +2,8 @@
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.compute.direct_gradient import DirectGradientCompute
-from tvm_ops.compute.gradient import GradientCompute
+from tvm_ops.kernels.conv.gradient import GradientCompute
+from tvm_ops.kernels.direct.gradient import DirectGradientCompute
 from tvm_ops.schedules.loops import Loop, accumulate, fetch_under, parallel, place, registers, start
 from tvm_ops.schedules.staging import stage_in
 

@@ -11,8 +11,8 @@ import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 from tvm.s_tir import Schedule
 
-from tvm_ops.compute.markers import WHOLE, index
-from tvm_ops.schedules.machine import LINE_BYTES
+from tvm_ops.kernels.stages.markers import WHOLE, index
+from tvm_ops.machine.table import LINE_BYTES
 
 Loop = Any
 TRANSPOSED = "tvm_ops.transposed"

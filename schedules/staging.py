@@ -4,9 +4,9 @@ import math
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.compute.staging import Staged
+from tvm_ops.kernels.stages.staging import Staged
+from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.schedules.loops import Loop, place, stagger, transposed
-from tvm_ops.schedules.machine import LINE_BYTES
 
 _UNROLLED_VECTORS = 10
 

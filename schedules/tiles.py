@@ -5,9 +5,9 @@ from typing import Any
 
 from tvm.s_tir import Schedule
 
+from tvm_ops.kernels.tiled.tiling import W
 from tvm_ops.problem.base import ceil_div
 from tvm_ops.schedules import loops
-from tvm_ops.tiling.tiles import W
 
 _TASK_LOOPS, _TILE_LOOPS = 5, 4
 _MAX_UNROLLED, _MAX_STATEMENTS = 8, 72  # in one loop and in one reduction; they bound the compile time

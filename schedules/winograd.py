@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.compute.separable import Separable
-from tvm_ops.compute.winograd import WinogradCompute
-from tvm_ops.compute.winograd_gradient import WinogradGradientCompute
-from tvm_ops.compute.winograd_tiles import Transformed
+from tvm_ops.kernels.winograd.domain import Transformed
+from tvm_ops.kernels.winograd.gather import WinogradCompute
+from tvm_ops.kernels.winograd.gradient import WinogradGradientCompute
+from tvm_ops.kernels.winograd.separable import Separable
 from tvm_ops.schedules.gradient import finish_sums, start_gradient, sum_blocks
 from tvm_ops.schedules.loops import (
     Loop,

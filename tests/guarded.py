@@ -13,10 +13,10 @@ import numpy as np
 
 from tvm_ops import reference
 from tvm_ops.compiler.build import build_library
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.base import round_up
-from tvm_ops.runtime.cpu import host_machine
 from tvm_ops.runtime.kernel import kernel_at
-from tvm_ops.schedules.machine import MACHINES
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
-from tvm_ops.algorithms.planner import best_plan_of
+from tvm_ops.planning.planner import best_plan_of
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
+from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.network import Concat, Normalize
+from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 

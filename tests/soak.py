@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from random_problems import random_case
 
 import tvm_ops
-from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.problem.base import LAYOUTS
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling

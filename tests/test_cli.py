@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tvm_ops import records
 from tvm_ops.bench import SUITE
 from tvm_ops.cli import main
-from tvm_ops.problem.workloads import layers_of
+from tvm_ops.machine.detection import cpu_name
+from tvm_ops.planning import records
 from tvm_ops.runtime import cache
-from tvm_ops.runtime.cpu import cpu_name
+from tvm_ops.workloads.files import layers_of
 
 LAYERS = [
     {"name": "up $x_$", "family": "deconv", "op": "deconv3d", "in_channels": 16, "out_channels": 8, "size": 8,

@@ -12,8 +12,8 @@ import tvm_ops
 from tvm_ops import reference
 from tvm_ops.compiler.worker import call_in_worker
 from tvm_ops.dispatch.choice import choose_for
-from tvm_ops.problem.window_layers import ConvLayer
-from tvm_ops.schedules.machine import MACHINES
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.workloads.conv import ConvLayer
 
 
 def random_case(seed):

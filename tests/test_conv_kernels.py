@@ -10,16 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tvm_ops import reference
-from tvm_ops.algorithms.planner import best_plan_of, literal_plan
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler.build import assembly
+from tvm_ops.kernels.conv.geometry import Sweep
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.kernels.winograd.transforms import transform_of
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning.planner import best_plan_of, literal_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Plan
-from tvm_ops.runtime.cpu import host_machine
-from tvm_ops.schedules.machine import MACHINES
-from tvm_ops.tiling.geometry import Sweep
-from tvm_ops.tiling.transforms import transform_of
 
 CONTRACTIONS = ("forward", "data", "weights")
 HOST = host_machine()

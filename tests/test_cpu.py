@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tvm_ops.runtime.cpu import cpu_flags, host_machine
-from tvm_ops.schedules.machine import MACHINES
+from tvm_ops.machine.detection import cpu_flags, host_machine
+from tvm_ops.machine.table import MACHINES
 
 PRINT_MACHINE = f"from {host_machine.__module__} import host_machine; print(host_machine().name)"
 

@@ -24,7 +24,7 @@ from peers import integers, normal
 import tvm_ops
 from tvm_ops import cli
 from tvm_ops.deploy import manifest as manifests
-from tvm_ops.runtime.cpu import host_machine
+from tvm_ops.machine.detection import host_machine
 
 TESTS = Path(__file__).parent
 STEM = {

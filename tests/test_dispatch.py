@@ -9,11 +9,12 @@ import pytest
 from peers import channels_last, integers
 
 import tvm_ops
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.dispatch import fingerprint
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine import detection as cpu
 from tvm_ops.ops.call import resolved
-from tvm_ops.problem.workloads import layers_of
-from tvm_ops.runtime import cpu, memory
+from tvm_ops.runtime import memory
+from tvm_ops.workloads.files import layers_of
 
 X, WEIGHT, BIAS = integers((2, 3, 4, 5, 6)), integers((4, 3, 2, 2, 2), 1), integers(4, 2)
 
@@ -88,9 +89,9 @@ def test_all_code_that_writes_kernels_is_in_some_cache_key():
     modules = {type(algorithm).__module__ for algorithm in ALGORITHMS.values()}
     covered = fingerprint.sources("tvm_ops.compiler.build", *modules)
     package = next(path for path in covered if path.name == "launch.c").parents[1]
-    folders = (package / "compute", package / "compiler", package.parent / "schedules")
-    written = {path for folder in folders for path in folder.glob("*.py")}
-    assert {path.name for path in written - covered} <= {"__init__.py", "worker.py"}
+    folders = (package / "kernels", package / "compiler", package.parent / "schedules")
+    written = {path for folder in folders for path in folder.rglob("*.py")}
+    assert {path.name for path in written - covered} <= {"__init__.py", "worker.py", "registry.py"}
 
 
 def test_a_buffer_is_reused_only_after_its_last_view_dies():

@@ -10,16 +10,17 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tvm_ops
-from tvm_ops import dispatch, dnnl, records, reference
-from tvm_ops.algorithms import planner
+from tvm_ops import dispatch, dnnl, reference
 from tvm_ops.dnnl import library
 from tvm_ops.dnnl.abilities import _has_empty_window
+from tvm_ops.machine import detection as cpu
+from tvm_ops.planning import planner, records
+from tvm_ops.planning.records.record import Record
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pool
-from tvm_ops.records.record import Record
-from tvm_ops.runtime import cpu, memory
+from tvm_ops.runtime import memory
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the oneDNN wheel is for x86-64")
 

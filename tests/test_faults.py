@@ -21,7 +21,8 @@ from tvm_ops import dispatch
 from tvm_ops.compiler import worker
 from tvm_ops.dispatch import choice, fingerprint
 from tvm_ops.dispatch.solver import MAX_SOLVERS
-from tvm_ops.runtime import cache, cpu
+from tvm_ops.machine import detection as cpu
+from tvm_ops.runtime import cache
 
 POOLS = "assert tvm_ops.avg_pool1d(np.arange(4.0).reshape(1, 1, 4), 2).tolist() == [[[0.5, 2.5]]]"
 CONVOLVES = """

@@ -14,7 +14,7 @@ import pytest
 from tvm import rpc
 
 import tvm_ops
-from tvm_ops import records
+from tvm_ops.planning import records
 from tvm_ops.tuning import fleet
 
 LAYERS = [

@@ -7,8 +7,8 @@ import pytest
 from guarded import check, runnable_machines
 from random_problems import random_case
 
-from tvm_ops.algorithms.planner import default_plan
-from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem.base import LAYOUTS
 from tvm_ops.problem.channelwise import Reorder
 

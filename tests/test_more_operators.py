@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from peers import assert_close, blocked, channels_last, expected, expected_gradients, integers, normal
 
 import tvm_ops
-from tvm_ops.problem.workloads import layers_of
+from tvm_ops.workloads.files import layers_of
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tvm_ops import reference
 from tvm_ops.dispatch import run_problem
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.network import Concat, Normalize
+from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.normalize import Normalize
 
 INSTANCE = Normalize(2, 12, (17, 19, 21), 12, slope=0.01, layout="NDHWC")
 PROBLEMS = [

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from test_conv_kernels import CONTRACTIONS, axis, conv
 
-from tvm_ops.algorithms import planner
-from tvm_ops.algorithms.registry import ALGORITHMS
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.table import ISAS, MACHINES
+from tvm_ops.planning import planner
+from tvm_ops.planning.records import Record
 from tvm_ops.problem.plan import Plan
-from tvm_ops.records import Record
-from tvm_ops.schedules.machine import ISAS, MACHINES
 from tvm_ops.tuning.fit import fit
 
 AVX2 = MACHINES["avx2"]

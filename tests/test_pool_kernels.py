@@ -7,15 +7,15 @@ import pytest
 from guarded import check, compiled, run_guarded
 
 from tvm_ops import reference
-from tvm_ops.algorithms.planner import best_plan_of, default_plan
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler.build import assembly
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning.planner import best_plan_of, default_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import Pool
-from tvm_ops.runtime.cpu import host_machine
-from tvm_ops.schedules.machine import MACHINES
 
 HOST = host_machine()
 OVERLAPPING = Pool(

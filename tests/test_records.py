@@ -11,16 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvm_ops import records
-from tvm_ops.algorithms import planner
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.cli import main
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.detection import cpu_name
+from tvm_ops.machine.table import ISAS, MACHINES
+from tvm_ops.planning import planner, records
+from tvm_ops.planning.records import Record, lookup
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Plan
-from tvm_ops.records import Record, lookup
-from tvm_ops.runtime.cpu import cpu_name
-from tvm_ops.schedules.machine import ISAS, MACHINES
 
 # As release 0.1 wrote it. Every later release must read this line; never edit it.
 VERSION_1 = (

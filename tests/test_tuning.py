@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import tvm_ops
-from tvm_ops import records, reference
-from tvm_ops.algorithms import planner
+from tvm_ops import reference
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.planning import planner, records
 from tvm_ops.problem.plan import Plan
-from tvm_ops.problem.workloads import layers_of, to_text
-from tvm_ops.runtime.cpu import host_machine
 from tvm_ops.runtime.toolchain import build_library
 from tvm_ops.tuning import building, selection, stand
 from tvm_ops.tuning.metaschedule import Searcher
@@ -22,6 +21,7 @@ from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.specimen import Specimen
 from tvm_ops.tuning.trials import Budget, Trials
+from tvm_ops.workloads.files import layers_of, to_text
 
 LAYER = {
     "name": "small", "op": "conv3d", "in_channels": 16, "out_channels": 16, "size": 12, "kernel": 3,

@@ -8,7 +8,7 @@ from malformed import mutations
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.workloads import layers_of, to_text
+from tvm_ops.workloads.files import layers_of, to_text
 
 FROZEN = Path(__file__).parent / "frozen" / "workloads_format_1.json"
 TEXT = FROZEN.read_text()

@@ -19,13 +19,15 @@ from tvm_ops.ops.deconv import (
     deconv2d, deconv2d_backward, deconv2d_backward_data, deconv2d_backward_weights,
     deconv3d, deconv3d_backward, deconv3d_backward_data, deconv3d_backward_weights,
 )
-from tvm_ops.ops.more_pools import (
+from tvm_ops.ops.adaptive_pool import (
     adaptive_avg_pool1d, adaptive_avg_pool1d_backward,
     adaptive_avg_pool2d, adaptive_avg_pool2d_backward,
     adaptive_avg_pool3d, adaptive_avg_pool3d_backward,
     adaptive_max_pool1d, adaptive_max_pool1d_backward,
     adaptive_max_pool2d, adaptive_max_pool2d_backward,
     adaptive_max_pool3d, adaptive_max_pool3d_backward,
+)
+from tvm_ops.ops.lp_pool import (
     lp_pool1d, lp_pool1d_backward, lp_pool2d, lp_pool2d_backward, lp_pool3d, lp_pool3d_backward,
 )
 from tvm_ops.ops.pool import (

@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm_ops import dispatch, dnnl
 from tvm_ops.bench.peak import Peak
-from tvm_ops.problem.layer import Layer
 from tvm_ops.tuning.jobs import label
 from tvm_ops.tuning.specimen import Specimen
 from tvm_ops.tuning.timing import race
+from tvm_ops.workloads.layer import Layer
 
 _MAIN_PASSES = ("forward", "data", "weights", "run")
 _SECONDS = 0.1  # for each contestant

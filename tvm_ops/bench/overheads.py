@@ -21,7 +21,7 @@ import psutil
 
 import tvm_ops
 from tvm_ops.bench import SUITE
-from tvm_ops.problem.workloads import layers_of
+from tvm_ops.workloads.files import layers_of
 
 _ONE_CALL = """
 import sys, numpy as np, tvm_ops

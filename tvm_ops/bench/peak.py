@@ -5,8 +5,8 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
+from tvm_ops.machine.table import Machine
 from tvm_ops.runtime import cache, launcher, memory, openmp, toolchain
-from tvm_ops.schedules.machine import Machine
 from tvm_ops.tuning.timing import race
 
 _SOURCE = Path(__file__).with_name("peak.c")

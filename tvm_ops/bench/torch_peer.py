@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.window_layers import ConvLayer, VolumeLayer
+from tvm_ops.workloads.conv import ConvLayer
+from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.volume import VolumeLayer
 
 _KEYWORDS = {
     "stride": "stride", "padding": "padding", "dilation": "dilation", "groups": "groups",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tvm_ops.cli.layers import add_layer_arguments, chosen_layers
-from tvm_ops.problem.workloads import layers_of
+from tvm_ops.workloads.files import layers_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     from tvm_ops.bench import report
     from tvm_ops.bench.measure import measure, passes_of
     from tvm_ops.bench.peak import measure_peak
-    from tvm_ops.runtime.cpu import cpu_name, host_machine
+    from tvm_ops.machine.detection import cpu_name, host_machine
     from tvm_ops.tuning.jobs import label
 
     passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]

@@ -4,9 +4,9 @@ import argparse
 import platform
 from importlib import metadata
 
-from tvm_ops import records
+from tvm_ops.machine.detection import cpu_name, host_machine
+from tvm_ops.planning import records
 from tvm_ops.runtime import cache
-from tvm_ops.runtime.cpu import cpu_name, host_machine
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.runtime.toolchain import c_compiler
 

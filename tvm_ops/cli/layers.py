@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tvm_ops.bench import SUITE
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.workloads import layers_of
 from tvm_ops.tuning.jobs import in_layouts
+from tvm_ops.workloads.files import layers_of
+from tvm_ops.workloads.layer import Layer
 
 
 def add_layer_arguments(parser: argparse.ArgumentParser) -> None:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     from tvm_ops.bench.network_zoo import NETWORKS
     from tvm_ops.bench.networks import RUNNERS, measure, why_not
-    from tvm_ops.runtime.cpu import cpu_name, host_machine
+    from tvm_ops.machine.detection import cpu_name, host_machine
 
     names = [arguments.one_of("NETWORK", name, NETWORKS) for name in args.names or NETWORKS]
     peers = [

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tvm_ops import records
+from tvm_ops.planning import records
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

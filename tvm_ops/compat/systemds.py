@@ -10,7 +10,7 @@ import numpy as np
 
 import tvm_ops
 from tvm_ops.problem import arguments
-from tvm_ops.problem.geometry import sliding_axes
+from tvm_ops.problem.axes import sliding_axes
 from tvm_ops.runtime.arrays import as_array
 
 __all__ = ["conv2d", "conv2d_backward_data", "conv2d_backward_filter"]

@@ -18,13 +18,13 @@ from typing import Any
 
 import tvm
 
-from tvm_ops.algorithms.base import Program
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler.lower import Lowered, lower
+from tvm_ops.kernels.algorithm import Program
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import launcher, toolchain
-from tvm_ops.schedules.machine import Machine
 
 # The entry points are written in LLVM's language, since TVM compiles that in 3 ms and gcc needs 100 for C.
 # TVM's own definition of the pointer is weak and null, so this one wins by being linked first.

@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tvm_ops.compiler.ir import Node, lanes_of, shuffle, vector_type
-from tvm_ops.schedules.machine import Machine
+from tvm_ops.machine.table import Machine
 
 _REGISTER_LANES = {"x86-64": 4, "x86-64-v3": 8, "x86-64-v4": 16}
 _PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}

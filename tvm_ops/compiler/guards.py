@@ -5,7 +5,7 @@ from tvm import ir, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
 from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses, with_body
-from tvm_ops.compute.markers import AFTER, ONLY_IF, PREFETCH, PUT, STREAM
+from tvm_ops.kernels.stages.markers import AFTER, ONLY_IF, PREFETCH, PUT, STREAM
 
 
 def _lower_store(store: Node) -> Node:

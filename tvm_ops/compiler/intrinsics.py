@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from tvm_ops.compiler.ir import Node, lanes_of, ramp, shuffle, vector_type
-from tvm_ops.compute.markers import STREAM, dtype_of
+from tvm_ops.kernels.stages.markers import STREAM, dtype_of
 from tvm_ops.problem.base import ITEM_BYTES
 
 _LLVM_TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}

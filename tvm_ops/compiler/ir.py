@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from tvm_ops.compute.markers import dtype_of
+from tvm_ops.kernels.stages.markers import dtype_of
 
 Node = Any
 

@@ -12,9 +12,9 @@ from tvm_ops.compiler.guards import lower_guards
 from tvm_ops.compiler.intrinsics import Library
 from tvm_ops.compiler.ir import Node, sequence
 from tvm_ops.compiler.vectorize import vectorize
-from tvm_ops.compute.markers import STATUS
+from tvm_ops.kernels.stages.markers import STATUS
+from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import round_up
-from tvm_ops.schedules.machine import LINE_BYTES, Machine
 
 _STACK_BYTES = 2048  # every vector register; LLVM promotes such a buffer only if it is on the stack
 # Schedules decide what is unrolled and vectorised. LLVM would unroll a short sum over taps, share its

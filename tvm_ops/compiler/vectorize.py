@@ -25,10 +25,10 @@ from tvm_ops.compiler.ir import (
     uses,
     vector_type,
 )
-from tvm_ops.compute.elementary import POWER, expand_power
-from tvm_ops.compute.markers import DOT, STREAM, dtype_of
+from tvm_ops.kernels.stages.elementary import POWER, expand_power
+from tvm_ops.kernels.stages.markers import DOT, STREAM, dtype_of
+from tvm_ops.machine.table import Machine
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
-from tvm_ops.schedules.machine import Machine
 
 _ORDERINGS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _BINARY = (tirx.expr.BinaryOpExpr, tirx.expr.CmpExpr, tirx.And, tirx.Or)

@@ -15,12 +15,12 @@ import threading
 import traceback
 from typing import Any
 
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.cache import built_bytes
 from tvm_ops.runtime.threads import usable_cpus
 from tvm_ops.runtime.toolchain import c_compiler
-from tvm_ops.schedules.machine import Machine
 
 MAX_WORKERS = 8  # each holds some 300 MB
 IDLE_SECONDS = 60

@@ -18,9 +18,9 @@ from tvm_ops.dask.pieces import Piece, pieces_of
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.ops.call import operators, resolved
 from tvm_ops.problem import arguments
+from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, ceil_div
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.geometry import in_3d
 from tvm_ops.problem.pool import Pool
 
 

@@ -4,7 +4,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* The flags of schedules/machine.py. */
+/* The flags of machine/table.py. */
 enum {
     CPU_AVX = 1 << 0, CPU_AVX2 = 1 << 1, CPU_FMA = 1 << 2, CPU_F16C = 1 << 3, CPU_BMI1 = 1 << 4,
     CPU_BMI2 = 1 << 5, CPU_MOVBE = 1 << 6, CPU_ABM = 1 << 7, CPU_AVX_VNNI = 1 << 8, CPU_AVX512F = 1 << 9,

@@ -8,9 +8,9 @@ from string import Template
 
 from tvm_ops.deploy.manifest import Code, Function, Manifest, unsealed
 from tvm_ops.dispatch.solver import is_worth_threads, reads_indices
+from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand
-from tvm_ops.problem.layer import Layer
-from tvm_ops.schedules.machine import ISAS, MACHINES
+from tvm_ops.workloads.layer import Layer
 
 MAX_NAME = 200
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.algorithms.registry import ALGORITHMS
 from tvm_ops.compiler import worker
 from tvm_ops.deploy import c_source
 from tvm_ops.deploy import manifest as manifests
@@ -18,14 +17,15 @@ from tvm_ops.deploy.manifest import Code, Function, Manifest, Variant
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.dispatch.choice import LITERAL, choose_for, kernel_key
 from tvm_ops.dispatch.solver import in_parallel, reads_indices
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.table import ISAS, MACHINES, Machine
 from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.workloads import Workloads, layers_of
 from tvm_ops.runtime import cache, launcher, openmp, toolchain
 from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.runtime.threads import MAX_THREADS, get_num_threads
-from tvm_ops.schedules.machine import ISAS, MACHINES, Machine
+from tvm_ops.workloads.files import Workloads, layers_of
 
 # The machines whose extra instructions a convolution in that type can use.
 _EXTRA_MACHINES = {"int8": ("avx512_vnni", "avx2_vnni"), "bfloat16": ("avx512_bf16",)}

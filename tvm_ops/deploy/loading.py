@@ -8,9 +8,9 @@ from tvm_ops import dispatch
 from tvm_ops.deploy import manifest as manifests
 from tvm_ops.deploy.manifest import Code, Manifest
 from tvm_ops.dispatch.choice import LITERAL, Choice, LoadedBundle, bundles
+from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import launcher, openmp
-from tvm_ops.runtime.cpu import usable_machines
 from tvm_ops.runtime.kernel import LibraryKernel
 
 _libraries: dict[bytes, ctypes.CDLL] = {}

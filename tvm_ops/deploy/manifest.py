@@ -14,8 +14,8 @@ from typing import Any
 
 from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.layer import problem_of
 from tvm_ops.problem.plan import Plan
+from tvm_ops.workloads.layer import problem_of
 
 FORMAT = 1
 MARKER = b"tvm-ops bundle manifest:"

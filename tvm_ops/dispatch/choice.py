@@ -8,13 +8,13 @@ import json
 from dataclasses import dataclass, field
 
 from tvm_ops.dispatch import fingerprint
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
-from tvm_ops.runtime.cpu import host_machine
 from tvm_ops.runtime.kernel import Kernel, LibraryKernel, cached_kernel
-from tvm_ops.schedules.machine import Machine
 
 BACKENDS = ("auto", "tvm", "dnnl")
 LITERAL = "literal"  # the family that runs when a kernel reports non-finite values, and never does itself
@@ -62,7 +62,7 @@ def choose_for(
     problem: Problem, machine: Machine, threads: int, algorithm: str, may_offload: bool = False
 ) -> Choice:
     """From the records, else by the cost model. The machine need not be this one."""
-    from tvm_ops import records
+    from tvm_ops.planning import records
 
     match = records.find(problem, machine, threads, algorithm)
     if not match:
@@ -79,7 +79,8 @@ def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
 
 
 def _default_plan(problem: Problem, machine: Machine, threads: int, algorithm: str) -> Plan:
-    from tvm_ops.algorithms import planner, registry
+    from tvm_ops.kernels import registry
+    from tvm_ops.planning import planner
 
     modules = (type(each).__module__ for each in registry.algorithms_for(problem))
     code = fingerprint.of_modules(planner.__name__, *modules)
@@ -92,7 +93,7 @@ def _default_plan(problem: Problem, machine: Machine, threads: int, algorithm: s
 
 
 def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
-    from tvm_ops.algorithms.registry import ALGORITHMS
+    from tvm_ops.kernels.registry import ALGORITHMS
 
     code = fingerprint.of_modules("tvm_ops.compiler.build", type(ALGORITHMS[plan.algorithm]).__module__)
     return repr((problem, plan, machine.name, fingerprint.version_of("apache-tvm"), code))

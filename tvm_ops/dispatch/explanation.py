@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm_ops.dispatch.choice import LITERAL, why_not_dnnl
 from tvm_ops.dispatch.solver import Solver
-from tvm_ops.runtime.cpu import host_machine
+from tvm_ops.machine.detection import host_machine
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Explanation:
 
 
 def explanation(title: str, solver: Solver) -> Explanation:
-    from tvm_ops.algorithms.registry import algorithms_for
+    from tvm_ops.kernels.registry import algorithms_for
 
     problem, choice, machine = solver.problem, solver.choice, host_machine()
     algorithm = solver.algorithm

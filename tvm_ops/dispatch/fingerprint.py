@@ -11,7 +11,7 @@ from tvm_ops import schedules
 _FOLDERS = {schedules.__name__: Path(schedules.__path__[0]), "tvm_ops": Path(__file__).parents[1]}
 _IMPORT = re.compile(r"^\s*(?:from|import) (tvm_ops[\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 # It imports every algorithm, and a kernel depends only on its own.
-_REGISTRY = "tvm_ops.algorithms.registry"
+_REGISTRY = "tvm_ops.kernels.registry"
 
 
 def _file_of(module: str) -> Path | None:

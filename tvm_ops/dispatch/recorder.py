@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.workloads import to_text
 from tvm_ops.runtime.folders import write_atomically
+from tvm_ops.workloads.files import to_text
+from tvm_ops.workloads.layer import Layer
 
 
 class Recording:

@@ -10,12 +10,12 @@ import numpy as np
 
 from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
 from tvm_ops.dispatch.recorder import note, recording
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.base import Problem, round_up
-from tvm_ops.problem.layer import KernelLayer
 from tvm_ops.runtime import cache, memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
-from tvm_ops.runtime.cpu import host_machine
 from tvm_ops.runtime.threads import get_num_threads
+from tvm_ops.workloads.layer import KernelLayer
 
 T = TypeVar("T")
 PackedForms = dict[Any, tuple[np.ndarray, int, int]]  # buffer, its address and the packing's status

@@ -19,9 +19,9 @@ from tvm_ops.dispatch.recorder import note, open_recordings
 from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, compile_ahead, kernel_for, prepared_calls
 from tvm_ops.ops.constant import Constant
 from tvm_ops.problem.arguments import one_of, shown
-from tvm_ops.problem.layer import Layer
 from tvm_ops.runtime.arrays import Form, address_of, as_array, is_dense
 from tvm_ops.runtime.threads import get_num_threads
+from tvm_ops.workloads.layer import Layer
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -11,7 +11,7 @@ from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES
-from tvm_ops.problem.more_layers import LrnLayer, ReorderLayer
+from tvm_ops.workloads.channelwise import LrnLayer, ReorderLayer
 
 
 def _volume_of(x: np.ndarray, name: str, layout: Any, dtypes: Any) -> Volume:

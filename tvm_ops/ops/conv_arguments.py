@@ -10,8 +10,8 @@ from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.base import CHANNEL_BLOCKS
-from tvm_ops.problem.window_layers import QUANTISED_INPUTS, ConvLayer
 from tvm_ops.runtime.arrays import Form, is_dense, plain_arithmetic
+from tvm_ops.workloads.conv import QUANTISED_INPUTS, ConvLayer
 
 
 def forward_arrays(x: Any, weight: Any, bias: Any, scale: Any, out: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from tvm_ops.ops.call import Arrays, Ints, Request, call, in_each_rank
 from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
-from tvm_ops.problem.layer import Layer
+from tvm_ops.workloads.layer import Layer
 
 
 def resolve_pool(

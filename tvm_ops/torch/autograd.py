@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional
 
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.more_layers import ReorderLayer
-from tvm_ops.problem.network import Concat, Normalize
-from tvm_ops.problem.window_layers import ConvLayer
+from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.normalize import Normalize
 from tvm_ops.torch.launch import forget_packed, kernel, launch, layer_of, log, size_in_3d, volume_fields
 from tvm_ops.torch.tensors import dtype_name, layout_of
+from tvm_ops.workloads.channelwise import ReorderLayer
+from tvm_ops.workloads.conv import ConvLayer
+from tvm_ops.workloads.layer import Layer
 
 _replaced = functools.lru_cache(4096)(replace)
 

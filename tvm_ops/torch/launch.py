@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tvm_ops import dispatch
+from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.geometry import in_3d
-from tvm_ops.problem.layer import KernelLayer, Layer
-from tvm_ops.problem.more_layers import ReorderLayer
 from tvm_ops.torch import arena
 from tvm_ops.torch.tensors import PLAIN, Form, dtype_name, layout_of
+from tvm_ops.workloads.channelwise import ReorderLayer
+from tvm_ops.workloads.layer import KernelLayer, Layer
 
 Log = list[tuple[str, dispatch.Solver, float]]  # the pass, its kernel and its seconds
 

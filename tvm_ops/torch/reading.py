@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tvm_ops.problem.layer import Layer
 from tvm_ops.torch import steps
 from tvm_ops.torch.facts import UNKNOWN, name_of, value_of
 from tvm_ops.torch.launch import layer_of, volume_fields
+from tvm_ops.workloads.layer import Layer
 
 
 class Declined(Exception):

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from tvm_ops.problem.arguments import axis_letters
-from tvm_ops.problem.geometry import simplest_layout
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.network import Normalize
-from tvm_ops.problem.window_layers import ConvLayer
+from tvm_ops.problem.axes import simplest_layout
+from tvm_ops.problem.normalize import Normalize
 from tvm_ops.torch import autograd
 from tvm_ops.torch.autograd import needs_grad
 from tvm_ops.torch.launch import kernel, launch, layer_of, size_in_3d, volume_fields
 from tvm_ops.torch.tensors import CHANNELS_LAST, PLANAR, dense_strides, dtype_name, has_strides, layout_of
+from tvm_ops.workloads.conv import ConvLayer
+from tvm_ops.workloads.layer import Layer
 
 _problem = functools.lru_cache(4096)(Normalize)
 

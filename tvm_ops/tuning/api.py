@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tvm_ops import dispatch
 from tvm_ops.compiler.worker import check_installed
+from tvm_ops.planning.records import append, user_file
 from tvm_ops.problem import arguments
-from tvm_ops.problem.workloads import Workloads, layers_of
-from tvm_ops.records import append, user_file
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import report
 from tvm_ops.tuning.jobs import in_layouts, jobs_of
+from tvm_ops.workloads.files import Workloads, layers_of
 
 _MOST_THREADS = 1024
 

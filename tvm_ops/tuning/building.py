@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tvm_ops.compiler import worker
 from tvm_ops.dispatch.choice import kernel_key
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
-from tvm_ops.schedules.machine import Machine
 
 _TIMEOUT_SECONDS = 60
 

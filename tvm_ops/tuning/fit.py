@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ops import records
-from tvm_ops.algorithms import planner
-from tvm_ops.algorithms.registry import ALGORITHMS
-from tvm_ops.schedules.machine import MACHINES
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning import planner, records
 
 _STEPS = 40
 _NOISE = 0.08  # of a timing, in log time. Larger residuals count less, since a disturbed run is only slow.

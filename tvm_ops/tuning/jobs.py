@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tvm_ops.planning.records import essence
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.layer import Layer
-from tvm_ops.problem.window_layers import VolumeLayer
-from tvm_ops.records import essence
+from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.volume import VolumeLayer
 
 
 @dataclass(frozen=True)

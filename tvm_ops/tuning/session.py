@@ -8,9 +8,9 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ops import records
-from tvm_ops.records import Record
-from tvm_ops.schedules.machine import MACHINES
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning import records
+from tvm_ops.planning.records import Record
 from tvm_ops.tuning import fleet
 from tvm_ops.tuning.jobs import Job
 from tvm_ops.tuning.metaschedule import Searcher

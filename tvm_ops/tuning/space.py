@@ -5,11 +5,11 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator
 
-from tvm_ops.algorithms import planner
-from tvm_ops.algorithms.registry import ALGORITHMS, algorithms_for
+from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
+from tvm_ops.machine.table import Machine
+from tvm_ops.planning import planner
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
-from tvm_ops.schedules.machine import Machine
 
 _PRUNED_ABOVE = 3.0  # times the best prediction
 _SECOND_STEPS = 6  # neighbours of a plan whose own neighbours count too, for knobs that only pay together

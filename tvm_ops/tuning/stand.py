@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from tvm_ops import dnnl
+from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import memory
-from tvm_ops.runtime.cpu import cpu_name, host_machine
 from tvm_ops.runtime.kernel import kernel_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning.specimen import Specimen

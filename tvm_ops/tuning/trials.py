@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm_ops.algorithms.base import PACKING_SHARE
 from tvm_ops.compiler.worker import worker_count
 from tvm_ops.dispatch.solver import in_parallel
+from tvm_ops.kernels.algorithm import PACKING_SHARE
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
 from tvm_ops.tuning.runner import CandidateError, Runner

@@ -1,1 +1,0 @@
-"""Tensor expressions: what each kernel computes, apart from its loops."""

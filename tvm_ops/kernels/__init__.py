@@ -1,0 +1,1 @@
+"""One folder for each algorithm, with its knobs, tiling, compute and cost. Only computes import TVM."""

@@ -1,0 +1,63 @@
+"""The interface of an algorithm. Only `build` may import TVM, so that planning never does."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.plan import Knobs
+
+if TYPE_CHECKING:
+    from tvm.s_tir import Schedule
+
+P = TypeVar("P", bound=Problem)
+Choices = dict[str, tuple[int, ...]]
+
+# A plain weight is packed on every call and a constant one only once. One plan serves both, so that
+# they give the same bits; this is the share of the packing time that a plan is charged with.
+PACKING_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A plan's work: how many parallel tasks it makes, and their total cycles by cause.
+
+    `model` names the set of fitted weights that scales the causes, if there is one.
+    """
+
+    tasks: int
+    cycles: dict[str, float]
+    model: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Scheduled functions. `run` takes the problem's inputs and outputs; `pack` takes (weight, packed)."""
+
+    run: "Schedule"
+    pack: "Schedule | None" = None
+
+
+class Algorithm(ABC, Generic[P]):
+    """One way to solve one type of problem: a compute, its schedule and the knobs that size them."""
+
+    name: ClassVar[str]
+    solves: ClassVar[type[Problem]]
+    family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
+
+    def declines(self, problem: P, machine: Machine) -> str | None:
+        """Why this algorithm cannot solve the problem, or None if it can."""
+        return None
+
+    @abstractmethod
+    def choices(self, problem: P, machine: Machine, threads: int) -> Choices:
+        """The values of each knob, a sensible one first. Every combination gives a correct kernel."""
+
+    @abstractmethod
+    def estimate(self, problem: P, machine: Machine, knobs: Knobs) -> Estimate | None:
+        """The plan's work, or None for a plan that must not be used: too inexact, or too large."""
+
+    @abstractmethod
+    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Program:
+        """Writes the compute and schedules it."""

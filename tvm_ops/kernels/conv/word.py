@@ -1,0 +1,31 @@
+"""How many channels a 32-bit lane holds, for the dot-product instructions."""
+
+from dataclasses import dataclass
+
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.conv import Conv
+
+
+@dataclass(frozen=True)
+class Word:
+    """`size` neighbouring channels of type `part`. A word of one channel is just that value."""
+
+    size: int
+    part: str
+
+
+def pairs_bfloat16(problem: Conv, machine: Machine) -> bool:
+    """Whether vdpbf16ps can serve."""
+    types = {operand.dtype for operand in problem.inputs[:2]}
+    return "avx512_bf16" in machine.cpu_flags and types == {"bfloat16"} and problem.contraction != "weights"
+
+
+def word_of(problem: Conv, machine: Machine, paired: bool = False) -> Word:
+    if problem.sum_dtype != "int32":
+        return (
+            Word(2, "bfloat16") if paired and pairs_bfloat16(problem, machine) else Word(1, problem.sum_dtype)
+        )
+    # vpdpbusd wants an unsigned source. Without it, vpmaddubsw would saturate, so bytes are widened.
+    if problem.inputs[0].dtype == "uint8" and machine.cpu_flags & {"avx512_vnni", "avx_vnni"}:
+        return Word(4, "int8")
+    return Word(2, "int16")

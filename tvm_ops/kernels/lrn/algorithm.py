@@ -1,0 +1,47 @@
+"""Local response normalisation, one tile at a time."""
+
+from dataclasses import replace
+
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.tiled.fitting import (
+    Stage,
+    estimate_tiles,
+    fit_tile,
+    tile_choices,
+)
+from tvm_ops.kernels.tiled.tiling import Tiling, in_one_row
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.channelwise import Lrn
+from tvm_ops.problem.plan import Knobs
+
+
+class TiledLrn(Algorithm[Lrn]):
+    name = "tiled_lrn"
+    solves = Lrn
+
+    def choices(self, problem: Lrn, machine: Machine, threads: int) -> Choices:
+        return tile_choices(problem, 16, 16)
+
+    def estimate(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Estimate | None:
+        tiling = self._tiling(problem, machine, knobs)
+        return estimate_tiles(
+            problem, tiling, self._stages(problem, tiling), knobs, self.choices(problem, machine, 1)
+        )
+
+    def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.kernels.lrn.compute import lrn
+        from tvm_ops.schedules.tiles import schedule_tiles
+
+        flat = replace(problem, size=(1, 1, problem.positions))
+        return Program(schedule_tiles(*lrn(flat, self._tiling(problem, machine, knobs))))
+
+    def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
+        result = in_one_row(problem.outputs[0])
+        return fit_tile(result, machine, knobs, lambda tiling: self._stages(problem, tiling))
+
+    def _stages(self, problem: Lrn, tiling: Tiling) -> list[Stage]:
+        """Neighbouring tiles both compute the channels between them."""
+        channels, *size = tiling.tile
+        return [
+            ((min(channels + problem.before + problem.after, max(channels, problem.channels)), *size), 20)
+        ]

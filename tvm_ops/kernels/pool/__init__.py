@@ -1,0 +1,1 @@
+"""Pooling, one tile at a time."""

@@ -1,0 +1,154 @@
+"""Pooling of every kind, forward and backward, one tile at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.tiled.fitting import Stage, estimate_tiles, fit_tile, tile_choices
+from tvm_ops.kernels.tiled.tiling import SPATIAL, D, Extents, H, Tiling, W
+from tvm_ops.kernels.tiled.windows import Window, forward_windows, transposed
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import Axis
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+
+_CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0, "stream": 0}
+_STORE_CYCLES, _CHECK_CYCLES, _POWER_CYCLES = 2.0, 1.5, 25.0
+_UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
+_FOLDED_WIDTH = 32
+_MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
+
+
+class TiledPool(Algorithm[Pooling]):
+    """Overlapping windows are cheapest one axis at a time, and others all at once.
+
+    The knobs split_h and split_w start a new stage at that axis.
+    """
+
+    name = "tiled_pool"
+    solves = Pooling
+
+    def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
+        problem = _folded(problem)
+        windows = forward_windows(problem)
+        separable = not (problem.backward and problem.indices)
+        split_h = separable and windows[D].taps > 1 and windows[H].taps > 1
+        split_w = separable and windows[D].taps * windows[H].taps > 1 and windows[W].taps > 1
+        splits = {"split_h": (0, 1) if split_h else (0,), "split_w": (0, 1) if split_w else (0,)}
+        return _tile_choices(problem) | splits
+
+    def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
+        problem = _folded(problem)
+        tiling = _tiling(problem, machine, knobs)
+        found = estimate_tiles(
+            problem, tiling, _stages(problem, tiling, knobs), knobs, _tile_choices(problem)
+        )
+        checked = problem.y.elements if problem.backward and problem.indices else 0
+        return Estimate(found.tasks, found.cycles | {"checking indices": checked * _CHECK_CYCLES})
+
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.kernels.pool.compute import pool
+        from tvm_ops.schedules.tiles import schedule_tiles
+
+        problem = _folded(problem)
+        check = fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)])
+        return Program(
+            schedule_tiles(*pool(problem, _tiling(problem, machine, knobs), _groups(knobs), check))
+        )
+
+
+def _folded(problem: Pooling) -> Pooling:
+    """A window over whole planes of long rows, as one over more rows that are each one vector long.
+
+    Only the last row's worth is then reduced lane by lane. Flat indices stay the same.
+    """
+    *_, rows, row = forward_windows(problem)
+    reads_x = not problem.backward or problem.inputs[-1].name == "x"
+    if not (reads_x and problem.layout == "NCDHW" and rows.is_global and row.is_global):
+        return problem
+    cells = rows.size * row.size
+    width = max(divisor for divisor in range(1, _FOLDED_WIDTH + 1) if cells % divisor == 0)
+    if row.size <= 2 * _FOLDED_WIDTH or width < 4:
+        return problem
+    if isinstance(problem, AdaptivePool):
+        return replace(problem, size=(problem.size[0], cells // width, width))
+    assert isinstance(problem, Pool)
+    return replace(
+        problem, axes=(problem.axes[0], Axis(cells // width, 1, cells // width), Axis(width, 1, width))
+    )
+
+
+def _tile_choices(problem: Pooling) -> Choices:
+    windows = forward_windows(problem)
+    if problem.backward and problem.kind != "avg":
+        # Neighbouring tiles both prepare the cells of y between them, which large tiles do least. If
+        # each of those is then read many times, a few channels at a time keep them in the L1 cache.
+        reads = math.prod(window.taps * window.out / window.size for window in windows)
+        return tile_choices(problem, 128, 32, sliced=True) if reads > 8 else tile_choices(problem, 128)
+    gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
+    return tile_choices(problem, 32, 16 if gathers else 64)
+
+
+def _groups(knobs: Knobs) -> list[list[int]]:
+    groups = [[D]]
+    for axis, split in ((H, knobs["split_h"]), (W, knobs["split_w"])):
+        if split:
+            groups.append([])
+        groups[-1].append(axis)
+    return groups
+
+
+def _windows(problem: Pooling) -> tuple[Window, ...]:
+    return transposed(forward_windows(problem)) if problem.backward else forward_windows(problem)
+
+
+def _sweep(
+    tiling: Tiling,
+    extents: Extents,
+    windows: Sequence[Window],
+    groups: list[list[int]],
+    read_cycles: float = 0,
+) -> list[Stage]:
+    """`read_cycles` is the extra work on each cell that the first group reads."""
+    stages = []
+    for axes in reversed(groups):
+        tap_cycles = 1.0
+        if tiling.lane_axis in axes and (step := windows[W].step) == 1:
+            tap_cycles = _UNALIGNED_CYCLES
+        elif tiling.lane_axis in axes:
+            tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
+        tap_cycles += read_cycles * (axes is groups[0])
+        stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
+        extents = tiling.under(extents, windows, axes)
+    return stages
+
+
+def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
+    windows, groups = _windows(problem), _groups(knobs)
+    powers = _POWER_CYCLES * (isinstance(problem, Pool) and problem.power not in (None, 1, 2, 3, 4))
+    if not problem.backward or problem.kind == "avg":
+        return _sweep(tiling, tiling.tile, windows, groups, powers)
+    stages = _sweep(tiling, tiling.tile, windows, [list(SPATIAL)] if problem.kind == "max" else groups)
+    covering = tiling.under(tiling.tile, windows, SPATIAL)
+    stages.append((covering, _STORE_CYCLES))
+    return (
+        stages
+        if problem.indices
+        else stages + _sweep(tiling, covering, forward_windows(problem), groups, powers)
+    )
+
+
+def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
+    windows = _windows(problem)
+
+    def stages(tiling: Tiling) -> list[Stage]:
+        """With the source, which costs nothing more but keeps the tiles of large windows small."""
+        shrinkage = math.prod(window.size / window.out for window in windows) / 8
+        source = (*tiling.tile[:D], int(tiling.tile[D] * shrinkage), *tiling.tile[H:])
+        return [*_stages(problem, tiling, knobs), (source, 0)]
+
+    periods = [window.period for window in windows]
+    depth = forward_windows(problem)[D]
+    shares_planes = depth.taps * depth.out > depth.size
+    return fit_tile(problem.outputs[0], machine, knobs, stages, periods, shares_planes)

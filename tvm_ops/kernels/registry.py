@@ -1,0 +1,37 @@
+"""The explicit list of algorithms."""
+
+from typing import Any
+
+from tvm_ops.kernels.algorithm import Algorithm
+from tvm_ops.kernels.concat.algorithm import RowConcat
+from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows, Literal
+from tvm_ops.kernels.lrn.algorithm import TiledLrn
+from tvm_ops.kernels.normalize.algorithm import RowNormalize
+from tvm_ops.kernels.pool.algorithm import TiledPool
+from tvm_ops.kernels.reorder.algorithm import TiledReorder
+from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
+from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
+from tvm_ops.kernels.winograd.algorithm import Winograd
+from tvm_ops.problem.base import Problem
+
+_LISTED: tuple[Algorithm[Any], ...] = (
+    Direct(),
+    DirectRows(),
+    Depthwise(),
+    Winograd(),
+    Literal(),
+    TiledPool(),
+    GlobalAverage(),
+    ScatteredMaxGradient(),
+    BlockedSum(),
+    TiledReorder(),
+    TiledLrn(),
+    RowNormalize(),
+    RowConcat(),
+)
+ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
+
+
+def algorithms_for(problem: Problem) -> list[Algorithm[Any]]:
+    """Those that solve this type of problem. Each may still decline it."""
+    return [algorithm for algorithm in _LISTED if isinstance(problem, algorithm.solves)]

@@ -1,0 +1,90 @@
+"""Reads and writes an operand through its layout's index map and its storage type."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import te, tirx
+
+from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, dtype_of, index, put
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.strides import Strided
+
+_INTEGER_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1)}
+
+
+def flat(operand: Operand) -> Tensor:
+    """The operand's memory. bfloat16 is held as its bits."""
+    dtype = "uint16" if operand.dtype == "bfloat16" else operand.dtype
+    return te.placeholder((index(operand.elements),), dtype, name=operand.name)
+
+
+def decode(stored: Expr, dtype: str, to: str) -> Expr:
+    if dtype == "bfloat16":
+        stored = tirx.reinterpret("float32", stored.astype("uint32") << 16)
+    return stored.astype(to)
+
+
+def encode(value: Expr, dtype: str) -> Expr:
+    """Rounds to nearest even. Integers saturate."""
+    given = dtype_of(value)
+    if dtype == "bfloat16":
+        bits = tirx.reinterpret("uint32", value.astype("float32"))
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        # Rounding could carry a NaN's payload into its exponent and sign.
+        return tirx.Select(tirx.isnan(value), tirx.const(0x7FC0, "uint32"), rounded).astype("uint16")
+    if dtype in _INTEGER_RANGES and given != dtype:
+        low, high = _INTEGER_RANGES[dtype]
+        if given.startswith("float"):
+            value = tirx.nearbyint(value.astype("float64") if dtype == "int32" else value)
+        limits = [tirx.const(limit, dtype_of(value)) for limit in (low, high)]
+        return tirx.min(tirx.max(value, limits[0]), limits[1]).astype("int32").astype(dtype)
+    return value.astype(dtype)
+
+
+def unflatten(flat_index: Expr, extents: Sequence[int]) -> list[Expr]:
+    """Row-major coordinates. The first is not wrapped, so an index past the end stays out of range."""
+    inner = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    first = next((axis for axis, extent in enumerate(extents) if extent > 1), 0)
+    return [
+        flat_index // step if axis == first else index(0) if extent == 1 else flat_index // step % extent
+        for axis, (extent, step) in enumerate(zip(extents, inner, strict=True))
+    ]
+
+
+def flatten(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    return sum(at * math.prod(extents[axis + 1 :]) for axis, at in enumerate(coordinates))
+
+
+@dataclass(frozen=True)
+class View:
+    """A volume in memory, addressed as (n, c, d, h, w) whatever its layout."""
+
+    tensor: Tensor
+    dtype: str
+    strided: Strided
+
+    @staticmethod
+    def of(operand: Operand, strided: Strided | None = None) -> "View":
+        return View(flat(operand), operand.dtype, strided or Strided.of(operand))
+
+    def cell(self, at: Sequence[Expr]) -> Expr:
+        return self.tensor[index(self.strided.offset(at))]
+
+    def stored(self, at: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """The cell, and whether it is in the volume."""
+        return self.cell(at), self.inside(at)
+
+    def read(self, at: Sequence[Expr], dtype: str, valid: Expr = True, fill: float = 0) -> Expr:
+        """The value as `dtype`, or `fill` where `valid` fails. Memory is not touched there."""
+        value = decode(self.cell(at), self.dtype, dtype)
+        return value if valid is True else te.if_then_else(valid, value, tirx.const(fill, dtype))
+
+    def write(self, at: Sequence[Expr], value: Expr, valid: Expr = True, stream: bool = False) -> Expr:
+        """The body of a result stage; see `put`."""
+        return put(self.cell(at), encode(value, self.dtype), valid, stream)
+
+    def inside(self, at: Sequence[Expr]) -> Expr:
+        """Whether `at` is in the volume. The compiler drops the comparisons that loop bounds settle."""
+        bounds = zip(at, self.strided.shape, strict=True)
+        return all_of(*(test for i, extent in bounds for test in (i >= 0, i < extent)))

@@ -1,0 +1,50 @@
+"""Packs neighbouring channels into 32-bit words, and multiplies words."""
+
+from collections.abc import Callable
+
+from tvm import te, tirx
+
+from tvm_ops.kernels.conv.word import Word
+from tvm_ops.kernels.stages.markers import DOT, Expr, all_of
+from tvm_ops.kernels.stages.views import decode
+
+# A channel -> its value as stored, and whether that may be read
+Stored = Callable[[Expr], tuple[Expr, Expr]]
+
+
+def word_dtype(word: Word) -> str:
+    return word.part if word.size == 1 else "int32"
+
+
+def read_word(
+    word: Word, number: Expr, channels: int, dtype: str, stored: Stored, linear: bool = False
+) -> Expr:
+    """Word `number` of `channels` channels of type `dtype`. What cannot be read counts as zero.
+
+    A `linear` word is the sum of its shifted parts, so words can be added; `settled` undoes the borrows.
+    """
+    total, bits = None, 32 // word.size
+    for place in range(word.size):
+        channel = number * word.size + place
+        value, valid = stored(channel)
+        value = decode(value, dtype, word.part) if word.size == 1 else value.astype("int32")
+        valid = all_of(valid, channel < channels if channels % word.size else True)
+        value = value if valid is True else te.if_then_else(valid, value, tirx.const(0, word_dtype(word)))
+        if word.size > 1:
+            value = (value if linear else value & (2**bits - 1)) << (bits * place)
+        total = value if total is None else total + value
+    return total
+
+
+def settled(word: Word, value: Expr) -> Expr:
+    """A linear pair with its high half repaid what a negative low half borrowed."""
+    return value if word.size == 1 else value + ((value & 0x8000) << 1)
+
+
+def multiply(word: Word, source: Expr, weight: Expr) -> Expr:
+    """The sum of the parts' products."""
+    if word.size == 1:
+        return source * weight
+    return tirx.call_pure_extern(
+        "float32" if word.part == "bfloat16" else "int32", DOT + word.part, source, weight
+    )

@@ -1,0 +1,84 @@
+"""Winograd's algorithm: fewer multiplications, for some additions and some rounding error."""
+
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.conv import costs
+from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
+from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradGradientTiling, WinogradTiling
+from tvm_ops.kernels.winograd.transforms import transform_of
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.plan import Knobs
+
+_TILES = (4, 2, 3, 1, 6, 5)
+
+
+class Winograd(Algorithm[Conv]):
+    name = "winograd"
+    solves = Conv
+    family = "winograd"
+
+    def declines(self, problem: Conv, machine: Machine) -> str | None:
+
+        if any(axis.stride > 1 and axis.dilation > 1 for axis in geometry_of(problem).axes):
+            return "an axis has both a stride and a dilation"
+        if not all(transform_of(sweep, 1) for sweep in geometry_of(problem).sweeps[1:]):
+            return "the kernel or the stride is too long for a tile"
+        if all(axis.kernel <= axis.stride for axis in problem.axes):
+            return "windows do not overlap, so there is nothing to share"
+        return None
+
+    def choices(self, problem: Conv, machine: Machine, threads: int) -> Choices:
+        geometry, found = geometry_of(problem), {}
+        for name, sweep in zip(TILE_KNOBS, geometry.sweeps[1:], strict=True):
+            tiles = [
+                tile
+                for tile in _TILES
+                if tile == 1 or (sweep.taps > sweep.step and tile < sweep.positions + 2)
+            ]
+            # The search starts from F(2, r), which is always exact enough.
+            found[name] = costs.first([tile for tile in tiles if transform_of(sweep, tile)], 2)
+        uneven = not geometry.transposed and any(
+            axis.kernel % axis.stride for axis in geometry.axes if axis.kernel > axis.stride
+        )
+        found["even"] = (0, 1) if uneven else (0,)
+        found["run"] = (
+            (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, 32, 48) if geometry.x.planar or geometry.y.planar else (1,)
+        )
+        found["prefetched"] = (1, 0)
+        shapes = costs.tile_shapes(machine)
+        if problem.contraction == "weights":
+            return found | {
+                "block_tiles": (32, 8, 12, 16, 24, 48, 64, 96, 128),
+                "columns": shapes["columns"],
+                "rows": shapes["rows"],
+                "channels": costs.first(costs.channel_chunks(geometry.channels, 256), 32),
+                "chunk": (2, 1, 3, 4, 5, 6, 8, 12, 16),
+                "parts": costs.part_counts(threads),
+            }
+
+        return found | {
+            "row_tiles": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16),
+            "rows": shapes["rows"],
+            "columns": shapes["columns"],
+            "pass_tiles": (1, 2, 3, 4, 6, 8),
+            "chunks": (1, 2, 3, 4, 6, 8, 16, 32, 64),
+            "streamed": costs.streaming(problem),
+        }
+
+    def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
+        if problem.contraction == "weights":
+            return estimate_gradient(WinogradGradientTiling(problem, machine, knobs), machine)
+        return estimate_gather(WinogradTiling(problem, machine, knobs), machine)
+
+    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.kernels.winograd.gather import WinogradCompute
+        from tvm_ops.kernels.winograd.gradient import WinogradGradientCompute
+        from tvm_ops.schedules.winograd import schedule_gradient, schedule_pack, schedule_run
+
+        if problem.contraction == "weights":
+            return Program(
+                schedule_gradient(WinogradGradientCompute(WinogradGradientTiling(problem, machine, knobs)))
+            )
+        compute = WinogradCompute(WinogradTiling(problem, machine, knobs))
+        return Program(schedule_run(compute), schedule_pack(compute))

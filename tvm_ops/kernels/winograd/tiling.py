@@ -1,0 +1,107 @@
+"""Blocks and register tiles of Winograd's algorithm."""
+
+import math
+from typing import Any
+
+from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.conv.split import Split
+from tvm_ops.kernels.conv.word import Word
+from tvm_ops.kernels.winograd.transforms import Transform, transform_of
+from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
+from tvm_ops.problem.base import ITEM_BYTES, ceil_div
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.plan import Knobs
+
+TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
+
+
+def transforms_of(problem: Conv, knobs: Knobs) -> list[Transform]:
+    sweeps, even = geometry_of(problem).sweeps[1:], bool(knobs["even"])
+    found = [
+        transform_of(sweep, knobs[name], even) or transform_of(sweep, knobs[name])
+        for sweep, name in zip(sweeps, TILE_KNOBS, strict=True)
+    ]
+    return [transform for transform in found if transform]
+
+
+class Tiles:
+    """Tiles are numbered through the whole batch, so a block of them need not be a box and none is wasted.
+
+    They come in runs along W, which an NCDHW tensor needs in order to be read and written in whole lines.
+    """
+
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, block_tiles: int) -> None:
+        self.problem, self.geometry = problem, geometry_of(problem)
+        self.item_bytes = ITEM_BYTES[problem.sum_dtype]
+        self.vector = machine.lanes(self.item_bytes)
+        self.transforms = transforms_of(problem, knobs)
+        # Transformed integers outgrow a byte.
+        self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
+        self.words = ceil_div(self.geometry.source_channels, self.word.size)
+        self.prefetched = bool(knobs["prefetched"])
+        depth, height, width = self.transforms
+        planar = self.geometry.x.planar or self.geometry.y.planar
+        self.run_spread = width.spread if planar else 1
+        self.run = min(knobs["run"] * self.run_spread, width.tiles) if planar else 1
+        self.run_grid = (problem.batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
+        self.all_runs = math.prod(self.run_grid)
+        self.runs = min(max(1, block_tiles // self.run), self.all_runs)
+        self.blocks = ceil_div(self.all_runs, self.runs)
+        self.block_tiles = self.runs * self.run
+        self.points = tuple(transform.points for transform in self.transforms)
+        self.folds = tuple(transform.folds for transform in self.transforms)
+
+        self.filters = self.geometry.target_channels
+        self.lanes = lanes_for(self.filters, self.vector)
+        self.columns = min(knobs["columns"], ceil_div(self.filters, self.lanes))
+        self.tile_filters = self.columns * self.lanes
+        self.filter_tiles = ceil_div(self.filters, self.tile_filters)
+
+    def run_extents(self, source: bool) -> list[int]:
+        """The (d, h, w) cells under a run, in the source or in the target."""
+        d, h, w = (t.b.shape[1] if source else t.outputs for t in self.transforms)
+        return [d, h, self.within_run(self.run - 1, w - 1, source) + 1]
+
+    def within_run(self, tile: Any, cell: Any, source: bool) -> Any:
+        """How far a tile's cell lies along W from the start of its run."""
+        width = self.transforms[2]
+        step = width.advance if source else width.outputs
+        return (tile // self.run_spread * step + cell) * width.spread + tile % self.run_spread
+
+    def line(self, channels: int) -> tuple[int, int]:
+        """Channels that a transform takes at once, a cache line if that wastes no vector, and their lanes."""
+        lanes = lanes_for(channels, self.vector)
+        vectors = math.gcd(ceil_div(channels, lanes), max(1, LINE_BYTES // (lanes * self.item_bytes)))
+        return vectors * lanes, lanes
+
+
+class WinogradTiling(Tiles):
+    """A task transforms one block of tiles, then makes `passes` passes over it, each for `pass_tiles`
+    register tiles of filters: their products and output transforms."""
+
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
+        super().__init__(problem, machine, knobs, knobs["rows"] * knobs["row_tiles"])
+        self.rows = min(knobs["rows"], self.block_tiles)
+        self.row_tiles = ceil_div(self.block_tiles, self.rows)
+        self.pass_tiles = min(knobs["pass_tiles"], self.filter_tiles)
+        self.pass_filters = self.pass_tiles * self.tile_filters
+        self.all_passes = ceil_div(self.filter_tiles, self.pass_tiles)
+        self.passes = ceil_div(self.all_passes, knobs["chunks"])
+        self.tasks = (self.geometry.groups, ceil_div(self.all_passes, self.passes), self.blocks)
+        self.streamed = bool(knobs["streamed"])
+
+
+class WinogradGradientTiling(Tiles):
+    """The product sums over a block's tiles, in a register tile of `rows` channels."""
+
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
+        super().__init__(problem, machine, knobs, knobs["block_tiles"])
+        geometry = self.geometry
+        channels = min(knobs["channels"], geometry.channels)
+        self.rows = min(knobs["rows"], channels)
+        self.row_tiles = ceil_div(channels, self.rows)
+        self.chunk_tiles = min(knobs["chunk"], self.filter_tiles)
+        self.split = Split(
+            self.blocks, knobs["parts"], geometry.groups, geometry.channels, channels,
+            self.filters, self.chunk_tiles * self.tile_filters, self.lanes,
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Instruction sets, their caches, and which of them this CPU has."""

@@ -1,0 +1,1 @@
+"""From a problem to its plan: the planner, and the tuning records."""

@@ -1,0 +1,118 @@
+"""Chooses plans by the cost model, without running anything."""
+
+import functools
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvm_ops.kernels.algorithm import Algorithm
+from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import Problem, ceil_div
+from tvm_ops.problem.plan import Plan
+
+WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
+# For each model, the factor on each cause of cycles. `python -m tvm_ops.tuning.fit` writes them.
+WEIGHTS: dict[str, dict[str, float]] = json.loads(WEIGHTS_FILE.read_text())
+_STARTS = 6
+_POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
+_STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
+
+
+def busiest_share(tasks: int, threads: int) -> float:
+    """The share of all the work that the last thread to finish does."""
+    return (ceil_div(tasks, threads) + _STRAGGLING * (threads > 1)) / tasks
+
+
+def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: int) -> float:
+    """The time of the busiest thread, or infinity for a plan that must not be used."""
+    estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
+    if estimate is None:
+        return math.inf
+    weights = WEIGHTS.get(estimate.model, {})
+    total = sum(cycles * weights.get(cause, 1.0) for cause, cycles in estimate.cycles.items())
+    return total * busiest_share(estimate.tasks, threads)
+
+
+class _Search:
+    """Descends the predicted time over one algorithm's knobs."""
+
+    def __init__(self, algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> None:
+        self.choices = algorithm.choices(problem, machine, threads)
+        self.free = [knob for knob, values in self.choices.items() if len(values) > 1]
+        self.predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
+        first = {knob: values[0] for knob, values in self.choices.items()}
+        # The leading knobs interact most, so descents also start from other values of theirs.
+        others = itertools.product(*(self.choices[knob][:3] for knob in self.free[:2]))
+        starts = [first | dict(zip(self.free, values, strict=False)) for values in others]
+        starts = starts[:: ceil_div(len(starts), _STARTS)]
+        smallest = {knob: min(values) for knob, values in self.choices.items()}
+        plans = [Plan.of(algorithm.name, knobs) for knobs in starts]
+        self.best = min((self._descend(plan, list(zip(self.free))) for plan in plans), key=self.predicted)
+        if self.cycles == math.inf:
+            self.best = self._descend(Plan.of(algorithm.name, smallest), list(zip(self.free)))
+
+    @property
+    def cycles(self) -> float:
+        return self.predicted(self.best)
+
+    def _descend(self, plan: Plan, moves: Sequence[tuple[str, ...]]) -> Plan:
+        while True:
+            start = plan
+            for knobs in moves:
+                settings = itertools.product(*(self.choices[knob] for knob in knobs))
+                changed = (plan.knobs | dict(zip(knobs, values, strict=True)) for values in settings)
+                plan = min((plan, *(Plan.of(plan.algorithm, each) for each in changed)), key=self.predicted)
+            if plan == start:
+                return plan
+
+    def polished(self) -> "_Search":
+        """Also moves two knobs at a time, those listed side by side."""
+        self.best = self._descend(self.best, [*itertools.pairwise(self.free), *zip(self.free)])
+        return self
+
+
+def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> Plan:
+    return _Search(algorithm, problem, machine, threads).polished().best
+
+
+def default_plan(problem: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan:
+    """The plan with the lowest prediction. Raises ValueError, with the reasons, if there is none."""
+    families = ("direct", "winograd") if family == "auto" else (family,)
+    wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families]
+    refusals = {algorithm: algorithm.declines(problem, machine) for algorithm in wanted}
+    searches = [_Search(each, problem, machine, threads) for each in wanted if not refusals[each]]
+    lowest = min((search.cycles for search in searches), default=math.inf)
+    if lowest == math.inf:
+        reasons = "; ".join(dict.fromkeys(filter(None, refusals.values())))
+        fallback = "no plan is small and exact enough" if searches else "it has no such kernel"
+        raise ValueError(f"algorithm={family!r} cannot serve this call: {reasons or fallback}")
+    near = [search.polished() for search in searches if search.cycles <= _POLISHED_WITHIN * lowest]
+    return min(near, key=lambda search: search.cycles).best
+
+
+def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
+    """The plan to run instead when a kernel reports non-finite values. It never reports any itself."""
+    return default_plan(problem, machine, threads, "literal")
+
+
+def suits(problem: Problem, plan: Plan, machine: Machine, threads: int) -> bool:
+    """Whether a plan from a record can be built for this problem and keeps these threads busy."""
+    algorithm = ALGORITHMS.get(plan.algorithm)
+    if algorithm not in algorithms_for(problem) or algorithm is None or algorithm.declines(problem, machine):
+        return False
+    choices, knobs = algorithm.choices(problem, machine, threads), plan.knobs
+    if knobs.keys() != choices.keys() or any(knobs[knob] not in choices[knob] for knob in knobs):
+        return False
+    estimate = algorithm.estimate(problem, machine, knobs)
+    if estimate is None:
+        return False
+    if estimate.tasks >= 4 * threads or estimate.tasks % threads == 0:
+        return True
+    default = default_plan(problem, machine, threads)
+    return predicted_cycles(problem, plan, machine, threads) < 1.3 * predicted_cycles(
+        problem, default, machine, threads
+    )

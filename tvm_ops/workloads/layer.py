@@ -1,0 +1,153 @@
+"""An operator with its shapes and options: one entry of a workload file.
+
+A call builds a Layer too and runs that layer's Problem, so a file describes exactly what calls run.
+To add an operator, subclass Layer with `ops` and import the subclass in files.py.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm_ops.problem import arguments
+from tvm_ops.problem.base import Problem
+
+ALGORITHM_FAMILIES = ("auto", "direct", "winograd")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer(ABC):
+    """Field names are the keys of the stored format: add fields with defaults, and never rename one."""
+
+    ops: ClassVar[tuple[str, ...]]
+    by_op: ClassVar[dict[str, type["Layer"]]] = {}
+
+    name: str = ""
+    family: str = ""
+    op: str
+    passes: tuple[str, ...] | None = None  # None is all that the layer has
+    algorithm: str = "auto"
+
+    def __init_subclass__(cls) -> None:
+        Layer.by_op |= dict.fromkeys(vars(cls).get("ops", ()), cls)
+
+    def __post_init__(self) -> None:
+        self.parse("name", arguments.text)
+        self.parse("family", arguments.text)
+        self.parse("algorithm", arguments.one_of, ALGORITHM_FAMILIES)
+        self.normalise()
+        if self.passes is not None:
+            given = self.passes if arguments.is_sequence(self.passes) else [self.passes]
+            wanted = {arguments.one_of("passes", which, self.all_passes) for which in given}
+            if not wanted:
+                raise ValueError(f"passes must name at least one of {', '.join(self.all_passes)}")
+            self.assign("passes", tuple(which for which in self.all_passes if which in wanted))
+        for problem in self.problems.values():
+            for operand in (*problem.inputs, *problem.outputs):
+                arguments.check_fits(operand.name, operand.shape)
+
+    @abstractmethod
+    def normalise(self) -> None:
+        """Checks each field and gives it its one spelling, through `parse` and `assign`."""
+
+    @property
+    @abstractmethod
+    def all_passes(self) -> tuple[str, ...]:
+        """Every pass that this layer has, "forward" first."""
+
+    @abstractmethod
+    def problem(self, which: str) -> Problem:
+        """What one pass computes."""
+
+    @property
+    def problems(self) -> dict[str, Problem]:
+        """The wanted passes, by name."""
+        return {which: self.problem(which) for which in self.passes or self.all_passes}
+
+    def algorithm_of(self, which: str) -> str:
+        """The family that a pass must run."""
+        return self.algorithm
+
+    def operand_names(self, which: str) -> list[str]:
+        """What a user would call the inputs and outputs of a pass's problem, in that order."""
+        problem = self.problem(which)
+        return [operand.name for operand in (*problem.inputs, *problem.outputs)]
+
+    @property
+    def rank(self) -> int:
+        """Of an operator whose name ends in 1d, 2d or 3d."""
+        return int(self.op[-2])
+
+    def assign(self, field: str, value: Any) -> None:
+        object.__setattr__(self, field, value)
+
+    def parse(self, field: str, parser: Callable[..., Any], *limits: Any) -> None:
+        """Replaces a field by parser(field, value, *limits). None stays where it is the default."""
+        value = getattr(self, field)
+        if value is not None or self.__dataclass_fields__[field].default is not None:
+            self.assign(field, parser(field, value, *limits))
+
+    def to_json(self) -> dict[str, Any]:
+        """Fields at their defaults are left out."""
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {field.name: value for field, value in values.items() if value != field.default}
+
+    @staticmethod
+    def from_json(entry: Any) -> "Layer":
+        """Raises ValueError or TypeError, naming the key at fault. Keys may be in any letter case."""
+        if not isinstance(entry, dict):
+            raise TypeError(f"a layer must be an object with an 'op', not {arguments.shown(entry)}")
+        values = {str(key).strip().lower(): value for key, value in entry.items()}
+        if len(values) < len(entry):
+            raise ValueError(f"a key is given twice among {', '.join(map(repr, entry))}")
+        if "op" not in values:
+            raise ValueError(f"the key 'op' is missing from {arguments.shown(list(entry))}")
+        values["op"] = arguments.one_of("op", values["op"], Layer.by_op)
+        kind = Layer.by_op[values["op"]]
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+        for key in values:
+            if key not in defaults:
+                raise ValueError(f"{values['op']} has no key {key!r}{arguments.suggestion(key, defaults)}")
+        values = {key: value for key, value in values.items() if value is not None}
+        for key, default in defaults.items():
+            if default is dataclasses.MISSING and key not in values:
+                raise ValueError(f"{values['op']} needs the key {key!r}")
+        return kind(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelLayer(Layer):
+    """A Problem that no public function describes, such as a fused kernel of a PyTorch model."""
+
+    ops = ("kernel",)
+
+    op: str = "kernel"
+    computes: Problem
+
+    def normalise(self) -> None:
+        if not isinstance(self.computes, Problem):
+            self.assign("computes", problem_of("computes", self.computes))
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return ("run",)
+
+    def problem(self, which: str) -> Problem:
+        return self.computes
+
+    def to_json(self) -> dict[str, Any]:
+        return {"op": self.op, **super().to_json(), "computes": self.computes.to_json()}
+
+
+def problem_of(name: str, fields: Any) -> Problem:
+    """Problem.from_json for text that a user may have edited."""
+    try:
+        problem = Problem.from_json(fields)
+        hash(problem)
+        for operand in (*problem.inputs, *problem.outputs):
+            if not all(type(extent) is int and extent > 0 for extent in operand.shape) or not operand.nbytes:
+                raise ValueError(f"{operand.name} has shape {operand.shape}")
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{name} does not describe a kernel: {error!r}") from None
+    return problem
