@@ -6,7 +6,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 
 from tvm_ops.kernels.tiled.tiling import W
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.schedules import loops
 
 _TASK_LOOPS, _TILE_LOOPS = 5, 4

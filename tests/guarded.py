@@ -15,7 +15,7 @@ from tvm_ops import reference
 from tvm_ops.compiler.build import build_library
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.problem.base import round_up
+from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime.kernel import kernel_at
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect

@@ -8,6 +8,7 @@ from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
@@ -61,14 +62,17 @@ def conv(random, layout):
     )  # fmt: skip
     if contraction == "weights":
         return problem
+    scaled = False
     if random.random() < 0.15:
         types = random.choice(("uint8", "int8")), random.choice(("int32", "float32", "int8", "uint8"))
         x_dtype, y_dtype = types if contraction == "forward" else reversed(types)
         scaled = types[1] != "int32" and random.random() < 0.8
-        problem = replace(problem, x_dtype=x_dtype, y_dtype=y_dtype, weight_dtype="int8", scaled=scaled)
-    bias_dtype = "float32" if problem.scaled else problem.sum_dtype
+        problem = replace(problem, x_dtype=x_dtype, y_dtype=y_dtype, weight_dtype="int8")
+    bias_dtype = "float32" if scaled else problem.sum_dtype
     slope = random.choice((None, None, 0.0, 0.25))
-    return replace(problem, bias_dtype=random.choice((None, bias_dtype)), slope=slope)
+    return replace(
+        problem, epilogue=Epilogue(random.choice((None, bias_dtype)), scaled, Activation.of_slope(slope))
+    )
 
 
 def pooling(random, layout):

@@ -17,6 +17,7 @@ from tvm_ops.compat import nd4j
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue
 from tvm_ops.problem.pool import Pool
 
 VECTORS = Path(__file__).parents[2] / "shared" / "cases" / "nd4j.json"
@@ -71,7 +72,7 @@ def check_conv(op, rows, same, channels_last, weight_format, bias_gradient):
     iargs += [channels_last, weight_format]
     transposed = op == "deconv3d"
     passes = ("data", "forward") if transposed else ("forward", "data")
-    forward = Conv(passes[0], 2, 3, 4, axes, bias_dtype="float32")
+    forward = Conv(passes[0], 2, 3, 4, axes, epilogue=Epilogue("float32"))
     x, weight, bias = reference.make_inputs(forward)
     (y,) = reference.evaluate(forward, [x, weight, bias])
     grad = normal(*y.shape)
@@ -153,7 +154,7 @@ def test_lrn_gradient_is_the_true_one():
 
 
 PLAIN = [2, 2, 2, 1, 1, 1, 0, 0, 0, 1, 1, 1, 0]
-DECONV = Conv("data", 1, 3, 2, (Axis(4, 3, 2),) * 3, bias_dtype="float32")
+DECONV = Conv("data", 1, 3, 2, (Axis(4, 3, 2),) * 3, epilogue=Epilogue("float32"))
 X, WEIGHT, BIAS = reference.make_inputs(DECONV, small_integers=True)
 (Y,) = reference.evaluate(DECONV, [X, WEIGHT, BIAS])
 GRAD = np.sign(Y).astype(np.float32)

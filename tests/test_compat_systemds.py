@@ -8,6 +8,7 @@ from tvm_ops import reference
 from tvm_ops.compat import systemds
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue
 
 N, C, H, W, K, R, S = 35, 2, 9, 8, 3, 3, 2
 GEOMETRY = (C, H, W, K, R, S, (2, 1), (1, 0))
@@ -25,7 +26,7 @@ FILTER = np.random.default_rng(0).standard_normal((K, C * R * S))
 
 
 def check(found, contraction, *matrices, dtype="float64"):
-    problem = Conv(contraction, N, C, K, AXES, bias_dtype="float64" if len(matrices) == 3 else None)
+    problem = Conv(contraction, N, C, K, AXES, epilogue=Epilogue("float64" if len(matrices) == 3 else None))
     inputs = [matrix.reshape(each.shape) for matrix, each in zip(matrices, problem.inputs, strict=True)]
     (want,) = reference.evaluate(problem, inputs)
     result, non_zeros = found

@@ -19,6 +19,7 @@ from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.planner import best_plan_of, literal_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.problem.plan import Plan
 
 CONTRACTIONS = ("forward", "data", "weights")
@@ -139,7 +140,11 @@ def test_the_least_exact_plan_allowed_keeps_the_promise(contraction):
 @pytest.mark.parametrize("contraction", CONTRACTIONS)
 def test_a_non_finite_value_is_reported_and_then_placed_literally(contraction):
     problem = conv(contraction, 5, 9, [axis(5), axis(7, 3, 2), axis(6)])
-    problem = problem if contraction == "weights" else replace(problem, slope=0.0)
+    problem = (
+        problem
+        if contraction == "weights"
+        else replace(problem, epilogue=Epilogue(activation=Activation("relu")))
+    )
     fast = compiled(problem, plan_of("winograd", problem), HOST)
     literal = compiled(problem, literal_plan(problem, HOST, 2), HOST)
     for operand in (0, 1):
@@ -164,11 +169,15 @@ def test_a_non_finite_value_is_reported_and_then_placed_literally(contraction):
                 20,
                 [axis(4, 2, 2, before=0), *[axis(32, 16, 16, before=0)] * 2],
                 "NCDHW",
-                bias_dtype="float32",
+                epilogue=Epilogue("float32"),
             ),
             {},
         ),
-        ("direct", conv("data", 3, 20, [axis(4, 2, 2, before=0)] * 3, bias_dtype="float32"), {"staged": 0}),
+        (
+            "direct",
+            conv("data", 3, 20, [axis(4, 2, 2, before=0)] * 3, epilogue=Epilogue("float32")),
+            {"staged": 0},
+        ),
         ("direct", conv("forward", 1, 32, [axis(6)] * 3), {"streamed": 1, "unrolled": 2}),
         ("direct", conv("forward", 4, 8, [axis(20, dilation=8)] * 3), {"block_d": 2, "block_h": 3}),
         ("direct_rows", conv("data", 1, 9, [axis(8, 4, 2, before=1)] * 2 + [axis(38, 4, 2, before=1)]), {}),

@@ -19,6 +19,7 @@ from tvm_ops.planning.records.record import Record
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.problem.pool import Pool
 from tvm_ops.runtime import memory
 
@@ -81,7 +82,7 @@ def problems(draw):
     if kind == "weights":
         return conv
     bias_dtype, slope = draw(st.sampled_from([None, "float32"])), draw(st.sampled_from([None, 0.0, 0.1]))
-    return replace(conv, bias_dtype=bias_dtype, slope=slope)
+    return replace(conv, epilogue=Epilogue(bias_dtype, activation=Activation.of_slope(slope)))
 
 
 def test_the_library_is_installed():
@@ -125,7 +126,7 @@ def test_integers(contraction, source, result, groups):
     scaled = result != "int32"
     problem = Conv(
         contraction, 1, 8, 12, (Axis(5, 3, 3, 2, 1, 1),) * 3, groups, x_dtype=x_dtype, y_dtype=y_dtype,
-        weight_dtype="int8", scaled=scaled, bias_dtype="float32" if scaled else None,
+        weight_dtype="int8", epilogue=Epilogue("float32" if scaled else None, scaled),
     )  # fmt: skip
     inputs = reference.make_inputs(problem)
     if scaled:  # powers of two and whole numbers, so that no rounding comes before the last
@@ -148,7 +149,7 @@ def test_integers(contraction, source, result, groups):
 )
 def test_integer_deconvolutions_with_short_rows_or_untouched_cells(source, axes):
     types = {"x_dtype": "float32", "y_dtype": source, "weight_dtype": "int8"}
-    problem = Conv("data", 1, 3, 5, axes, scaled=True, **types)
+    problem = Conv("data", 1, 3, 5, axes, epilogue=Epilogue(scaled=True), **types)
     if reason := dnnl.declines(problem):
         pytest.skip(reason)
     inputs = reference.make_inputs(problem)
@@ -217,6 +218,7 @@ def test_is_not_asked_about_sizes_past_its_offsets(python):
         """
         from tvm_ops.problem.base import Axis
         from tvm_ops.problem.conv import Conv
+        from tvm_ops.problem.fusion import Activation, Epilogue
 
         for channels, size, padding in ((1, 2048, 1), (32, 1024, 1), (1, 4, 1024)):
             axis = Axis(size, size + 2 * padding - 2, 3, before=padding)
@@ -344,13 +346,15 @@ def test_kernels_are_freed(python):
         from tvm_ops import dnnl
         from tvm_ops.problem.base import Axis
         from tvm_ops.problem.conv import Conv
+        from tvm_ops.problem.fusion import Activation, Epilogue
 
         class Heap(ctypes.Structure):
             _fields_ = [(name, ctypes.c_size_t) for name in [*"abcdefg", "in_use", *"ij"]]
 
         heap = ctypes.CDLL(None).mallinfo2
         heap.restype = Heap
-        problem = Conv("forward", 1, 16, 16, (Axis(6, 6, 3, before=1),) * 3, slope=0.0)
+        relu = Epilogue(activation=Activation("relu"))
+        problem = Conv("forward", 1, 16, 16, (Axis(6, 6, 3, before=1),) * 3, epilogue=relu)
         kernels = [dnnl.Kernel(problem, 2)]
         start = heap().in_use
         kernels += [dnnl.Kernel(problem, 2) for _ in range(200)]

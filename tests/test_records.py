@@ -19,6 +19,7 @@ from tvm_ops.planning import planner, records
 from tvm_ops.planning.records import Record, lookup
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.problem.plan import Plan
 
 # As release 0.1 wrote it. Every later release must read this line; never edit it.
@@ -94,7 +95,7 @@ def test_a_record_appended_after_a_cut_line_is_whole(tmp_path):
 def test_writers_that_are_killed_lose_no_stored_record(tmp_path):
     path = tmp_path / "records.jsonl"
     script = (
-        "import dataclasses, itertools, os, pathlib, sys; from tvm_ops import records\n"
+        "import dataclasses, itertools, os, pathlib, sys; from tvm_ops.planning import records\n"
         f"record = records.Record.from_line({VERSION_1!r})\n"
         "for count in itertools.count():\n"
         "    name = f'{os.getpid()}.{count}'\n"
@@ -116,7 +117,7 @@ def test_a_full_disk_is_an_error_and_costs_no_earlier_record(tmp_path, python):
     path.write_bytes(VERSION_1 + b"\n")
     python(f"""
         import pathlib, resource, pytest
-        from tvm_ops import records
+        from tvm_ops.planning import records
         resource.setrlimit(resource.RLIMIT_FSIZE, ({len(VERSION_1) + 50},) * 2)
         with pytest.raises(OSError):
             records.append(pathlib.Path({str(path)!r}), [records.Record.from_line({VERSION_1!r})])
@@ -170,7 +171,9 @@ def test_the_record_of_this_cpu_and_thread_count_is_closest(shipped):
 
 def test_a_record_serves_other_endings_but_no_other_shape_or_isa(shipped):
     records.append(records.user_file(), [record()])
-    ending = dataclasses.replace(PROBLEM, bias_dtype="float32", slope=0.1, weight_layout="DHWIO")
+    ending = dataclasses.replace(
+        PROBLEM, epilogue=Epilogue("float32", activation=Activation("gelu")), weight_layout="DHWIO"
+    )
     assert records.find(ending, AVX2, 2).plan == PLAN
     assert records.find(PROBLEM, MACHINES["avx2_vnni"], 2)
     assert records.find(dataclasses.replace(PROBLEM, batch=3), AVX2, 2) is None

@@ -9,6 +9,7 @@ import pytest
 from tvm_ops import reference
 from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 
 CONTRACTIONS = ("forward", "data", "weights")
 
@@ -64,12 +65,12 @@ def test_a_sample_is_a_part_of_the_whole(contraction):
 def test_integer_results_are_scaled_rounded_to_even_and_saturated():
     problem = Conv(
         "forward", 1, 1, 1, (Axis(), Axis(), Axis(5, 5)),
-        x_dtype="int8", y_dtype="int8", weight_dtype="int8", bias_dtype="float32", scaled=True,
+        x_dtype="int8", y_dtype="int8", weight_dtype="int8", epilogue=Epilogue("float32", True),
     )  # fmt: skip
     x = np.int8([1, 3, -3, 127, -128]).reshape(problem.x.shape)
     inputs = [x, np.full(problem.weight.shape, 3, np.int8), np.float32([1]), np.float32([0.5])]
     assert reference.evaluate(problem, inputs)[0].ravel().tolist() == [2, 6, -4, 127, -128]
-    with_relu = dataclasses.replace(problem, slope=0.0)
+    with_relu = dataclasses.replace(problem, epilogue=Epilogue("float32", True, Activation("relu")))
     assert reference.evaluate(with_relu, inputs)[0].ravel().tolist() == [2, 6, 0, 127, 0]
 
 

@@ -8,6 +8,7 @@ from malformed import mutations
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.workloads.files import layers_of, to_text
 
 FROZEN = Path(__file__).parent / "frozen" / "workloads_format_1.json"
@@ -25,13 +26,22 @@ def test_format_1_keeps_its_meaning():
     stem, up, maximum, average, kernel = layers_of(FROZEN)
     axes = (Axis(6, 6, 3, 1, 1, 1), Axis(7, 4, 3, 1, 2, 0), Axis(8, 4, 3, 2, 1, 1))
     assert stem.problems["forward"] == Conv(
-        "forward", 2, 4, 8, axes, 2, "NDHWC", "NCDHW", "DHWIO", bias_dtype="float32", slope=0.5
+        "forward",
+        2,
+        4,
+        8,
+        axes,
+        2,
+        "NDHWC",
+        "NCDHW",
+        "DHWIO",
+        epilogue=Epilogue("float32", activation=Activation("leaky_relu", 0.5)),
     )
     assert (stem.name, stem.family, stem.algorithm) == ("stem", "cube", "direct")
     assert list(stem.problems) == ["forward", "data", "weights", "bias"]
     axes = (Axis(), Axis(12, 5, 3, 2), Axis(12, 5, 3, 2))
     types = {"x_dtype": "int8", "y_dtype": "uint8", "weight_dtype": "int8"}
-    assert up.problems == {"forward": Conv("data", 1, 3, 8, axes, scaled=True, **types)}
+    assert up.problems == {"forward": Conv("data", 1, 3, 8, axes, epilogue=Epilogue(scaled=True), **types)}
     assert [problem.outputs[-1].shape for problem in maximum.problems.values()] == [
         (1, 8, 3, 3, 3),
         (1, 8, 8, 8, 8),

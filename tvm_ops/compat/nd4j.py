@@ -9,7 +9,7 @@ import numpy as np
 
 import tvm_ops
 from tvm_ops.problem import arguments
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.runtime.arrays import as_array, numpy_dtype
 
 __all__ = ["OPS", "run"]

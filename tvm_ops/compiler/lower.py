@@ -14,7 +14,7 @@ from tvm_ops.compiler.ir import Node, sequence
 from tvm_ops.compiler.vectorize import vectorize
 from tvm_ops.kernels.stages.markers import STATUS
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import round_up
+from tvm_ops.problem.sizes import round_up
 
 _STACK_BYTES = 2048  # every vector register; LLVM promotes such a buffer only if it is on the stack
 # Schedules decide what is unrolled and vectorised. LLVM would unroll a short sum over taps, share its

@@ -19,9 +19,10 @@ from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.ops.call import operators, resolved
 from tvm_ops.problem import arguments
 from tvm_ops.problem.axes import in_3d
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, ceil_div
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.sizes import ceil_div
 
 
 def chunked(name: str) -> Callable[..., Any]:

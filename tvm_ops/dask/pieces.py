@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tvm_ops.problem.base import Axis, ceil_div
+from tvm_ops.problem.base import Axis
+from tvm_ops.problem.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import numpy as np
 from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.machine.detection import host_machine
-from tvm_ops.problem.base import Problem, round_up
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import cache, memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
 from tvm_ops.runtime.threads import get_num_threads

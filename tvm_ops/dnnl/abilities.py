@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from tvm_ops.dnnl import library
 from tvm_ops.dnnl.recipe import DTYPES, trailing_padding
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, Operand, Problem, round_up
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, Operand, Problem
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.sizes import round_up
 
 # oneDNN keeps one running float32 sum per weight. On positive data its error is 3e-5 at this many terms
 # and 2e-4 at four times as many, against our bound of 5e-5.
@@ -74,6 +75,10 @@ def _windows(problem: Conv | Pool) -> str | None:
 
 
 def _conv(problem: Conv) -> str | None:
+    if unknown := _unknown_field(problem.epilogue, "bias_dtype scaled activation"):
+        return unknown
+    if (activation := problem.epilogue.activation) and activation.slope is None:
+        return f"oneDNN is used with ReLU and leaky ReLU, not with {activation.kind}"
     if reason := _windows(problem):
         return reason
     if problem.contraction == "weights":
@@ -86,7 +91,9 @@ def _conv(problem: Conv) -> str | None:
         return "without VNNI, oneDNN's 8-bit products saturate or are rounded"
     result = problem.outputs[0]
     largest_sum = problem.weight.elements // result.shape[1] * 255 * 128
-    if result.dtype == "int32" and (largest_sum > _EXACT_IN_FLOAT32 or problem.bias_dtype == "int32"):
+    if result.dtype == "int32" and (
+        largest_sum > _EXACT_IN_FLOAT32 or problem.epilogue.bias_dtype == "int32"
+    ):
         return "oneDNN passes int32 results through float32, which rounds those above 2**24"
     return None
 
@@ -129,7 +136,7 @@ def _has_empty_window(axis: Axis) -> bool:
 _PRIMITIVES = {
     Conv.op: _Primitive(
         "contraction batch channels filters axes groups x_layout y_layout weight_layout"
-        " x_dtype y_dtype weight_dtype bias_dtype scaled slope",
+        " x_dtype y_dtype weight_dtype epilogue",
         _conv,
     ),
     Pool.op: _Primitive("kind batch channels axes counted_after backward layout x_dtype y_dtype", _pool),

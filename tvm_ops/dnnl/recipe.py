@@ -73,9 +73,10 @@ def recipe_for(problem: Problem, checked: bool = True) -> Recipe:
 
 
 def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
-    activated = problem.slope is not None
+    epilogue = problem.epilogue
+    activated = epilogue.activation is not None
     # Only oneDNN's deconvolution has a bias, an activation and integer types. Its plain gradient is faster.
-    finished = activated or problem.bias_dtype or problem.scaled or problem.sum_dtype == "int32"
+    finished = activated or epilogue.bias_dtype or epilogue.scaled or problem.sum_dtype == "int32"
     if problem.contraction == "forward":
         primitive, args = Primitive.CONV, (_SRC, _WEIGHTS, _DST)
     elif problem.contraction == "weights":
@@ -105,9 +106,9 @@ def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
         axes,
         primitive=primitive,
         algorithm=_DECONV_DIRECT if primitive == Primitive.DECONV else _CONV_DIRECT,
-        scale_mask=problem.scaled * (0b11 if problem.groups > 1 else 0b1),
+        scale_mask=epilogue.scaled * (0b11 if problem.groups > 1 else 0b1),
         activated=activated,
-        alpha=problem.slope or 0.0,
+        alpha=epilogue.activation.alpha if epilogue.activation else 0.0,
     )
     return recipe, [tensors[operand.name] for operand in (*problem.inputs, *problem.outputs)]
 

@@ -8,6 +8,7 @@ from tvm import relax
 
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.problem.pool import Pool
 
 CONVS = ("relax.nn.conv3d", "relax.nn.conv3d_transpose")
@@ -33,11 +34,12 @@ def read(chain: Sequence[tuple[relax.Var, relax.Call]]) -> tuple[Problem, list[r
         if call.op.name == ADD:
             bias = call.args[1] if call.args[0].same_as(result) else call.args[0]
             _require(_is_per_channel(bias, problem) and not bias.same_as(result))
-            problem = dataclasses.replace(problem, bias_dtype=_dtype(bias))
+            problem = dataclasses.replace(problem, epilogue=Epilogue(_dtype(bias)))
             inputs.append(bias)
         else:
             slope = 0.0 if call.op.name == "relax.nn.relu" else float(call.attrs.alpha)
-            problem = dataclasses.replace(problem, slope=slope)
+            epilogue = dataclasses.replace(problem.epilogue, activation=Activation.of_slope(slope))
+            problem = dataclasses.replace(problem, epilogue=epilogue)
         result = variable
     return problem, inputs
 

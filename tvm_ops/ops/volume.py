@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.problem.arguments import FLOATS, axis_letters, layout_of
-from tvm_ops.problem.base import CHANNEL_BLOCKS, ceil_div
+from tvm_ops.problem.base import CHANNEL_BLOCKS
+from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.runtime.arrays import Form, is_dense
 
 

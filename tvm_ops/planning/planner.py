@@ -11,8 +11,9 @@ from typing import Any
 from tvm_ops.kernels.algorithm import Algorithm
 from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import Problem, ceil_div
+from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.sizes import ceil_div
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
 # For each model, the factor on each cause of cycles. `python -m tvm_ops.tuning.fit` writes them.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.problem.base import LAYOUTS
+from tvm_ops.problem.sizes import MAX_EXTENT
 
-MAX_EXTENT = 2**31 - 1  # of a batch, a channel count or one axis
 MAX_WINDOW = 2**24  # of a kernel, a padding or a pooling's stride
 MAX_STEP = 2**16  # of a dilation, or of a convolution's stride, whose gradient is planned phase by phase
 MAX_ELEMENTS = 2**40

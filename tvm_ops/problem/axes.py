@@ -3,7 +3,8 @@
 from typing import Any, TypeVar
 
 from tvm_ops.problem.arguments import Padding, axis_letters
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, ceil_div
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis
+from tvm_ops.problem.sizes import ceil_div
 
 T = TypeVar("T")
 Sizes = tuple[int, ...]

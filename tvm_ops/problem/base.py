@@ -3,8 +3,11 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from tvm_ops.problem.sizes import Extent, ceil_div, surely
 
 ITEM_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
@@ -14,14 +17,6 @@ CHANNEL_BLOCKS = {"NCDHW8c": 8, "NCDHW16c": 16}
 LAYOUTS = ("NCDHW", "NDHWC", *CHANNEL_BLOCKS)
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
 @dataclass(frozen=True)
 class Axis:
     """A sliding window on one axis: tap t of position o covers cell o * stride + t * dilation - before.
@@ -29,8 +24,8 @@ class Axis:
     Cells outside range(size) are padding. `before` may be negative, which skips leading cells.
     """
 
-    size: int = 1
-    out: int = 1
+    size: Extent = 1
+    out: Extent = 1
     kernel: int = 1
     stride: int = 1
     dilation: int = 1
@@ -41,13 +36,13 @@ class Axis:
         """Cells from a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
-    def span(self, positions: int) -> int:
+    def span(self, positions: Extent) -> Extent:
         """Cells under that many consecutive windows."""
         return (positions - 1) * self.stride + self.reach
 
     @property
     def padded(self) -> bool:
-        return self.before > 0 or self.span(self.out) - self.before > self.size
+        return self.before > 0 or not surely(self.span(self.out) - self.before, self.size)
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class Operand:
     """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]
     dtype: str
     layout: str = ""
 
@@ -109,6 +104,15 @@ class Problem(ABC):
         """In the order that the kernel takes them, after the inputs."""
 
     @property
+    @abstractmethod
+    def extents(self) -> tuple[Extent, ...]:
+        """Those that a kernel may leave open and take as arguments, the batch first."""
+
+    @abstractmethod
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        """The same layer on other sizes."""
+
+    @property
     def flops(self) -> int:
         """Arithmetic by the direct definition, or zero for an operator that memory bounds."""
         return 0
@@ -139,4 +143,20 @@ class Problem(ABC):
             columns = dict(values["axes"])
             rows = zip(*columns.values(), strict=True)
             values["axes"] = tuple(Axis(**dict(zip(columns, row, strict=True))) for row in rows)
-        return Problem.by_op[values.pop("op")](**values)
+        return Problem.by_op[values.pop("op")].from_fields(values)
+
+    @classmethod
+    def from_fields(cls, values: dict[str, Any]) -> Self:
+        return cls(**values)
+
+
+def axis_extents(axes: Sequence[Axis]) -> tuple[Extent, ...]:
+    return (*(axis.size for axis in axes), *(axis.out for axis in axes))
+
+
+def resized(axes: Sequence[Axis], extents: Sequence[Extent]) -> Any:
+    """The inverse of axis_extents."""
+    return tuple(
+        Axis(size, out, axis.kernel, axis.stride, axis.dilation, axis.before)
+        for axis, size, out in zip(axes, extents[:3], extents[3:], strict=True)
+    )

@@ -1,19 +1,21 @@
 """Operators that treat all positions of a volume alike."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, Self
 
 from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.sizes import Extent
 
 
 @dataclass(frozen=True)
 class Channelwise(Problem):
     """`layout` and `dtype` are those of x. Only the product of `size` matters to a kernel."""
 
-    batch: int
-    channels: int
-    size: tuple[int, int, int]
+    batch: Extent
+    channels: Extent
+    size: tuple[Extent, Extent, Extent]
     _: KW_ONLY
     layout: str = "NCDHW"
     dtype: str = "float32"
@@ -30,6 +32,14 @@ class Channelwise(Problem):
     @property
     def inputs(self) -> tuple[Operand, ...]:
         return (self.x,)
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (self.batch, *self.size, self.channels)
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        batch, depth, height, width, channels = extents
+        return replace(self, batch=batch, size=(depth, height, width), channels=channels)
 
 
 @dataclass(frozen=True)

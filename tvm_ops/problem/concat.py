@@ -1,9 +1,11 @@
 """Concatenation along the channels, and its gradient."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.sizes import Extent
 
 
 @dataclass(frozen=True)
@@ -12,9 +14,9 @@ class Concat(Problem):
 
     op: ClassVar[str] = "concat"
 
-    batch: int
-    channels: tuple[int, ...]
-    size: tuple[int, int, int]
+    batch: Extent
+    channels: tuple[Extent, ...]
+    size: tuple[Extent, Extent, Extent]
     dtype: str = "float32"
     backward: bool = False
 
@@ -33,6 +35,14 @@ class Concat(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return self.parts if self.backward else (self.whole,)
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (self.batch, *self.size, *self.channels)
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        batch, depth, height, width, *channels = extents
+        return replace(self, batch=batch, size=(depth, height, width), channels=tuple(channels))
 
     def _volume(self, name: str, channels: int) -> Operand:
         return Operand(name, (self.batch, channels, *self.size), self.dtype, "NDHWC")

@@ -1,10 +1,13 @@
 """The three contractions that make up convolution, deconvolution and their gradients."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
-from tvm_ops.problem.base import Axis, Operand, Problem
+from tvm_ops.problem.base import Axis, Operand, Problem, axis_extents, resized
+from tvm_ops.problem.fusion import Activation, Epilogue, Prologue
+from tvm_ops.problem.sizes import Extent
 
 Contraction = Literal["forward", "data", "weights"]
 
@@ -17,15 +20,14 @@ class Conv(Problem):
     "weights" computes w. The names x, y and weight keep their meaning in all three, so a
     deconvolution's input is y. 1D and 2D problems have leading unit axes.
 
-    "forward" and "data" end with result = activation(sum * scale + bias), where scale and bias hold
-    one value per result channel. Integer results are rounded to even and saturated.
+    "forward" and "data" gather a target from a source, and may have a prologue and an epilogue.
     """
 
     op: ClassVar[str] = "conv"
 
     contraction: Contraction
-    batch: int
-    channels: int
+    batch: Extent
+    channels: Extent
     filters: int
     axes: tuple[Axis, Axis, Axis]
     groups: int = 1
@@ -35,9 +37,8 @@ class Conv(Problem):
     x_dtype: str = "float32"
     y_dtype: str = "float32"
     weight_dtype: str = "float32"
-    bias_dtype: str | None = None  # the sum's type, or float32 for a scaled integer sum; None for no bias
-    scaled: bool = False  # by a float32 array
-    slope: float | None = None  # of the activation below zero: 0.0 is ReLU, None is no activation
+    prologue: Prologue = Prologue()  # noqa: RUF009
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
 
     @property
     def x(self) -> Operand:
@@ -55,20 +56,85 @@ class Conv(Problem):
         return Operand("weight", shape, self.weight_dtype, self.weight_layout)
 
     @property
+    def source(self) -> Operand:
+        return self.y if self.contraction == "data" else self.x
+
+    @property
+    def target(self) -> Operand:
+        return self.x if self.contraction == "data" else self.y
+
+    @property
+    def part_operands(self) -> list[tuple[Operand, ...]]:
+        """For each part of the prologue its array, and any gamma, beta, mean and variance."""
+        source, found = self.source, []
+        for number, part in enumerate(self.prologue.parts):
+            size = (cells // factor for cells, factor in zip(source.shape[2:], part.upsampling, strict=True))
+            array = replace(source, name=f"part{number}", shape=(self.batch, part.channels, *size))
+            counts = {}
+            if norm := part.normalization:
+                moments = norm.groups * (self.batch if norm.per_item else 1)
+                counts = {"gamma": part.channels, "beta": part.channels, "mean": moments, "variance": moments}
+            found.append(
+                (array, *(Operand(f"{name}{number}", (n,), "float32") for name, n in counts.items()))
+            )
+        return found
+
+    @property
     def inputs(self) -> tuple[Operand, ...]:
+        """The source or its first part, the weight, the epilogue's operands, and the prologue's others."""
         if self.contraction == "weights":
             return (self.x, self.y)
-        per_channel = (self.outputs[0].shape[1],)
+        epilogue, per_channel = self.epilogue, (self.target.shape[1],)
+        first, *others = [each for part in self.part_operands for each in part] or [self.source]
         return (
-            self.x if self.contraction == "forward" else self.y,
+            first,
             self.weight,
-            *([Operand("bias", per_channel, self.bias_dtype)] if self.bias_dtype else []),
-            *([Operand("scale", per_channel, "float32")] if self.scaled else []),
+            *([Operand("bias", per_channel, epilogue.bias_dtype)] if epilogue.bias_dtype else []),
+            *([Operand("scale", per_channel, "float32")] if epilogue.scaled else []),
+            *([replace(self.target, name="residual")] if epilogue.residual else []),
+            *others,
         )
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
-        return ({"forward": self.y, "data": self.x, "weights": self.weight}[self.contraction],)
+        if self.contraction == "weights":
+            return (self.weight,)
+        groups = self.epilogue.moment_groups
+        names = ("mean", "variance") if groups else ()
+        return (self.target, *(Operand(name, (self.batch * groups,), "float32") for name in names))
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (self.batch, *axis_extents(self.axes), self.channels)
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        batch, *sizes, channels = extents
+        prologue = self.prologue
+        if len(prologue.parts) == 1 and self.contraction == "forward":
+            (part,) = prologue.parts
+            if (norm := part.normalization) and norm.groups == self.channels:
+                part = replace(part, normalization=replace(norm, groups=channels))
+            prologue = Prologue((replace(part, channels=channels),))
+        return replace(
+            self, batch=batch, axes=resized(self.axes, sizes), channels=channels, prologue=prologue
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """The epilogue's fields stand beside the others, and a straight activation is a "slope"."""
+        found = super().to_json()
+        if found.pop("epilogue", None):
+            found |= {name: value for name, value in asdict(self.epilogue).items() if value}
+            if self.epilogue.activation and self.epilogue.activation.slope is not None:
+                found["slope"] = found.pop("activation")["alpha"]
+        return found | ({"prologue": asdict(self.prologue)} if self.prologue.parts else {})
+
+    @classmethod
+    def from_fields(cls, values: dict[str, Any]) -> Self:
+        ending = {field.name: values.pop(field.name) for field in fields(Epilogue) if field.name in values}
+        given, straight = ending.pop("activation", None), Activation.of_slope(values.pop("slope", None))
+        epilogue = Epilogue(activation=Activation(**given) if given else straight, **ending)
+        prologue = Prologue.from_json(values.pop("prologue", {"parts": []}))
+        return cls(**values, prologue=prologue, epilogue=epilogue)
 
     @property
     def sum_dtype(self) -> str:

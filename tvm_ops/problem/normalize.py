@@ -1,10 +1,12 @@
 """Normalisation and its gradient, in NCDHW or NDHWC and in float32 or float64."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Channelwise
+from tvm_ops.problem.sizes import Extent
 
 
 @dataclass(frozen=True)
@@ -12,24 +14,33 @@ class Normalize(Channelwise):
     """y = activation((x - mean) / sqrt(variance + eps) * gamma + beta), with gamma and beta per channel.
 
     The mean and biased variance are those of each of `groups` runs of channels, taken over one "item"
-    (instance and group normalisation) or the whole "batch", or else "given". A residual is added "before"
-    or "after" the activation. With `backward`, the gradients from grad_y.
+    (instance and group normalisation) or the whole "batch", or else "given" for the whole batch or
+    "given_by_item". A residual is added "before" or "after" the activation.
+    With `backward`, the gradients from grad_y.
     """
 
     op: ClassVar[str] = "normalize"
 
-    groups: int
-    statistics: Literal["item", "batch", "given"] = "item"
+    groups: Extent
+    statistics: Literal["item", "batch", "given", "given_by_item"] = "item"
     eps: float = 1e-5
     slope: float | None = None  # of the activation below zero: 0.0 is ReLU, None is no activation
     learnt_slopes: bool = False  # PReLU, forward only
     residual: Literal["before", "after"] | None = None
     backward: bool = False
 
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        found = super().with_extents(extents)
+        return replace(found, groups=found.channels) if self.groups == self.channels else found
+
     @property
     def items(self) -> int:
         """How many sets of statistics there are."""
-        return self.batch if self.statistics == "item" else 1
+        return self.batch if self.statistics.endswith("item") else 1
+
+    @property
+    def given(self) -> bool:
+        return self.statistics.startswith("given")
 
     @property
     def gated_by_y(self) -> bool:
@@ -49,7 +60,7 @@ class Normalize(Channelwise):
         return (
             self.x,
             *affine,
-            *self._moments * (self.statistics == "given"),
+            *self._moments * self.given,
             *self._per_channel("slopes") * self.learnt_slopes,
             *self._volumes("residual") * bool(self.residual),
         )
@@ -59,7 +70,7 @@ class Normalize(Channelwise):
         if self.backward:
             affine = self._per_channel("grad_gamma", "grad_beta")
             return (*self._volumes("grad_x"), *affine, *self._volumes("grad_residual") * self.gated_by_y)
-        return (*self._volumes("y"), *self._moments * (self.statistics != "given"))
+        return (*self._volumes("y"), *self._moments * (not self.given))
 
     @property
     def _moments(self) -> tuple[Operand, ...]:

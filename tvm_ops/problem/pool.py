@@ -1,13 +1,15 @@
 """Pooling over sliding and adaptive windows, and its gradients."""
 
 from abc import abstractmethod
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, Literal, Self
 
-from tvm_ops.problem.base import Axis, Operand, Problem
+from tvm_ops.problem.base import Axis, Operand, Problem, resized
+from tvm_ops.problem.sizes import Extent
 
 Kind = Literal["max", "avg", "lp"]
-Triple = tuple[int, int, int]
+Triple = tuple[Extent, Extent, Extent]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Pooling(Problem):
     """
 
     kind: Kind
-    batch: int
+    batch: Extent
     channels: int
     _: KW_ONLY
     backward: bool = False
@@ -59,6 +61,10 @@ class Pooling(Problem):
             return (self._operand("grad_x", 0, self.x_dtype),)
         return (self.y, self._operand("indices", 1, "int64")) if self.indices else (self.y,)
 
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (self.batch, *self.sizes[0], *self.sizes[1])
+
     def _operand(self, name: str, side: int, dtype: str) -> Operand:
         return Operand(name, (self.batch, self.channels, *self.sizes[side]), dtype, self.layout)
 
@@ -83,6 +89,9 @@ class Pool(Pooling):
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(axis.size for axis in self.axes), tuple(axis.out for axis in self.axes)
 
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        return replace(self, batch=extents[0], axes=resized(self.axes, extents[1:]))
+
 
 @dataclass(frozen=True)
 class AdaptivePool(Pooling):
@@ -96,3 +105,7 @@ class AdaptivePool(Pooling):
     @property
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return self.size, self.out
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        batch, depth, height, width, out_depth, out_height, out_width = extents
+        return replace(self, batch=batch, size=(depth, height, width), out=(out_depth, out_height, out_width))

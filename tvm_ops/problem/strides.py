@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
+from tvm_ops.problem.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.reference.activations import activated
 from tvm_ops.reference.base import Arrays, Sample, evaluate, make_inputs, random_array, sample, spread
 
 
@@ -17,7 +18,12 @@ def _evaluate(problem: Conv, inputs: Arrays) -> tuple[np.ndarray, ...]:
     filters, channels, *size = problem.outputs[0].shape
     if problem.contraction == "weights":
         return (_weights_at(problem, inputs, np.arange(filters // problem.groups), np.arange(channels)),)
-    return (_volume_at(problem, inputs, [np.arange(extent) for extent in size]),)
+    target = _volume_at(problem, inputs, [np.arange(extent) for extent in size])
+    if not problem.epilogue.moment_groups:
+        return (target,)
+    runs = target.reshape(problem.batch * problem.epilogue.moment_groups, -1)
+    with np.errstate(invalid="ignore"):
+        return target, runs.mean(axis=1), runs.var(axis=1)
 
 
 @sample.register
@@ -28,6 +34,8 @@ def _sample(problem: Conv, inputs: Arrays) -> tuple[Sample, ...]:
         filters, channels = spread(per_group, 6), spread(second, 6)
         in_every_group = np.add.outer(np.arange(0, first, per_group), filters).ravel()
         return ((np.ix_(in_every_group, channels), _weights_at(problem, inputs, filters, channels)),)
+    if problem.epilogue.moment_groups:
+        return tuple((..., output) for output in evaluate(problem, inputs))
     positions = [spread(extent, 10) for extent in size]
     return ((_on_last_axes(np.ix_(*positions)), _volume_at(problem, inputs, positions)),)
 
@@ -36,15 +44,17 @@ def _sample(problem: Conv, inputs: Arrays) -> tuple[Sample, ...]:
 def _make_inputs(problem: Conv, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     arrays = {operand.name: random_array(operand, rng, small_integers) for operand in problem.inputs}
-    if problem.sum_dtype == "int32" and problem.scaled:
+    if problem.sum_dtype == "int32" and problem.epilogue.scaled:
         # Powers of two and quarters are exact in float32, so a tie rounds alike in any precision.
         # The scale brings most sums into the range of a byte and leaves some to saturate.
         terms = problem.weight.elements // problem.outputs[0].shape[1]
         exponent = 1 if small_integers else 7 + round(math.log2(terms) / 2)
         arrays["scale"] = np.exp2(-exponent - rng.integers(0, 3, arrays["scale"].shape)).astype(np.float32)
-        if problem.bias_dtype:
-            arrays["bias"] = (rng.integers(-40, 40, arrays["bias"].shape) / 4).astype(problem.bias_dtype)
-    return list(arrays.values())
+        if problem.epilogue.bias_dtype:
+            arrays["bias"] = (rng.integers(-40, 40, arrays["bias"].shape) / 4).astype(
+                problem.epilogue.bias_dtype
+            )
+    return [np.abs(array) + 1 if name.startswith("variance") else array for name, array in arrays.items()]
 
 
 def _terms(axis: Axis, wanted: np.ndarray, forward: bool) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -65,7 +75,7 @@ def _terms(axis: Axis, wanted: np.ndarray, forward: bool) -> Iterator[tuple[int,
 def _volume_at(problem: Conv, inputs: Arrays, positions: list[np.ndarray]) -> np.ndarray:
     """The "forward" or "data" result on a grid of positions."""
     forward = problem.contraction == "forward"
-    source = _grouped(problem, inputs[0])
+    source = _grouped(problem, _source(problem, inputs))
     weight = inputs[1].reshape(problem.groups, -1, *inputs[1].shape[1:])
     weight = weight if forward else weight.swapaxes(1, 2)
     total = np.zeros((problem.batch, *weight.shape[:2], *map(len, positions)))
@@ -75,17 +85,43 @@ def _volume_at(problem: Conv, inputs: Arrays, positions: list[np.ndarray]) -> np
         cells = source[_on_last_axes(np.ix_(*sources))].astype(np.float64)
         product = weight[..., *tap].astype(np.float64) @ cells.reshape(*cells.shape[:3], -1)
         total[_on_last_axes(np.ix_(*results))] += product.reshape(*total.shape[:3], *cells.shape[3:])
-    return _finish(problem, inputs, total.reshape(problem.batch, -1, *total.shape[3:]))
+    return _finish(problem, inputs, total.reshape(problem.batch, -1, *total.shape[3:]), positions)
 
 
-def _finish(problem: Conv, inputs: Arrays, total: np.ndarray) -> np.ndarray:
-    named = {operand.name: array for operand, array in zip(problem.inputs, inputs, strict=True)}
-    if problem.scaled:
+def _named(problem: Conv, inputs: Arrays) -> dict[str, np.ndarray]:
+    return {operand.name: array for operand, array in zip(problem.inputs, inputs, strict=True)}
+
+
+def _source(problem: Conv, inputs: Arrays) -> np.ndarray:
+    named, parts = _named(problem, inputs), []
+    for part, operands in zip(problem.prologue.parts, problem.part_operands, strict=True):
+        values, *tables = (named[operand.name].astype(np.float64) for operand in operands)
+        if norm := part.normalization:
+            gamma, beta = (table.reshape(-1, 1, 1, 1) for table in tables[:2])
+            mean, variance = (
+                table.reshape(-1, norm.groups, 1, 1, 1).repeat(part.channels // norm.groups, axis=1)
+                for table in tables[2:]
+            )
+            values = (values - mean) / np.sqrt(variance + norm.eps) * gamma + beta
+        values = activated(values, part.activation)
+        for axis, factor in enumerate(part.upsampling, 2):
+            values = values.repeat(factor, axis)
+        parts.append(values)
+    return np.concatenate(parts, axis=1) if parts else inputs[0]
+
+
+def _finish(problem: Conv, inputs: Arrays, total: np.ndarray, positions: list[np.ndarray]) -> np.ndarray:
+    named, epilogue = _named(problem, inputs), problem.epilogue
+    residual = named["residual"][_on_last_axes(np.ix_(*positions))] if epilogue.residual else 0.0
+    if epilogue.scaled:
         total = total * named["scale"].astype(np.float64).reshape(-1, 1, 1, 1)
-    if problem.bias_dtype:
+    if epilogue.bias_dtype:
         total = total + named["bias"].astype(np.float64).reshape(-1, 1, 1, 1)
-    if problem.slope is not None:
-        total = np.where(total < 0, total * problem.slope if problem.slope else 0.0, total)
+    if epilogue.residual == "before":
+        total = total + residual
+    total = activated(total, epilogue.activation)
+    if epilogue.residual == "after":
+        total = total + residual
     dtype = problem.outputs[0].dtype
     if "int" in dtype:
         return np.rint(total).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)

@@ -40,7 +40,7 @@ def _normalize(problem: Normalize, inputs: Arrays) -> tuple[np.ndarray, ...]:
         if problem.backward:
             grad = _leak(found["grad_y"], found.get("y", y) <= 0, problem.slope)
             scaled = grad * found["gamma"][:, None, None, None]
-            if problem.statistics != "given":
+            if not problem.given:
                 first, second = (_spread(problem, _group_mean(problem, v)) for v in (scaled, scaled * unit))
                 scaled = scaled - first - unit * second
             found["grad_x"], found["grad_residual"] = scaled / deviation, grad

@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 
-from tvm_ops.problem.base import round_up
+from tvm_ops.problem.sizes import round_up
 
 ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10  # malloc recycles smaller buffers well enough

@@ -13,7 +13,7 @@ import weakref
 
 import numpy as np
 
-from tvm_ops.problem.base import round_up
+from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import memory
 
 ARENA_BYTES = 1 << 30  # only the pages that were ever used are resident

@@ -10,6 +10,7 @@ from tvm_ops.problem.axes import in_3d, simplest_layout, sliding_axes, transpose
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.workloads.volume import WindowLayer, in_every_rank
 
 QUANTISED_INPUTS = ("uint8", "int8")
@@ -135,18 +136,16 @@ class ConvLayer(WindowLayer):
         contraction: Any = which
         if self.transposed:
             x, y, contraction = y, x, {"forward": "data", "data": "forward"}.get(which, which)
-        ending: dict[str, Any] = {}
+        epilogue = Epilogue()
         if which == "forward":
             slope = self.activation and (0.0 if self.activation == "relu" else self.activation[1])
-            ending = {
-                "bias_dtype": self.bias_dtype if self.bias else None,
-                "scaled": self.scale,
-                "slope": slope,
-            }
+            epilogue = Epilogue(
+                self.bias_dtype if self.bias else None, self.scale, Activation.of_slope(slope)
+            )
         return Conv(
             contraction, self.batch, x[0], y[0], in_3d(self.axes, Axis()), self.groups,
             x_layout=x[1], y_layout=y[1], weight_layout=self._weight_order(x[0], y[0]),
-            x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, **ending,
+            x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, epilogue=epilogue,
         )  # fmt: skip
 
     def algorithm_of(self, which: str) -> str:

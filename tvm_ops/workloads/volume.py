@@ -5,7 +5,8 @@ from typing import Any
 
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
-from tvm_ops.problem.base import CHANNEL_BLOCKS, round_up
+from tvm_ops.problem.base import CHANNEL_BLOCKS
+from tvm_ops.problem.sizes import round_up
 from tvm_ops.workloads.layer import Layer
 
 

@@ -8,9 +8,10 @@ from tvm_ops.kernels.normalize.algorithm import (
     _why_not_float,
 )
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import ITEM_BYTES, ceil_div
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div
 
 
 class RowConcat(_MemoryBound[Concat]):

@@ -7,8 +7,8 @@ import operator
 
 from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, only_if, put, stage
 from tvm_ops.kernels.stages.views import flat
-from tvm_ops.problem.base import ceil_div, round_up
 from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 
 def concat(

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.conv.word import Word
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import Problem, ceil_div
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.problem.strides import Strided
 
 MAX_THREAD_BYTES = 12 << 20  # a plan that needs more scratch than this on each thread is not used

@@ -42,17 +42,20 @@ class GatherOperands:
     def finish(self, total: Expr, at: Sequence[Expr], valid: Expr, streamed: bool) -> Expr:
         """Scales, biases and activates a sum, and writes it if `at` is in the target."""
         problem, channel = self.problem, index(self.geometry.bias_index(at[1]))
-        dtype = "float32" if problem.scaled or problem.bias_dtype == "float32" or problem.slope else None
+        slope = problem.epilogue.activation and problem.epilogue.activation.slope
+        dtype = (
+            "float32"
+            if problem.epilogue.scaled or problem.epilogue.bias_dtype == "float32" or slope
+            else None
+        )
         dtype = problem.sum_dtype if dtype is None or problem.sum_dtype == "float64" else dtype
         value = total.astype(dtype)
-        if problem.scaled:
+        if problem.epilogue.scaled:
             value = value * self.per_channel["scale"][channel]
-        if problem.bias_dtype:
-            value = value + decode(self.per_channel["bias"][channel], problem.bias_dtype, dtype)
-        if problem.slope is not None:
+        if problem.epilogue.bias_dtype:
+            value = value + decode(self.per_channel["bias"][channel], problem.epilogue.bias_dtype, dtype)
+        if slope is not None:
             zero = tirx.const(0, dtype)
             # Selecting on "below zero" lets NaN through.
-            value = tirx.Select(
-                value < zero, value * tirx.const(problem.slope, dtype) if problem.slope else zero, value
-            )
+            value = tirx.Select(value < zero, value * tirx.const(slope, dtype) if slope else zero, value)
         return self.target.write(at, value, all_of(self.target.inside(at), valid), streamed)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tvm_ops.kernels.direct.tiling import Across, Blocking
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import ceil_div
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div
 
 # No float32 sum runs over more blocks than this. Rounds of them are added in float64.
 _BLOCKS_PER_ROUND = 64

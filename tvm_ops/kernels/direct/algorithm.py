@@ -10,9 +10,10 @@ from tvm_ops.kernels.conv.word import pairs_bfloat16
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.direct.tiling import Across, DirectTiling, can_skip_staging
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import ITEM_BYTES, round_up
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import round_up
 
 _MAX_UNROLLED = 25  # steps of the sum in the two innermost loops
 

@@ -7,7 +7,7 @@ from tvm_ops.kernels.conv.costs import LAST_LEVEL_BYTES, MAX_THREAD_BYTES, Ledge
 from tvm_ops.kernels.conv.split import GradientTiling
 from tvm_ops.kernels.direct.tiling import DirectTiling
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 
 _CACHE_WAY_BYTES = 4096
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run

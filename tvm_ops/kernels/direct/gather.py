@@ -22,7 +22,7 @@ from tvm_ops.kernels.stages.prefetch import after, prefetches
 from tvm_ops.kernels.stages.staging import Box, staged
 from tvm_ops.kernels.stages.views import View, flatten, unflatten
 from tvm_ops.kernels.stages.words import multiply, word_dtype
-from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 Indices = Sequence[Expr]
 

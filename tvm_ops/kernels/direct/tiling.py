@@ -7,9 +7,10 @@ from typing import Literal
 from tvm_ops.kernels.conv.geometry import Geometry, Sweep, geometry_of
 from tvm_ops.kernels.conv.word import Word, word_of
 from tvm_ops.machine.table import Machine, lanes_for
-from tvm_ops.problem.base import ITEM_BYTES, ceil_div, round_up
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 # What the lanes of a vector hold: target channels of one group, neighbouring cells of a row, or target
 # channels of neighbouring groups.

@@ -8,8 +8,9 @@ from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.fields import Box, Field, Point, Tiles, blend, summed
 from tvm_ops.kernels.tiled.tiling import C, Tiling
 from tvm_ops.kernels.tiled.windows import Sliding
-from tvm_ops.problem.base import Axis, round_up
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import Lrn
+from tvm_ops.problem.sizes import round_up
 
 
 def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:

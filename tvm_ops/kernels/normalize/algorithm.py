@@ -5,9 +5,10 @@ import math
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, P, Program
 from tvm_ops.kernels.normalize.tiling import Rows
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import ITEM_BYTES, ceil_div, round_up
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 _MOST_TASKS = 256  # four for each of 64 cores
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 32  # every task of a sum also writes a row of partial results

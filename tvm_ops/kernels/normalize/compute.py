@@ -124,7 +124,7 @@ class _Stages:
 
     def forward(self) -> list[Tensor]:
         problem, operands, results = self.problem, self.operands, []
-        if problem.statistics == "given":
+        if problem.given:
             self.prepare(operands["mean"], operands["variance"])
         else:
             mean, variance = self.moments()
@@ -181,7 +181,7 @@ class _Stages:
 
         def result(cell: Cell) -> Expr:
             value = gated(cell) * self.scale(cell)
-            if problem.statistics != "given":
+            if not problem.given:
                 value -= through_variance(cell) * self.centred(cell) + through_mean(cell)
             written = self.write("grad_x", cell, value)
             return written + self.write("grad_residual", cell, gated(cell)) if problem.gated_by_y else written

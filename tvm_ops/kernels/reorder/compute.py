@@ -6,8 +6,8 @@ from tvm import tirx
 
 from tvm_ops.kernels.stages.markers import Expr, Tensor, index, put, stage
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.problem.base import ceil_div
 from tvm_ops.problem.channelwise import Reorder
+from tvm_ops.problem.sizes import ceil_div
 
 
 def reorder(

@@ -6,9 +6,10 @@ from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.tiled.fitting import item_bytes, stream_choices
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import CHANNEL_BLOCKS, ceil_div
+from tvm_ops.problem.base import CHANNEL_BLOCKS
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
+from tvm_ops.problem.sizes import ceil_div
 
 _MAX_SCRATCH_BYTES = 2 << 20
 _WINDOW_CYCLES, _CELL_CYCLES = 1.2, 0.5  # on the scale of tiled pooling's estimate

@@ -9,8 +9,8 @@ from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, only_if, over, 
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.fields import anywhere
 from tvm_ops.kernels.tiled.tiling import in_one_row
-from tvm_ops.problem.base import ceil_div, round_up
 from tvm_ops.problem.pool import Pooling
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 # Strided rows are first copied this many at a time, so that their cache misses overlap.
 _ROWS = 64

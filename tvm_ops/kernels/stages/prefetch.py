@@ -12,7 +12,8 @@ from tvm import tirx
 from tvm_ops.kernels.stages.markers import AFTER, PREFETCH, Expr, Tensor, dtype_of, index, only_if, stage
 from tvm_ops.kernels.stages.views import View, flatten, unflatten
 from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.problem.base import ITEM_BYTES, ceil_div
+from tvm_ops.problem.base import ITEM_BYTES
+from tvm_ops.problem.sizes import ceil_div
 
 _PIECE_LINES = 12  # about as many misses as a core keeps in flight
 

@@ -8,7 +8,7 @@ from tvm_ops.kernels.stages.markers import Expr, Tensor, stage
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.stages.words import read_word
 from tvm_ops.machine.table import lanes_for
-from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 # (lead, rows, w, channel) -> the (n, c, d, h, w) to copy from
 Locate = Callable[[Sequence[Expr], Sequence[Expr], Expr, Expr], Sequence[Expr]]

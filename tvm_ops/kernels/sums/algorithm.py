@@ -11,10 +11,11 @@ from tvm_ops.kernels.tiled.fitting import (
 from tvm_ops.kernels.tiled.tiling import in_one_row
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, ceil_div, round_up
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits

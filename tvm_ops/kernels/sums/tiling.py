@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 
 ROWS_TOGETHER = 8  # added up in registers, between two visits to a block's sums
 

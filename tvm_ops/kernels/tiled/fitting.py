@@ -8,8 +8,9 @@ from dataclasses import replace
 from tvm_ops.kernels.algorithm import Choices, Estimate
 from tvm_ops.kernels.tiled.tiling import MAX_PHASES, C, D, Extents, H, Tiling, W
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, Problem, ceil_div, round_up
+from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, Problem
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 Stage = tuple[Extents, float]  # and the cycles for each of its registers; a list has the result first
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm_ops.kernels.tiled.windows import Window
-from tvm_ops.problem.base import Operand, ceil_div, round_up
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 C, D, H, W = range(4)
 SPATIAL = (D, H, W)

@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ops.problem.base import Axis, ceil_div
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.sizes import ceil_div
 
 
 @dataclass(frozen=True)

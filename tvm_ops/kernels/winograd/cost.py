@@ -10,7 +10,7 @@ from tvm_ops.kernels.conv.costs import LAST_LEVEL_BYTES, MAX_THREAD_BYTES, Ledge
 from tvm_ops.kernels.winograd.tiling import Tiles, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform, is_identity
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 _MAX_PACKED_BYTES = 256 << 20
 # The largest error over the largest result measures 1.8e-8 times the axes' amplifications times the root

@@ -11,7 +11,7 @@ from tvm_ops.kernels.stages.views import View, unflatten
 from tvm_ops.kernels.stages.words import read_word, settled
 from tvm_ops.kernels.winograd.separable import Separable, separable
 from tvm_ops.kernels.winograd.tiling import Tiles
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 
 
 def run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Expr]:

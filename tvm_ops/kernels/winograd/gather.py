@@ -24,7 +24,7 @@ from tvm_ops.kernels.winograd.domain import prefetch_runs, run_origin, transform
 from tvm_ops.kernels.winograd.separable import separable, tile_stage
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import LINE_BYTES, lanes_for
-from tvm_ops.problem.base import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 _WEIGHTS_AHEAD_BYTES = 4096  # at the least: about the latency of memory
 _STREAMED_WEIGHT_BYTES = 16 << 20  # packed weights past this leave the caches before they are read

@@ -8,9 +8,10 @@ from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.conv.word import Word
 from tvm_ops.kernels.winograd.transforms import Transform, transform_of
 from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
-from tvm_ops.problem.base import ITEM_BYTES, ceil_div
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import ceil_div
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 

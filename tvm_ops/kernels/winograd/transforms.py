@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from tvm_ops.kernels.conv.geometry import Sweep
-from tvm_ops.problem.base import ceil_div
+from tvm_ops.problem.sizes import ceil_div
 
 # Interpolation points, by their number with infinity. Pairs of opposite sign share their sums, and
 # magnitudes near one keep the rounding error low.

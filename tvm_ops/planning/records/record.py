@@ -9,6 +9,7 @@ import tvm_ops.kernels.registry  # noqa: F401  (defines every type of problem th
 from tvm_ops.kernels.algorithm import PACKING_SHARE
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue
 from tvm_ops.problem.plan import Plan
 
 VERSION = 1
@@ -20,7 +21,7 @@ Subject = tuple[Problem, str, str, str, int]
 def essence(problem: Problem) -> Problem:
     """The problem without what has no bearing on the best plan."""
     if isinstance(problem, Conv):
-        return dataclasses.replace(problem, bias_dtype=None, scaled=False, slope=None, weight_layout="OIDHW")
+        return dataclasses.replace(problem, epilogue=Epilogue(), weight_layout="OIDHW")
     return problem
 
 
