@@ -1,0 +1,91 @@
+"""graph/ by itself, on NumPy arrays. The PyTorch tests check the values of each operator."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+import tvm_ops
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.lowering import Output, lower
+from tvm_ops.graph.memory_plan import lifetimes, place
+from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.network import PLANAR, Graph
+from tvm_ops.graph.normalization import VolumeNorm
+from tvm_ops.graph.pointwise import Activate, Sum
+from tvm_ops.graph.pooling import WindowPooling
+from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.running import Runner
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.fusion import Activation
+from tvm_ops.runtime import memory
+
+SAME = Convolution(before=(1, 1, 1), after=(1, 1, 1))
+RELU = Activate(Activation("relu"))
+SHAPE, WEIGHT = (2, 4, 4, 6, 6), (4, 4, 3, 3, 3)
+
+
+def residual_block(shape):
+    graph = Graph()
+    x, weight = graph.input(shape, layout=PLANAR), graph.input(WEIGHT, layout="OIDHW")
+    skip = graph.add(RELU, graph.add(SAME, x, weight))
+    y = graph.add(VolumeNorm(4), graph.add(SAME, skip, weight), None, None)
+    y = graph.add(RELU, graph.add(Sum(), y, skip))
+    graph.add(Concatenation(), y, skip)  # nothing needs it
+    return lower(graph.nodes, [Output(graph.add(SAME, y, weight))])
+
+
+def test_a_block_gives_the_values_of_its_operators():
+    random = np.random.default_rng(0)
+    x, weight = (random.standard_normal(shape, np.float32) for shape in (SHAPE, WEIGHT))
+    runner, got = Runner(residual_block(SHAPE), 2), np.empty(SHAPE, np.float32)
+    inputs, workspace = {0: x.ctypes.data, 1: weight.ctypes.data}, memory.allocate(runner.workspace_bytes)
+    runner.run(inputs, runner.tables(inputs), [got.ctypes.data], workspace.ctypes.data, {})
+
+    skip = np.maximum(tvm_ops.conv3d(x, weight, padding=1), 0)
+    y = tvm_ops.conv3d(skip, weight, padding=1)
+    y = (y - y.mean((2, 3, 4), keepdims=True)) / np.sqrt(y.var((2, 3, 4), keepdims=True) + 1e-5)
+    np.testing.assert_allclose(got, tvm_ops.conv3d(np.maximum(y + skip, 0), weight, padding=1), atol=5e-3)
+
+
+def test_fusion_layouts_and_lifetimes_do_not_depend_on_sizes():
+    def outline(shape):
+        program = residual_block(shape)
+        steps = [(step.values, [each.layout for each in step.problem.outputs]) for step in program.steps]
+        return steps, list(lifetimes(program).values())
+
+    assert outline(SHAPE) == outline((1, 4, 1, 1, 1)) == outline((3, 4, 200, 31, 7))
+    assert [values for values, _ in outline(SHAPE)[0]] == [(2, 3), (4,), (5, 6, 7), (9,)]
+
+
+@pytest.mark.parametrize(
+    ("operator", "shapes", "message"),
+    [
+        (SAME, [(1, 3, 4, 4, 4), WEIGHT], "cannot take 3 channels"),
+        (SAME, [SHAPE, WEIGHT, (3,)], "bias must hold one value for each of 4"),
+        (Convolution(), [(1, 4, 2, 4, 4), WEIGHT], "leaves nothing"),
+        (WindowPooling("max", (5, 5, 5), (1, 1, 1)), [SHAPE], "leaves nothing"),
+        (VolumeNorm(3), [SHAPE, (4,), (4,)], "do not divide"),
+        (Concatenation(), [SHAPE, (2, 4, 4, 6, 5)], "differ in more"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(operator, shapes, message):
+    graph = Graph()
+    with pytest.raises(ValueError, match=message):
+        graph.add(operator, *map(graph.input, shapes))
+    assert len(graph.nodes) == len(shapes)
+
+
+def test_buffers_that_live_together_do_not_overlap():
+    random, lives = Random(0), {}
+    for first in range(100):
+        buffer = Buffer(Operand("x", (random.randrange(1, 5000),), "uint8"))
+        lives[buffer] = (first, first + random.randrange(8))
+    offsets, total = place(lives)
+    for step in range(110):
+        alive = [each for each, (first, last) in lives.items() if first <= step <= last]
+        used = np.zeros(total, int)
+        for each in alive:
+            used[offsets[each] : offsets[each] + each.operand.nbytes] += 1
+        assert used.sum() == sum(each.operand.nbytes for each in alive) and used.max() <= 1
+    assert total < 8 * 5000

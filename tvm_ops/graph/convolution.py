@@ -1,0 +1,90 @@
+"""Convolution and deconvolution as nodes."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tvm_ops.graph.network import Operator, Shape, Triple, check_per_channel
+from tvm_ops.graph.program import Buffer
+from tvm_ops.problem.base import Axis, Operand
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue
+from tvm_ops.problem.sizes import surely
+
+if TYPE_CHECKING:
+    from tvm_ops.graph.fusion import Task
+    from tvm_ops.graph.lowering import Lowering
+
+
+@dataclass(frozen=True)
+class Convolution(Operator):
+    """Of x, a weight and an optional bias. The weight is [filters, channels // groups, *kernel], or
+    [channels, filters // groups, *kernel] if `transposed`, and its layout calls those two axes O and I.
+
+    `before` and `after` are zero padding, or the cells that a deconvolution drops. Output padding is a
+    smaller `after`, which may be negative.
+    """
+
+    stride: Triple = (1, 1, 1)
+    before: Triple = (0, 0, 0)
+    after: Triple = (0, 0, 0)
+    dilation: Triple = (1, 1, 1)
+    groups: int = 1
+    transposed: bool = False
+    algorithm: str = "auto"
+
+    def shape(self, x: Shape, weight: Shape, bias: Shape | None = None) -> Shape:
+        channels, filters = weight[1] * self.groups, weight[0]
+        if self.transposed:
+            channels, filters = filters, channels
+        if x[1] != channels or weight[0] % self.groups:
+            raise ValueError(
+                f"a weight of shape {weight} in {self.groups} groups cannot take {x[1]} channels"
+            )
+        check_per_channel(filters, bias=bias)
+        size = []
+        rows = zip(x[2:], weight[2:], self.stride, self.dilation, self.before, self.after, strict=True)
+        for cells, taps, step, gap, before, after in rows:
+            spare = (taps - 1) * gap - before - after
+            size.append(
+                (cells - 1) * step + spare + 1 if self.transposed else (cells - spare - 1) // step + 1
+            )
+            if surely(size[-1], 0):
+                raise ValueError(f"a kernel of {weight[2:]} leaves nothing of a volume of {x[2:]}")
+        return (x[0], filters, *size)
+
+    def problem(self, x: Any, weight: Any, y: Any, **fused: Any) -> Conv:
+        """From anything with the shape, dtype and layout of each operand."""
+        if self.transposed:
+            x, y = y, x
+        columns = (x.shape[2:], y.shape[2:], weight.shape[2:], self.stride, self.dilation, self.before)
+        axes: Any = tuple(map(Axis, *columns))
+        return Conv(
+            "data" if self.transposed else "forward", x.shape[0], x.shape[1], y.shape[1], axes, self.groups,
+            x_layout=x.layout, y_layout=y.layout, weight_layout=_first_order(weight.layout, weight.shape),
+            x_dtype=x.dtype, y_dtype=y.dtype, weight_dtype=weight.dtype, **fused,
+        )  # fmt: skip
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        node = task.head
+        x, weight, bias = into.stored(node.inputs[0]), into.stored(node.inputs[1]), (*node.inputs, None)[2]
+        filters, vectors = node.shape[1], []
+        if task.folded:
+            vectors = task.folded.operator.folded(into, task.folded, bias)
+        elif bias is not None:
+            vectors = [into.vector(bias, filters, node.dtype)]
+        y = Operand("y", node.shape, into.best_dtype(task), into.best_layout(task))
+        activation = task.activation.operator.activation if task.activation else None
+        epilogue = Epilogue(node.dtype if vectors else None, bool(task.folded), activation)
+        problem = self.problem(x.operand, weight.operand, y, epilogue=epilogue)
+        return into.step(problem, x, weight, *vectors, algorithm=self.algorithm)[0]
+
+
+@functools.lru_cache(1024)
+def _first_order(order: str, shape: Shape) -> str:
+    """Of the orders that differ only in unit axes, always the same one, so that they share kernels."""
+    long = {letter for letter, extent in zip("OIDHW", shape, strict=True) if extent > 1}
+    wanted = [letter for letter in order if letter in long]
+    orders = map("".join, itertools.permutations("OIDHW"))
+    return next(each for each in orders if [letter for letter in each if letter in long] == wanted)

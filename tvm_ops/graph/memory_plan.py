@@ -1,0 +1,51 @@
+"""Which buffers share memory."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tvm_ops.graph.program import Buffer, Program
+from tvm_ops.problem.sizes import round_up
+from tvm_ops.runtime.memory import ALIGNMENT
+
+Lifetime = tuple[int, int]  # the first and the last step that use a buffer
+
+
+def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
+    """Of the buffers in the workspace. They hold for any sizes."""
+    outside = {*program.inputs.values(), *program.outputs, *(table.buffer for table in program.tables)}
+    found: dict[Buffer, Lifetime] = {}
+    for number, step in enumerate(program.steps):
+        for buffer in (*step.reads, *step.writes):
+            if buffer not in outside:
+                found[buffer] = (found.get(buffer, (number,))[0], number)
+    return found
+
+
+def reuse_buffers(program: Program) -> Program:
+    """Lets each step that can work in place do so, where nothing reads its input later."""
+    lives, renamed = lifetimes(program), dict[Buffer, Buffer]()
+    for number, step in reversed(list(enumerate(program.steps))):
+        if step.in_place and lives.get(step.reads[0], (0, -1))[1] == number:
+            renamed[step.reads[0]] = renamed.get(step.writes[0], step.writes[0])
+
+    def named(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        return tuple([renamed.get(buffer, buffer) for buffer in buffers])
+
+    steps = [step._replace(reads=named(step.reads), writes=named(step.writes)) for step in program.steps]
+    return replace(program, steps=steps)
+
+
+def place(lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset, and the bytes of the workspace. The largest go first, each as low as it fits."""
+    sizes = {buffer: round_up(buffer.operand.nbytes, ALIGNMENT) for buffer in lives}
+    offsets: dict[Buffer, int] = {}
+    placed: list[tuple[int, int, int, int]] = []  # bytes from and to, and steps from and to
+    for buffer in sorted(lives, key=sizes.__getitem__, reverse=True):
+        (first, last), offset = lives[buffer], 0
+        for start, end, _, _ in sorted([each for each in placed if each[2] <= last and first <= each[3]]):
+            if offset + sizes[buffer] <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        placed.append((offset, offset + sizes[buffer], first, last))
+    return offsets, max((each[1] for each in placed), default=0)
