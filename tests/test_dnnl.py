@@ -178,6 +178,7 @@ def test_empty_windows_are_found(axis):
 
 X, WEIGHT = normal(1, 4, 6, 6, 6), normal(8, 4, 3, 3, 3, seed=1)
 LONG = np.ones((2, 1, 64, 64, 64), np.float32)
+HALF = X.astype("bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -187,6 +188,14 @@ LONG = np.ones((2, 1, 64, 64, 64), np.float32)
         ("conv3d", (X, WEIGHT), {"algorithm": "winograd"}, "Winograd"),
         ("conv3d", (normal(1, 1, 6, 6, 6, 8), WEIGHT), {"layout": "NCDHW8c"}, "unused lanes"),
         ("conv3d_backward_weights", (LONG, LONG, (1, 1, 3, 3, 3)), {"padding": 1}, "running sum"),
+        ("conv3d_backward_weights", (HALF, HALF, (4, 4, 7, 7, 7)), {"padding": 3}, "few windows"),
+        (
+            "conv3d_backward_weights",
+            (HALF[..., :2], HALF, (4, 4, 1, 1, 3)),
+            {"stride": (1, 1, 3)},
+            "few windows",
+        ),
+        ("conv1d", (normal(1, 1, 2**15), normal(1, 1, 1)), {"padding": 9}, "cannot be stopped"),
         ("max_pool3d", (X, 2), {"return_indices": True}, "no indices"),
         ("max_pool3d", (X, 2), {"padding": [(2, 0)] * 3}, "only padding"),
         ("avg_pool3d", (X, 3, 2), {"ceil_mode": True}, "ceil_mode"),
@@ -196,7 +205,7 @@ LONG = np.ones((2, 1, 64, 64, 64), np.float32)
         ("lrn", (X, 2), {}, "odd size"),
         ("lrn_backward", (X[0], X[0], 1), {"layout": "NHWC"}, "three or more"),
         ("lrn_backward", (X, X, 7), {"layout": "NDHWC"}, "more than five"),
-        ("lrn_backward", (X.astype("bfloat16"), X.astype("bfloat16"), 5), {}, "rounds"),
+        ("lrn_backward", (HALF, HALF, 5), {}, "rounds"),
     ],
 )
 def test_declines_what_would_differ(op, arguments, options, reason):

@@ -20,6 +20,7 @@ MAX_GRADIENT_TERMS = 2**18
 MAX_BYTES = 2**31 - 1
 _WIDEST_BLOCK, _WIDEST_ITEM = 16, 4
 _EXACT_IN_FLOAT32 = 2**24
+_LONGEST_ROW_PAST_X = 2**14  # planned in a tenth of a second
 
 
 class _Primitive(NamedTuple):
@@ -85,6 +86,10 @@ def _conv(problem: Conv) -> str | None:
         terms = problem.y.elements // problem.filters
         if terms > MAX_GRADIENT_TERMS:
             return f"oneDNN's running sum of {terms} terms is too inexact; the limit is {MAX_GRADIENT_TERMS}"
+        if problem.x_dtype == "bfloat16" and not _has_ample_rows(problem.axes):
+            return "oneDNN's bfloat16 weight gradient strays outside x where few windows fit in it"
+    if problem.axes[-1].out > _LONGEST_ROW_PAST_X and _has_empty_window(problem.axes[-1]):
+        return "oneDNN plans for seconds, and cannot be stopped, where a long row has windows of only padding"
     if problem.sum_dtype != "int32":
         return None
     if not library.uses_vnni():
@@ -96,6 +101,14 @@ def _conv(problem: Conv) -> str | None:
     ):
         return "oneDNN passes int32 results through float32, which rounds those above 2**24"
     return None
+
+
+def _has_ample_rows(axes: tuple[Axis, ...]) -> bool:
+    """Found by random problems under guard pages: oneDNN 3.2 itself accepts the others too."""
+    row = axes[-1]
+    return all(axis.reach <= axis.size for axis in axes) and (
+        row.stride == 1 or (row.stride == 2 and row.out >= 4)
+    )
 
 
 def _pool(problem: Pool) -> str | None:
