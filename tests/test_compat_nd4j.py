@@ -102,6 +102,10 @@ def check_pool(op, rows, same, channels_last, extra):
     assert_close(nd4j.run(f"{op}_bp", [x, grad], [*iargs, extra, channels_last]), [grad_x])
 
 
+def test_padding_mode_2_is_same():
+    check_conv("conv3dnew", [(4, 3, 1, 0, 1)] * 3, 2, 0, 0, bias_gradient=False)
+
+
 # Under SAME, the leading pads of a convolution are -1, -2 and 1, and of a deconvolution -1, -2 and 0.
 SKIPPING = [(8, 2, 4, 0, 1), (10, 1, 5, 0, 1), (5, 3, 2, 1, 1)]
 

@@ -189,6 +189,13 @@ def test_integer_types(op):
         assert_array_equal(got, np.rint(sums * np.reshape(scale, (-1, 1, 1))).clip(-128, 127))
 
 
+def test_a_scale_rounds_an_int32_sum_to_float32():
+    x, weight = np.full((1, 601, 1), 255, np.uint8), np.full((1, 601, 1), 127, np.int8)
+    total = 601 * 255 * 127
+    assert tvm_ops.conv1d(x, weight).item() == total
+    assert tvm_ops.conv1d(x, weight, scale=1.0, out_dtype=np.int32).item() == int(np.float32(total)) != total
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
