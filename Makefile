@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint demo soak packaging clean
+.PHONY: test lint demo soak packaging versions clean
 
 test: .venv/test.installed
 	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_FLAGS)
@@ -24,6 +24,10 @@ soak: .venv/test.installed
 
 packaging: .venv/test.installed
 	.ci/packaging
+
+# Not part of CI. It needs micromamba, and some 6 GB in build/.
+versions:
+	.ci/versions $(VERSIONS)
 
 clean:
 	rm -rf build dist
