@@ -9,6 +9,7 @@ from tvm_ops.deploy import manifest as manifests
 from tvm_ops.deploy.manifest import Code, Manifest
 from tvm_ops.dispatch.choice import LITERAL, Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
+from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import launcher, openmp
 from tvm_ops.runtime.kernel import LibraryKernel
@@ -75,7 +76,7 @@ def _open(content: bytes) -> ctypes.CDLL:
     digest = hashlib.sha256(content).digest()
     if digest not in _libraries:
         openmp.load()
-        descriptor = os.memfd_create("tvm-ops bundle")  # stays open, so that its number names only this
+        descriptor = memory_file("tvm-ops bundle")  # stays open, so that its number names only this
         with open(descriptor, "wb", closefd=False) as file:
             file.write(content)
         _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.machine.table import ISAS, MACHINES, Machine
 
 _EAX, _EBX, _ECX = range(3)
@@ -47,7 +48,7 @@ def cpu_name() -> str:
 
 @functools.cache
 def _function_of(code: bytes) -> Callable[..., int]:
-    with open(os.memfd_create("tvm-ops cpuid"), "wb", buffering=0) as file:
+    with open(memory_file("tvm-ops cpuid"), "wb", buffering=0) as file:
         file.write(code)
         pages = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ | mmap.PROT_EXEC), np.uint8)
     function = ctypes.CFUNCTYPE(ctypes.c_uint32)(pages.ctypes.data)

@@ -5,6 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from tvm_ops.machine.memory_file import memory_file
+
 
 def load(path: str | os.PathLike[str]) -> ctypes.CDLL:
     if os.statvfs(path).f_flag & os.ST_NOEXEC:
@@ -13,7 +15,7 @@ def load(path: str | os.PathLike[str]) -> ctypes.CDLL:
 
 
 def load_bytes(content: bytes) -> ctypes.CDLL:
-    with open(os.memfd_create("tvm-ops"), "wb") as file, tempfile.TemporaryDirectory() as folder:
+    with open(memory_file("tvm-ops"), "wb") as file, tempfile.TemporaryDirectory() as folder:
         file.write(content)
         file.flush()
         # The loader knows a library by its path, and the descriptor's number will be used again.
