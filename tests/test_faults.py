@@ -111,13 +111,13 @@ def test_a_killed_compiler_is_replaced_and_one_that_always_dies_is_reported():
         worker.call_in_worker("os:_exit", 3)
 
 
-@pytest.mark.parametrize("moment", ["worker._Worker.ask", "pathlib.Path.replace"])
+@pytest.mark.parametrize("moment", ["worker.Process.call", "pathlib.Path.replace"])
 def test_a_kill_in_the_middle_of_a_compile(home, python, moment):
     doomed = f"""
 import os, pathlib, psutil, numpy as np, tvm_ops
 from tvm_ops.compiler import worker
 worker.call_in_worker("os:getpid")
-def die(*arguments):
+def die(*arguments, **options):
     print(*(child.pid for child in psutil.Process().children()), flush=True)
     os.kill(os.getpid(), 9)
 {moment} = die

@@ -70,3 +70,22 @@ def test_a_recorded_model_is_tuned_exported_and_run_from_its_bundle(python):
     close(optimize(model)(x[:2]), model(x[:2]))
     """
     python(PRELUDE + textwrap.dedent(script))
+
+
+def test_after_pytorchs_own_threads_and_with_little_address_space(python):
+    python("""
+        import mmap, os, psutil, resource, signal, torch
+        vars(mmap).pop("MADV_HUGEPAGE", None)  # as in conda-forge's Python
+        torch.set_num_threads(2)
+        tvm_ops.set_num_threads(2)
+        x, weight = torch.ones(1, 16, 16, 16, 16).exp().log().round(), torch.ones(16, 16, 1, 1, 1)
+        if not os.fork():
+            signal.alarm(120)
+            os._exit(not (tvm_ops.conv3d(x, weight, layout="NDHWC") == 16).all())
+        assert os.wait()[1] == 0
+
+        from tvm_ops.torch import arena
+        cap = psutil.Process().memory_info().vms + (900 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        assert [arena.allocate(size).size for size in (1 << 20, 500 << 20)] == [1 << 20, 500 << 20]
+    """)

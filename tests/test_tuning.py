@@ -1,6 +1,7 @@
 """The tuner, end to end on one small layer and with scripted machines."""
 
 import dataclasses
+import json
 import math
 import signal
 import subprocess
@@ -10,12 +11,12 @@ import numpy as np
 import pytest
 
 import tvm_ops
-from tvm_ops import reference
+from tvm_ops import cli, reference
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.planning import planner, records
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.toolchain import build_library
-from tvm_ops.tuning import building, selection, stand
+from tvm_ops.tuning import building, crowding, selection, stand, trials
 from tvm_ops.tuning.metaschedule import Searcher
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.space import Space
@@ -147,6 +148,7 @@ class ScriptedMachine:
         self.trials = Trials(self.space, self.space.default, budget, self, folder)
         self.plans, self.speed, self.dnnl_seconds = {}, speed, dnnl_seconds
         self.wrong = self.crashing = self.unbuildable = lambda plan: False
+        self.crowded = lambda: False
         monkeypatch.setattr(building, "build", self.build)
 
     def build(self, problem, plan, machine, path):
@@ -162,7 +164,7 @@ class ScriptedMachine:
 
     def ask(self, question, timeout, kernels, **details):
         if question == "measure":
-            return [[self.seconds(kernel), 0.0] for kernel in kernels]
+            return {"seconds": [[self.seconds(kernel), 0.0] for kernel in kernels], "crowded": self.crowded()}
         if question == "check":
             return "wrong values" if self.wrong(self.plans.get(kernels[0], stand.DNNL)) else None
         return self.dnnl_seconds is not None
@@ -214,6 +216,51 @@ def test_onednn_wins_only_if_faster_and_right(monkeypatch, tmp_path, seconds, ri
     machine.wrong = lambda plan: plan == stand.DNNL and not right
     verdict = machine.tune()
     assert (verdict.dnnl_wins, verdict.dnnl.seconds, verdict.plan) == (wins, seconds, machine.space.default)
+
+
+@pytest.fixture
+def wary(monkeypatch):
+    """The tuner as users have it, but with no pauses. Other tests must pass on a busy machine."""
+    monkeypatch.delenv(trials.WHEN_BUSY)
+    monkeypatch.setattr(trials, "_PAUSE_SECONDS", 0)
+
+
+@pytest.mark.parametrize(
+    ("waited", "others", "crowded"),
+    [(0.02, 0.05, False), (0.9, 0.05, False), (0.02, 6, False), (0.6, 0.7, True)],
+)
+def test_a_timing_is_crowded_if_others_ran_while_we_waited(tmp_path, monkeypatch, waited, others, crowded):
+    readings = [crowding.Clocks(51, 7 + waited, 20 + others), crowding.Clocks(50, 7, 20)]
+    monkeypatch.setattr(crowding, "read_clocks", readings.pop)
+    found = stand.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1, None)
+    assert found["crowded"] == crowded
+
+
+def test_a_crowded_timing_is_taken_again(monkeypatch, tmp_path, wary):
+    machine, spells = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2)), [False] * 9 + [True] * 2
+    machine.crowded, machine.speed = spells.pop, lambda plan: 3000.0 if spells[-1] else 1.0
+    machine.trials.build([machine.space.default])
+    assert machine.trials.measure(machine.trials.tried[machine.space.default]).seconds == 1.0
+
+
+@pytest.mark.parametrize("calm_timings", [0, 2], ids=["from the start", "in the final"])
+def test_a_busy_machine_is_reported_and_stores_nothing(tmp_path, monkeypatch, capsys, wary, calm_timings):
+    timings = []
+
+    def ask(runner, question, timeout, kernels, **details):
+        if question != "measure":
+            return stand.answer(question, kernels, details)
+        timings.append(kernels)
+        return {"seconds": [[1.0, 0.0]] * len(kernels), "crowded": len(timings) > calm_timings}
+
+    monkeypatch.setattr(LocalRunner, "ask", ask)
+    (tmp_path / "layers.json").write_text(json.dumps([LAYER]))
+    files = ["--records", f"{tmp_path}/records", "--trial-log", f"{tmp_path}/trials"]
+    assert cli.main(["tune", f"{tmp_path}/layers.json", "--trials", "2", "--no-dnnl", *files]) == 1
+    printed = capsys.readouterr()
+    assert "the machine was busy" in printed.out and "mean speed-up" not in printed.out
+    assert "too busy to time 1 of 1 passes" in printed.err
+    assert (tmp_path / "records").read_text() == (tmp_path / "trials").read_text() == ""
 
 
 def test_a_close_rival_algorithm_is_tried_before_a_near_copy():

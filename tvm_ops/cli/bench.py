@@ -33,9 +33,12 @@ def run(args: argparse.Namespace) -> None:
     from tvm_ops.bench.peak import measure_peak
     from tvm_ops.machine.detection import cpu_name, host_machine
     from tvm_ops.tuning.jobs import label
+    from tvm_ops.tuning.specimen import check_room
 
     passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]
     _check_outputs(args)
+    for layer, which in passes:
+        check_room(layer.problem(which), f"timing {label(layer)} {which}")
     if args.threads is not None:
         set_num_threads(args.threads)
     machine, threads = host_machine(), get_num_threads()

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        tune(
+        results = tune(
             chosen_layers(args), seconds=args.seconds, trials=args.trials, threads=args.threads,
             dnnl=not args.no_dnnl, again=args.again, records=args.records, trial_log=args.trial_log,
             rpc=args.rpc, key=args.key,
@@ -36,3 +36,5 @@ def run(args: argparse.Namespace) -> None:
             file=sys.stderr,
         )
         raise
+    if any(result.busy for result in results):
+        raise RuntimeError("some passes were not tuned")

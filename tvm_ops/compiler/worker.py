@@ -1,62 +1,60 @@
 """Long-lived processes that hold TVM, so that the user's own never imports it and survives its crashes."""
 
 import atexit
-import contextlib
 import functools
 import gc
 import importlib.util
+import math
 import os
-import pickle
 import pkgutil
-import select
-import subprocess
+import queue
 import sys
 import threading
-import traceback
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
+from tvm_ops.runtime import background, limits
 from tvm_ops.runtime.cache import built_bytes
-from tvm_ops.runtime.threads import usable_cpus
+from tvm_ops.runtime.process import CallFailed, Process, ProcessEnded
+from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.runtime.toolchain import c_compiler
 
-MAX_WORKERS = 8  # each holds some 300 MB
+T = TypeVar("T")
+
+MAX_WORKERS = 8
 IDLE_SECONDS = 60
+_MEMORY_PER_WORKER = 1 << 30  # each holds some 300 MB, and most of the memory is for the user's arrays
 
 
-class _Worker:
-    def __init__(self) -> None:
-        # A session of its own keeps Ctrl-C from it. It ends when its input closes.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as worker; worker.serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-
-    def ask(self, request: bytes) -> tuple[Any, Exception | None]:
-        assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(request)
-        self.process.stdin.flush()
-        return pickle.load(self.process.stdout)
-
-    def stop(self) -> int:
-        with contextlib.suppress(BrokenPipeError), self.process:
-            self.process.kill()
-        return self.process.wait()
+def worker_count(threads: int | None = None) -> int:
+    """`threads` is a further limit."""
+    allowed = (get_num_threads(), limits.usable_cpus(), limits.memory_bytes() // _MEMORY_PER_WORKER)
+    return max(1, int(min(*allowed, threads or MAX_WORKERS, MAX_WORKERS)))
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.idle: list[_Worker] = []
-        self.places = threading.Semaphore(worker_count())
+        self.idle: list[Process] = []
+        self._busy, self._changed = 0, threading.Condition()
 
+    def __enter__(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._busy < worker_count())
+            self._busy += 1
 
-def worker_count() -> int:
-    return min(usable_cpus(), MAX_WORKERS)
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._busy -= 1
+            self._changed.notify_all()
+
+    def take(self) -> Process:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return Process(IDLE_SECONDS)
 
 
 _pools: dict[int, _Pool] = {}  # by process: a forked child must not talk to its parent's workers
@@ -75,31 +73,70 @@ def check_installed() -> None:
     c_compiler()
 
 
-def call_in_worker(function: str, *arguments: Any) -> Any:
+def call_in_worker(function: str, *arguments: Any, timeout: float = math.inf) -> Any:
     """Calls "module:function" in a worker. Arguments and result are pickled."""
     check_installed()
-    request, pool = pickle.dumps((function, arguments)), _pool()
-    with pool.places:
-        try:
-            worker = pool.idle.pop()
-        except IndexError:
-            worker = _Worker()
+    pool = _pool()
+    with pool:
         for last_try in (False, True):  # the first may have ended while idle, or been killed
+            background.check()
+            worker = Process(IDLE_SECONDS) if last_try else pool.take()
             try:
-                result, error = worker.ask(request)
+                result, error = worker.call(f"{__name__}:_with_tvm", function, arguments, timeout=timeout)
                 break
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-                status = worker.stop()
+            except ProcessEnded as ended:
                 if last_try:
-                    raise RuntimeError(f"the compiler's process ended with status {status}") from None
-                worker = _Worker()
-            except BaseException:
-                worker.stop()
-                raise
+                    message = f"the compiler's process ended with status {ended.status}"
+                    raise RuntimeError(_with_advice(message)) from None
         pool.idle.append(worker)
+    if isinstance(error, CallFailed):
+        details = error.details if os.environ.get("TVM_OPS_DEBUG") else "TVM_OPS_DEBUG=1 tells more"
+        raise RuntimeError(_with_advice(f"a kernel failed to compile: {error.summary} ({details})"))
+    if isinstance(error, MemoryError):
+        raise MemoryError(_with_advice("the compiler ran out of memory"))
     if error:
         raise error
     return result
+
+
+def _with_advice(message: str) -> str:
+    """Short of address space, TVM fails in ways that do not name the cause."""
+    if math.isinf(limits.spare_address_space()):
+        return message
+    return f"{message}. The compiler needs about 700 MB of address space: see ulimit -v"
+
+
+def in_parallel(
+    work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], progress: bool, threads: int | None = None
+) -> list[T]:
+    """work(*job) for each job, on as many threads as there are workers. An error or Ctrl-C ends them all."""
+    from tqdm import tqdm
+
+    waiting = iter(list(enumerate(jobs)))
+    finished: queue.SimpleQueue[tuple[int, T] | BaseException] = queue.SimpleQueue()
+
+    def serve() -> None:
+        try:
+            for number, job in waiting:
+                background.check()
+                finished.put((number, work(*job)))
+        except BaseException as error:
+            finished.put(error)
+
+    servers, results = [background.Thread(serve) for _ in jobs[: worker_count(threads)]], {}
+    try:
+        for server in servers:
+            server.start()
+        # None hides the bar unless the output is a terminal.
+        with tqdm(jobs, "Compiling kernels", leave=False, disable=None if progress else True) as bar:
+            for _ in bar:
+                if isinstance(outcome := finished.get(), BaseException):
+                    raise outcome
+                results[outcome[0]] = outcome[1]
+    finally:
+        for server in servers:
+            server.called_off = True
+    return [results[number] for number in range(len(jobs))]
 
 
 @atexit.register
@@ -107,17 +144,6 @@ def stop_workers() -> None:
     idle = _pool().idle
     while idle:
         idle.pop().stop()
-
-
-def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while select.select([sys.stdin], [], [], IDLE_SECONDS)[0]:
-            function, arguments = pickle.load(sys.stdin.buffer)
-            pickle.dump(_reply(function, arguments), replies)
-            replies.flush()
-    os._exit(0)
 
 
 @functools.cache
@@ -131,17 +157,10 @@ def _import_tvm() -> None:
     del sys.modules["ml_dtypes"]
 
 
-def _reply(function: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-    try:
-        _import_tvm()
-        return pkgutil.resolve_name(function)(*arguments), None
-    except Exception as error:
-        if type(error) in (OSError, MemoryError):
-            return None, error
-        # TVM's own exception types would import it on arrival.
-        reason = str(error).strip().rpartition("\n")[2][:500]
-        details = traceback.format_exc() if os.environ.get("TVM_OPS_DEBUG") else "TVM_OPS_DEBUG=1 tells more"
-        return None, RuntimeError(f"a kernel failed to compile: {type(error).__name__}: {reason} ({details})")
+def _with_tvm(function: str, arguments: tuple[Any, ...]) -> Any:
+    """Runs in a worker."""
+    _import_tvm()
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 def library_bytes(problem: Problem, plan: Plan, machine: Machine) -> bytes:

@@ -16,7 +16,7 @@ from tvm_ops.deploy import manifest as manifests
 from tvm_ops.deploy.manifest import Code, Function, Manifest, Variant
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.dispatch.choice import LITERAL, choose_for, kernel_key
-from tvm_ops.dispatch.solver import in_parallel, reads_indices
+from tvm_ops.dispatch.solver import reads_indices
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES, Machine
 from tvm_ops.problem import arguments
@@ -69,7 +69,7 @@ def export(
     jobs = [(*each, machine, threads) for each in wanted for machine in _machines_for(each[0], isas)]
     variants: dict[tuple[Problem, str], list[Variant]] = {each: [] for each in wanted}
     kernels: dict[str, dict[str, Any]] = {}
-    for job, built in zip(jobs, in_parallel(_build_variant, jobs, progress), strict=True):
+    for job, built in zip(jobs, worker.in_parallel(_build_variant, jobs, progress), strict=True):
         literal = built[1].code if len(built) > 1 else None
         variants[job[:2]].append(Variant(job[2].name, built[0].code, literal))
         kernels |= {each.code.symbol: each.parts for each in built}

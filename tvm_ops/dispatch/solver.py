@@ -3,8 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from tvm_ops.runtime.arrays import Form, numpy_dtype
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import KernelLayer
 
-T = TypeVar("T")
 PackedForms = dict[Any, tuple[np.ndarray, int, int]]  # buffer, its address and the packing's status
 
 MAX_SOLVERS = 512
@@ -117,22 +116,6 @@ def forget() -> None:
     prepared_calls.clear()
 
 
-def in_parallel(work: Callable[..., T], jobs: Sequence[tuple[Any, ...]], progress: bool) -> list[T]:
-    """work(*job) for each job, on as many threads as there are compiler processes."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    from tqdm import tqdm
-
-    from tvm_ops.compiler.worker import worker_count
-
-    pool = ThreadPoolExecutor(worker_count())
-    try:
-        results = pool.map(lambda job: work(*job), jobs)
-        return list(tqdm(results, "Compiling kernels", len(jobs), leave=False, disable=not progress))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 def compile_ahead(
     problems: Iterable[tuple[Problem, str]], threads: int, progress: bool = True, backend: str = "auto"
 ) -> None:
@@ -144,7 +127,9 @@ def compile_ahead(
         if compiled_here and not cache.read(kernel_key(problem, choice.plan, host_machine()), ".so"):
             missing.append((problem, threads, algorithm, backend))
     if missing:
-        in_parallel(kernel_for, missing, progress)
+        from tvm_ops.compiler.worker import in_parallel
+
+        in_parallel(kernel_for, missing, progress, threads)
 
 
 def run_problem(

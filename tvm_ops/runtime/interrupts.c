@@ -8,7 +8,7 @@
 
 #include "launch.h"
 
-enum { LOOK_EVERY_MS = 200 }; /* a look takes the GIL, which another thread may hold for 5 ms */
+enum { LOOK_EVERY_MS = 100 }; /* a look takes the GIL, which another thread may hold for 5 ms */
 
 /* In the order of launcher.py's list. */
 typedef struct {

@@ -1,4 +1,4 @@
-"""Loads shared libraries from where the system's loader will not, and tells which are loaded."""
+"""Loads shared libraries even from a mount whose files may not be run."""
 
 import ctypes
 import os
@@ -21,10 +21,3 @@ def load_bytes(content: bytes) -> ctypes.CDLL:
         # The loader knows a library by its path, and the descriptor's number will be used again.
         Path(folder, "library.so").symlink_to(f"/proc/self/fd/{file.fileno()}")
         return ctypes.CDLL(f"{folder}/library.so")
-
-
-def mapped_files() -> dict[str, str]:
-    """The path of each file that is mapped into this process, by the file's name."""
-    lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-    paths = {line[line.index("/") :] for line in lines if "/" in line}
-    return {os.path.basename(path): path for path in paths}

@@ -10,15 +10,19 @@ import threading
 import numpy as np
 
 from tvm_ops.problem.sizes import round_up
+from tvm_ops.runtime import limits
 
 ALIGNMENT = 64
 POOLED_FROM_BYTES = 64 << 10  # malloc recycles smaller buffers well enough
 POOL_BYTES = 512 << 20
 POOL_BUFFERS = 256
+_CHECKED_FROM_BYTES = 64 << 20  # whose page faults take far longer than the check
 
 
 class _Buffer:
     def __init__(self, nbytes: int) -> None:
+        if nbytes >= _CHECKED_FROM_BYTES:
+            limits.check_fits(nbytes, "an array of this call")
         self.nbytes = nbytes
         self.memory = np.empty(nbytes + ALIGNMENT, np.uint8)
         self.address = round_up(self.memory.ctypes.data, ALIGNMENT)

@@ -1,17 +1,24 @@
 """The process's one libgomp, which our kernels, oneDNN and PyTorch share, and with it their threads."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import re
 from pathlib import Path
 
 from tvm_ops.runtime import loader
 
 SONAME = "libgomp.so.1"
+# With one of these set, libgomp pins the thread that loads it to the first of its places.
+_PINNING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
     """The one that is loaded already, else the system's, else the copy in xgboost's wheel."""
+    if _pins() and not _places_of(SONAME):
+        os.sched_setaffinity(0, _unpinned_cpus())  # or it would take another copy's first place for all
     try:
         return ctypes.CDLL(SONAME)
     except OSError as error:
@@ -24,6 +31,37 @@ def load() -> ctypes.CDLL:
     # A wheel gives its copy a private name, and oneDNN, PyTorch and bundles ask for the usual one.
     private = copy.name.encode()
     return loader.load_bytes(copy.read_bytes().replace(private, SONAME.encode().ljust(len(private), b"\0")))
+
+
+def cpus() -> set[int]:
+    """Those that a kernel's threads may run on."""
+    if not _pins():
+        return os.sched_getaffinity(0)
+    load()
+    return _unpinned_cpus()
+
+
+def _pins() -> bool:
+    return any(variable in os.environ for variable in _PINNING)
+
+
+def _unpinned_cpus() -> set[int]:
+    copies = re.findall(rb"/(libgomp-[\w.]+)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    places = [place for name in {SONAME, *map(bytes.decode, copies)} for place in _places_of(name)]
+    own, everywhere = os.sched_getaffinity(0), set().union(*places)
+    return everywhere if own in places else own & everywhere or own
+
+
+def _places_of(soname: str) -> list[set[int]]:
+    """None, unless that library is loaded."""
+    places = []
+    with contextlib.suppress(OSError, AttributeError):
+        library = ctypes.CDLL(soname, os.RTLD_NOLOAD)
+        for place in range(library.omp_get_num_places()):
+            numbers = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+            library.omp_get_place_proc_ids(place, numbers)
+            places.append(set(numbers))
+    return places
 
 
 def _copy_in_xgboost() -> Path | None:

@@ -1,15 +1,16 @@
 """How many threads a kernel runs on."""
 
+import functools
 import os
+import resource
 
 from tvm_ops.problem.arguments import integer
+from tvm_ops.runtime import limits
 
 MAX_THREADS = 1024
+_USUAL_STACK_BYTES = 8 << 20
+_STACKS_SHARE = 0.25  # of the spare address space. libgomp ends the process if it cannot start a thread
 _threads = 0
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def set_num_threads(n: int) -> None:
@@ -20,8 +21,20 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """Until it is set: OMP_NUM_THREADS, else the CPUs that this process may use."""
-    if not _threads:
-        outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        asked = int(outermost) if outermost.isdecimal() else 0
-        set_num_threads(min(asked or usable_cpus(), MAX_THREADS))
-    return _threads
+    return _threads or _default()
+
+
+@functools.cache
+def _default() -> int:
+    stack_bytes = max(resource.getrlimit(resource.RLIMIT_STACK)[0], _USUAL_STACK_BYTES)
+    stacks = _STACKS_SHARE * limits.spare_address_space() / stack_bytes
+    wanted = _count_in("OMP_NUM_THREADS") or limits.usable_cpus()
+    return int(min(wanted, _count_in("OMP_THREAD_LIMIT") or MAX_THREADS, 1 + stacks, MAX_THREADS))
+
+
+os.register_at_fork(after_in_child=_default.cache_clear)  # a pool's worker may narrow its affinity
+
+
+def _count_in(variable: str) -> int:
+    outermost = os.environ.get(variable, "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else 0

@@ -14,9 +14,11 @@ import weakref
 import numpy as np
 
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.runtime import memory
+from tvm_ops.runtime import limits, memory
 
 ARENA_BYTES = 1 << 30  # only the pages that were ever used are resident
+_MOST_OF_SPARE = 0.25  # under ulimit -v
+_MADV_HUGEPAGE = 14  # some builds of Python leave it out of mmap
 
 
 class Arena:
@@ -25,7 +27,7 @@ class Arena:
     def __init__(self, nbytes: int) -> None:
         self._memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without huge pages
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
+            self._memory.madvise(_MADV_HUGEPAGE)
         self._free = [(0, nbytes)]  # starts and ends, in order
         # An array may die in a collection inside `allocate`, so its range only joins this queue.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
@@ -63,7 +65,9 @@ class Arena:
         return None
 
 
-_arena = functools.cache(Arena)
+@functools.cache
+def _arena(most_bytes: int) -> Arena:
+    return Arena(int(min(most_bytes, _MOST_OF_SPARE * limits.spare_address_space() + mmap.PAGESIZE)))
 
 
 def allocate(nbytes: int) -> np.ndarray:

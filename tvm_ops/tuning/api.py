@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tvm_ops.problem import arguments
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import report
 from tvm_ops.tuning.jobs import in_layouts, jobs_of
+from tvm_ops.tuning.specimen import check_room
 from tvm_ops.workloads.files import Workloads, layers_of
 
 _MOST_THREADS = 1024
@@ -48,7 +50,8 @@ def tune(
         progress: Whether to show a progress bar and the before/after table.
 
     Each record is stored as soon as it is found, so an interrupted run resumes where it stopped.
-    Raises RuntimeError at the end if some pass had no candidate that ran.
+    Raises MemoryError at once if some pass cannot fit, and RuntimeError at the end if one had no candidate
+    that ran. A pass that other work disturbs is left untuned, with a warning.
     """
     if not arguments.real("seconds", seconds) > 0:
         raise ValueError(f"seconds must be above 0, not {seconds}")
@@ -61,6 +64,8 @@ def tune(
     )
     if rpc is None:
         threads = threads or get_num_threads()
+        for job in jobs:
+            check_room(job.problem, f"tuning {job.name}")
     check_installed()
     records, trial_log = Path(records or user_file()), Path(trial_log) if trial_log else None
     for path in filter(None, (records, trial_log)):
@@ -69,9 +74,10 @@ def tune(
     from tqdm import tqdm
 
     from tvm_ops.tuning.session import Session
-    from tvm_ops.tuning.trials import Budget
+    from tvm_ops.tuning.trials import WHEN_BUSY, Budget
 
-    session = Session(Budget(seconds, trials), threads, dnnl, again, records, trial_log, rpc, key)
+    budget = Budget(seconds, trials, compilers=None if rpc else threads)
+    session = Session(budget, threads, dnnl, again, records, trial_log, rpc, key)
     width = max((len(job.name) for job in jobs), default=0)
     show = tqdm.write if progress else lambda text: None
     results = []
@@ -86,6 +92,13 @@ def tune(
     finally:
         dispatch.forget()
     show(f"{report.summary(results)}. The records are in {records}")
-    if failed := [result for result in results if not result.winner]:
+    if busy := sum(result.busy for result in results):
+        warnings.warn(
+            f"the machine was too busy to time {busy} of {len(results)} passes, and nothing was stored for "
+            f"them. Tune again when it is idle, or set {WHEN_BUSY}=1",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    if failed := [result for result in results if not result.winner and not result.busy]:
         raise RuntimeError(f"no candidate ran for {failed[0].name}: {failed[0].failures[0]}")
     return results

@@ -1,6 +1,5 @@
 """Compiles candidates in the compiler's workers and through the kernel cache, so a winner is ready to use."""
 
-import signal
 from pathlib import Path
 
 from tvm_ops.compiler import worker
@@ -20,18 +19,11 @@ def build(problem: Problem, plan: Plan, machine: Machine, path: Path) -> str | N
         library = found[1]
     else:
         try:
-            library = worker.call_in_worker(f"{__name__}:{build_or_die.__name__}", problem, plan, machine)
-        except RuntimeError as error:
+            library = worker.call_in_worker(
+                f"{worker.__name__}:library_bytes", problem, plan, machine, timeout=_TIMEOUT_SECONDS
+            )
+        except (RuntimeError, TimeoutError) as error:
             return str(error)
         cache.write(key, ".so", library)
     path.write_bytes(library)
     return None
-
-
-def build_or_die(problem: Problem, plan: Plan, machine: Machine) -> bytes:
-    """Runs in a worker, which the alarm ends even while it is inside LLVM."""
-    signal.alarm(_TIMEOUT_SECONDS)
-    try:
-        return worker.library_bytes(problem, plan, machine)
-    finally:
-        signal.alarm(0)

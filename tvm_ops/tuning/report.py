@@ -9,12 +9,13 @@ class TuneResult:
     """One operator pass. Times are the tuner's objective: the run, plus a share of packing the weight."""
 
     name: str
-    winner: str = ""  # an algorithm's name or "dnnl"; empty if no candidate ran
+    winner: str = ""  # an algorithm's name or "dnnl"; empty if no candidate ran or the machine was busy
     before_seconds: float | None = None
     after_seconds: float | None = None
     dnnl_seconds: float | None = None
     trials: int = 0  # zero if an earlier run had tuned it
     failures: tuple[str, ...] = ()  # one for each rejected candidate
+    busy: bool = False  # other work spoiled the timings, so nothing was stored
 
     @property
     def speedup(self) -> float | None:
@@ -32,6 +33,7 @@ def row(result: TuneResult, width: int) -> str:
     before, after, dnnl = (f"{seconds * 1e3:.3f}" if seconds else "-" for seconds in times)
     speedup = f"{result.speedup:.2f}x" if result.speedup else "-"
     winner = result.winner + ("" if result.trials else " (tuned earlier)") if result.winner else "failed"
+    winner = "not tuned: the machine was busy" if result.busy else winner
     line = f"{result.name:{width}}{before:>11}{after:>11}{speedup:>10}{dnnl:>11}{result.trials:8}  {winner}"
     return "\n    rejected ".join([line, *result.failures])
 

@@ -3,11 +3,9 @@
 from typing import Any, Protocol
 
 import tvm_ffi
-from tvm.support.popen_pool import PopenWorker
 
+from tvm_ops.runtime.process import CallFailed, Process, ProcessEnded
 from tvm_ops.tuning import stand
-
-_CALLS_PER_PROCESS = 400  # loaded libraries pile up
 
 
 class CandidateError(Exception):
@@ -27,27 +25,27 @@ class Runner(Protocol):
         """Safe while another thread is asking."""
 
 
-class LocalRunner(PopenWorker):
+class LocalRunner:
     def __init__(self) -> None:
-        super().__init__(maximum_uses=_CALLS_PER_PROCESS)
-        self.closed = False
+        self._process: Process | None = None
+        self._closed = False
 
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
-        if self.closed:
+        if self._closed:
             raise RunnerLost("tuning has stopped")
+        process = self._process = self._process or Process()
         try:
-            self.send(stand.QUESTIONS[question], [kernels], details, timeout)
-            return self.recv()
-        except TimeoutError:
-            raise CandidateError(f"it had not finished after {timeout:.0f} s") from None
-        except ChildProcessError:
-            raise CandidateError("it crashed") from None
-        except Exception as error:  # its text is the worker's whole traceback
-            raise CandidateError(str(error).strip().rpartition("\n")[2]) from error
+            answer, error = process.call(
+                f"{stand.__name__}:answer", question, kernels, details, timeout=timeout
+            )
+        except (TimeoutError, ProcessEnded) as ending:
+            self._process = None
+            raise CandidateError("it crashed" if isinstance(ending, ProcessEnded) else str(ending)) from None
+        if error:
+            raise CandidateError(error.summary if isinstance(error, CallFailed) else str(error))
+        return answer
 
     def close(self) -> None:
-        # PopenWorker.kill would wait for a pending answer before it ends the process.
-        self.closed = True
-        if process := self._proc:
+        self._closed = True
+        if process := self._process:
             process.kill()
-            process.wait()

@@ -1,9 +1,9 @@
 """Shares jobs among the measuring machines. Each job stays on one, so that its times compare."""
 
 import dataclasses
+import functools
 import queue
 import tempfile
-import threading
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import records
 from tvm_ops.planning.records import Record
+from tvm_ops.runtime import background
 from tvm_ops.tuning import fleet
 from tvm_ops.tuning.jobs import Job
 from tvm_ops.tuning.metaschedule import Searcher
@@ -18,6 +19,8 @@ from tvm_ops.tuning.report import TuneResult
 from tvm_ops.tuning.runner import LocalRunner, Runner, RunnerLost
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.trials import Budget, Trials
+
+_STOPPING_SECONDS = 2  # enough to leave MetaSchedule; a long spell of planning is not waited for
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Session:
         self._stored = records.latest(self.records_file)
         self._waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[_Outcome | BaseException] = queue.SimpleQueue()
-        servers = [threading.Thread(target=self._serve, args=(each,), daemon=True) for each in runners]
+        servers = [background.Thread(functools.partial(self._serve, each)) for each in runners]
         try:
             for job in jobs:
                 self._waiting.put(job)
@@ -66,11 +69,12 @@ class Session:
                 left -= 1
                 yield outcome.result
         finally:
-            for runner in runners:
+            for runner, server in zip(runners, servers, strict=True):
+                server.called_off = True
                 runner.close()
                 self._waiting.put(None)
-            for server in filter(threading.Thread.is_alive, servers):
-                server.join()
+            for server in filter(background.Thread.is_alive, servers):
+                server.join(_STOPPING_SECONDS)
 
     def _serve(self, runner: Runner) -> None:
         searcher = Searcher()
@@ -108,7 +112,9 @@ class Session:
         verdict = trials.final(self.with_dnnl and job.family == "auto")
         failures = tuple(f"{plan.algorithm} {plan.knobs}: {why}" for plan, why in trials.failures.items())
         if verdict is None:
-            return _Outcome(TuneResult(job.name, trials=len(trials.tried), failures=failures))
+            return _Outcome(
+                TuneResult(job.name, trials=len(trials.tried), failures=failures, busy=trials.too_busy)
+            )
         timed = {
             plan: dataclasses.replace(
                 draft, plan=plan, seconds=timing.seconds, pack_seconds=timing.pack_seconds

@@ -7,11 +7,18 @@ import numpy as np
 from tvm_ops import reference
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.reference.base import Sample
-from tvm_ops.runtime import memory
+from tvm_ops.runtime import limits, memory
+
+
+def check_room(problem: Problem, what: str) -> None:
+    """A specimen holds each input twice. A check holds three of each output, and a difference in float64."""
+    outputs = sum(3 * operand.nbytes + 8 * operand.elements for operand in problem.outputs)
+    limits.check_fits(2 * sum(operand.nbytes for operand in problem.inputs) + outputs, what)
 
 
 class Specimen:
     def __init__(self, problem: Problem) -> None:
+        check_room(problem, "timing this pass")
         self.problem = problem
         self._logical = reference.make_inputs(problem)
         self.inputs = list(
@@ -49,11 +56,14 @@ class Specimen:
             if wrong := reference.mismatch(got[index], want, bound):
                 return wrong
             limit = 2 * bound * float(np.abs(got).max())
-            if any(
-                np.abs(got.astype(np.float64) - other.astype(np.float64)).max() > limit for other in others
-            ):
+            if any(_largest_difference(got, other) > limit for other in others):
                 return f"{operand.name} differs from the previous plan's"
         return None
+
+
+def _largest_difference(first: np.ndarray, second: np.ndarray) -> float:
+    difference = np.subtract(first, second, dtype=np.float64)
+    return float(np.abs(difference, out=difference).max())
 
 
 def _aligned(operand: Operand, content: np.ndarray) -> np.ndarray:

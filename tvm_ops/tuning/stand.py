@@ -10,6 +10,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.kernel import kernel_at
 from tvm_ops.runtime.threads import get_num_threads
+from tvm_ops.tuning import crowding
 from tvm_ops.tuning.specimen import Specimen
 from tvm_ops.tuning.timing import race
 
@@ -53,12 +54,14 @@ def measure(
     seconds: float,
     rounds: int,
     to_beat: float | None,
-) -> list[list[float]]:
-    """For each kernel, the seconds that it takes to run and to pack its weight."""
+) -> dict[str, Any]:
+    """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
     mounted = [_Mounted(name, Problem.from_json(problem), threads) for name in kernels]
+    before = crowding.read_clocks()
     runs = race([each.run for each in mounted], seconds, rounds, _HOPELESS, to_beat or math.inf)
     packs = [race([each.pack], seconds / 20, 2)[0] if each.pack else 0.0 for each in mounted]
-    return [list(pair) for pair in zip(runs, packs, strict=True)]
+    crowded = crowding.was_crowded(before, crowding.read_clocks(), threads)
+    return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}
 
 
 def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | None:
@@ -74,3 +77,7 @@ def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | No
 
 
 QUESTIONS = {function.__name__: function for function in (describe, dnnl_accepts, measure, check)}
+
+
+def answer(question: str, kernels: list[str], details: dict[str, Any]) -> Any:
+    return QUESTIONS[question](kernels, **details)

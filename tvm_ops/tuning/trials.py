@@ -1,13 +1,13 @@
 """The trials of one problem: building, timing, the budget, and the final that picks a winner."""
 
 import math
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvm_ops.compiler.worker import worker_count
-from tvm_ops.dispatch.solver import in_parallel
+from tvm_ops.compiler.worker import in_parallel, worker_count
 from tvm_ops.kernels.algorithm import PACKING_SHARE
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
@@ -21,6 +21,12 @@ _CLOSE = 1.08  # a runner-up within this of the best joins the final
 _MARGIN = 1.02  # a challenger must win by this, so that noise does not replace a plan
 _SLOWEST_RATE = 2e8  # flops or bytes a second, below which a candidate counts as hung
 _LEAST_TIMEOUT = 60.0
+_TRIES_WHEN_CROWDED, _PAUSE_SECONDS = 8, 0.5
+WHEN_BUSY = "TVM_OPS_TUNE_WHEN_BUSY"
+
+
+class _Crowded(Exception):
+    """Other work spoiled a timing, again and again."""
 
 
 class Timing(NamedTuple):
@@ -36,6 +42,7 @@ class Timing(NamedTuple):
 class Budget:
     seconds: float
     trials: int | None
+    compilers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,14 +58,15 @@ class Trials:
         self.tried: dict[Plan, Path] = {}
         self.timings: dict[Plan, Timing] = {}
         self.failures: dict[Plan, str] = {}
-        self._runner, self._folder = runner, folder
+        self.too_busy = False
+        self._runner, self._folder, self._compilers = runner, folder, budget.compilers
         self._most = budget.trials or math.inf
         self._deadline = time.monotonic() + budget.seconds
 
     def next_batch_size(self) -> int:
-        if self.tried and time.monotonic() > self._deadline:
+        if self.too_busy or (self.tried and time.monotonic() > self._deadline):
             return 0
-        return int(min(max(2, worker_count()), self._most - len(self.tried)))
+        return int(min(max(2, worker_count(self._compilers)), self._most - len(self.tried)))
 
     def ranked(self) -> list[Plan]:
         return sorted(self.timings, key=lambda plan: self.timings[plan].cost)
@@ -68,7 +76,7 @@ class Trials:
         for plan in plans:
             self.tried[plan] = self._folder / f"{self._folder.name}-{len(self.tried)}.so"
         jobs = [(self.space.problem, plan, self.space.machine, self.tried[plan]) for plan in plans]
-        errors = in_parallel(building.build, jobs, progress=False)
+        errors = in_parallel(building.build, jobs, progress=False, threads=self._compilers)
         self.failures |= {plan: error for plan, error in zip(plans, errors, strict=True) if error}
         return [None if plan in self.failures else self.tried[plan] for plan in plans]
 
@@ -79,6 +87,8 @@ class Trials:
             (self.timings[plan],) = self._time([str(library)], _TRIAL_SECONDS, 2, to_beat)
         except CandidateError as error:
             self.failures[plan] = str(error)
+        except _Crowded:
+            pass
         return self.timings.get(plan)
 
     def final(self, with_dnnl: bool) -> Verdict | None:
@@ -97,6 +107,8 @@ class Trials:
             kernels = [str(self.tried[plan]) for plan in finalists] + rival
             try:
                 timings = self._time(kernels, _FINAL_SECONDS * len(kernels), 3, None)
+            except _Crowded:
+                break
             except CandidateError as error:
                 if rival:
                     rival = []
@@ -131,8 +143,13 @@ class Trials:
             return str(error)
 
     def _time(self, kernels: list[str], seconds: float, rounds: int, to_beat: float | None) -> list[Timing]:
-        pairs = self._ask("measure", kernels, seconds=seconds, rounds=rounds, to_beat=to_beat)
-        return [Timing(*pair) for pair in pairs]
+        for tries in range(0 if self.too_busy else _TRIES_WHEN_CROWDED):
+            time.sleep(_PAUSE_SECONDS if tries else 0)
+            found = self._ask("measure", kernels, seconds=seconds, rounds=rounds, to_beat=to_beat)
+            if not found["crowded"] or os.environ.get(WHEN_BUSY):
+                return [Timing(*pair) for pair in found["seconds"]]
+        self.too_busy = True
+        raise _Crowded
 
     def _ask(self, question: str, kernels: list[str], **details: Any) -> Any:
         problem = self.space.problem

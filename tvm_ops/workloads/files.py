@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -36,6 +37,11 @@ def to_text(layers: Iterable[Layer]) -> str:
 def _read_entries(path: Path) -> list[Any]:
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
+    if _is_binary(data):
+        raise ValueError(
+            f"{path} is not a text file. Expected a workload file, a JSON list of layers: to make one from a "
+            "model, run it inside `with tvm_ops.record() as seen` and call `seen.save(path)`"
+        )
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than a workload file may be ({MAX_FILE_BYTES >> 20} MiB)")
     try:
@@ -56,6 +62,12 @@ def _read_entries(path: Path) -> list[Any]:
     if not isinstance(found, list):
         raise ValueError(f"{path} must hold a list of layers, [{{...}}, ...], not {arguments.shown(found)}")
     return found
+
+
+def _is_binary(data: bytes) -> bool:
+    """By control characters, which text in any encoding lacks."""
+    start = data[:4096].decode(json.detect_encoding(data), errors="replace")
+    return re.search(r"[\x00-\x08\x0e-\x1f]", start) is not None
 
 
 def _number(digits: str) -> float | int:

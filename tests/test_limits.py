@@ -1,0 +1,183 @@
+"""What a user or a container allows binds the kernels, the compilers and the tuner."""
+
+import errno
+import fcntl
+import json
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tvm_ops
+from tvm_ops import cli
+from tvm_ops.compiler import worker
+from tvm_ops.planning import records
+from tvm_ops.runtime import cgroups, limits, openmp, threads
+
+GIB = 1 << 30
+HUGE = {"name": "huge", "op": "conv3d", "in_channels": 32, "out_channels": 32, "size": 2048, "kernel": 3}
+V2 = ("0::/pod/box", ["/ {root} rw shared:4 - cgroup2 cgroup2 rw"])
+# As in Docker, which mounts the container's own group.
+V1 = (
+    "5:cpuset:/\n4:memory:/docker/id\n3:cpu,cpuacct:/docker/id\n0::/",
+    [
+        "/docker/id {root}/cpu rw - cgroup cgroup rw,cpu,cpuacct",
+        "/docker/id {root}/mem rw - cgroup x rw,memory",
+    ],
+)
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    """Puts this process, on a machine of 64 CPUs, into control groups that hold the given files."""
+
+    def enter(version, files):
+        mounts = "".join(f"30 20 0:26 {line.format(root=tmp_path)}\n" for line in version[1])
+        for name, text in (files | {"cgroup": version[0], "mountinfo": mounts}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(openmp, "cpus", lambda: set(range(64)))
+    monkeypatch.setattr(threads, "_threads", 0)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    threads._default.cache_clear()
+    yield enter
+    threads._default.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("version", "files", "cpus"),
+    [
+        (V2, {"pod/box/cpu.max": "max 100000"}, 64),
+        (V2, {"pod/box/cpu.max": "200000 100000"}, 2),
+        (V2, {"pod/box/cpu.max": "900000 100000", "pod/cpu.max": "125000 50000"}, 3),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        (V1, {"cpu/cpu.cfs_quota_us": "20000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_cpu_quota(container, monkeypatch, version, files, cpus):
+    container(version, files)
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 64 * GIB)
+    assert (tvm_ops.get_num_threads(), worker.worker_count()) == (cpus, min(cpus, worker.MAX_WORKERS))
+
+
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "OMP_THREAD_LIMIT", None])
+def test_a_thread_count(container, monkeypatch, variable):
+    container(V2, {})
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 64 * GIB)
+    monkeypatch.setenv(variable, "3") if variable else tvm_ops.set_num_threads(3)
+    assert (tvm_ops.get_num_threads(), worker.worker_count(), worker.worker_count(2)) == (3, 3, 2)
+
+
+@pytest.mark.parametrize(("version", "file"), [(V2, "pod/memory.max"), (V1, "mem/memory.limit_in_bytes")])
+def test_a_containers_memory(container, version, file):
+    container(version, {"pod/box/memory.max": "max"})
+    assert cgroups.memory_limit() == math.inf
+    container(version, {file: "0"})
+    swap = int(limits.memory_bytes())
+    container(version, {file: str(GIB)})
+    assert worker.worker_count() == min(1 + swap // GIB, worker.MAX_WORKERS)
+    x = np.broadcast_to(np.float32(1), (1, 2 + swap // GIB, 512, 512, 1024))
+    with pytest.raises(MemoryError, match=r"needs [\d.,]+ GiB of memory, and the machine or container has"):
+        tvm_ops.max_pool3d(x, 1)
+
+
+@pytest.mark.parametrize(
+    ("first", "variable", "value"),
+    [
+        ("ctypes.CDLL('libgomp.so.1')", "OMP_PLACES", "threads"),  # as importing PyTorch does
+        ("ctypes.CDLL(openmp._copy_in_xgboost())", "OMP_PROC_BIND", "true"),
+    ],
+)
+def test_openmps_pinning_is_not_taken_for_a_limit(python, first, variable, value):
+    script = f"""
+        import ctypes, os
+        from tvm_ops.runtime import limits, openmp, process
+        allowed, usable = os.sched_getaffinity(0), min(len(os.sched_getaffinity(0)), {limits.usable_cpus()})
+        {first}
+        assert len(os.sched_getaffinity(0)) == 1
+        assert limits.usable_cpus() == usable and openmp.load().omp_get_num_places() == len(allowed)
+        assert process.Process().call("os:sched_getaffinity", 0)[0] == allowed
+    """
+    python(script, **{variable: value})
+
+
+def test_affinity_and_named_places_bind_us_and_our_workers(python):
+    last = max(os.sched_getaffinity(0))
+    check = f"""
+from tvm_ops.compiler import worker
+assert (tvm_ops.get_num_threads(), worker.worker_count()) == (1, 1)
+assert worker.Process().call("os:sched_getaffinity", 0)[0] == {{{last}}}"""
+    python(f"import os; os.sched_setaffinity(0, [{last}]){check}", OMP_NUM_THREADS="")
+    python(check, OMP_PLACES=f"{{{last}}}", OMP_NUM_THREADS="")
+
+
+def test_little_address_space_means_few_threads(container, monkeypatch):
+    container(V2, {})
+    monkeypatch.setattr(limits, "spare_address_space", lambda: 100 << 20)
+    assert tvm_ops.get_num_threads() <= 4
+
+
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_a_problem_that_cannot_fit_is_refused_before_any_compiling(tmp_path, monkeypatch, capsys, command):
+    (tmp_path / "huge.json").write_text(json.dumps([HUGE]))
+    monkeypatch.setattr(worker, "Process", None)
+    assert cli.main([command, str(tmp_path / "huge.json")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "huge forward" in line and "needs 7,153.0 GiB of memory" in line
+
+
+def test_a_compiler_that_does_not_fit_names_the_limit(home, python):
+    python(
+        """
+        import psutil, pytest, resource
+        tvm_ops.runtime.launcher.load()
+        cap = psutil.Process().memory_info().vms + (30 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        with pytest.raises((MemoryError, RuntimeError), match="ulimit -v"):
+            tvm_ops.avg_pool1d(np.zeros((1, 1, 4)), 2)
+        """,
+        OPENBLAS_NUM_THREADS=1,
+    )
+
+
+def test_a_cache_on_a_noexec_mount(python, tmp_path):
+    (tmp_path / "mount").mkdir()
+    prefix = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o noexec none mount && exec "$@"', "sh"]
+    if subprocess.run([*prefix, "true"], cwd=tmp_path).returncode:
+        pytest.skip("needs a mount namespace")
+    script = """
+        x = np.arange(4.0).reshape(1, 1, 4)
+        assert tvm_ops.avg_pool1d(x, 2).tolist() == [[[0.5, 2.5]]]
+        assert tvm_ops.max_pool1d(x, 2).tolist() == [[[1, 3]]]
+    """
+    python(script, prefix=prefix, TVM_OPS_HOME=tmp_path / "mount", TMPDIR=tmp_path / "mount")
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch):
+    def flock(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    first = next(iter(records.read(records.shipped_file("avx2")).values()))
+    records.append(tmp_path / "records.jsonl", [first])
+    assert [*records.read(tmp_path / "records.jsonl").values()] == [first]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    assert worker.in_parallel(abs, [(-1,), (-2,), (-3,)], progress=True) == [1, 2, 3]
+    assert bool(capsys.readouterr().err) == terminal
+
+
+@pytest.mark.parametrize("start", [b"\x08\x0a\x12\x07pytorch", b"PK\x03\x04"], ids=["onnx", "torch"])
+@pytest.mark.parametrize("size", [100, 17 << 20])
+def test_a_model_is_not_taken_for_a_workload_file(tmp_path, capsys, start, size):
+    (tmp_path / "model").write_bytes(start + b"\xfe" * size)
+    assert cli.main(["export", str(tmp_path / "model"), "-o", str(tmp_path / "libnet.so")]) == 1
+    assert "is not a text file. Expected a workload file" in capsys.readouterr().err
