@@ -195,6 +195,7 @@ HALF = X.astype("bfloat16")
             {"stride": (1, 1, 3)},
             "few windows",
         ),
+        ("deconv1d", (normal(1, 1, 4), normal(1, 1, 256)), {"stride": 2}, "256 taps"),
         ("conv1d", (normal(1, 1, 2**15), normal(1, 1, 1)), {"padding": 9}, "cannot be stopped"),
         ("max_pool3d", (X, 2), {"return_indices": True}, "no indices"),
         ("max_pool3d", (X, 2), {"padding": [(2, 0)] * 3}, "only padding"),

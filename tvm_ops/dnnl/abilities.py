@@ -20,6 +20,7 @@ MAX_GRADIENT_TERMS = 2**18
 MAX_BYTES = 2**31 - 1
 _WIDEST_BLOCK, _WIDEST_ITEM = 16, 4
 _EXACT_IN_FLOAT32 = 2**24
+_MOST_STRIDED_TAPS = 64  # compiled in 2 s, and 256 in 17 s
 _LONGEST_ROW_PAST_X = 2**14  # planned in a tenth of a second
 
 
@@ -88,7 +89,10 @@ def _conv(problem: Conv) -> str | None:
             return f"oneDNN's running sum of {terms} terms is too inexact; the limit is {MAX_GRADIENT_TERMS}"
         if problem.x_dtype == "bfloat16" and not _has_ample_rows(problem.axes):
             return "oneDNN's bfloat16 weight gradient strays outside x where few windows fit in it"
-    if problem.axes[-1].out > _LONGEST_ROW_PAST_X and _has_empty_window(problem.axes[-1]):
+    row = problem.axes[-1]
+    if problem.contraction == "data" and row.stride > 1 and row.kernel > _MOST_STRIDED_TAPS:
+        return f"oneDNN compiles at length, and cannot be stopped, for {row.kernel} taps under a stride"
+    if row.out > _LONGEST_ROW_PAST_X and _has_empty_window(row):
         return "oneDNN plans for seconds, and cannot be stopped, where a long row has windows of only padding"
     if problem.sum_dtype != "int32":
         return None
