@@ -98,7 +98,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy or DLPack array, not {type(value).__name__} {shown(value)}")
-    if hasattr(value, "resolve_neg") and (value.is_neg() or value.is_conj()):
+    from_torch = hasattr(value, "resolve_neg")
+    if from_torch and (value.is_neg() or value.is_conj()):
         # PyTorch leaves the sign in a flag, which DLPack does not carry.
         if name == "out":
             raise ValueError("out is a lazily negated or conjugated view; expected a plain tensor")
@@ -108,6 +109,9 @@ def as_array(name: str, value: Any) -> np.ndarray:
         array = np.from_dlpack(exporter)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a CPU array that DLPack can share: {error}") from None
+    if from_torch and (strides := tuple(array.itemsize * step for step in value.stride())) != array.strides:
+        # PyTorch 2.7 exports a unit axis with stride 1, so that one channel would pass for channels last.
+        array = np.lib.stride_tricks.as_strided(array, strides=strides)
     return array.view(numpy_dtype("bfloat16")) if exporter.was_bfloat16 else array
 
 
