@@ -1,4 +1,4 @@
-"""Random problems against the reference and guard pages, then inputs too large for the test suite."""
+"""Random problems under guard pages, random PyTorch programs, then inputs too large for the test suite."""
 
 import argparse
 import sys
@@ -29,6 +29,13 @@ def random_problem(seed, names):
         if case := random_case(random, algorithm, layout, machine, sampled=random.random() < 0.5):
             return check(*case, machine)
     raise AssertionError(f"none of {names} serves any problem on this CPU")
+
+
+def random_program(seed):
+    import torch
+    from random_programs import check
+
+    check(seed, torch.float64 if seed % 4 == 3 else torch.float32)
 
 
 def ones(*shape, dtype=np.float32):
@@ -116,6 +123,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
     parser.add_argument("--algorithms", nargs="+", choices=list(ALGORITHMS), default=list(ALGORITHMS))
     parser.add_argument("--no-large", action="store_true", help="skip the inputs that need 11 GB of memory")
+    parser.add_argument("--programs", type=int, default=5000, help="how many random PyTorch programs")
     options, start, results = parser.parse_args(), time.monotonic(), []
 
     def progress(label):
@@ -125,6 +133,10 @@ def main():
         results.append(passes(f"seed {seed}", random_problem, seed, options.algorithms))
         if len(results) % 50 == 0 or len(results) == options.problems:
             progress(f"{len(results)} random problems")
+    for seed in range(options.first, options.first + options.programs):
+        results.append(passes(f"program {seed}", random_program, seed))
+        if (done := seed + 1 - options.first) % 500 == 0 or done == options.programs:
+            progress(f"{done} random PyTorch programs")
     for test in () if options.no_large else LARGE:
         results.append(passes(test.__name__, test))
         progress(test.__name__)

@@ -95,6 +95,6 @@ class _Fuser:
         return user is not None
 
 
-def fuse(nodes: Sequence[Node], outputs: Collection[int]) -> list[Task]:
+def fuse(nodes: Sequence[Node], outputs: Collection[int], basic: bool = False) -> list[Task]:
     """In an order in which they can run. Nodes that no output depends on are left out."""
     return _Fuser(nodes, outputs).tasks()

@@ -122,6 +122,6 @@ class Lowering:
         return self.step(copy, source)[0]
 
 
-def lower(nodes: Sequence[Node], outputs: Sequence[Output]) -> Program:
+def lower(nodes: Sequence[Node], outputs: Sequence[Output], basic: bool = False) -> Program:
     """The steps that compute `outputs`, each into a buffer of its own."""
-    return Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs})).program()
+    return Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs}, basic)).program()

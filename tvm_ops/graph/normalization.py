@@ -1,4 +1,4 @@
-"""Instance, group and batch normalisation as nodes."""
+"""Normalisations as nodes."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -7,11 +7,17 @@ import numpy as np
 
 from tvm_ops.graph.network import Node, Operator, Shape, check_per_channel
 from tvm_ops.graph.program import Buffer
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.normalize import Normalize
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
     from tvm_ops.graph.lowering import Lowering
+
+
+def _formats(x: Operand) -> dict[str, Any]:
+    return {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,20 @@ class VolumeNorm(Operator):
             into.table(channels, node.dtype, scale, gamma, variance),
         ]
 
+    def problem(self, x: Any, **ending: Any) -> Normalize:
+        fields = {"statistics": self.statistics, "eps": self.eps, **_formats(x), **ending}
+        return Normalize(x.shape[0], x.shape[1], x.shape[2:], self.groups, **fields)
+
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         node, bend = task.head, task.activation
-        x, (batch, channels, *size), dtype = into.volume(node.inputs[0]), node.shape, node.dtype
+        x, channels, dtype = into.volume(node.inputs[0]), node.shape[1], node.dtype
         learnt = bend.inputs[1:] if bend else ()
-        problem = Normalize(
-            batch, channels, tuple(size), self.groups, self.statistics, self.eps,  # type: ignore[arg-type]
-            slope=bend.operator.activation.slope if bend and not learnt else None, learnt_slopes=bool(learnt),
+        problem = self.problem(
+            x.operand,
+            slope=bend.operator.activation.slope if bend and not learnt else None,
+            learnt_slopes=bool(learnt),
             residual=None if task.added is None else "before" if task.added_first else "after",
-            layout=x.operand.layout, dtype=dtype, out_dtype=dtype,
-        )  # fmt: skip
+        )
         reads = [
             into.vector(node.inputs[1], channels, dtype, 1.0),
             into.vector(node.inputs[2], channels, dtype),
@@ -67,3 +77,26 @@ class VolumeNorm(Operator):
             *([] if task.added is None else [into.volume(task.added, x.operand.layout)]),
         ]
         return into.step(problem, x, *reads, in_place=True)[0]
+
+
+@dataclass(frozen=True)
+class ResponseNorm(Operator):
+    """Local response normalisation as PyTorch has it: an even window has its odd channel before."""
+
+    window: int
+    alpha: float
+    beta: float
+    bias: float
+
+    def shape(self, x: Shape) -> Shape:
+        return x
+
+    def problem(self, x: Any) -> Lrn:
+        before, after, alpha = self.window // 2, (self.window - 1) // 2, self.alpha / self.window
+        return Lrn(
+            x.shape[0], x.shape[1], x.shape[2:], before, after, alpha, self.beta, self.bias, **_formats(x)
+        )
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        x = into.volume(task.head.inputs[0])
+        return into.step(self.problem(x.operand), x)[0]

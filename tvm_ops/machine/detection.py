@@ -13,7 +13,7 @@ import numpy as np
 from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.machine.table import ISAS, MACHINES, Machine
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 # Each flag's leaf, subleaf, register and bit, from Intel's manual.
 _CPUID_BITS = {
     "fma": (1, 0, _ECX, 12), "movbe": (1, 0, _ECX, 22), "osxsave": (1, 0, _ECX, 27),
@@ -21,17 +21,18 @@ _CPUID_BITS = {
     "bmi1": (7, 0, _EBX, 3), "avx2": (7, 0, _EBX, 5), "bmi2": (7, 0, _EBX, 8),
     "avx512f": (7, 0, _EBX, 16), "avx512dq": (7, 0, _EBX, 17), "avx512cd": (7, 0, _EBX, 28),
     "avx512bw": (7, 0, _EBX, 30), "avx512vl": (7, 0, _EBX, 31), "avx512_vnni": (7, 0, _ECX, 11),
-    "avx_vnni": (7, 1, _EAX, 4), "avx512_bf16": (7, 1, _EAX, 5),
+    "avx_vnni": (7, 1, _EAX, 4), "avx512_bf16": (7, 1, _EAX, 5), "amx_bf16": (7, 0, _EDX, 22),
 }  # fmt: skip
 _EXTENDED_LEAVES = 0x8000_0000
 # The bits of XCR0 by which the operating system promises to save an instruction set's registers.
 _SAVED_STATE = {"avx": 0x06, "avx512f": 0xE6}
 
 # As machine code, since a process that runs a bundle has no compiler.
-_CPUID = bytes.fromhex(  # void (int leaf, int subleaf, uint32_t out[3])
+_CPUID = bytes.fromhex(  # void (int leaf, int subleaf, uint32_t out[4])
     "53 4989d0"  # push rbx; mov r8, rdx
     "89f8 89f1 0fa2"  # mov eax, edi; mov ecx, esi; cpuid
     "418900 41895804 41894808"  # mov [r8], eax; mov [r8 + 4], ebx; mov [r8 + 8], ecx
+    "4189500c"  # mov [r8 + 12], edx
     "5b c3"  # pop rbx; ret
 )
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
@@ -57,7 +58,7 @@ def _function_of(code: bytes) -> Callable[..., int]:
 
 
 def _cpuid(leaf: int, subleaf: int) -> list[int]:
-    registers = (ctypes.c_uint32 * 3)()
+    registers = (ctypes.c_uint32 * 4)()
     _function_of(_CPUID)(ctypes.c_uint32(leaf), subleaf, registers)
     return list(registers)
 

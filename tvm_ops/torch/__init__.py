@@ -6,8 +6,9 @@ if not importlib.util.find_spec("torch"):
     raise ImportError("tvm_ops.torch needs PyTorch: pip install 'tvm-ops[torch]'")
 
 from tvm_ops.torch import library  # noqa: F401  (it defines the operators)
-from tvm_ops.torch.capture import backend
-from tvm_ops.torch.model import optimize
+from tvm_ops.torch.everywhere import disable, enable
+from tvm_ops.torch.exactness import algorithm
+from tvm_ops.torch.model import backend, optimize
 from tvm_ops.torch.reporting import report
 
-__all__ = ["backend", "optimize", "report"]
+__all__ = ["algorithm", "backend", "disable", "enable", "optimize", "report"]

@@ -28,10 +28,14 @@ class Arena:
         self._memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without huge pages
             self._memory.madvise(_MADV_HUGEPAGE)
+        self._start = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._free = [(0, nbytes)]  # starts and ends, in order
         # An array may die in a collection inside `allocate`, so its range only joins this queue.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
         self._lock = threading.Lock()
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self._start < len(self._memory)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
         """None if there is no room or another thread is here. A forked child could wait for that for ever."""
@@ -72,5 +76,9 @@ def _arena(most_bytes: int) -> Arena:
 
 def allocate(nbytes: int) -> np.ndarray:
     """Uninitialised bytes, aligned to 64."""
-    array = _arena(ARENA_BYTES).allocate(nbytes)
+    array = _arena(ARENA_BYTES).allocate(max(nbytes, 1))
     return memory.allocate(nbytes) if array is None else array
+
+
+def holds(address: int) -> bool:
+    return _arena(ARENA_BYTES).holds(address)

@@ -1,12 +1,28 @@
 """The operators under torch.ops.tvm_ops. A result has its input's layout."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tvm_ops.torch import steps
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.network import PLANAR
+from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
+from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.problem.axes import in_3d
+from tvm_ops.problem.fusion import Activation
+from tvm_ops.torch import internals
+from tvm_ops.torch.eager import Applying, Convolving
+from tvm_ops.torch.exactness import algorithm_for, asked
+from tvm_ops.torch.launch import is_traced
+from tvm_ops.torch.reference import in_pytorch
+from tvm_ops.torch.rules import BentNorm
+from tvm_ops.torch.tensors import dtype_name, layout_of, needs_grad
+from tvm_ops.workloads.layer import Layer
 
 _library = torch.library.Library("tvm_ops", "FRAGMENT")
 _CONV = "Tensor x, Tensor weight, Tensor? bias=None, int[#] stride=1, int[#] padding=0"
@@ -15,29 +31,91 @@ _MAX = f"Tensor x, {_WINDOW}, int[#] dilation=1, bool ceil_mode=False"
 _AFFINE = "Tensor? weight=None, Tensor? bias=None, float eps=1e-05, float? slope=None"
 
 
-def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+@functools.lru_cache(4096)
+def _layer(op: str, shape: tuple[int, ...], dtype: str, **fields: Any) -> Any:
+    """It checks the options as tvm_ops's own functions do."""
+    kind: Any = Layer.by_op[op]
+    return kind(op=op, batch=shape[0], in_channels=shape[1], size=shape[2:], dtype=dtype, **fields)
+
+
+def _layer_on(op: str, x: Tensor, **fields: Any) -> Any:
+    return _layer(op, tuple(map(int, x.shape)), dtype_name(x.dtype), **fields)
+
+
+def _bent(y: Tensor, slope: float | None) -> Tensor:
+    return y if slope is None else functional.leaky_relu(y, slope) if slope else y.relu()
+
+
+def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, **options: Any) -> Tensor:
     if weight.dim() != x.dim() or weight.dtype != x.dtype:
         raise ValueError(
             f"weight must have x's {x.dim()} axes and type {x.dtype}, not {weight.dim()} and {weight.dtype}"
         )
-    return steps.conv(x, weight, bias, op=op, **options)
+    leading, second, *taps = map(int, weight.shape)
+    transposed, groups = op.startswith("deconv"), options["groups"]
+    layer = _layer_on(
+        op, x, out_channels=second * groups if transposed else leading, kernel=tuple(taps), **options
+    )
+    channels = layer.in_channels
+    expected = (channels, second, *taps) if transposed else (leading, channels // groups, *taps)
+    if (leading, second, *taps) != expected:
+        raise ValueError(f"weight must be of shape {expected} for x's channels, not {tuple(weight.shape)}")
+    before, extra = in_3d(layer.padding, 0), in_3d(layer.output_padding or (0,), 0)
+    after: Any = tuple(cells - more for cells, more in zip(before, extra, strict=True))
+    operator = Convolution(
+        in_3d(layer.stride, 1), before, after, in_3d(layer.dilation, 1), groups, transposed
+    )
+    if internals.is_transformed():
+        return _bent(in_pytorch(operator, x, weight, bias), slope)
+    family = asked.get() if is_traced(weight) or not weight.is_cpu else algorithm_for(operator, weight)
+    fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
+    inputs, layout = (x, weight, bias), layout_of(x) or PLANAR
+    (y,) = Convolving(replace(operator, algorithm=family), inputs, x.dtype, layout, fused).run()
+    return y if fused else _bent(y, slope)
 
 
-def _pool(op: str, x: Tensor, **options: Any) -> Any:
-    if "kernel_size" in options:
-        options |= {"kernel": options.pop("kernel_size"), "stride": options["stride"] or None}
-    if "size" in options:
-        options["window"] = options.pop("size")
-    return steps.pool(x, op=op.removesuffix("_with_indices"), indices=op.endswith("indices"), **options)
+def _applied(operator: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    if internals.is_transformed():
+        return (in_pytorch(operator, *inputs),)
+    return Applying(operator, inputs, inputs[0].dtype).run()
 
 
-def _norm(op: str, x: Tensor, weight: Any, bias: Any, num_groups: int | None = None, **fields: Any) -> Tensor:
+def _pool(op: str, x: Tensor, kernel_size: Any, stride: Any, **options: Any) -> Any:
+    layer = _layer_on(
+        op.removesuffix("_with_indices"), x, kernel=kernel_size, stride=stride or None, **options
+    )
+    pads, kind = in_3d(layer.padding, 0), op.partition("_")[0]
+    operator = WindowPooling(
+        kind, in_3d(layer.kernel, 1), in_3d(layer.stride or layer.kernel, 1), pads, pads,  # type: ignore[arg-type]
+        in_3d(layer.dilation, 1), layer.ceil_mode, options.get("count_include_pad", False),
+        options.get("divisor_override"), options.get("p"),
+    )  # fmt: skip
+    if not op.endswith("indices"):
+        return _applied(operator, x)[0]
+    if internals.is_transformed():
+        return getattr(functional, op)(x, kernel_size, stride or None, **options)
+    return _applied(operator, x)
+
+
+def _adaptive_pool(op: str, x: Tensor, output_size: Any) -> Tensor:
+    size = in_3d(_layer_on(op, x, output_size=output_size).output_size, 1)
+    return _applied(AdaptivePooling("max" if "max" in op else "avg", size), x)[0]
+
+
+def _lrn(op: str, x: Tensor, size: int, **options: Any) -> Tensor:
+    layer = _layer_on(op, x, window=size, **options)
+    return _applied(ResponseNorm(layer.window, layer.alpha, layer.beta, layer.k), x)[0]
+
+
+def _norm(
+    op: str, x: Tensor, weight: Any, bias: Any, eps: float, slope: Any, num_groups: int | None = None
+) -> Tensor:
     groups = x.shape[1] if num_groups is None else num_groups
     if groups < 1 or x.shape[1] % groups:
         raise ValueError(f"num_groups must divide x's {x.shape[1]} channels, and {groups} does not")
     if x.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"x must be float32 or float64, not {x.dtype}")
-    return steps.normalize(x, weight, bias, groups=int(groups), **fields)
+    return _applied(BentNorm(VolumeNorm(int(groups), "item", eps), slope), x, weight, bias)[0]
 
 
 def _define(name: str, arguments: str, run: Callable[..., Any], ranks: range) -> None:
@@ -76,14 +154,14 @@ _IN_EACH_RANK: dict[str, tuple[str, Callable[..., Any]]] = {
         _pool,
     ),
     "lp_pool#d": (f"Tensor x, float p, {_WINDOW}, int[#] dilation=1, bool ceil_mode=False", _pool),
-    "adaptive_avg_pool#d": ("Tensor x, int[#] output_size", _pool),
-    "adaptive_max_pool#d": ("Tensor x, int[#] output_size", _pool),
+    "adaptive_avg_pool#d": ("Tensor x, int[#] output_size", _adaptive_pool),
+    "adaptive_max_pool#d": ("Tensor x, int[#] output_size", _adaptive_pool),
 }
 for _rank in (1, 2, 3):
     for _name, (_arguments, _run) in _IN_EACH_RANK.items():
         _define(
             _name.replace("#", str(_rank)), _arguments.replace("#", str(_rank)), _run, range(_rank, _rank + 1)
         )
-_define("lrn", "Tensor x, int size, float alpha=0.0001, float beta=0.75, float k=1.0", _pool, range(1, 4))
+_define("lrn", "Tensor x, int size, float alpha=0.0001, float beta=0.75, float k=1.0", _lrn, range(1, 4))
 _define("instance_norm", f"Tensor x, {_AFFINE}", _norm, range(1, 4))
 _define("group_norm", f"Tensor x, int num_groups, {_AFFINE}", _norm, range(1, 4))

@@ -1,68 +1,116 @@
-"""Recognises the operators that we can run, in any of their spellings.
+"""Reads a call of PyTorch's as one of our operators, in any of its spellings.
 
-A reader takes the operator's name, then its arguments under PyTorch's own names and defaults. Any of them
-may be a node, so they have no types to declare.
+A reader takes the function's name, then its arguments under PyTorch's own names and defaults. It declines
+whatever PyTorch would refuse, so that the error is PyTorch's own.
 """
 
 # mypy: allow-untyped-defs
 
-import inspect
+import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from tvm_ops.torch import steps
-from tvm_ops.torch.facts import UNKNOWN, name_of, value_of
-from tvm_ops.torch.launch import layer_of, volume_fields
-from tvm_ops.workloads.layer import Layer
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
+from tvm_ops.graph.pointwise import Activate, Prelu, Sum
+from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.problem.arguments import MAX_STEP
+from tvm_ops.problem.fusion import Activation
 
 
-class Declined(Exception):
+class DeclinedError(Exception):
     """Its message is the reason."""
 
 
-@dataclass
-class Operation:
-    """A call of the function `kind` of steps.py, or an "activation" or "add" that may be fused into one."""
+@dataclass(slots=True)
+class Call:
+    operator: Any  # None for a call that returns its first operand as it is
+    operands: tuple[Any, ...]
+    volumes: int = 1  # how many of the operands, which come first
+    in_place: bool = False
+    running: tuple[Any, ...] = ()  # a mean and a variance to update, and the momentum
 
-    kind: str
-    args: tuple[Any, ...]
-    options: dict[str, Any]
+
+def _require(condition: Any, reason: str = "its arguments are unusual, or PyTorch refuses them") -> None:
+    if not condition:
+        raise DeclinedError(reason)
 
 
-def _conv(name, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, **extra):
-    windows = {"stride": stride, "padding": padding, "dilation": dilation} | extra
-    return Operation("conv", (input, weight, bias), {"op": name, "groups": groups, **windows})
+def _rank(x: Any, name: str = "") -> int:
+    _require(isinstance(x, Tensor) and 3 <= x.dim() <= 5, "it does not work on a batch of volumes")
+    _require(not name or name[-2] == str(x.dim() - 2), "its input has no batch axis")
+    return x.dim() - 2
+
+
+def _integer(value: Any) -> int:
+    _require(not isinstance(value, bool | Tensor))
+    return index(value)
+
+
+def _real(value: Any) -> float:
+    _require(isinstance(value, numbers.Real) and math.isfinite(value))
+    return float(value)
+
+
+def _axes(value: Any, rank: int, least: int) -> Any:
+    """One number for each of three axes, where the missing axes take the least that is allowed."""
+    given = tuple(map(_integer, value)) if isinstance(value, tuple | list) else (_integer(value),)
+    _require(len(given) in (1, rank) and least <= min(given) and max(given) <= MAX_STEP)
+    return (least,) * (3 - rank) + given * (rank // len(given))
+
+
+def _conv(name, input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+    rank = _rank(input, name)
+    _require(_rank(weight) == rank and _integer(groups) > 0)
+    stride, dilation = _axes(stride, rank, 1), _axes(dilation, rank, 1)
+    if isinstance(padding, str) and padding == "same":
+        _require(stride == (1, 1, 1))
+        kernel = (1,) * (3 - rank) + weight.shape[2:]
+        totals = [(taps - 1) * gap for taps, gap in zip(kernel, dilation, strict=True)]
+        before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
+    else:
+        before = after = _axes(0 if isinstance(padding, str) and padding == "valid" else padding, rank, 0)
+    return Call(Convolution(stride, before, after, dilation, index(groups)), (input, weight, bias))
 
 
 def _deconv(name, input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
-    name = name.replace("conv_transpose", "deconv")
-    return _conv(name, input, weight, bias, stride, padding, dilation, groups, output_padding=output_padding)
+    rank = _rank(input, name)
+    _require(_rank(weight) == rank and _integer(groups) > 0)
+    stride, dilation = _axes(stride, rank, 1), _axes(dilation, rank, 1)
+    before, extra = _axes(padding, rank, 0), _axes(output_padding, rank, 0)
+    _require(all(cells < max(steps) for cells, *steps in zip(extra, stride, dilation, strict=True)))
+    after = tuple(cells - more for cells, more in zip(before, extra, strict=True))
+    return Call(Convolution(stride, before, after, dilation, index(groups), True), (input, weight, bias))
 
 
 def _convolution(
     _, input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, *flags
 ):
-    name = f"{'deconv' if transposed else 'conv'}{_volume(input).dim() - 2}d"
-    extra = {"output_padding": output_padding} if transposed else {}
-    return _conv(name, input, weight, bias, stride, padding, dilation, groups, **extra)
+    if transposed:
+        return _deconv("", input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _conv("", input, weight, bias, stride, padding, dilation, groups)
 
 
-def _pool(name, input, kernel_size, stride, **options):
-    return Operation(
-        "pool", (input,), {"op": name, "kernel": kernel_size, "stride": stride or None, **options}
-    )
+def _window(name, input, kernel_size, stride, padding, ceil_mode):
+    rank = _rank(input, name)
+    kernel, pads = _axes(kernel_size, rank, 1), _axes(padding, rank, 0)
+    _require(type(ceil_mode) is bool and all(2 * pad <= taps for pad, taps in zip(pads, kernel, strict=True)))
+    return kernel, kernel if stride in (None, [], ()) else _axes(stride, rank, 1), pads, pads
 
 
 def _max_pool(
     name, input, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False
 ):
-    if return_indices or name.endswith("indices"):
-        raise Declined("it returns indices")
-    return _pool(name, input, kernel_size, stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
+    _require(not return_indices, "it returns indices")
+    window = _window(name, input, kernel_size, stride, padding, ceil_mode)
+    return Call(WindowPooling("max", *window, _axes(dilation, _rank(input), 1), ceil_mode), (input,))
 
 
 def _avg_pool(
@@ -75,126 +123,121 @@ def _avg_pool(
     count_include_pad=True,
     divisor_override=None,
 ):
-    counts = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    return _pool(name, input, kernel_size, stride, padding=padding, ceil_mode=ceil_mode, **counts)
+    window = _window(name, input, kernel_size, stride, padding, ceil_mode)
+    divisor = None if divisor_override is None else _integer(divisor_override)
+    _require(divisor != 0 and type(count_include_pad) is bool)
+    _require(input.dim() < 5 or all(taps <= n for taps, n in zip(window[0], input.shape[2:], strict=True)))
+    return Call(WindowPooling("avg", *window, (1, 1, 1), ceil_mode, count_include_pad, divisor), (input,))
 
 
 def _adaptive_pool(name, input, output_size, return_indices=False):
-    return Operation("pool", (input,), {"op": name, "output_size": output_size})
+    rank = _rank(input, name)
+    _require(not return_indices, "it returns indices")
+    sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
+    _require(len(sizes) == rank and (rank > 1 or sizes[0] is not None))
+    kept = [cells if out is None else out for cells, out in zip(input.shape[2:], sizes, strict=True)]
+    return Call(AdaptivePooling(name.split("_")[1], _axes(kept, rank, 1)), (input,))
 
 
-def _lrn(_, input, size, alpha=1e-4, beta=0.75, k=1.0):
-    return Operation("pool", (input,), {"op": "lrn", "window": size, "alpha": alpha, "beta": beta, "k": k})
+def _response_norm(_, input, size, alpha=1e-4, beta=0.75, k=1.0):
+    _require(_rank(input) and _integer(size) > 0)
+    return Call(ResponseNorm(index(size), _real(alpha), _real(beta), _real(k)), (input,))
 
 
 def _group_norm(_, input, num_groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True):
-    return Operation(
-        "normalize", (input, weight, bias), {"groups": num_groups, "statistics": "item", "eps": eps}
-    )
+    _require(_rank(input) and input.numel() > input.shape[0] * _integer(num_groups) and _real(eps) > 0)
+    return Call(VolumeNorm(index(num_groups), "item", float(eps)), (input, weight, bias))
 
 
 def _channel_norm(
     name, input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled=True
 ):
-    running = () if running_mean is None else (running_mean, running_var)
-    statistics = "given" if not training else "batch" if name == "batch_norm" else "item"
-    if running and statistics == "item":
-        raise Declined("it tracks running statistics of single items")
-    options = {"groups": _volume(input).shape[1], "statistics": statistics, "eps": eps}
-    return Operation("normalize", (input, weight, bias), options | {"running": running, "momentum": momentum})
+    _require(_rank(input) and _real(eps) > 0 and type(training) is bool)
+    channels, operands, running = input.shape[1], (input, weight, bias), (running_mean, running_var)
+    tracked = running_mean is not None or running_var is not None
+    if tracked or not training:
+        _require(all(each.shape == (channels,) and not each.requires_grad for each in running))
+    if not training:
+        return Call(VolumeNorm(channels, "given", float(eps)), (*operands, *running))
+    if name == "instance_norm":
+        _require(not tracked, "it tracks running statistics of single items")
+        return _group_norm(name, input, channels, weight, bias, eps)
+    _require(input.numel() > channels)
+    update = (*running, _real(momentum)) if tracked else ()
+    return Call(VolumeNorm(channels, "batch", float(eps)), operands, running=update)
 
 
-def _functional_norm(name, input, running_mean, running_var, weight, bias, training, momentum, eps):
+def functional_norm(
+    name, input, running_mean, running_var, weight, bias, momentum, eps, training=None, use_input_stats=None
+):
+    """torch.nn.functional has its own order, and passes on all that follows the statistics by name."""
+    training = use_input_stats if name == "instance_norm" else training
     return _channel_norm(name, input, weight, bias, running_mean, running_var, training, momentum, eps)
 
 
-def _relu(name, input, negative_slope=0.01, inplace=False):
-    return Operation("activation", (input,), {"slope": 0.0 if name == "relu" else negative_slope})
+def _activation(input, inplace, kind, alpha=0.0):
+    _rank(input)
+    return Call(Activate(Activation(kind, _real(alpha))), (input,), in_place=bool(inplace))
+
+
+def _relu(name, input, inplace=False):
+    return _activation(input, inplace, name)
+
+
+def _leaky_relu(name, input, negative_slope=0.01, inplace=False):
+    _require(negative_slope != 0)  # which is not ReLU at minus infinity
+    return _activation(input, inplace, name, negative_slope)
 
 
 def _prelu(_, input, weight):
-    return Operation("activation", (input,), {"slopes": weight})
+    _rank(input)
+    return Call(Prelu(), (input, weight))
 
 
 def _add(_, input, other, alpha=1):
-    if alpha != 1 or _volume(input).shape != _volume(other).shape:
-        raise Declined("it scales or broadcasts")
-    return Operation("add", (input, other), {})
+    alike = isinstance(other, Tensor) and _rank(input) and input.shape == other.shape
+    _require(alike and type(alpha) is int and alpha == 1, "it scales or broadcasts")
+    return Call(Sum(), (input, other), 2)
 
 
 def _cat(_, tensors, dim=0):
-    if not isinstance(tensors, list | tuple) or any(dim not in (1, 1 - _volume(t).dim()) for t in tensors):
-        raise Declined("it joins along another axis than the channels")
-    return Operation("concat", tuple(tensors), {})
+    (rank,) = {_rank(each) for each in tensors}
+    _require(_integer(dim) in (1, -1 - rank), "it joins along another axis than the channels")
+    return Call(Concatenation(), tuple(tensors), len(tensors))
 
 
-_RANKED: dict[str, Callable[..., Operation]] = {
-    "conv#d": _conv, "conv_transpose#d": _deconv,
-    "avg_pool#d": _avg_pool, "max_pool#d": _max_pool, "max_pool#d_with_indices": _max_pool,
+def _dropout(_, input, p=0.5, training=True, inplace=False, train=None):
+    idle = 0 <= _real(p) <= 1 and (not p or not (training if train is None else train))
+    _require(idle and input.dim() == 5, "we have no such kernel")
+    return Call(None, (input,))
+
+
+def _contiguous(_, input, memory_format=torch.contiguous_format):
+    _require(memory_format in (torch.contiguous_format, 0), "it changes the layout")
+    return Call(None, (input,))
+
+
+def _float(_, input):
+    return _to(_, input, torch.float32)
+
+
+def _to(_, input, target):
+    if isinstance(target, Tensor):
+        _require(target.is_cpu and target.layout == input.layout, "it changes the device")
+        target = target.dtype
+    _require(target in (input.dtype, input.device, "cpu"), "it changes the type")
+    return Call(None, (input,))
+
+
+_RANKED: dict[str, Callable[..., Call]] = {
+    "conv#d": _conv, "conv_transpose#d": _deconv, "avg_pool#d": _avg_pool, "max_pool#d": _max_pool,
     "adaptive_avg_pool#d": _adaptive_pool, "adaptive_max_pool#d": _adaptive_pool,
 }  # fmt: skip
-READERS: dict[str, Callable[..., Operation]] = {
+READERS: dict[str, Callable[..., Call]] = {
     **{name.replace("#", rank): reader for name, reader in _RANKED.items() for rank in "123"},
-    "convolution": _convolution, "_convolution": _convolution, "local_response_norm": _lrn,
+    "convolution": _convolution, "_convolution": _convolution, "local_response_norm": _response_norm,
     "group_norm": _group_norm, "instance_norm": _channel_norm, "batch_norm": _channel_norm,
-    "relu": _relu, "leaky_relu": _relu, "prelu": _prelu, "add": _add, "cat": _cat, "concat": _cat,
+    "relu": _relu, "leaky_relu": _leaky_relu, "prelu": _prelu, "add": _add, "cat": _cat, "concat": _cat,
+    "dropout": _dropout, "dropout3d": _dropout, "feature_dropout": _dropout,
+    "contiguous": _contiguous, "float": _float, "to": _to, "type_as": _to,
 }  # fmt: skip
-
-
-def _volume(argument: Any) -> Tensor:
-    value = value_of(argument)
-    if value is UNKNOWN:
-        raise Declined("its shapes depend on the data")
-    if not isinstance(value, Tensor) or not 3 <= value.dim() <= 5 or not value.numel():
-        raise Declined("it does not work on a batch of volumes, or the batch is empty")
-    return value
-
-
-def _hashable(value: Any) -> Any:
-    """PyTorch reads a list of one number as that number on every axis."""
-    if not isinstance(value, list | tuple):
-        return value
-    return value[0] if len(value) == 1 else tuple(value)
-
-
-def read(node: fx.Node) -> Operation:
-    """Raises Declined."""
-    name, target, args, kwargs = name_of(node), node.target, node.args, node.kwargs
-    if not (reader := READERS.get(name)):
-        raise Declined("we have no such kernel")
-    if reader is _channel_norm and inspect.isfunction(target):  # torch.nn.functional has its own order
-        bound = inspect.signature(target).bind(*args, **kwargs)
-        bound.apply_defaults()
-        reader, args, kwargs = _functional_norm, bound.args, {}
-    try:
-        operation = reader(name, *args, **kwargs)
-    except TypeError:
-        raise Declined("it is called with arguments that we do not know") from None
-    operation.options = {key: _hashable(value) for key, value in operation.options.items()}
-    _check(operation, _volume(node))
-    return operation
-
-
-def _check(operation: Operation, result: Tensor) -> None:
-    x, options = _volume(operation.args[0]), dict(operation.options)
-    tensors = [*operation.args, *options.pop("running", ()), options.pop("slopes", None)]
-    values = [value_of(each) for each in tensors if each is not None]
-    computed: list[fx.Node] = []
-    fx.map_arg(options, computed.append)
-    if computed or not all(isinstance(value, Tensor) for value in values):
-        raise Declined("its options or shapes depend on the data")
-    if not all(value.is_cpu and value.layout == torch.strided for value in values):
-        raise Declined("its tensors are not dense and on the CPU")
-    if result.dtype not in (torch.float32, torch.float64) or any(
-        each.dtype != result.dtype for each in values
-    ):
-        raise Declined(f"it computes in {result.dtype}, not in float32 or float64 throughout")
-    if options.get("op", "lrn") != "lrn" and x.dim() - 2 != int(options["op"][-2]):
-        raise Declined("its input has no batch axis")
-    try:
-        if operation.kind == "conv":
-            steps.conv_layer(x, values[1], **options)
-        elif operation.kind == "pool":
-            layer_of(Layer.by_op[options["op"]], **volume_fields(x), **options)
-    except (TypeError, ValueError) as error:
-        raise Declined(str(error)) from None

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from tvm_ops.torch.model import Optimized, optimize
-from tvm_ops.torch.program import Ran, trail
+from tvm_ops.torch.model import optimize
+from tvm_ops.torch.trail import Ran, last_runs, listener
 
 
 @dataclass(frozen=True)
@@ -47,18 +46,18 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
 
     Given arguments, it first calls the model with them twice, and then takes any model, compiled or not.
     """
+    ran: list[Ran] | None
     if args or kwargs:
-        runnable = model if isinstance(model, torch._dynamo.OptimizedModule) else optimize(model)
+        runnable = model if hasattr(model, "_orig_mod") else optimize(model)
         runnable(*args, **kwargs)
-        ran: list[Ran] | None = []
-        token = trail.set(ran)
+        token = listener.set(ran := [])
         try:
             runnable(*args, **kwargs)
         finally:
-            trail.reset(token)
+            listener.reset(token)
     else:
-        inner = getattr(model, "module", None) if not isinstance(model, Optimized) else model  # as in DDP
-        ran = inner._tvm_ops_forward.last_run if isinstance(inner, Optimized) else None
+        wrapped = isinstance(model, nn.parallel.DistributedDataParallel) and model not in last_runs
+        ran = last_runs.get(model.module if wrapped else model)
     if ran is None:
         raise ValueError(
             "report needs a model from optimize() that has run, or else example inputs: report(model, x)"
@@ -69,14 +68,7 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
 
 
 def _row(ran: Ran, owners: dict[int, str]) -> Row:
-    kernels = ran.kernels or []
-    later = [
-        seconds
-        for which, solver, seconds in kernels
-        if which in ("data", "weights", "bias") or getattr(solver.problem, "backward", False)
-    ]
-    algorithms = ", ".join(dict.fromkeys(solver.choice.plan.algorithm for _, solver, _ in kernels))
-    name = next((owners[each] for each in ran.inputs if each in owners), ran.name)
-    return Row(
-        name, ran.operation, ran.shape, algorithms or None, ran.reason, ran.seconds * 1e3, sum(later) * 1e3
-    )
+    name = next((owners[each] for each in ran.operands if each in owners), ran.operation.partition(" ")[0])
+    kernel = ", ".join(dict.fromkeys(ran.algorithms)) or None
+    times = (ran.seconds * 1e3, ran.backward_seconds * 1e3)
+    return Row(name, ran.operation, tuple(ran.shape), kernel, ran.reason, *times)

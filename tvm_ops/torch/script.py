@@ -1,69 +1,56 @@
-"""Runs TorchScript modules, by tracing the operators that their interpreter calls."""
+"""Runs a TorchScript graph node by node, so that a session sees its operators as it sees Python's."""
 
+import copy
 import functools
+import inspect
 import operator
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch import Tensor
 
-from tvm_ops.torch.facts import new_fake_mode, stand_in
-from tvm_ops.torch.program import Programs, Ran, plumbing, trail
+Handle = Callable[[Any, Sequence[Any], dict[str, Any]], Any]  # calls a function of PyTorch's
+Values = dict[int, Any]  # by a graph value's number
 
-# A trace would not repeat these, or would freeze their answers.
-_UNTRACEABLE = {
-    "prim::SetAttr", "prim::PythonOp", "prim::Print", "prim::Enter", "prim::fork", "prim::CallMethod",
-    "prim::requires_grad", "aten::set_grad_enabled", "aten::is_grad_enabled", "aten::manual_seed",
-}  # fmt: skip
+# Python's own lists, tuples and dicts stand for TorchScript's. Through torch.ops they would be copied.
+_WRITING: dict[str, Callable[..., Any]] = {
+    "aten::append": lambda items, item: items.append(item) or items,
+    "aten::_set_item": lambda items, key, item: items.__setitem__(key, item) or items,
+    "aten::extend": list.extend,
+    "aten::insert": list.insert,
+    "aten::reverse": list.reverse,
+    "aten::pop.t": list.pop,
+}
+_IN_PYTHON: dict[str, Callable[..., Any]] = {
+    **_WRITING,
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "prim::TupleIndex": operator.getitem,
+    "prim::unchecked_cast": lambda value: value,
+    "prim::Uninitialized": lambda: None,
+    "aten::__getitem__": operator.getitem,
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "aten::len.t": len,
+    "aten::list.t": list,
+    "aten::add.t": operator.add,
+    "aten::slice.t": lambda items, start, end, step: items[start:end:step],
+    # Through the dispatcher, these would have a deferred tensor computed.
+    "aten::dim": Tensor.dim,
+    "aten::numel": Tensor.numel,
+    "aten::size.int": Tensor.size,
+    "aten::size.default": lambda x: list(x.shape),
+    "aten::format": lambda text, *items: text.format(*items),
+    "aten::warn": lambda message, level=2: warnings.warn(message, stacklevel=2),
+}
+_CONTAINERS = ("ListType", "DictType")
 
 
-class _Recorder(TorchDispatchMode):
-    """Runs on fake tensors. Inference mode skips autograd, which would take composite operators apart."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.graph, self.fake_mode = fx.Graph(), new_fake_mode()
-        self.known: dict[int, tuple[Any, fx.Node, Any]] = {}  # by id: the tensor, its node, its stand-in
-
-    def declare(self, value: Any) -> None:
-        node = self.graph.placeholder(f"input{len(self.graph.nodes)}")
-        if isinstance(value, Tensor):
-            with self.fake_mode:
-                self.known[id(value)] = (value, node, stand_in(value))
-
-    def node_of(self, value: Any) -> Any:
-        return self.known[id(value)][1] if id(value) in self.known else value
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = (args, kwargs or {})
-        tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
-        constant = tensors and not any(id(each) in self.known for each in tensors)
-        if (
-            constant
-            and torch.Tag.nondeterministic_seeded not in func.tags
-            and not any(each.dim() for each in tensors)
-        ):
-            return func(*args, **arguments[1])  # a traced module does its arithmetic on sizes in tensors
-        with self.fake_mode:
-            fakes = tree_map(
-                lambda a: self.known[id(a)][2] if id(a) in self.known else stand_in(a), arguments
-            )
-            result = func(*fakes[0], **fakes[1])
-        if any(
-            isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in tree_leaves(result)
-        ):
-            raise RuntimeError("it reads a number out of a tensor")
-        if not any(isinstance(each, Tensor) for each in tree_leaves(result)) and not func._schema.is_mutable:
-            return result
-        node = self.graph.call_function(func, *tree_map(self.node_of, arguments))
-        if isinstance(result, Tensor):
-            self.known[id(result)] = (result, node, result)
-        for position, each in enumerate(result if isinstance(result, list | tuple) else ()):
-            self.known[id(each)] = (each, self.graph.call_function(operator.getitem, (node, position)), each)
-        return result
+class _UnreadableError(Exception):
+    pass
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -73,77 +60,196 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-class _Untraceable(Exception):
-    pass
+def _numbers(values: Any) -> list[int]:
+    return [value.unique() for value in values]
 
 
-class ScriptRunner:
-    """A trace holds for one set of input shapes and of the attributes that the script reads."""
+def _raise(message: str, kind: str | None = None) -> None:
+    raise torch.jit.Error(f"{kind or 'RuntimeError'}: {message}")
 
-    def __init__(self, module: torch.jit.ScriptModule) -> None:
-        self._module, graph = module, module.inlined_graph
-        paths: dict[int, tuple[str, ...]] = {next(graph.inputs()).unique(): ()}
-        attributes: dict[tuple[str, ...], None] = {}
-        self._obstacle = None
-        for node in _nodes(graph):
-            if node.kind() in _UNTRACEABLE or (
-                node.kind() == "prim::GetAttr" and node.input().unique() not in paths
-            ):
-                self._obstacle = f"its script uses {node.kind()}"
-            elif node.kind() == "prim::GetAttr":
-                path = paths[node.output().unique()] = (*paths[node.input().unique()], node.s("name"))
-                if node.output().type().kind() != "ClassType":
-                    attributes[path] = None
-        self._attributes = list(attributes)
-        self._programs: dict[Any, Programs] = {}
 
-    def _state(self) -> list[Any]:
+def _overload(schema: str) -> str:
+    name = schema.partition("(")[0]
+    return name if "." in name else f"{name}.default"
+
+
+@functools.cache
+def _operator(schema: str) -> Callable[[Handle, list[Any]], Any]:
+    """Of a schema such as "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"."""
+    full_name = _overload(schema)
+    space, _, name = full_name.partition("::")
+    name, _, overload = name.partition(".")
+    function = getattr(getattr(getattr(torch.ops, space), name, None), overload, None)
+    if function is None or "..." in schema:
+        raise _UnreadableError(full_name)
+    arguments = function._schema.arguments
+    kinds = [each.type for each in arguments if each.alias_info or "t" in str(each.type).strip("[]?").split()]
+    if any(kind != torch.TensorType.get() and "Tensor" not in str(kind) for kind in kinds):
+        raise _UnreadableError(full_name)  # it aliases a container, or needs the type of one
+    named = [each.name for each in arguments if each.kwarg_only]
+    count = len(arguments) - len(named)
+    return lambda handle, args: handle(function, args[:count], dict(zip(named, args[count:], strict=True)))
+
+
+class _Block:
+    def __init__(self, block: Any) -> None:
+        self.inputs, self.outputs = _numbers(block.inputs()), _numbers(block.outputs())
+        self.constants: Values = {}
+        self.free = set(self.outputs)  # what it reads of the blocks around it
+        steps = []
+        for node in block.nodes():
+            sources, results = _numbers(node.inputs()), _numbers(node.outputs())
+            if node.kind() == "prim::Constant" and node.output().type().kind() != "ListType":
+                if node.output().uses():
+                    self.constants[results[0]] = node.output().toIValue()
+                continue
+            inner = [_Block(each) for each in node.blocks()]
+            read = set(sources).union(*(each.free for each in inner))
+            steps.append((self._action(node, inner, len(results)), sources, results, read))
+        own = {*self.inputs, *(result for _, _, results, _ in steps for result in results)}
+        # A value that has died need not be stored, so each is dropped after its last use.
+        self.steps = []
+        for action, sources, results, read in reversed(steps):
+            self.steps.append((action, sources, results, (read.union(results) - self.free) & own))
+            self.free |= read
+        self.steps.reverse()
+        self.free -= own | self.constants.keys()
+
+    @staticmethod
+    def _action(node: Any, inner: list["_Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
+        """A function that gives the node's outputs."""
+        kind, schema = node.kind(), node.schema()
+        if kind == "prim::If":
+            return lambda handle, values, args: inner[0 if args[0] else 1].run(handle, values, ())
+        if kind == "prim::Loop":
+            return inner[0].loop
+        if kind in ("prim::ListUnpack", "prim::TupleUnpack"):
+            return lambda handle, values, args: args[0]
+        if kind == "prim::Constant":
+            items = node.output().toIValue()
+            return lambda handle, values, args: [list(items)]
+        if kind == "prim::GetAttr":
+            name = node.s("name")
+            return lambda handle, values, args: [_attribute(args[0], name)]
+        if kind == "prim::SetAttr":
+            name = node.s("name")
+            return lambda handle, values, args: handle(_set_attribute, (args[0], name, args[1]), {}) or ()
+        if kind == "prim::TupleConstruct" and not node.output().type().annotation_str.startswith("Tuple"):
+            raise _UnreadableError("a named tuple")
+        function = _raise if kind == "prim::RaiseException" else None
+        if function := function or _IN_PYTHON.get(kind) or _IN_PYTHON.get(_overload(schema)):
+            return lambda handle, values, args: [function(*args)][:results]
+        if inner or "::" not in schema:
+            raise _UnreadableError(kind)
+        call = _operator(schema)
+        if results > 1:
+            return lambda handle, values, args: call(handle, args)
+        return lambda handle, values, args: [call(handle, args)][:results]
+
+    def run(self, handle: Handle, values: Values, args: Sequence[Any]) -> list[Any]:
+        values |= self.constants
+        values.update(zip(self.inputs, args, strict=True))
+        for action, sources, results, dying in self.steps:
+            values.update(
+                zip(results, action(handle, values, [values[each] for each in sources]), strict=True)
+            )
+            for number in dying:
+                del values[number]
+        found = [values[each] for each in self.outputs]
+        for number in {*self.outputs, *self.inputs} - self.free:
+            values.pop(number, None)
+        return found
+
+    def loop(self, handle: Handle, values: Values, args: list[Any]) -> list[Any]:
+        most, going, *carried = args
+        for trip in range(most):
+            if not going:
+                break
+            going, *carried = self.run(handle, values, [trip, *carried])
+        return carried
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return owner.getattr(name) if isinstance(owner, torch._C.ScriptModule) else getattr(owner, name)
+
+
+def _set_attribute(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, torch._C.ScriptModule):
+        owner.setattr(name, value)
+    else:
+        setattr(owner, name, value)
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    """Whether TorchScript would take the value as it is."""
+    if kind.kind() == "OptionalType":
+        return value is None or _fits(value, kind.getElementType())
+    if kind.kind() == "ListType":
+        return type(value) is list and all(_fits(each, kind.getElementType()) for each in value)
+    if kind.kind() == "TensorType":
+        return isinstance(value, Tensor)
+    return type(value).__name__ == str(kind) and isinstance(value, int | float | str)
+
+
+class ScriptProgram:
+    """`obstacle` says why TorchScript itself must run the function, if it must."""
+
+    def __init__(self, function: Any) -> None:
+        self.is_method, self.obstacle = isinstance(function, torch.ScriptMethod), None
+        graph = function.inlined_graph if self.is_method else _inlined(function.graph)
+        self._arguments = function.schema.arguments[self.is_method :]
+        nodes = list(_nodes(graph))
+        kinds = {node.kind() for node in nodes}
+        if not any(kind.startswith(("aten::conv", "aten::_convolution")) for kind in kinds):
+            self.obstacle = "its script has no convolution"
+            return
+        try:
+            writes = kinds & {name.partition(".")[0] for name in _WRITING}
+            attributes = (node.output() for node in nodes if node.kind() == "prim::GetAttr")
+            if writes and any(_is_written_container(each) for each in attributes):
+                raise _UnreadableError("an attribute that is a list or a dict, and may write to it")
+            self._body = _Block(graph)
+        except _UnreadableError as error:
+            self.obstacle = f"its script uses {error}"
+
+    def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        rest = self._arguments[len(args) :]
+        if len(args) > len(self._arguments) or not kwargs.keys() <= {each.name for each in rest}:
+            return []
+        absent = inspect.Parameter.empty
+        defaults = (each.default_value if each.has_default_value() else absent for each in rest)
         return [
-            functools.reduce(lambda c, name: c.getattr(name), path, self._module._c)
-            for path in self._attributes
+            *args,
+            *(kwargs.get(each.name, default) for each, default in zip(rest, defaults, strict=True)),
         ]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs, structure = tree_flatten((args, kwargs, self._state()))
-        first_seen: dict[int, int] = {}
-        shared = (
-            first_seen.setdefault(id(each), at) for at, each in enumerate(inputs) if isinstance(each, Tensor)
-        )
-        key = (structure, *shared)
-        if key not in self._programs:
-            self._programs[key] = Programs(functools.partial(self._trace, structure))
-        reason = self._obstacle
-        try:
-            program = None if reason else self._programs[key].program(inputs)
-        except _Untraceable as error:
-            program, reason = None, str(error)
-        if program:
-            return program(inputs)
-        result = self._module.forward(*args, **kwargs)
-        self._obstacle = reason  # only now, since bad input also ends a trace
-        if (ran := trail.get()) is not None:
-            ran.append(Ran(self._module.original_name, "TorchScript", reason))
-        return result
+    def why_not(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+        given = self._bound(args, kwargs)
+        if given and all(_fits(value, each.type) for value, each in zip(given, self._arguments, strict=True)):
+            return None
+        return "its arguments are not tensors, numbers or lists of them, of the types that it declares"
 
-    def _trace(self, structure: Any, inputs: Sequence[Any]) -> fx.Graph:
-        recorder = _Recorder()
-        args, kwargs, _ = tree_unflatten(list(inputs), structure)
+    def run(self, function: Any, handle: Handle, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = [copy.copy(each) if type(each) is list else each for each in self._bound(args, kwargs)]
         try:
-            with (
-                torch.inference_mode(),
-                torch.autocast("cpu", enabled=False),
-                torch.jit.optimized_execution(False),
-            ):
-                for each in inputs:
-                    recorder.declare(each)
-                with recorder:
-                    result = self._module.forward(*args, **kwargs)
-        except Exception as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise _Untraceable(f"its script cannot be traced without data: {cause}") from None
-        leaves, shape = tree_flatten(result)  # fx would make its lists and dicts immutable
-        gathered = plumbing(
-            recorder.graph, lambda *each: tree_unflatten(each, shape), *map(recorder.node_of, leaves)
-        )
-        recorder.graph.output(gathered)
-        return recorder.graph
+            return self._body.run(handle, {}, [function.owner, *given] if self.is_method else given)[0]
+        except (IndexError, KeyError, ValueError) as error:  # TorchScript raises each of these as this
+            raise RuntimeError(str(error)) from error
+
+
+def _inlined(graph: Any) -> Any:
+    graph = graph.copy()
+    torch._C._jit_pass_inline(graph)
+    return graph
+
+
+def _is_written_container(value: Any) -> bool:
+    """An attribute is read as a copy, so it may only meet uses that do not keep or change it."""
+    reading = ("aten::__getitem__", "aten::len", "prim::ListUnpack")
+    return value.type().kind() in _CONTAINERS and any(use.user.kind() not in reading for use in value.uses())
+
+
+def program_of(function: Any) -> ScriptProgram:
+    if "_tvm_ops_program" not in vars(function):
+        function._tvm_ops_program = ScriptProgram(function)
+    return function._tvm_ops_program

@@ -2,28 +2,51 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
 from tvm_ops.torch import arena
 
-PLANAR, CHANNELS_LAST = "NCDHW", "NDHWC"
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple | dict):
+            found += tensors_in(value.values() if isinstance(value, dict) else value)
+    return found
+
+
+def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     """`order` lists the axes, slowest first."""
     steps = {axis: math.prod(shape[inner] for inner in order[at + 1 :]) for at, axis in enumerate(order)}
     return tuple(steps[axis] for axis in range(len(shape)))
+
+
+@functools.lru_cache(4096)
+def strides_in(layout: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those that PyTorch gives a new tensor."""
+    return _dense_strides(shape, range(len(shape)) if layout == PLANAR else (0, *range(2, len(shape)), 1))
 
 
 @functools.lru_cache(4096)
@@ -31,27 +54,35 @@ def _same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[i
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, others, strict=True))
 
 
-def geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Shape and strides. Symbolic ones are fixed at their values, since each kernel is for one shape."""
+def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Shape and strides. Symbolic ones are fixed at their values, since each problem is for one shape."""
     if type(tensor) in PLAIN:
         return tensor.shape, tensor.stride()
     return tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
 
 
-def has_strides(tensor: Tensor, strides: tuple[int, ...]) -> bool:
-    return _same_order(*geometry(tensor), strides)
-
-
-def layout_of(tensor: Tensor, otherwise: str = PLANAR) -> str:
-    """`otherwise` is for a tensor that is dense in both layouts, or in neither."""
-    return _layout(*geometry(tensor)) or otherwise
-
-
 @functools.lru_cache(4096)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> str | None:
-    orders = (range(len(shape)), (0, *range(2, len(shape)), 1))
-    planar, last = (_same_order(shape, strides, dense_strides(shape, order)) for order in orders)
-    return None if planar == last else PLANAR if planar else CHANNELS_LAST
+    layouts = (PLANAR, CHANNELS_LAST) if len(shape) > 2 else (PLANAR,)
+    return next((each for each in layouts if _same_order(shape, strides, strides_in(each, shape))), None)
+
+
+def layout_of(tensor: Tensor) -> str | None:
+    """PLANAR for a tensor that is dense in both layouts, and None for one that is so in neither."""
+    return _layout(*_geometry(tensor))
+
+
+def shape_in_3d(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:2], *in_3d(tuple(shape[2:]), 1))
+
+
+def volume_operand(x: Tensor) -> Operand:
+    return Operand("x", shape_in_3d(_geometry(x)[0]), dtype_name(x.dtype), layout_of(x) or PLANAR)
+
+
+def weight_operand(weight: Tensor) -> Operand:
+    order = "ODHWI" if layout_of(weight) == CHANNELS_LAST else "OIDHW"
+    return Operand("weight", shape_in_3d(_geometry(weight)[0]), dtype_name(weight.dtype), order)
 
 
 class Form:
@@ -62,21 +93,27 @@ class Form:
         letters = "OIDHW" if "O" in operand.layout else "NCDHW"
         order = [letters.index(letter) for letter in operand.layout] or range(len(operand.shape))
         kept = [axis for axis in range(len(operand.shape)) if not 2 <= axis < 5 - rank]
-        strides = dense_strides(operand.shape, order)
+        strides = _dense_strides(operand.shape, order)
         self.shape = tuple(operand.shape[axis] for axis in kept)
         self.strides = tuple(strides[axis] for axis in kept)
         self.nbytes = operand.nbytes
         self._byte_strides = [stride * self.dtype.itemsize for stride in self.strides]
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.dtype == self.dtype and has_strides(tensor, self.strides) and not tensor.is_neg()
+        ordered = _same_order(*_geometry(tensor), self.strides)
+        return ordered and tensor.dtype == self.dtype and not tensor.is_neg()
 
-    def fresh(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+    def fresh(self, device: Any = "cpu") -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
     def pooled(self) -> Tensor:
         """On memory that is already mapped. It is not a view, which autograd would forbid writing to."""
-        if self.nbytes < memory.POOLED_FROM_BYTES or self.dtype == torch.bfloat16:
+        if self.nbytes < memory.POOLED_FROM_BYTES:
             return self.fresh()
-        buffer = arena.allocate(self.nbytes)
-        return torch.from_numpy(np.ndarray(self.shape, self.operand.dtype, buffer, 0, self._byte_strides))
+        brain = self.dtype == torch.bfloat16  # which torch.from_numpy does not know
+        stored = "int16" if brain else self.operand.dtype
+        array: Any = np.ndarray(self.shape, stored, arena.allocate(self.nbytes), 0, self._byte_strides)
+        return torch.from_numpy(array).view(self.dtype).detach() if brain else torch.from_numpy(array)
+
+
+form_of = functools.lru_cache(4096)(Form)

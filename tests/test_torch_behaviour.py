@@ -1,0 +1,296 @@
+"""Situations in which compilers for PyTorch are known to change what a model does."""
+
+import copy
+import io
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from random_programs import SHAPE
+from test_torch_models import Custom, agrees, close, conv, kernels, trains_alike
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+
+import tvm_ops.torch
+from tvm_ops.torch import optimize, report
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(SHAPE)
+
+
+def alike(body, x):
+    model = Custom(body)
+    model.batch = nn.BatchNorm3d(4)
+    fast = optimize(copy.deepcopy(model))
+    trains_alike(fast, model, x)
+    assert kernels(fast)
+    agrees(fast, model, x)
+    close(fast.state_dict(), model.state_dict())
+
+
+def doubles_a_contiguous_crop(model, x):
+    whole = torch.cat([x, x], 4)
+    y = whole[..., 1:7].contiguous()
+    y *= 2
+    return model.a(y).view(-1) + whole.sum()
+
+
+def adds_to_an_activation(model, x):
+    y = F.leaky_relu(model.a(x))
+    y += x
+    return y
+
+
+def updates_statistics_twice(model, x):
+    return model.batch(x) + model.batch(x + 10)
+
+
+def uses_another_thread(model, x):
+    y, found = model.a(x), []
+    thread = threading.Thread(target=lambda: found.append(y.detach().numpy().sum()))
+    thread.start()
+    thread.join()
+    return model.b(y) * float(found[0]) / 100
+
+
+def holds_a_weak_reference(model, x):
+    y = model.a(x)
+    watch = weakref.ref(y)
+    y.mul_(2)
+    return model.b(watch()).view(-1) + y.reshape(-1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        doubles_a_contiguous_crop,
+        adds_to_an_activation,
+        updates_statistics_twice,
+        uses_another_thread,
+        holds_a_weak_reference,
+    ],
+)
+def test_training_and_inference(body, x):
+    alike(body, x)
+
+
+def test_higher_derivatives_of_a_layer_that_is_used_twice(x):
+    def penalty_gradients(model):
+        given = x.clone().requires_grad_()
+        first = torch.autograd.grad(
+            model(given).pow(3).mean(), [given, *model.parameters()], create_graph=True
+        )
+        return first, torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()])
+
+    norm = nn.GroupNorm(2, 4)
+    model = nn.Sequential(norm, conv(), norm)
+    close(penalty_gradients(optimize(model)), penalty_gradients(model))
+
+
+def test_forward_mode_and_batched_gradients(x):
+    model = Custom(lambda model, x: model.norm(model.a(x)) + x).requires_grad_(False)
+    weight, fast = model.a.weight, optimize(model)
+
+    def tangent(function):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+    def jacobian(function):
+        return torch.autograd.functional.jacobian(lambda t: function(t)[0, 0, 0, 0], x, vectorize=True)
+
+    close(tangent(fast), tangent(model))
+    close(tangent(lambda t: torch.ops.tvm_ops.conv3d(t, weight)), tangent(lambda t: F.conv3d(t, weight)))
+    close(jacobian(fast), jacobian(model))
+    close(torch.vmap(fast)(x[None]), torch.vmap(model)(x[None]))
+
+
+def test_a_subclass_sees_each_operator_and_a_list_is_filled(x):
+    class Counted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            if func in (F.conv3d, F.relu):
+                result.layers = args[0].layers + 1
+            return result
+
+    class Streaming(nn.Sequential):
+        def forward(self, x, frames):
+            frames.append(super().forward(x))
+            return frames[0]
+
+    x = x.as_subclass(Counted)
+    x.layers, model = 0, Streaming(conv(), nn.ReLU(), conv())
+    for grad in (False, True):
+        with torch.set_grad_enabled(grad):
+            y = (fast := optimize(model))(x, frames := [])
+        assert (type(y), y.layers, y.is_contiguous()) == (Counted, 3, True) and frames[0] is y
+        close(y, model(x, []))
+        assert kernels(fast)[0] == ("conv3d" if grad else "conv3d + relu")
+
+
+def test_global_hooks_fire_for_every_module_and_leave_no_trace(x):
+    fast, seen = optimize(nn.Sequential(conv(), nn.ReLU())), []
+    with torch.no_grad():
+        fast(x)
+        with nn.modules.module.register_module_forward_hook(lambda module, given, y: seen.append(y)):
+            fast(x)
+        assert [type(each) for each in seen] == [torch.Tensor] * 3 and seen[0].min() < 0
+        fast(x)
+    assert kernels(fast) == ["conv3d + relu"]
+
+
+def test_counts_of_a_mask_are_exact():
+    cells = torch.stack(torch.meshgrid(*[torch.arange(16) - 7.5] * 3, indexing="ij"))
+    mask = (cells.square().sum(0) > 25).float().expand(1, 16, 16, 16, 16).contiguous()
+    for weight in (torch.ones(16, 16, 3, 3, 3), torch.full((16, 16, 3, 3, 3), 1 / 432)):
+        model = Custom(lambda model, x, weight=weight: F.conv3d(x, weight) > 0)
+        assert torch.equal((fast := optimize(model))(mask), model(mask)) and kernels(fast) == ["conv3d"]
+
+
+@pytest.mark.parametrize(
+    "padding", [{}, {"padding": 1, "padding_mode": "replicate"}], ids=["none", "replicate"]
+)
+def test_a_flat_field_stays_flat(padding):
+    torch.manual_seed(0)
+    blocks = [
+        (nn.Conv3d(16, 16, 3, **padding), nn.InstanceNorm3d(16, affine=True), nn.LeakyReLU())
+        for _ in range(3)
+    ]
+    for _, norm, _ in blocks:
+        nn.init.normal_(norm.bias)
+    model, x = nn.Sequential(*sum(blocks, ())), torch.full((1, 16, 16, 16, 16), 1.7)
+    with torch.no_grad():
+        torch.testing.assert_close(optimize(model)(x), model(x), rtol=0, atol=1e-3)
+
+
+def test_direct_can_be_asked_for():
+    model, x = nn.Conv3d(16, 16, 3), torch.randn(1, 16, 16, 16, 16)
+    with torch.no_grad():
+        assert "winograd" in report(model, x)[0].kernel
+        asked = copy.deepcopy(optimize(model, algorithm="direct"))
+        torch.save(asked, saved := io.BytesIO())
+        assert (
+            "winograd"
+            not in report(torch.load(io.BytesIO(saved.getvalue()), weights_only=False), x)[0].kernel
+        )
+        with tvm_ops.torch.algorithm("direct"):
+            assert "winograd" not in report(model, x)[0].kernel
+    with pytest.raises(ValueError, match="algorithm must be"):
+        optimize(model, algorithm="quick")
+
+
+def test_it_is_still_the_same_class(x):
+    model = nn.Sequential(conv(), nn.ReLU(), conv())
+    fast = optimize(copy.deepcopy(model))
+    agrees(part := fast[:-1], model[:-1], x)
+    assert kernels(part) == ["conv3d + relu"]
+    inner = fast.forward
+    fast.forward = lambda x: -inner(x)
+    agrees(fast, lambda x: -model(x), x)
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+    ],
+    ids=["export", "script", "trace", "fx"],
+)
+def test_other_tracers_see_the_plain_model(trace, x):
+    model = nn.Sequential(conv(), nn.ReLU())
+    agrees(trace(optimize(model), x), model, -x)
+
+
+def test_numpy_integers_and_other_methods(x):
+    class Coder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Conv3d(4, 4, np.int64(3), padding=np.int64(1))
+
+        def encode(self, x):
+            return self.layer(x).relu() * float(np.prod(x.shape[:2]))
+
+    model = Coder()
+    agrees((fast := optimize(model)).encode, model.encode, x)
+    assert kernels(fast) == ["conv3d + relu"]
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bfloat16"])
+def test_bfloat16_has_pytorch_s_types(autocast, x):
+    model = nn.Sequential(conv(), nn.GroupNorm(2, 4), nn.MaxPool3d(2))
+    if not autocast:
+        model, x = model.bfloat16(), x.bfloat16()
+    fast, results = optimize(model), []
+    for each in (fast, model):
+        with torch.autocast("cpu", enabled=autocast):
+            with torch.no_grad():
+                inferred = each(x)
+            y = each[:2](x)
+        results.append((inferred, y, *torch.autograd.grad((y * x).sum(), [*model.parameters()])))
+    for got, want in zip(*results, strict=True):
+        torch.testing.assert_close(got, want, rtol=0, atol=0.03 * float(want.detach().abs().max()))
+    assert "AMX" in str(report(fast)) or all(row.kernel for row in report(fast))
+
+
+def test_enable_covers_models_with_a_3d_convolution(x):
+    model, other = nn.Sequential(conv(), nn.ReLU()), nn.Linear(6, 6)
+    want = model(x)
+    tvm_ops.torch.enable()
+    try:
+        with torch.no_grad():
+            close(model(x), want)
+            other(x)
+    finally:
+        tvm_ops.torch.disable()
+    assert kernels(model) == ["conv3d + relu"]
+    (later := conv())(x)
+    for untouched in (other, later):
+        with pytest.raises(ValueError, match="that has run"):
+            report(untouched)
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = conv(), 0
+
+    def forward(self, x, times: int = 2):
+        self.calls += 1
+        if times < 0:
+            raise ValueError("times is negative")
+        found = [x]
+        for _ in range(times):
+            y = self.layer(found[-1])
+            found.append(y.relu() if bool(x.sum() > 0) else -y)
+        return found[1:]
+
+    @torch.jit.export
+    def once(self, x):
+        return self.layer(x)
+
+
+def test_a_script_with_loops_branches_state_and_another_method(x):
+    model = torch.jit.script(Scripted())
+    fast = optimize(copy.deepcopy(model))
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        for shift in (1, -1):
+            close(fast(x + shift, times=3), model(x + shift, times=3))
+            assert len(kernels(fast)) >= 3
+        agrees(fast.once, model.once, x)
+        assert kernels(fast) == ["conv3d"] and fast.calls == 2 and fast.code == model.code
+        with pytest.raises(torch.jit.Error, match="times is negative"):
+            fast(x, -1)
+        with pytest.raises(RuntimeError, match="Expected a value of type 'int'"):
+            fast(x, "twice")

@@ -1,0 +1,10 @@
+"""A few of the random programs that `make soak` runs in thousands."""
+
+import pytest
+from random_programs import check
+
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+
+
+def test_random_programs_behave_as_in_pytorch():
+    assert sum(map(check, range(36))) > 36

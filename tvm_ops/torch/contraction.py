@@ -1,0 +1,105 @@
+"""A convolution under autograd. The gradients of each of its three contractions are the other two."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue
+from tvm_ops.torch import internals
+from tvm_ops.torch.launch import conformed, is_traced, launch
+from tvm_ops.torch.packing import forget_packed
+from tvm_ops.torch.reference import pulled_back, widened
+from tvm_ops.torch.tensors import form_of, needs_grad
+from tvm_ops.torch.trail import Ran
+
+# Each tensor goes by the contraction that computes it: y is "forward", x is "data", the weight "weights".
+_OPERANDS = {"forward": ("data", "weights"), "data": ("forward", "weights"), "weights": ("data", "forward")}
+
+
+@functools.lru_cache(4096)
+def _sibling(problem: Conv, contraction: Any) -> Conv:
+    return replace(problem, contraction=contraction, epilogue=Epilogue())
+
+
+@functools.lru_cache(4096)
+def _bias_gradient(problem: Conv) -> ChannelSum:
+    y: Any = problem.target
+    batch, channels = y.shape[:2]
+    return ChannelSum(
+        batch, channels, y.shape[2:], layout=y.layout, dtype=y.dtype, out_dtype=problem.sum_dtype
+    )
+
+
+def kernels_of(problem: Conv, algorithm: str, *needed: bool) -> list[tuple[Problem, str]]:
+    """The layer's own, and those of the gradients that are needed: of its source, weight and bias."""
+    found: list[tuple[Problem, str]] = [(problem, algorithm)]
+    roles = zip(_OPERANDS[problem.contraction], needed, strict=False)
+    found += [(_sibling(problem, role), algorithm) for role, need in roles if need]
+    return found + [(_bias_gradient(problem), "auto")] * any(needed[2:])
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What the contractions of one call share."""
+
+    operator: Convolution
+    ran: Ran | None
+
+
+def _in_pytorch(layer: Layer, problem: Conv, first: Tensor, second: Tensor) -> Any:
+    """Any contraction but the layer's own is a gradient of that one, at any value since it is linear."""
+    own, rank = "data" if layer.operator.transposed else "forward", first.dim() - 2
+    known = dict(zip(_OPERANDS[problem.contraction], (first, second), strict=True))
+    form, convolve = form_of(problem.outputs[0], rank), functools.partial(widened, layer.operator)
+    if problem.contraction == own:
+        return convolve(first, second).to(form.dtype)
+    known[problem.contraction] = form.fresh().zero_()
+    needed = [role == problem.contraction for role in _OPERANDS[own]]
+    return pulled_back(convolve, [known[role] for role in _OPERANDS[own]], needed, known[own])[needed[1]]
+
+
+class Contraction(Function):
+    """It saves just what PyTorch's convolution does, so that a checkpoint may run that one in its place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, first: Tensor, second: Tensor, bias: Any, problem: Conv, layer: Layer, backward: bool
+    ) -> Tensor:
+        ctx.problem, ctx.layer = problem, layer
+        ctx.save_for_backward(first, second)
+        learning = ctx.needs_input_grad[1]  # then the weight is about to change, and is packed in scratch
+        if learning and not is_traced(second):
+            forget_packed(second)
+        return launch(
+            problem, first, second, *([] if bias is None else [bias]), algorithm=layer.operator.algorithm,
+            keep_packed=not learning and not backward, ran=layer.ran, backward=backward,
+        )[0]  # fmt: skip
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        problem, layer, roles = ctx.problem, ctx.layer, _OPERANDS[ctx.problem.contraction]
+        unusual = internals.is_transformed() or internals.is_batched(grad)
+        if not unusual and not needs_grad(grad):  # one copy serves all three gradients
+            grad = conformed(grad, form_of(problem.outputs[0], grad.dim() - 2))
+        known = {problem.contraction: grad, **dict(zip(roles, ctx.saved_tensors, strict=True))}
+        grads: list[Any] = [None] * len(ctx.needs_input_grad)
+        for at, role in enumerate(roles):
+            if ctx.needs_input_grad[at]:
+                sibling, (first, second) = _sibling(problem, role), (known[each] for each in _OPERANDS[role])
+                if unusual:
+                    grads[at] = _in_pytorch(layer, sibling, first, second)
+                else:
+                    grads[at] = Contraction.apply(first, second, None, sibling, layer, True)
+        if ctx.needs_input_grad[2] and (unusual or needs_grad(grad)):
+            grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=getattr(torch, problem.sum_dtype))
+        elif ctx.needs_input_grad[2]:
+            (grads[2],) = launch(_bias_gradient(problem), grad, ran=layer.ran, backward=True)
+        return tuple(grads)

@@ -1,0 +1,107 @@
+"""Runs one operator at once and under autograd, as training needs."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.network import computed_in
+from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Activation, Epilogue
+from tvm_ops.torch import internals
+from tvm_ops.torch.contraction import Contraction, Layer, kernels_of
+from tvm_ops.torch.launch import conformed, launch
+from tvm_ops.torch.reference import pulled_back, widened
+from tvm_ops.torch.rules import Rule, rule_for
+from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d, volume_operand, weight_operand
+from tvm_ops.torch.trail import Ran
+
+
+@functools.lru_cache(4096)
+def _conv_problem(
+    operator: Convolution, x: Operand, weight: Operand, biased: bool, dtype: str, layout: str, ending: Any
+) -> Conv:
+    shape = operator.shape(x.shape, weight.shape)
+    y = Operand("y", shape, dtype, layout if shape[1] > 1 else "NCDHW")
+    epilogue = Epilogue(computed_in(x.dtype) if biased else None, activation=ending)
+    return operator.problem(x, weight, y, epilogue=epilogue)
+
+
+class Convolving:
+    """One call of a convolution. Only one that needs no gradient can take an `activation`."""
+
+    def __init__(
+        self,
+        operator: Convolution,
+        inputs: tuple[Any, ...],
+        dtype: torch.dtype,
+        layout: str,
+        activation: Activation | None = None,
+    ) -> None:
+        x, weight, bias = inputs
+        self.operator, self.inputs = operator, inputs
+        operands = (volume_operand(x), weight_operand(weight), bias is not None)
+        self.problem = _conv_problem(operator, *operands, dtype_name(dtype), layout, activation)
+
+    @property
+    def kernels(self) -> list[tuple[Problem, str]]:
+        return kernels_of(self.problem, self.operator.algorithm, *map(needs_grad, self.inputs))
+
+    def run(self, ran: Ran | None = None) -> tuple[Tensor, ...]:
+        return (Contraction.apply(*self.inputs, self.problem, Layer(self.operator, ran), False),)
+
+
+class Applying:
+    """One call of an operator that has a rule. It computes in its first input's layout."""
+
+    def __init__(self, operator: Any, inputs: tuple[Any, ...], dtype: torch.dtype) -> None:
+        x = volume_operand(inputs[0])
+        shapes = tuple(None if each is None else tuple(map(int, each.shape)) for each in inputs)
+        self.operator, self.inputs, self.dtype = operator, inputs, dtype
+        self.rule = rule_for(operator, replace(x, dtype=computed_in(x.dtype)), shapes)
+
+    @property
+    def kernels(self) -> list[tuple[Problem, str]]:
+        return [
+            (each, "auto") for each in (self.rule.forward, self.rule.backward)[: 1 + needs_grad(*self.inputs)]
+        ]
+
+    def run(self, ran: Ran | None = None) -> tuple[Tensor, ...]:
+        """The result, and then any indices or moments."""
+        return _Ruled.apply(self.operator, self.rule, self.dtype, ran, *self.inputs)
+
+
+class _Ruled(Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Any, rule: Rule, dtype: Any, ran: Ran | None, *inputs: Any) -> Any:
+        y, *extra = rule.results(functools.partial(launch, ran=ran), inputs)
+        ctx.operator, ctx.rule, ctx.ran = operator, rule, ran
+        ctx.shapes = [None if each is None else (each.shape, each.dtype) for each in inputs]
+        ctx.save_for_backward(*inputs * rule.saves_inputs, *extra)
+        ctx.mark_non_differentiable(*extra)
+        ctx.set_materialize_grads(False)
+        if y.dtype != dtype:
+            rounded = Operand("y", shape_in_3d(y.shape), dtype_name(dtype), rule.forward.outputs[0].layout)
+            y = conformed(y, form_of(rounded, y.dim() - 2))
+        return y, *extra
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        saved, rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[4:]
+        count = len(needed) * rule.saves_inputs
+        if grad is None:
+            grads = []
+        elif torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad):
+            # What saves no input is linear, so any values do.
+            inputs = saved[:count] or [torch.zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes]
+            grads = pulled_back(functools.partial(widened, ctx.operator), inputs, needed, grad)
+        else:
+            run = functools.partial(launch, ran=ctx.ran, backward=True)
+            grads = rule.gradients(run, grad, saved[:count], saved[count:])
+        wanted = [each if need else None for each, need in zip(grads, needed, strict=False)]
+        return None, None, None, None, *wanted, *[None] * (len(needed) - len(wanted))

@@ -1,0 +1,39 @@
+"""Runs every model of the process as if it were optimised."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from tvm_ops.torch.entry import enter, survey
+from tvm_ops.torch.session import listening
+
+_enabled = False
+
+
+@functools.cache
+def _watch_modules() -> None:
+    """Once and for good, since other libraries may wrap the same method after us."""
+    call = nn.Module.__call__
+
+    @functools.wraps(call)
+    def watched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not _enabled or torch.compiler.is_compiling() or listening() or not survey(self)[0]:
+            return call(self, *args, **kwargs)
+        return enter(self, call, (self, *args), kwargs)
+
+    nn.Module.__call__ = watched
+
+
+def enable() -> None:
+    """From now on, every model with a 3D convolution that this process calls runs as if optimised."""
+    global _enabled
+    _watch_modules()
+    _enabled = True
+
+
+def disable() -> None:
+    """Undoes `enable`. Models from `optimize` stay as they are."""
+    global _enabled
+    _enabled = False

@@ -1,0 +1,125 @@
+"""Each operator by PyTorch's own functions, which are differentiable in every order and mode."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
+from tvm_ops.graph.pointwise import Activate, Prelu, Sum
+from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+
+
+def _ranked(name: str, x: Tensor) -> Any:
+    return getattr(functional, f"{name}{x.dim() - 2}d")
+
+
+def _on_axes(x: Tensor, *options: Sequence[Any]) -> list[Sequence[Any]]:
+    return [each[2 - x.dim() :] for each in options]
+
+
+def _pads(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    return [cells for pair in reversed(list(zip(before, after, strict=True))) for cells in pair]
+
+
+@functools.singledispatch
+def in_pytorch(operator: Any, *inputs: Any) -> Tensor:
+    raise TypeError(f"PyTorch has no counterpart of {operator}")
+
+
+@in_pytorch.register
+def _(operator: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    stride, gap, before, after = _on_axes(
+        x, operator.stride, operator.dilation, operator.before, operator.after
+    )
+    if operator.transposed:
+        extra = [first - last for first, last in zip(before, after, strict=True)]
+        return _ranked("conv_transpose", x)(x, weight, bias, stride, before, extra, operator.groups, gap)
+    if before != after:
+        x, before = functional.pad(x, _pads(before, after)), [0]
+    return _ranked("conv", x)(x, weight, bias, stride, before, gap, operator.groups)
+
+
+@in_pytorch.register
+def _(
+    operator: VolumeNorm, x: Tensor, gamma: Any, beta: Any, mean: Any = None, variance: Any = None
+) -> Tensor:
+    if operator.statistics == "item":
+        return torch.group_norm(x.contiguous(), operator.groups, gamma, beta, operator.eps)
+    return torch.batch_norm(x, gamma, beta, mean, variance, mean is None, 0.0, operator.eps, False)
+
+
+@in_pytorch.register
+def _(operator: ResponseNorm, x: Tensor) -> Tensor:
+    return functional.local_response_norm(x, operator.window, operator.alpha, operator.beta, operator.bias)
+
+
+@in_pytorch.register
+def _(operator: WindowPooling, x: Tensor) -> Tensor:
+    *window, gap = _on_axes(x, operator.kernel, operator.stride, operator.before, operator.dilation)
+    if operator.kind == "max":
+        return _ranked("max_pool", x)(x, *window, gap, operator.ceil_mode)
+    if operator.kind == "lp":
+        raise RuntimeError("Lp pooling has only a first derivative, in reverse mode")
+    if x.dim() == 3:  # avg_pool1d takes no divisor
+        return in_pytorch(operator, x.unsqueeze(2)).squeeze(2)
+    return _ranked("avg_pool", x)(x, *window, operator.ceil_mode, operator.counts_padding, operator.divisor)
+
+
+@in_pytorch.register
+def _(operator: AdaptivePooling, x: Tensor) -> Tensor:
+    return _ranked(f"adaptive_{operator.kind}_pool", x)(x, *_on_axes(x, operator.size))
+
+
+@in_pytorch.register
+def _(operator: Activate, x: Tensor) -> Tensor:
+    kind, alpha = operator.activation.kind, operator.activation.alpha
+    if kind == "gelu_tanh":
+        return functional.gelu(x, approximate="tanh")
+    return getattr(functional, kind)(x, *[alpha] * (kind in ("leaky_relu", "elu")))
+
+
+@in_pytorch.register
+def _(operator: Prelu, x: Tensor, slopes: Tensor) -> Tensor:
+    return torch.prelu(x, slopes)
+
+
+@in_pytorch.register
+def _(operator: Sum, first: Tensor, second: Tensor) -> Tensor:
+    return first + second
+
+
+@in_pytorch.register
+def _(operator: Concatenation, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, 1)
+
+
+def widened(operator: Any, *inputs: Tensor | None) -> Tensor:
+    """As our kernels compute it: 16-bit operands count as float32, and autocast plays no part."""
+    with torch.autocast("cpu", enabled=False):
+        narrow = (torch.bfloat16, torch.float16)
+        return in_pytorch(
+            operator, *(t.float() if t is not None and t.dtype in narrow else t for t in inputs)
+        )
+
+
+def pulled_back(
+    function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """The gradients of function(*inputs), which have a history themselves if grad mode is on."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, or autograd would also follow the paths by which one input depends on another.
+        inputs = [
+            (each.view_as(each) if each.requires_grad else each.detach().requires_grad_()) if need else each
+            for each, need in zip(inputs, needed, strict=True)
+        ]
+        y = function(*inputs)
+    wanted = [each for each, need in zip(inputs, needed, strict=True) if need]
+    grads = iter(torch.autograd.grad(y, wanted, grad.to(y.dtype), create_graph=differentiable))
+    return [next(grads) if need else None for need in needed]

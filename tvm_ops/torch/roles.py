@@ -1,0 +1,66 @@
+"""What each of PyTorch's functions is to us."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tvm_ops.torch.reading import READERS, Call, DeclinedError, functional_norm
+
+# They read neither values nor strides.
+_QUERIES = {
+    "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "len", "dtype", "device",
+    "layout", "element_size", "requires_grad", "is_leaf", "grad_fn", "is_floating_point", "is_complex",
+    "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn",
+}  # fmt: skip
+# They make no view, draw random numbers in no order that strides set, and are as quick with channels last.
+_ANY_LAYOUT = {
+    "add", "sub", "mul", "div", "true_divide", "__rsub__", "rsub", "neg", "abs", "exp", "sqrt", "square",
+    "pow", "clamp", "clone", "mean", "relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu", "gelu",
+    "silu", "mish", "sigmoid", "tanh", "softplus", "hardswish", "hardsigmoid", "hardtanh",
+    "dropout3d", "feature_dropout",
+}  # fmt: skip
+
+
+class Role(NamedTuple):
+    name: str
+    is_query: bool = False
+    takes_any_layout: bool = False
+    in_place: bool = False
+    reader: Callable[..., Call] | None = None
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> Call:
+        if not self.reader:
+            raise DeclinedError("we have no such kernel")
+        try:
+            call = self.reader(self.name, *args, **kwargs)
+        except (AttributeError, TypeError, ValueError):
+            raise DeclinedError("it is called with arguments that we do not know") from None
+        call.in_place |= self.in_place
+        return call
+
+
+@functools.lru_cache(4096)
+def role_of(function: Any) -> Role:
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":  # of a tensor's attribute
+        name = getattr(function.__self__, "__name__", name)
+        return Role(name, name in _QUERIES)
+    is_operator = getattr(function, "__module__", None) in ("torch._ops.aten", "torch._ops.prim")
+    name = name.partition(".")[0]
+    if not is_operator and all(
+        getattr(owner, name, None) != function for owner in (torch, functional, Tensor)
+    ):
+        return Role(name)
+    in_place = name.endswith("_") and not name.endswith("__")
+    name = name[:-1] if in_place else name
+    reader = READERS.get(name)
+    if name in ("batch_norm", "instance_norm") and inspect.isfunction(function):
+        reader = functional_norm
+    elif is_operator and name.startswith("adaptive_max_pool"):  # this spelling returns indices too
+        reader = None
+    return Role(name, name in _QUERIES, name in _ANY_LAYOUT, in_place, reader)

@@ -1,0 +1,24 @@
+"""What a call ran, for `report`."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass(slots=True)
+class Ran:
+    """One operator of PyTorch's, or several that one kernel of ours served."""
+
+    operation: str
+    shape: Sequence[int]
+    operands: Sequence[int]  # the ids of its tensors, among which are the parameters that name it
+    reason: str | None = None
+    seconds: float = 0.0
+    algorithms: list[str] = field(default_factory=list)
+    backward_seconds: float = 0.0
+
+
+listener: ContextVar[list[Ran] | None] = ContextVar("listener", default=None)  # every call adds to it
+last_runs = WeakIdKeyDictionary()  # by model
