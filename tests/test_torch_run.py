@@ -1,0 +1,52 @@
+"""tvm-ops run."""
+
+import os
+import signal
+import subprocess
+import sys
+
+PREDICT = """
+import multiprocessing, sys, torch
+
+def predict(_):
+    model = torch.nn.Conv3d(4, 4, 3, padding=1)
+    with torch.no_grad():
+        model(torch.randn(2, 4, 4, 6, 6))
+    return [bool(row.kernel) for row in sys.modules["tvm_ops.torch"].report(model)]
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(predict(0), *pool.map(predict, [0]))
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "tvm_ops.cli", "run", *command], capture_output=True, text=True, **options
+    )
+
+
+def test_an_unedited_script_and_its_workers_run_on_our_kernels(tmp_path):
+    (tmp_path / "predict.py").write_text(PREDICT)
+    done = run(sys.executable, tmp_path / "predict.py")
+    assert done.stdout == "[True] [True]\n", done.stderr
+
+
+def test_a_process_without_torch_notices_nothing(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("OWNER = 'the user'")
+    script = "import sys, sitecustomize; print(sitecustomize.OWNER, sys.path, sorted(sys.modules))"
+    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}}
+    plain = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **options)
+    assert run(sys.executable, "-c", script, **options).stdout == plain.stdout != ""
+
+
+def test_streams_status_and_signals_pass_through():
+    done = run("--", "sh", "-c", 'cat; echo "$1" >&2; exit 7', "sh", "--help", input="scan")
+    assert (done.stdout, done.stderr, done.returncode) == ("scan", "--help\n", 7)
+    assert run("sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+def test_a_missing_command_is_named():
+    done = run("no-such-tool")
+    assert done.returncode == 127 and "cannot run 'no-such-tool'" in done.stderr
+    assert "needs a command" in run().stderr
