@@ -307,3 +307,12 @@ def test_the_network_benchmark(monkeypatch, capsys):
     assert [row["runner"] for row in rows] == ["tvm_ops", "eager"] and rows[0]["error"] < 1e-4
     assert "it only runs inference" in printed.err
     assert main(["networks", "unheard"]) == 1 and "dynunet" in capsys.readouterr().err
+
+
+def test_the_first_scans_of_the_network_benchmark(monkeypatch, capsys):
+    monkeypatch.setitem(NETWORKS, "tiny", ("torch", lambda: nn.Conv3d(1, 4, 1), (1, 1, 8, 8, 8)))
+    assert main(["networks", "tiny", "--peers", "eager", "--rounds", "1", "--json"]) == 0
+    printed = capsys.readouterr()
+    ours, theirs = (row["scans"] for row in json.loads(printed.out))
+    assert ours.keys() == theirs.keys() and min(*ours.values(), *theirs.values()) > 0
+    assert "new size (s)" in printed.err

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tvm_ops.bench.network_zoo import build
+from tvm_ops.bench.first_scans import Scans
+from tvm_ops.bench.network_zoo import TOLERANCE, build
 
 Run = Callable[[], Any]
-_TOLERANCE = 5e-3  # of the largest output; on deepbet, even PyTorch's two layouts differ by 2e-4
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Result:
     first_run_seconds: float
     error: float  # against PyTorch's output, as a share of its largest value
     peak_mb: float | None
+    scans: Scans | None = None
 
 
 def _in_torch(model: nn.Module, x: Tensor, training: bool) -> Run:
@@ -146,7 +147,7 @@ def measure(network: str, training: bool, runners: Sequence[str], rounds: int, m
         firsts[runner] = time.perf_counter() - start
         errors[runner] = float(np.abs(got - expected).max() / np.abs(expected).max())
         del got
-    if not errors.get("tvm_ops", 0) <= _TOLERANCE:
+    if not errors.get("tvm_ops", 0) <= TOLERANCE:
         raise RuntimeError(f"{network} differs from PyTorch by {errors['tvm_ops']:.2g} of its largest output")
     timed = [{runner: _seconds(run) for runner, run in runs.items()} for _ in range(rounds)]
     results = []

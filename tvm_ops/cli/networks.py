@@ -11,7 +11,10 @@ from tvm_ops.problem import arguments
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names", nargs="*", metavar="NETWORK", help="dynunet, deepbet, segresnet, vnet or r3d (default: all)"
+        "names",
+        nargs="*",
+        metavar="NETWORK",
+        help="dynunet, deepbet, unet, mednext, segresnet, vnet or r3d (default: all)",
     )
     parser.add_argument("--train", action="store_true", help="time a forward and a backward pass")
     parser.add_argument(
@@ -25,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", action="store_true", help="also find each one's peak memory, in a new process"
     )
+    parser.add_argument(
+        "--warm", action="store_true", help="leave out the first scans, which compile every kernel afresh"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -33,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
         raise ImportError("the network benchmark needs PyTorch: pip install 'tvm-ops[torch]'")
     import torch
 
+    from tvm_ops.bench.first_scans import first_scans
     from tvm_ops.bench.network_zoo import NETWORKS
     from tvm_ops.bench.networks import RUNNERS, measure, why_not
     from tvm_ops.machine.detection import cpu_name, host_machine
@@ -63,6 +70,12 @@ def run(args: argparse.Namespace) -> None:
             print(f"{row.runner:<14}{times}{row.error:9.1e}{peak}", file=table, flush=True)
         for runner in filter(reasons.get, reasons):
             print(f"{runner:<14}left out: {reasons[runner]}", file=table)
-        results += found
+        scans = {} if args.train or args.warm else first_scans(name)
+        if scans:
+            print("new process     cold (s)  first (s)  new size (s)  peak MB", file=table)
+        for runner, each in scans.items():
+            times = f"{each.cold_seconds:10.2f}{each.first_seconds:11.2f}{each.new_size_seconds:14.2f}"
+            print(f"{runner:<14}{times}{each.peak_mb:9.0f}", file=table, flush=True)
+        results += [dataclasses.replace(row, scans=scans.get(row.runner)) for row in found]
     if args.json:
         print(json.dumps(results, default=dataclasses.asdict, indent=1))
