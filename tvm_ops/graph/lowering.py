@@ -16,7 +16,7 @@ from tvm_ops.problem.channelwise import Reorder
 
 class Output(NamedTuple):
     value: int
-    layout: str = PLANAR
+    layout: str | None = PLANAR  # None is whichever needs no copy
     dtype: str | None = None  # None is the type that it is computed in
 
 
@@ -34,7 +34,7 @@ class Lowering:
         self._leaving: dict[int, str] = {}
         for task in reversed(tasks):
             if task.result in self._outputs:
-                self._leaving[task.result] = self._outputs[task.result].layout
+                self._leaving[task.result] = self._outputs[task.result].layout or CHANNELS_LAST
             elif not any(isinstance(user.head.operator, Convolution) for user in task.users):
                 layouts = {self._leaving.get(user.result, CHANNELS_LAST) for user in task.users}
                 self._leaving[task.result] = layouts.pop() if len(layouts) == 1 else CHANNELS_LAST

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn import functional
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.network import computed_in
@@ -15,9 +16,9 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.torch import internals
 from tvm_ops.torch.contraction import Contraction, Layer, kernels_of
-from tvm_ops.torch.launch import conformed, launch
+from tvm_ops.torch.launch import conformed, launch, solvers_for
 from tvm_ops.torch.reference import pulled_back, widened
-from tvm_ops.torch.rules import Rule, rule_for
+from tvm_ops.torch.rules import BentNorm, Rule, rule_for
 from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d, volume_operand, weight_operand
 from tvm_ops.torch.trail import Ran
 
@@ -74,6 +75,33 @@ class Applying:
     def run(self, ran: Ran | None = None) -> tuple[Tensor, ...]:
         """The result, and then any indices or moments."""
         return _Ruled.apply(self.operator, self.rule, self.dtype, ran, *self.inputs)
+
+
+def bend(y: Tensor, slope: float) -> Tensor:
+    """A leaky ReLU in place, on a normalisation's result that nothing has read. Raises UnavailableError.
+
+    The normalisation's backward kernel takes on its gradient, which saves a pass over memory.
+    """
+    node = y.grad_fn
+    operator = BentNorm(node.operator, slope)
+    rule = rule_for(operator, node.rule.forward.x, ())
+    solvers_for((rule.backward, "auto"))
+    _Bending.apply(y, slope)
+    node.operator, node.rule = operator, rule
+    return y
+
+
+class _Bending(Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, slope: float) -> Tensor:
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(y)
+        return functional.leaky_relu_(y, slope) if slope else y.relu_()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        _ = ctx.saved_tensors  # which raises, as PyTorch's would, if y has been overwritten since
+        return grad, None
 
 
 class _Ruled(Function):

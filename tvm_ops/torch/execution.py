@@ -75,14 +75,14 @@ class _Piecemeal:
         tasks = fuse(self.nodes, wanted, basic=True)
         last_reader = {source: task for task in tasks for source in self._sources(task)}
         for task in tasks:
-            timings.append(self._run_task(task, wanted.get(task.result, CHANNELS_LAST)))
+            timings.append(self._run_task(task, wanted.get(task.result) or CHANNELS_LAST))
             for source in self._sources(task):
                 if last_reader[source] is task and source not in wanted:
                     del self.tensors[source]
         results = []
         for (value, layout, dtype), rank in zip(outputs, ranks, strict=True):
             node = self.nodes[value]
-            form = form_of(Operand("y", node.shape, dtype or node.dtype, layout), rank)
+            form = form_of(Operand("y", node.shape, dtype or node.dtype, layout or CHANNELS_LAST), rank)
             found = conformed(self.tensors[value].view(form.shape), form)
             results.append(found.as_strided(form.shape, form.strides).detach())
         return results, timings

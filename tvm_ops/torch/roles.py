@@ -14,7 +14,7 @@ from tvm_ops.torch.reading import READERS, Call, DeclinedError, functional_norm
 # They read neither values nor strides.
 _QUERIES = {
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "len", "dtype", "device",
-    "layout", "element_size", "requires_grad", "is_leaf", "grad_fn", "is_floating_point", "is_complex",
+    "layout", "element_size", "requires_grad", "is_leaf", "is_floating_point", "is_complex",
     "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn",
 }  # fmt: skip
 # They make no view, draw random numbers in no order that strides set, and are as quick with channels last.
@@ -22,7 +22,7 @@ _ANY_LAYOUT = {
     "add", "sub", "mul", "div", "true_divide", "__rsub__", "rsub", "neg", "abs", "exp", "sqrt", "square",
     "pow", "clamp", "clone", "mean", "relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu", "gelu",
     "silu", "mish", "sigmoid", "tanh", "softplus", "hardswish", "hardsigmoid", "hardtanh",
-    "dropout3d", "feature_dropout",
+    "dropout3d", "feature_dropout", "pad", "interpolate", "upsample_nearest3d", "upsample_trilinear3d",
 }  # fmt: skip
 
 

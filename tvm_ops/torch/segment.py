@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
+from tvm_ops.graph.network import PLANAR, Graph, Node
 from tvm_ops.problem.base import Operand
 from tvm_ops.torch import deferred
+from tvm_ops.torch.admission import Admitted
 from tvm_ops.torch.disguise import Disguises
 from tvm_ops.torch.exactness import is_flat, keeps_flat
 from tvm_ops.torch.execution import Timing, execute
 from tvm_ops.torch.launch import conformed
-from tvm_ops.torch.reading import Call
 from tvm_ops.torch.tensors import dtype_name, form_of, layout_of, shape_in_3d, strides_in
 from tvm_ops.torch.trail import Ran
 
@@ -28,9 +28,10 @@ class _Pending(NamedTuple):
 
 
 class Segment:
-    def __init__(self, demand: Callable[[Tensor], None]) -> None:
+    def __init__(self, demand: Callable[[Tensor], None], is_lent: Callable[[Any], bool]) -> None:
+        """`is_lent` says of a storage whether NumPy may write to it unseen."""
         self.graph, self.inference = Graph(), torch.is_inference_mode_enabled()
-        self._demand = demand
+        self._demand, self._is_lent = demand, is_lent
         self._pending: dict[int, _Pending] = {}  # by the id of a deferred tensor, which may since have died
         self._inputs: dict[int, Tensor] = {}
         self._known: dict[int, tuple[int, Tensor]] = {}  # by an input's id: its value, and it to keep the id
@@ -53,13 +54,11 @@ class Segment:
             return True
         return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._storages
 
-    def add(
-        self, name: str, call: Call, shape: tuple[int, ...], dtype: Any, layout: str, lent: Any
-    ) -> Tensor:
-        """`lent` says of a storage whether NumPy may write to it unseen."""
+    def add(self, admitted: Admitted) -> Tensor:
+        name, call, shape, dtype, layout = admitted
         convolves = isinstance(call.operator, Convolution)
         values = [
-            None if each is None else self._value(each, at < call.volumes, convolves and at == 1, lent)
+            None if each is None else self._value(each, at < call.volumes, convolves and at == 1)
             for at, each in enumerate(call.operands)
         ]
         value = self.graph.add(call.operator, *values)
@@ -72,13 +71,13 @@ class Segment:
         self._pending[id(result)] = _Pending(value, layout)
         return result
 
-    def _value(self, tensor: Tensor, is_volume: bool, is_weight: bool, lent: Any) -> int:
+    def _value(self, tensor: Tensor, is_volume: bool, is_weight: bool) -> int:
         if self.holds(tensor):
             return self._pending[id(tensor)].value
         if id(tensor) in self._known:
             return self._known[id(tensor)][0]
         layout, storage, held = layout_of(tensor), tensor.untyped_storage(), tensor.detach()
-        if not layout or (not isinstance(tensor, nn.Parameter) and lent(storage)):
+        if not layout or (not isinstance(tensor, nn.Parameter) and self._is_lent(storage)):
             layout = layout or PLANAR
             held = self._snapshot(held, layout)
         else:
@@ -117,7 +116,7 @@ class Segment:
             return []
         alive.sort(key=lambda entry: entry[1].value)
         outputs = tuple(
-            Output(value, layout if id(tensor) in demanded else CHANNELS_LAST, dtype_name(tensor.dtype))
+            Output(value, layout if id(tensor) in demanded else None, dtype_name(tensor.dtype))
             for tensor, (value, layout) in alive
         )
         with torch.inference_mode(self.inference), torch.no_grad():

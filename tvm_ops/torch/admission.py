@@ -1,0 +1,87 @@
+"""Whether we take a call that we can read: only if we can match PyTorch, and gain by it."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
+from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.torch.exactness import algorithm_for
+from tvm_ops.torch.reading import Call, DeclinedError
+from tvm_ops.torch.results import result_dtype, result_layout
+from tvm_ops.torch.tensors import PLAIN, shape_in_3d
+
+if TYPE_CHECKING:
+    from tvm_ops.torch.backlog import Backlog
+
+_LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
+# These are quicker than PyTorch's on any volume. The rest pay only beside one of them.
+_WORTH_STARTING = (VolumeNorm, ResponseNorm, WindowPooling, AdaptivePooling)
+
+
+class Admitted(NamedTuple):
+    """A call, and the result that PyTorch would give it."""
+
+    name: str
+    call: Call
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: str
+
+
+def is_readable(tensor: Any, backlog: "Backlog") -> bool:
+    if type(tensor) not in PLAIN:
+        if not isinstance(tensor, Tensor):
+            return False
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return backlog.is_pending(tensor)
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
+
+
+def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
+    """Raises DeclinedError."""
+    given = [each for each in (*call.operands, *call.running[:2]) if each is not None]
+    if not all([is_readable(each, backlog) and each.numel() for each in given]):
+        raise DeclinedError("its tensors are not dense and on the CPU, or one is empty")
+    if any(map(backlog.is_pending, given[call.volumes :])):
+        backlog.compute()
+    volumes, shape = call.operands[: call.volumes], _result_shape(call)
+    if not any(each in backlog for each in volumes):
+        _check_worth(call, shape)
+    dtype = result_dtype(call)
+    if call.in_place and dtype != volumes[0].dtype:
+        raise DeclinedError("it rounds its result into another type")
+    layout = result_layout(name, call, list(map(backlog.disguises.strides, volumes)), shape)
+    if (
+        isinstance(call.operator, Convolution)
+        and (family := algorithm_for(call.operator, given[1])) != "auto"
+    ):
+        call.operator = replace(call.operator, algorithm=family)
+    return Admitted(name, call, shape, dtype, layout)
+
+
+def _result_shape(call: Call) -> tuple[int, ...]:
+    volumes = call.volumes + isinstance(call.operator, Convolution)
+    shapes = [
+        None if each is None else shape_in_3d(each.shape) if at < volumes else tuple(each.shape)
+        for at, each in enumerate(call.operands)
+    ]
+    try:
+        shape = call.operator.shape(*shapes)
+    except ValueError as error:
+        raise DeclinedError(str(error)) from None
+    return shape[:2] + shape[7 - call.operands[0].dim() :]
+
+
+def _check_worth(call: Call, shape: tuple[int, ...]) -> None:
+    if isinstance(call.operator, Convolution):
+        cells = call.operands[0].shape if call.operator.transposed else shape
+        flops = 2 * call.operands[1].numel() * cells[0] * math.prod(cells[2:])
+        if len(shape) < 5 and flops < _LEAST_FLAT_FLOPS:
+            raise DeclinedError("it is too little work to gain")
+    elif len(shape) < 5 or not isinstance(call.operator, _WORTH_STARTING):
+        raise DeclinedError("no kernel of ours comes just before it")
