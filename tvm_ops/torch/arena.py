@@ -5,7 +5,6 @@ A pool of whole buffers would keep some of every size, which is far more than is
 
 import bisect
 import collections
-import contextlib
 import functools
 import mmap
 import threading
@@ -18,16 +17,13 @@ from tvm_ops.runtime import limits, memory
 
 ARENA_BYTES = 1 << 30  # only the pages that were ever used are resident
 _MOST_OF_SPARE = 0.25  # under ulimit -v
-_MADV_HUGEPAGE = 14  # some builds of Python leave it out of mmap
 
 
 class Arena:
     """First fit, so that use stays near the start."""
 
     def __init__(self, nbytes: int) -> None:
-        self._memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            self._memory.madvise(_MADV_HUGEPAGE)
+        self._memory = memory.region(nbytes)
         self._start = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._free = [(0, nbytes)]  # starts and ends, in order
         # An array may die in a collection inside `allocate`, so its range only joins this queue.

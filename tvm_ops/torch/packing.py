@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-# A packed weight is up to eight times its own size. Past this one, it is read from memory either way, and
-# packing it again takes little longer than checking that it has not changed.
-_MOST_KEPT_BYTES = 2 << 20
+from tvm_ops.graph.running import MOST_KEPT_BYTES
+
 # By storage, then by the weight's place in it: a copy of its bytes, and its packed forms.
 _packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any]]]] = (
     weakref.WeakKeyDictionary()
@@ -17,7 +16,7 @@ _packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any
 
 def packed_forms(weight: Tensor) -> dict[Any, Any] | None:
     """Judged by the weight's bytes: an edit through `.data` or NumPy moves no version counter."""
-    if weight.nbytes > _MOST_KEPT_BYTES:
+    if weight.nbytes > MOST_KEPT_BYTES:
         return None
     current = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
     known, place = _packed.setdefault(weight.untyped_storage(), {}), (weight.storage_offset(), weight.nbytes)
