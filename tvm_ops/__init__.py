@@ -38,7 +38,12 @@ from tvm_ops.runtime.threads import get_num_threads, set_num_threads
 # fmt: on
 
 # Imported on first use, since a program that only runs operators should not pay for them.
-_LAZY_FUNCTIONS = {"tune": "tuning", "export": "deploy.exporting", "load_bundle": "deploy.loading"}
+_LAZY_FUNCTIONS = {
+    "tune": "tuning",
+    "export": "deploy.exporting",
+    "load_bundle": "deploy.loading",
+    "load_model": "models.loading",
+}
 _LAZY_MODULES = ("compat", "dask", "dnnl", "torch")
 
 __all__ = [

@@ -1,0 +1,106 @@
+"""A whole model as one program for all of its sizes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tvm_ops.graph.program import Buffer, Program, Step
+from tvm_ops.graph.running import make_table
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluated, is_open
+
+
+class Port(NamedTuple):
+    """An input or an output, dense in C order. An open axis has a name in place of its size."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        shape = ", ".join(ascii(size or "?").strip("'") for size in self.shape)
+        return f"{self.name!a}: {self.dtype}[{shape}]"
+
+    def check(self, shape: Sequence[int]) -> None:
+        """That an input has as many axes as this, and its fixed sizes."""
+        fits = len(shape) == len(self.shape) and all(
+            given == size if isinstance(size, int) else 1 <= given <= MAX_EXTENT
+            for given, size in zip(shape, self.shape, strict=True)
+        )
+        if not fits:
+            raise ValueError(f"input {self} cannot have shape {tuple(shape)}")
+
+
+class Requirement(NamedTuple):
+    """That left == right, or else that left <= right. `failure` is followed by those two in an error."""
+
+    left: Extent
+    right: Extent
+    equal: bool
+    failure: str
+
+
+class Label(NamedTuple):
+    """What the model's file calls a node or a step."""
+
+    name: str
+    operation: str
+
+
+@dataclass(frozen=True)
+class OpenProgram:
+    """The arguments of its Sizes are the sizes of all axes of all inputs, in order."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    output_shapes: tuple[tuple[Extent, ...], ...]
+    requirements: tuple[Requirement, ...]  # an earlier one may keep a later one from dividing by zero
+    program: Program  # its first values are the inputs
+    constants: dict[int, np.ndarray]  # its other inputs
+    labels: tuple[Label, ...]  # of its steps
+
+    def tables(self) -> list[np.ndarray]:
+        return [
+            make_table(table, [None if each is None else self.constants[each] for each in table.sources])
+            for table in self.program.tables
+        ]
+
+    def at(self, shapes: Sequence[Sequence[int]]) -> tuple[Program, list[tuple[int, ...]]]:
+        """The program and the outputs' shapes. Raises ValueError for sizes that the model does not take."""
+        arguments = [size for shape in shapes for size in shape]
+
+        @functools.cache
+        def value(extent: Extent) -> int:
+            return evaluated(extent, arguments) if is_open(extent) else extent
+
+        for left, right, equal, failure in self.requirements:
+            if value(left) > value(right) or (equal and value(left) < value(right)):
+                given = (
+                    f"input {port.name!a:.120} of shape {tuple(shape)}"
+                    for port, shape in zip(self.inputs, shapes, strict=True)
+                )
+                raise ValueError(
+                    f"the model cannot take {' and '.join(given)}: "
+                    f"{failure} ({value(left)} against {value(right)})"
+                )
+        return _fixed(self.program, value), [tuple(map(value, shape)) for shape in self.output_shapes]
+
+
+def _fixed(program: Program, value: Callable[[Extent], int]) -> Program:
+    @functools.cache
+    def buffer(of: Buffer) -> Buffer:
+        return Buffer(replace(of.operand, shape=tuple(map(value, of.operand.shape))))
+
+    def step(of: Step) -> Step:
+        problem = of.problem.with_extents(list(map(value, of.problem.extents)))
+        reads, writes = (tuple(map(buffer, each)) for each in (of.reads, of.writes))
+        return of._replace(problem=problem, reads=reads, writes=writes)
+
+    return Program(
+        {number: buffer(each) for number, each in program.inputs.items()},
+        [table._replace(buffer=buffer(table.buffer)) for table in program.tables],
+        list(map(step, program.steps)),
+        list(map(buffer, program.outputs)),
+    )

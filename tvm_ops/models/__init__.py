@@ -1,0 +1,1 @@
+"""Whole models, from an ONNX file or from an exported library. See docs/models.md."""

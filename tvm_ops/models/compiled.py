@@ -1,0 +1,58 @@
+"""A model whose kernels come from the cache, or are compiled when a size first needs them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tvm_ops.dispatch.solver import prepared_calls
+from tvm_ops.graph.open_program import OpenProgram
+from tvm_ops.graph.running import MOST_KEPT_BYTES, Runner
+from tvm_ops.models.model import Model, Shapes, Sized
+from tvm_ops.runtime.arrays import address_of
+
+_MOST_SIZES = 16
+
+
+class CompiledModel(Model):
+    def __init__(self, source: OpenProgram) -> None:
+        super().__init__(source.inputs, source.outputs)
+        self._source, self._tables = source, source.tables()
+        self._packed: dict[int, dict[Any, Any]] = {
+            value: {} for value, array in source.constants.items() if array.nbytes <= MOST_KEPT_BYTES
+        }
+
+    def _sized(self, shapes: Shapes, threads: int) -> Sized:
+        # They lie where a change of records or bundles drops them.
+        known = prepared_calls.setdefault(CompiledModel, weakref.WeakKeyDictionary()).setdefault(self, {})
+        if not (sized := known.get((shapes, threads))):
+            sized = known[shapes, threads] = _Sized(self._source, self._tables, self._packed, shapes, threads)
+            for key in list(known)[:-_MOST_SIZES]:
+                known.pop(key, None)
+        return sized
+
+
+class _Sized(Sized):
+    def __init__(self, source: OpenProgram, tables: Any, packed: Any, shapes: Shapes, threads: int) -> None:
+        program, self.output_shapes = source.at(shapes)
+        self._source, self._tables, self._packed, self._runner = (
+            source,
+            tables,
+            packed,
+            Runner(program, threads),
+        )
+        self._constants = {value: address_of(array) for value, array in source.constants.items()}
+        self.workspace_bytes = self._runner.workspace_bytes
+
+    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Sequence[float]:
+        addresses = self._constants | dict(enumerate(inputs))
+        seconds = self._runner.run(addresses, self._tables, outputs, workspace, self._packed)
+        for forms in self._packed.values():
+            for older in list(forms)[:-1]:
+                forms.pop(older, None)
+        return seconds
+
+    def steps(self) -> list[tuple[str, str, tuple[int, ...], str]]:
+        return [
+            (*label, solver.problem.outputs[0].shape, solver.choice.plan.algorithm)
+            for label, solver in zip(self._source.labels, self._runner.solvers, strict=True)
+        ]

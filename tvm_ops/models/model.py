@@ -1,0 +1,113 @@
+"""A model as a function of arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvm_ops.graph.open_program import Port
+from tvm_ops.models.workspace import Workspaces
+from tvm_ops.problem.arguments import suggestion
+from tvm_ops.runtime import memory
+from tvm_ops.runtime.arrays import Form, address_of, as_array
+from tvm_ops.runtime.threads import get_num_threads
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Row(NamedTuple):
+    """One kernel's run. `name` is that of its first node, and `operation` lists all that it fused."""
+
+    name: str
+    operation: str
+    shape: tuple[int, ...]  # of its result, as NCDHW
+    kernel: str
+    ms: float
+
+
+class Report(tuple[Row, ...]):
+    """The rows in the order that they ran. It prints as a table."""
+
+    def __repr__(self) -> str:
+        table = [("node", "operation", "output", "ms", "kernel")]
+        for name, operation, shape, kernel, ms in self:
+            table.append((ascii(name)[1:-1][-60:], operation, "x".join(map(str, shape)), f"{ms:.2f}", kernel))
+        a, b, c, d, _ = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines = [f"{row[0]:{a}}  {row[1]:{b}}  {row[2]:{c}}  {row[3]:>{d}}  {row[4]}" for row in table]
+        return "\n".join([*lines, f"{sum(row.ms for row in self):.1f} ms"])
+
+
+class Sized(ABC):
+    """A model made ready for one shape of each input and one thread count."""
+
+    output_shapes: Sequence[tuple[int, ...]]
+    workspace_bytes: int
+
+    @abstractmethod
+    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Sequence[float]:
+        """On addresses. Returns each step's seconds."""
+
+    @abstractmethod
+    def steps(self) -> list[tuple[str, str, tuple[int, ...], str]]:
+        """The rows of a report, but for their times."""
+
+
+class Model(ABC):
+    """Takes arrays by position or by name, and gives one array, or a tuple if it has several outputs."""
+
+    def __init__(self, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self._workspaces = Workspaces()
+        self._shapes: Shapes | None = None
+        self._last: tuple[Sized, Sequence[float]] | None = None
+
+    @abstractmethod
+    def _sized(self, shapes: Shapes, threads: int) -> Sized:
+        """Raises ValueError for sizes that fail inside the graph."""
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> Any:
+        inputs = list(map(_dense, self.inputs, self._in_order(arrays, named)))
+        shapes = tuple(array.shape for array in inputs)
+        sized = self._sized(shapes, get_num_threads())
+        if shapes != self._shapes:  # or the pool would keep results of every size
+            self._shapes = shapes
+            memory.release_idle()
+        with self._workspaces.lease(sized.workspace_bytes) as workspace:
+            forms = zip(sized.output_shapes, self.outputs, strict=True)
+            outputs = [Form(shape, port.dtype).empty() for shape, port in forms]
+            seconds = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
+        self._last = (sized, seconds)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def report(self) -> Report:
+        """Each kernel of the last call, with its time."""
+        if not self._last:
+            raise ValueError("report() describes the last call, and the model has not been called")
+        sized, seconds = self._last
+        return Report(Row(*step, each * 1e3) for step, each in zip(sized.steps(), seconds, strict=True))
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"
+
+    def _in_order(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        names = [port.name for port in self.inputs]
+        if len(arrays) > len(names):
+            raise TypeError(f"the model takes the inputs {names}, and was given {len(arrays)} arrays")
+        for name in named:
+            if name not in names:
+                raise TypeError(f"the model has the inputs {names}, not {name!r}{suggestion(name, names)}")
+            if name in names[: len(arrays)]:
+                raise TypeError(f"input {name!r} was given twice")
+        if missing := [name for name in names[len(arrays) :] if name not in named]:
+            raise TypeError(f"input {missing[0]!r} is missing")
+        return [*arrays, *(named[name] for name in names[len(arrays) :])]
+
+
+def _dense(port: Port, value: Any) -> np.ndarray:
+    array = as_array(f"input {port.name!r}", value)
+    if array.dtype.name != port.dtype:
+        raise TypeError(f"input {port.name!r} must be {port.dtype}, not {array.dtype}")
+    port.check(array.shape)
+    form = Form(array.shape, port.dtype)
+    return array if form.holds(array) else form.copy_of(array)

@@ -1,0 +1,173 @@
+"""An ONNX file as plain records, with its nodes in an order in which they can run."""
+
+import graphlib
+import heapq
+import mmap
+import os
+import stat
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.schema import messages, text
+from tvm_ops.onnx.tensors import MAX_RANK, Storage, dtype_of
+from tvm_ops.problem.sizes import MAX_EXTENT
+
+OLDEST_OPSET = 11
+_OWN_DOMAINS = ("", "ai.onnx")
+_MOST_FILE_BYTES = 2**31  # protobuf's limit
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or an output. An open axis has a name in place of a size."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node. An input or output that is left out is named ""."""
+
+    operator: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"node {quoted(self.name)} ({quoted(self.operator)[1:-1]})"
+
+
+@dataclass(frozen=True)
+class Document:
+    """Only the nodes and constants that the outputs depend on. What cannot be read is an `Unsupported`."""
+
+    opset: int
+    inputs: list[Declared]
+    outputs: list[Declared]
+    constants: dict[str, Any]
+    calls: list[Call]
+
+
+def read_document(path: Path) -> Document:
+    model, storage = _parsed(path), Storage(path.parent)
+    graph = model.graph
+    opsets = [each.version for each in model.opset_import if each.domain in _OWN_DOMAINS]
+    if not graph.output or not opsets:
+        raise ValueError("it is cut short or is no ONNX model: it lacks outputs or an opset")
+    if opsets[0] < OLDEST_OPSET:
+        raise Unsupported(f"it has opset {opsets[0]}: export it again with {OLDEST_OPSET} or later")
+    if graph.sparse_initializer:
+        raise Unsupported("sparse weights are not supported")
+    stored = {text(each.name): each for each in graph.initializer}
+    inputs = [_declared(each, "input") for each in graph.input if text(each.name) not in stored]
+    outputs = [_declared(each, "output") for each in graph.output]
+    given = {*stored, *(each.name for each in inputs)}
+    if len(given) < len(graph.initializer) + len(inputs):
+        raise ValueError("two of its inputs or weights have the same name")
+    needed = {each.name for each in outputs}
+    calls = _ordered([_call(each, storage) for each in graph.node], given, needed)
+    needed.update(*(call.inputs for call in calls))
+    constants = {name: _array(storage, each, name) for name, each in stored.items() if name in needed}
+    return Document(opsets[0], inputs, outputs, constants, calls)
+
+
+def _parsed(path: Path) -> Any:
+    model, status = messages().ModelProto(), os.stat(path)
+    from google.protobuf.message import DecodeError
+
+    if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size < _MOST_FILE_BYTES:
+        raise ValueError("an ONNX model is a file of more than 0 bytes and less than 2 GiB")
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ)
+    try:
+        model.ParseFromString(memoryview(content))
+    except DecodeError:
+        raise ValueError("it is cut short, damaged or no ONNX model") from None
+    return model
+
+
+def _array(storage: Storage, tensor: Any, name: str) -> Any:
+    try:
+        return storage.array(tensor)
+    except Unsupported as error:
+        return error.with_traceback(None)
+    except ValueError as error:
+        raise ValueError(f"tensor {quoted(name)}: {error}") from None
+
+
+def _declared(value: Any, role: str) -> Declared:
+    name, tensor = text(value.name), value.type.tensor_type
+    try:
+        dtype = dtype_of(tensor.elem_type) if tensor.elem_type or role == "input" else ""
+    except ValueError as error:
+        raise ValueError(f"{role} {quoted(name)} is not a tensor that can be run: {error}") from None
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else text(dim.dim_param) for dim in tensor.shape.dim)
+    if len(shape) > MAX_RANK or any(isinstance(size, int) and size > MAX_EXTENT for size in shape):
+        raise ValueError(
+            f"{role} {quoted(name)} has shape {shape!s:.120}; expected at most {MAX_RANK} axes of at most "
+            f"{MAX_EXTENT}"
+        )
+    return Declared(name, dtype, shape if tensor.HasField("shape") else None)
+
+
+def _call(node: Any, storage: Storage) -> Call:
+    outputs, operator = tuple(map(text, node.output)), text(node.op_type)
+    name = text(node.name) or next(iter(outputs), "")
+    if node.domain not in _OWN_DOMAINS:
+        operator = f"{text(node.domain)}::{operator}"
+    attributes = {text(each.name): _attribute(each, storage, name) for each in node.attribute}
+    return Call(operator, name, tuple(map(text, node.input)), outputs, attributes)
+
+
+def _attribute(attribute: Any, storage: Storage, owner: str) -> Any:
+    match attribute.type:
+        case attribute.FLOAT:
+            return attribute.f
+        case attribute.INT:
+            return attribute.i
+        case attribute.STRING:
+            return text(attribute.s)
+        case attribute.FLOATS:
+            return list(attribute.floats)
+        case attribute.INTS:
+            return list(attribute.ints)
+        case attribute.TENSOR:
+            return _array(storage, attribute.t, owner)
+    return Unsupported(f"the type of attribute {quoted(text(attribute.name))}")
+
+
+def _ordered(calls: list[Call], given: Collection[str], wanted: set[str]) -> list[Call]:
+    """Those that `wanted` depends on, as near the file's order as can be."""
+    maker: dict[str, int] = {}
+    for number, call in enumerate(calls):
+        for name in filter(None, call.outputs):
+            if name in maker or name in given:
+                raise ValueError(f"{call} makes tensor {quoted(name)}, which already exists")
+            maker[name] = number
+    sources: dict[int, set[int]] = {}
+    pending: list[tuple[str, object]] = [(name, "the graph's output") for name in sorted(wanted)]
+    while pending:
+        name, reader = pending.pop()
+        if name not in maker and name not in given:
+            raise ValueError(f"tensor {quoted(name)} is missing, and {reader} needs it")
+        if name in maker and maker[name] not in sources:
+            call = calls[maker[name]]
+            sources[maker[name]] = {maker[each] for each in call.inputs if each in maker}
+            pending += [(each, call) for each in call.inputs if each]
+    sorter, ready, ordered = graphlib.TopologicalSorter(sources), list[int](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"the graph has a cycle through {calls[error.args[1][0]]}") from None
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        ordered.append(calls[number := heapq.heappop(ready)])
+        sorter.done(number)
+    return ordered

@@ -1,0 +1,111 @@
+"""Operators that only rename the axes of a tensor."""
+
+import itertools
+import math
+from dataclasses import replace
+
+from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.registry import reads
+from tvm_ops.onnx.tensors import MAX_RANK
+from tvm_ops.onnx.values import (
+    Extents,
+    Tensor,
+    Value,
+    axes_of,
+    axis_of,
+    channels_at,
+    extents,
+    integers,
+    volume_shape,
+)
+from tvm_ops.problem.sizes import Extent, is_open
+
+
+def reshaped(x: Value, shape: Extents | list[Extent]) -> Value:
+    if isinstance(x, Tensor):
+        return replace(x, shape=tuple(shape))
+    if any(map(is_open, shape)):
+        raise Unsupported("a constant in a shape that depends on open sizes")
+    return x.reshape(shape)
+
+
+def _remaining(sizes: Extents, taken: Extent) -> Extent:
+    """The product of `sizes` over `taken`, cancelled where it can be."""
+    opened, fixed = list(filter(is_open, sizes)), math.prod(each for each in sizes if not is_open(each))
+    for kept in itertools.product((True, False), repeat=len(opened)):
+        cancelled = math.prod(each for each, keep in zip(opened, kept, strict=True) if not keep)
+        factor = round(float(taken) / max(float(cancelled), 1e-9))
+        if factor > 0 and cancelled * factor == taken:
+            return math.prod(itertools.compress(opened, kept), start=fixed) // factor
+    return math.prod(sizes) // taken
+
+
+@reads("Reshape")
+def _reshape(builder: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = extents(shape, "a shape")
+    if len(sizes) > MAX_RANK:
+        raise Unsupported(f"more than {MAX_RANK} axes")
+    if not allowzero:
+        if 0 in sizes[x.ndim :]:
+            raise ValueError(f"shape {sizes!s:.80} copies an axis that a tensor of {x.ndim} lacks")
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    if not isinstance(x, Tensor):
+        return reshaped(x, sizes)
+    if sizes.count(-1) > 1:
+        raise ValueError("its shape has -1 twice")
+    given, volume = [size for size in sizes if size != -1], builder.shape_of(x.value)
+    for size in given:
+        builder.require(1, size, "an axis would be empty")
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = _remaining(volume, math.prod(given))
+    builder.require(math.prod(volume), math.prod(sizes), "the shapes differ in their elements", equal=True)
+    return reshaped(x, sizes)
+
+
+@reads("Flatten")
+def _flatten(builder: Builder, x: Value, *, axis: int = 1) -> Value:
+    split = axis if axis == x.ndim else axis_of(axis, x.ndim)
+    return reshaped(x, (math.prod(x.shape[:split]), math.prod(x.shape[split:])))
+
+
+@reads("Squeeze")
+def _squeeze(
+    builder: Builder, x: Value, axes_: Value | None = None, *, axes: list[int] | None = None
+) -> Value:
+    given = axes if axes_ is None else axes_
+    if given is None:
+        if any(map(is_open, x.shape)):
+            raise Unsupported("no axes, on open sizes")
+        given = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = axes_of(integers(given, "a list of axes"), x.ndim)
+    for axis in dropped:
+        builder.require(x.shape[axis], 1, f"axis {axis} must have size 1", equal=True)
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@reads("Unsqueeze")
+def _unsqueeze(
+    builder: Builder, x: Value, axes_: Value | None = None, *, axes: list[int] | None = None
+) -> Value:
+    given = integers((axes or []) if axes_ is None else axes_, "a list of axes")
+    sizes = list(x.shape)
+    for axis in sorted(axes_of(given, x.ndim + len(given))):
+        sizes.insert(axis, 1)
+    return reshaped(x, sizes)
+
+
+@reads("Transpose")
+def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> Value:
+    order = list(range(x.ndim))[::-1] if perm is None else perm
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"perm {order!s:.80} is no order of {x.ndim} axes")
+    if not isinstance(x, Tensor):
+        builder.spend(x.nbytes)
+        return x.transpose(order)
+    frame = builder.own_frame(x)
+    if frame is None:  # a copy is due, so put the channels where the next operator is likely to want them
+        frame = channels_at(order[min(1, x.ndim - 1)], x.ndim)
+        frame = builder.frame(x) if is_open(volume_shape(x.shape, frame)[1]) else frame
+    shape = tuple(x.shape[axis] for axis in order)
+    return Tensor.framed(builder.volume(x, frame), shape, tuple(frame[axis] for axis in order))

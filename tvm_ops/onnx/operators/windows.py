@@ -1,0 +1,155 @@
+"""Convolution, deconvolution and pooling."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any, Literal
+
+from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.exactness import counts
+from tvm_ops.graph.pooling import WindowPooling
+from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.registry import reads
+from tvm_ops.onnx.values import Tensor, Value, channels_at, constant
+from tvm_ops.problem.arguments import MAX_STEP, MAX_WINDOW
+from tvm_ops.problem.axes import in_3d
+from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+_MOST_TAPS = 2**20  # of a pooling window
+
+
+class _Window:
+    """A node's options on three axes, and its input as a volume."""
+
+    def __init__(
+        self, builder: Builder, x: Value, kernel: Any, strides: Any, dilations: Any, pads: Any
+    ) -> None:
+        if x.ndim < 3:
+            raise ValueError(f"its input must have a batch, channels and a spatial axis, not {x.ndim} axes")
+        if x.ndim > 5:
+            raise Unsupported(f"{x.ndim - 2} spatial axes")
+        self._builder, self.rank, self._frame = builder, x.ndim - 2, channels_at(1, x.ndim)
+        self.x = builder.volume(x, self._frame)
+        self.size = builder.shape_of(self.x)[2:]
+        self.kernel = self.per_axis("the kernel", kernel, 1, MAX_WINDOW)
+        self.stride = self.per_axis("strides", strides, 1, MAX_STEP)
+        self.dilation = self.per_axis("dilations", dilations, 1, MAX_STEP)
+        self.reach = [(taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation, strict=True)]
+        self.before = self.per_axis("each half of pads", pads and pads[: len(pads) // 2], 0, MAX_WINDOW)
+        self.after = self.per_axis("each half of pads", pads and pads[len(pads) // 2 :], 0, MAX_WINDOW)
+
+    def per_axis(self, name: str, given: Any, least: int, most: int) -> Any:
+        if given is not None and (len(given) != self.rank or not least <= min(given) <= max(given) <= most):
+            raise ValueError(f"{name} must be {self.rank} numbers from {least} to {most}, not {given!s:.80}")
+        return in_3d(tuple(given or ()), least)
+
+    def pad_as(self, auto_pad: AutoPad) -> None:
+        """For a sliding window. Afterwards `before` may be open."""
+        if auto_pad == "VALID":
+            self.before = self.after = (0, 0, 0)
+        elif auto_pad != "NOTSET":
+            pads = map(functools.partial(_same, auto_pad), self.size, self.reach, self.stride)
+            self.before, self.after = zip(*pads, strict=True)
+        if any(map(is_open, self.before)):
+            raise Unsupported(f"auto_pad={auto_pad!r} on open sizes")
+
+    def convolved(self, operator: Convolution, weight: int, bias: Value | None) -> Tensor:
+        if max(self.kernel) > 1 and counts(self._builder.constants[weight].ravel()):
+            operator = replace(operator, algorithm="direct")
+        return self.result(operator, weight, self._builder.vector(bias, "a bias"))
+
+    def result(self, operator: Any, *operands: int | None) -> Tensor:
+        value = self._builder.add(operator, self.x, *operands)
+        shape = self._builder.shape_of(value)
+        return Tensor.framed(value, tuple(shape[axis] for axis in self._frame), self._frame)
+
+
+def _before(auto_pad: AutoPad, total: Extent) -> Extent:
+    return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+
+
+def _same(auto_pad: AutoPad, size: Extent, reach: int, stride: int) -> tuple[Extent, Extent]:
+    total = larger((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+    if is_open(total):
+        ends = {_before(auto_pad, max(reach - last, 0)) for last in (1, stride)[divides(stride, size) :]}
+        if len(ends) == 1:  # then any padding after, up to the most, gives as many windows
+            return (before := ends.pop()), reach - 1 - before
+    return _before(auto_pad, total), total - _before(auto_pad, total)
+
+
+def _weight(builder: Builder, weight: Value, x: Value, kernel_shape: list[int] | None, group: int) -> int:
+    array = constant(weight, "a weight")
+    if array.ndim != x.ndim or kernel_shape not in (None, list(array.shape[2:])) or group < 1:
+        raise ValueError(
+            f"a weight of shape {array.shape} does not fit an input of {x.ndim} axes, "
+            f"kernel_shape {kernel_shape!s:.80} and group {group}"
+        )
+    return builder.stored(array, (*array.shape[:2], *in_3d(array.shape[2:], 1)), "OIDHW")
+
+
+@reads("Conv")
+def _conv(
+    builder: Builder, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None, group: int = 1, kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None, strides: list[int] | None = None,
+) -> Tensor:  # fmt: skip
+    stored = _weight(builder, weight, x, kernel_shape, group)
+    window = _Window(builder, x, weight.shape[2:], strides, dilations, pads)
+    window.pad_as(auto_pad)
+    operator = Convolution(window.stride, window.before, window.after, window.dilation, group)
+    return window.convolved(operator, stored, bias)
+
+
+@reads("ConvTranspose")
+def _conv_transpose(
+    builder: Builder, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None, group: int = 1, kernel_shape: list[int] | None = None,
+    output_padding: list[int] | None = None, output_shape: list[int] | None = None,
+    pads: list[int] | None = None, strides: list[int] | None = None,
+) -> Tensor:  # fmt: skip
+    stored = _weight(builder, weight, x, kernel_shape, group)
+    window = _Window(builder, x, weight.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    extra = window.per_axis("output_padding", output_padding, 0, MAX_STEP)
+    before, after = list(window.before), list(window.after)
+    if output_shape is not None or auto_pad.startswith("SAME"):
+        wanted = output_shape and window.per_axis("output_shape", output_shape[-window.rank :], 1, MAX_WINDOW)
+        for axis, (size, stride) in enumerate(zip(window.size, window.stride, strict=True)):
+            whole = (size - 1) * stride + window.reach[axis] + extra[axis]
+            total = whole - (wanted[axis] if wanted else size * stride)
+            if is_open(total):
+                raise Unsupported("output_shape on open sizes")
+            before[axis] = _before(auto_pad, max(total, 0))
+            after[axis] = total - before[axis]
+    dropped: Any = tuple(before), tuple(cells - kept for cells, kept in zip(after, extra, strict=True))
+    operator = Convolution(window.stride, dropped[0], dropped[1], window.dilation, group, transposed=True)
+    return window.convolved(operator, stored, bias)
+
+
+def _pool(
+    kind: Any, builder: Builder, x: Value, *, kernel_shape: list[int], auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0, count_include_pad: int = 0, dilations: list[int] | None = None, p: int = 2,
+    pads: list[int] | None = None, storage_order: int = 0, strides: list[int] | None = None,
+) -> Tensor:  # fmt: skip
+    window = _Window(builder, x, kernel_shape, strides, dilations, pads)
+    if math.prod(window.kernel) > _MOST_TAPS or p < 1:
+        raise ValueError(f"a window has at most {_MOST_TAPS} taps and p >= 1, not {window.kernel} and p={p}")
+    if any(
+        max(ends) >= reach for *ends, reach in zip(window.before, window.after, window.reach, strict=True)
+    ):
+        raise ValueError(f"pads {pads} must be smaller than the window")
+    window.pad_as(auto_pad)
+    return window.result(
+        WindowPooling(
+            kind, window.kernel, window.stride, window.before, window.after, window.dilation,
+            ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
+            # Unlike PyTorch, ONNX also counts the cells of a last window that pass the padding.
+            divisor=math.prod(window.kernel) if kind == "avg" and count_include_pad else None,
+            power=float(p) if kind == "lp" else None,
+        )
+    )  # fmt: skip
+
+
+for _name, _kind in {"MaxPool": "max", "AveragePool": "avg", "LpPool": "lp"}.items():
+    reads(_name)(functools.partial(_pool, _kind))

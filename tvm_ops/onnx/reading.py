@@ -1,0 +1,202 @@
+"""From an ONNX file to a program with open sizes."""
+
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.graph.lowering import Output, lower
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.graph.open_program import Label, OpenProgram, Port
+from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
+from tvm_ops.onnx.building import FLOATS, Builder
+from tvm_ops.onnx.document import Call, Declared, Document, read_document
+from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
+from tvm_ops.onnx.tensors import MAX_RANK
+from tvm_ops.onnx.values import Tensor, Value, channels_at, volume_shape
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
+from tvm_ops.runtime.arrays import plain_arithmetic
+
+_TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
+# Constants that are computed at load may take this much, and some times what the file stores.
+_SPARE_BYTES, _SPARE_COPIES = 256 << 20, 8
+_READ_ONLY_SHAPES = ("Shape", "Size")
+
+
+def read_model(path: str | os.PathLike[str]) -> OpenProgram:
+    """Raises ValueError for a model that is malformed, or that needs what no kernel does."""
+    try:
+        return Reading(read_document(Path(path))).program()
+    except ValueError as error:
+        raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
+
+
+class Reading:
+    """After it is made, `values` holds what each name stands for."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        arrays = [*document.constants.values(), *(v for c in document.calls for v in c.attributes.values())]
+        stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
+        self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored)
+        self._readers: dict[str, list[Call]] = collections.defaultdict(list)
+        for call in document.calls:
+            for name in call.inputs if call.operator not in _READ_ONLY_SHAPES else ():
+                self._readers[name].append(call)
+        self._leaving = {each.name for each in document.outputs}
+        self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
+        self._names: dict[Extent, str] = {}  # of the inputs' open axes
+        self._slots = 0
+        self.values: dict[str, Any] = dict(document.constants)
+        for declared in document.inputs:
+            self._bind(declared.name, self._input(declared))
+        with np.errstate(all="ignore"), plain_arithmetic():
+            for call in document.calls:
+                self._read(call)
+        if self._refused:
+            needs = (
+                f"{need} (node {quoted(nodes[0])}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
+                for need, nodes in self._refused.items()
+            )
+            raise Unsupported(f"these operators are not supported: {'; '.join(needs)}")
+
+    def _bind(self, name: str, value: Value) -> None:
+        self.values[name] = value
+        if isinstance(value, Tensor) and len(self._readers[name]) + (name in self._leaving) > 1:
+            self._builder.shared.add(value.value)
+
+    def _input(self, declared: Declared) -> Tensor:
+        builder, name, sizes = self._builder, quoted(declared.name), declared.shape
+        if declared.dtype not in FLOATS or sizes is None:
+            raise Unsupported(f"input {name} must be float32 or float16, and declare its number of axes")
+        shape: list[Extent] = []
+        for axis, size in enumerate(sizes):
+            slot, typical = self._slots + axis, _TYPICAL_EDGE if axis else _TYPICAL_BATCH
+            shape.append(size if isinstance(size, int) else argument(slot, typical, 1, MAX_EXTENT))
+            self._names[shape[-1]] = str(size)
+        self._slots += len(sizes)
+        if len(shape) > 2 and is_open(shape[1]):
+            shape[1] = self._channels_of_first_weight(declared.name) or shape[1]
+        last = len(shape) > 2 and self._has_channels_last(declared.name, shape)
+        try:
+            if len(shape) > 5:
+                raise Unsupported("more than five axes")
+            frame = channels_at(len(shape) - 1 if last else min(1, len(shape) - 1), len(shape))
+            if len(shape) < 5 and is_open(volume_shape(tuple(shape), frame)[1]):
+                frame = (0, 2, 3, 4)[: len(shape)]
+            builder.place = f"at input {name}"
+            builder.check_volume(volume := volume_shape(tuple(shape), frame))
+        except ValueError as error:
+            raise ValueError(f"input {name} cannot have shape {sizes!s:.200}: {error}") from None
+        value = builder.graph.input(volume, declared.dtype, CHANNELS_LAST if last else PLANAR)
+        builder.labels[value] = Label(declared.name, "input")
+        return Tensor.framed(value, tuple(shape), frame)
+
+    def _channels_of_first_weight(self, name: str) -> int | None:
+        """For an input whose every axis is declared open."""
+        for call in self._readers[name]:
+            weight = self.values.get(call.inputs[-1] if len(call.inputs) < 2 else call.inputs[1])
+            groups = call.attributes.get("group", 1)
+            if call.operator == "Conv" and isinstance(weight, np.ndarray) and isinstance(groups, int):
+                return weight.shape[1] * groups if weight.ndim > 2 else None
+        return None
+
+    def _has_channels_last(self, name: str, shape: list[Extent]) -> bool:
+        """A wrong guess costs a copy."""
+        if is_open(shape[1]) or is_open(shape[-1]):
+            return is_open(shape[1]) and not is_open(shape[-1])
+        readers = self._readers[name]
+        while readers and readers[0].operator in ("Add", "Cast", "Div", "Identity", "Mul", "Pad", "Sub"):
+            readers = self._readers[next(filter(None, readers[0].outputs))]
+        if readers and readers[0].operator == "Reshape":  # how a converter transposes one channel
+            return shape[-1] == 1
+        return bool(readers) and readers[0].operator == "Transpose"
+
+    def _read(self, call: Call) -> None:
+        inputs = [self.values.get(name) for name in call.inputs]
+        # What follows a refused node cannot be read, but may be refused too.
+        blocked = any(name and name not in self.values for name in call.inputs)
+        on_tensors = blocked or any(isinstance(each, Tensor) for each in inputs)
+        tables = (ON_TENSORS, ON_KNOWN) if on_tensors else (ON_KNOWN, ON_TENSORS)
+        function = tables[0].get(call.operator) or tables[1].get(call.operator)
+        self._builder.label, self._builder.place = Label(call.name, call.operator), f"at {call}"
+        try:
+            if not function:
+                raise Unsupported()
+            check_call(call, function)
+            if not blocked:
+                self._apply(call, function, inputs, on_tensors)
+        except Unsupported as error:
+            need = quoted(call.operator)[1:-1] + (f" with {error}" if error.args else "")
+            self._refused.setdefault(need, []).append(call.name)
+        except ValueError as error:
+            raise ValueError(f"{call}: {error}") from None
+
+    def _apply(self, call: Call, function: Any, inputs: list[Any], on_tensors: bool) -> None:
+        for each in inputs:
+            if isinstance(each, Unsupported):
+                raise each
+        if on_tensors and call.operator not in ON_TENSORS:
+            raise Unsupported("the values of an input")
+        self._builder.results = len(call.outputs)
+        try:
+            made = function(self._builder, *inputs, **call.attributes)
+        except (ArithmeticError, IndexError, TypeError) as error:
+            if on_tensors:
+                raise
+            raise ValueError(error) from None  # NumPy has checked the constants
+        results = made if isinstance(made, list) else [made]
+        for number, name in enumerate(call.outputs):
+            if name and number < len(results):
+                result = (
+                    results[number] if isinstance(results[number], Tensor) else np.asarray(results[number])
+                )
+                if result.ndim > MAX_RANK:
+                    raise Unsupported(f"more than {MAX_RANK} axes")
+                self._bind(name, result)
+            elif name and (self._readers[name] or name in self._leaving):
+                raise Unsupported(f"its output number {number + 1} in use")
+
+    def program(self) -> OpenProgram:
+        builder, document = self._builder, self._document
+        tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
+        program = lower(builder.graph.nodes, leaving)
+
+        def port(declared: Declared, tensor: Tensor, dtype: Any) -> Port:
+            given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
+            names = (each if isinstance(each, str) else "" for each in given or [""] * tensor.ndim)
+            shape = (
+                (self._names.get(extent) or name or "?") if is_open(extent) else extent
+                for extent, name in zip(tensor.shape, names, strict=True)
+            )
+            return Port(declared.name, dtype, tuple(shape))
+
+        def label(values: tuple[int, ...]) -> Label:
+            labels = [builder.labels.get(value, Label("", "constant")) for value in values]
+            return Label(labels[0].name, "+".join(each.operation for each in labels))
+
+        return OpenProgram(
+            tuple(port(each, self.values[each.name], each.dtype) for each in document.inputs),
+            tuple(map(port, document.outputs, tensors, (each.dtype for each in leaving))),
+            tuple(tensor.shape for tensor in tensors),
+            tuple(builder.requirements.values()),
+            program,
+            {value: array for value, array in builder.constants.items() if value in program.inputs},
+            tuple(label(step.values) for step in program.steps),
+        )
+
+    def _output(self, declared: Declared) -> tuple[Tensor, Output]:
+        builder, value, dtype = self._builder, self.values[declared.name], declared.dtype or "float32"
+        builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
+        try:
+            if isinstance(value, Unsupported):
+                raise value
+            if dtype not in FLOATS:
+                raise Unsupported(f"the type {dtype}")
+            tensor = builder.tensor(value)
+            return tensor, Output(*builder.dense(tensor), dtype)
+        except Unsupported as error:
+            raise Unsupported(f"output {quoted(declared.name)} is not supported: it needs {error}") from None

@@ -1,0 +1,69 @@
+"""The ONNX operators that can be read.
+
+Each is a function of a Builder and the node's inputs, with None for one that is left out. Its keyword-only
+parameters are the attributes that it honours, and their annotations say which values.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import numpy as np
+
+from tvm_ops.onnx.document import Call
+from tvm_ops.onnx.errors import Unsupported, quoted
+
+Reader = TypeVar("Reader", bound=Callable[..., Any])
+ON_TENSORS: dict[str, Callable[..., Any]] = {}
+ON_KNOWN: dict[str, Callable[..., Any]] = {}  # these take over when no input is a Tensor
+
+
+def reads(*operators: str) -> Callable[[Reader], Reader]:
+    return functools.partial(_register, ON_TENSORS, operators)
+
+
+def folds(*operators: str) -> Callable[[Reader], Reader]:
+    return functools.partial(_register, ON_KNOWN, operators)
+
+
+def _register(table: dict[str, Any], operators: tuple[str, ...], function: Reader) -> Reader:
+    table |= dict.fromkeys(operators, function)
+    return function
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def check_call(call: Call, function: Callable[..., Any]) -> None:
+    """Of its inputs and attributes, as far as the function's signature tells."""
+    signature = _signature(function)
+    parameters = signature.parameters
+    for name, value in call.attributes.items():
+        if isinstance(value, Unsupported):
+            raise value
+        if name not in parameters or parameters[name].kind != inspect.Parameter.KEYWORD_ONLY:
+            raise Unsupported(f"the attribute {quoted(name)}")
+        wanted = parameters[name].annotation
+        if get_origin(wanted) is Literal:
+            if not isinstance(value, int | str) or value not in get_args(wanted):
+                raise Unsupported(f"{name}={value!a:.40}")
+        elif not _is_a(value, wanted):
+            raise ValueError(f"its attribute {name} has the wrong type: {value!a:.40}")
+    try:
+        given = signature.bind(None, *call.inputs, **call.attributes).arguments
+    except TypeError as error:
+        raise ValueError(f"it has {len(call.inputs)} inputs, and {error}") from None
+    for name, value in given.items():
+        if name not in call.attributes and parameters[name].default is inspect.Parameter.empty:  # noqa: SIM102
+            if value == "" or (isinstance(value, tuple) and "" in value):
+                raise ValueError(f"its input {name} is missing")
+
+
+def _is_a(value: Any, wanted: Any) -> bool:
+    if isinstance(wanted, types.UnionType):
+        return any(_is_a(value, each) for each in get_args(wanted))
+    if get_origin(wanted) is list:
+        return isinstance(value, list) and all(isinstance(each, get_args(wanted)) for each in value)
+    return isinstance(value, np.ndarray if get_origin(wanted) is np.ndarray else wanted)

@@ -1,0 +1,95 @@
+"""What a name in an ONNX graph stands for: a `Tensor` that kernels compute, or an array known at load.
+
+A known array that depends on the inputs' sizes holds objects: integers and Sizes, or for floats Ratios.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.problem.sizes import Extent
+
+Extents = tuple[Extent, ...]
+Frame = tuple[int, ...]  # for each axis of a tensor, the axis of a volume's NCDHW that it lies on
+CHANNELS = 1
+PLANAR_ORDER, CHANNELS_LAST_ORDER = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """The graph's `value`, transposed to `order` and reshaped to `shape`. So those two move no data."""
+
+    value: int
+    shape: Extents
+    order: Frame = PLANAR_ORDER
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @staticmethod
+    def framed(value: int, shape: Extents, frame: Frame) -> "Tensor":
+        return Tensor(value, tuple(shape), (*frame, *(axis for axis in range(5) if axis not in frame)))
+
+
+Value = Tensor | np.ndarray
+
+
+def channels_at(axis: int, rank: int) -> Frame:
+    """The first other axis is the batch. As in 1D and 2D problems, leading spatial axes are left out."""
+    if rank > 5:
+        raise Unsupported(f"arithmetic on {rank} axes")
+    others = [0, *range(7 - rank, 5)][: rank - 1]
+    return (*others[:axis], CHANNELS, *others[axis:])[:rank]
+
+
+def volume_shape(shape: Extents, frame: Frame) -> Extents:
+    return tuple(shape[frame.index(axis)] if axis in frame else 1 for axis in range(5))
+
+
+def long_axes(order: Frame, volume: Extents) -> list[int]:
+    """Only their order matters in memory."""
+    return [axis for axis in order if volume[axis] != 1]
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise ValueError(f"a tensor of {rank} axes has no axis {axis}")
+    return axis % rank
+
+
+def axes_of(axes: list[Any], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ValueError(f"axes {axes!s:.80} name one twice")
+    return found
+
+
+def constant(value: Value, role: str) -> np.ndarray:
+    if isinstance(value, Tensor) or value.dtype == object:
+        raise Unsupported(f"{role} that is not constant")
+    return value
+
+
+def extents(value: Value | list[int], role: str) -> list[Extent]:
+    """Integers, which may depend on the inputs' sizes. Older opsets give them as an attribute."""
+    if isinstance(value, Tensor):
+        raise Unsupported(f"{role} that depends on the values of an input")
+    if isinstance(value, list):
+        return value
+    items = value.ravel().tolist()
+    if value.dtype.kind not in "iuO" or any(isinstance(item, float | tuple) for item in items):
+        raise ValueError(f"{role} must hold integers")
+    return items
+
+
+def integers(value: Value | list[int], role: str) -> list[int]:
+    return extents(value if isinstance(value, list) else constant(value, role), role)
+
+
+def scalar(value: Value, role: str) -> float:
+    if constant(value, role).size != 1:
+        raise ValueError(f"{role} must be one number, not of shape {value.shape}")
+    return float(constant(value, role).item())
