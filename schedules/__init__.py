@@ -1,1 +1,1 @@
-"""Loop transforms, and the machine table that sizes them. Import as `tvm_ops.schedules`."""
+"""The loop transforms of each algorithm, by the names of its axes. Import as `tvm_ops.schedules`."""

@@ -1,34 +1,32 @@
-"""The schedule of compute/scatter.py."""
+"""The schedule of max pooling's gradient by scattering."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.schedules import loops
+from tvm_ops.schedules.loops import extent_of, in_vectors, loops_of, place, registers
+
+if TYPE_CHECKING:
+    from tvm_ops.kernels.scatter.compute import Scatter
+    from tvm_ops.kernels.stages.axes import At
 
 
-def schedule_scatter(operands: Sequence[Any], results: Sequence[Any], register: int) -> Schedule:
+def schedule_scatter(scatter: Scatter) -> None:
     """The additions are scalar. All else is a copy, in vectors along whichever axis is contiguous."""
-    schedule = loops.start(operands, results)
-    *tasks, rows, lanes = schedule.get_loops(results[0].name)
-    loops.parallel(schedule, tasks)
-    copies, in_place = [[rows, lanes]], len(results) == 2
-    if in_place:
-        loops.parallel(schedule, schedule.get_loops("added")[:2])
+    first, last = scatter.launches[0].schedule, scatter.launches[-1].schedule
+    added = loops_of(last, scatter.added)
+    last.unroll(added.channel)
+    for fetched in scatter.fetched:
+        _copy(last, place(last, fetched, added.batch), scatter.register)
+    for copy in scatter.copies:
+        _copy(first, loops_of(first, copy), scatter.register)
+
+
+def _copy(schedule: Schedule, loops: At, register: int) -> None:
+    if extent_of(schedule, loops.channel) > 1:
+        registers(schedule, *schedule.split(loops.channel, [None, register]))
     else:
-        loops.place(schedule, "added", tasks[-1], 3)
-        copies.append(loops.place(schedule, "sums", tasks[-1], 2))
-    batches, _, channels = schedule.get_loops("added")[-3:]
-    schedule.unroll(channels)
-    if int(schedule.get(channels).extent) > 1:
-        copies += [loops.place(schedule, name, batches, 2) for name in ("where", "grads")]
-    for rows, lanes in copies:
-        if int(schedule.get(lanes).extent) > 1:
-            loops.registers(schedule, *schedule.split(lanes, [None, register]))
-        else:
-            schedule.reorder(lanes, rows)
-            schedule.vectorize(schedule.split(rows, [None, register])[1])
-    if not in_place:
-        schedule.decompose_reduction("added", batches)
-    return schedule
+        schedule.reorder(loops.channel, loops.row)
+        in_vectors(schedule, loops.row, register)

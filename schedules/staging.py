@@ -1,46 +1,47 @@
-"""Schedules the copy of a box into cache."""
+"""Schedules the copy of a region into cache."""
+
+from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.kernels.stages.staging import Staged
 from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.schedules.loops import Loop, place, stagger, transposed
+from tvm_ops.problem.sizes import is_open
+from tvm_ops.schedules.loops import Loop, in_vectors, place, stagger, transposed
+
+if TYPE_CHECKING:
+    from tvm_ops.kernels.stages.staging import Staged
 
 _UNROLLED_VECTORS = 10
 
 
-def _vectorize(schedule: Schedule, loop: Loop, lanes: int) -> None:
-    vectors, lane = schedule.split(loop, [None, lanes])
-    if int(schedule.get(vectors).extent) <= _UNROLLED_VECTORS:  # which leaves only the last one masked
-        schedule.unroll(vectors)
-    schedule.vectorize(lane)
-
-
-def stage_in(schedule: Schedule, staged: Staged, loop: Loop, item_bytes: int) -> None:
-    box, name = staged.box, staged.tensor.op.name
-    loops = place(schedule, name, loop, len(box.rows) + 2)
-    shape = [int(extent) for extent in staged.tensor.shape]
-    # Kernels step along the axis after the contiguous ones, so its stride must not be a large power of two.
-    stepped = len(box.lead) if box.planar else len(shape) - 2
-    if math.prod(shape[stepped + 1 :]) * item_bytes % (4 * LINE_BYTES) == 0:
-        stagger(schedule, name, stepped, item_bytes)
-    if staged.unturned is None:
-        schedule.reorder(*loops[box.slices : -1], *loops[: box.slices], loops[-1])
-        for slices in loops[: box.slices]:
-            if math.prod(box.rows[: box.slices]) <= 2 * _UNROLLED_VECTORS:
-                schedule.unroll(slices)
-        _vectorize(schedule, loops[-1], staged.width_lanes if box.planar else staged.channel_lanes)
-    elif box.planar:
-        channel, *rows, w = loops
-        vectors, lanes = schedule.split(w, [None, staged.width_lanes])
-        schedule.reorder(*rows, vectors, channel, lanes)
-        _vectorize(schedule, place(schedule, staged.unturned.op.name, vectors, 1)[0], staged.channel_lanes)
-        transposed(schedule, channel, lanes)
+def stage_in(schedule: Schedule, staged: Staged, under: Loop | None, item_bytes: int) -> None:
+    region, loops = staged.region, place(schedule, staged.copy, under)
+    *rows, width = loops.each("cell")
+    # Kernels step along the axis before the contiguous ones, so its stride must not be a large power of two.
+    stepped, axes = "channel" if region.planar else "cell_w", staged.copy.axes
+    stride = math.prod(list(axes.values())[list(axes).index(stepped) + 1 :])
+    if not is_open(stride) and stride * item_bytes % (4 * LINE_BYTES) == 0:
+        stagger(schedule, staged.copy, stepped, item_bytes)
+    slices = [loops[axis] for axis in region.slices]
+    if staged.unturned is None and region.planar:
+        in_vectors(schedule, width, staged.width_lanes, _UNROLLED_VECTORS)
+    elif staged.unturned is None:
+        schedule.reorder(*rows, width, *slices, loops.channel)
+        for loop in slices if math.prod(region.slices.values()) <= 2 * _UNROLLED_VECTORS else ():
+            schedule.unroll(loop)
+        in_vectors(schedule, loops.channel, staged.channel_lanes, _UNROLLED_VECTORS)
+    elif region.planar:
+        vectors, lanes = schedule.split(width, [None, staged.width_lanes])
+        schedule.reorder(*rows, vectors, loops.channel, lanes)
+        plain = place(schedule, staged.unturned, vectors)
+        in_vectors(schedule, plain.channel, staged.channel_lanes, _UNROLLED_VECTORS)
+        transposed(schedule, loops.channel, lanes)
     else:
-        *rows, w, channel = loops
-        vectors, lanes = schedule.split(channel, [None, staged.channel_lanes])
-        schedule.reorder(vectors, *rows, w, lanes)
-        _vectorize(schedule, place(schedule, staged.unturned.op.name, rows[-1], 1)[0], staged.width_lanes)
-        transposed(schedule, w, lanes)
+        vectors, lanes = schedule.split(loops.channel, [None, staged.channel_lanes])
+        schedule.reorder(vectors, *slices, *rows, width, lanes)
+        plain = place(schedule, staged.unturned, rows[-1])
+        in_vectors(schedule, plain.cell_w, staged.width_lanes, _UNROLLED_VECTORS)
+        transposed(schedule, width, lanes)

@@ -16,7 +16,8 @@ from tvm_ops.compiler.build import build_library
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.runtime.kernel import kernel_at
+from tvm_ops.problem.status import FLAT_BELOW, Status
+from tvm_ops.runtime.kernel import code_at
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -73,11 +74,12 @@ def in_child(function):
 def compiled(problem, plan, machine):
     with tempfile.TemporaryDirectory() as folder:
         build_library(problem, plan, machine, path := Path(folder, "kernel.so"))
-        return kernel_at(path)
+        return code_at(path)
 
 
-def run_guarded(kernel, problem, inputs, at_end, threads):
+def run_guarded(code, problem, inputs, at_end, threads):
     """The kernel's status and its logical outputs."""
+    kernel = code.at(problem.extents)
     packed_bytes, shared_bytes, thread_bytes = kernel.sizes
     scratch = Guarded.aligned(shared_bytes + threads * thread_bytes, at_end)
     packed = Guarded.aligned(packed_bytes, at_end)
@@ -105,17 +107,37 @@ def run_guarded(kernel, problem, inputs, at_end, threads):
     return status, outputs
 
 
-def check(problem, plan, machine, inputs=None):
-    """Raises AssertionError, with what reproduces it, unless the plan is right and stays in its buffers."""
-    inputs = reference.make_inputs(problem) if inputs is None else inputs
+def assert_flat(problem, inputs, outputs):
+    """The result is right, and some variance is as small as the kernel says."""
+    plain = replace(problem, epilogue=replace(problem.epilogue, moment_groups=0))
+    reference.assert_matches(plain, inputs, outputs[:1])
+    unbiased = replace(problem, epilogue=replace(problem.epilogue, bias_dtype=None))
+    kept = [array for operand, array in zip(problem.inputs, inputs, strict=True) if operand.name != "bias"]
+    _, mean, variance = reference.evaluate(unbiased, kept)
+    assert (reference.evaluate(problem, inputs)[2] < 2 * FLAT_BELOW * (mean**2 + variance)).any()
+
+
+def check(problem, plan, machine, inputs=None, sizes=None):
+    """Raises AssertionError, with what reproduces it, unless the plan is right and stays in its buffers.
+
+    An open problem is compiled once, and checked on each of its `sizes`.
+    """
+    sized = problem
     try:
-        kernel = compiled(problem, plan, machine)
-        # One thread has the end of the scratch to itself, so that it cannot stray into another's part.
-        for at_end, threads in ((True, 1), (False, 3)):
-            status, outputs = run_guarded(kernel, problem, inputs, at_end, threads)
-            assert status == 0, f"it returned status {status} for sound inputs"
-            reference.assert_matches(problem, inputs, outputs)
+        code = compiled(problem, plan, machine)
+        for sized in sizes or [problem]:
+            given = reference.make_inputs(sized) if inputs is None else inputs
+            # One thread has the end of the scratch to itself, so that it cannot stray into another's part.
+            for at_end, threads in ((True, 1), (False, 3)):
+                status, outputs = run_guarded(code, sized, given, at_end, threads)
+                if status == Status.FLAT:
+                    assert_flat(sized, given, outputs)
+                    continue
+                assert status == 0, f"it returned status {status} for sound inputs"
+                reference.assert_matches(sized, given, outputs)
     except Exception as error:
         cause = str(error).split(f", in {type(problem).__name__}(")[0].strip().splitlines()[-1:]
-        case = f"{json.dumps(problem.to_json())} {plan.algorithm} {json.dumps(plan.knobs)} {machine.name}"
-        raise AssertionError(f"{type(error).__name__}: {''.join(cause)}\n    {case}") from error
+        sized = sizes[0] if sizes and sized is problem else sized
+        case = f"{json.dumps(sized.to_json())} {plan.algorithm} {json.dumps(plan.knobs)} {machine.name}"
+        of_class = f" in the class of {sizes[0].extents}" if sizes else ""
+        raise AssertionError(f"{type(error).__name__}: {''.join(cause)}\n    {case}{of_class}") from error

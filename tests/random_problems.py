@@ -3,17 +3,20 @@
 import math
 from dataclasses import replace
 
+from tvm_ops.kernels.conv.refusals import why_not_fused
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.fusion import Activation, Epilogue
+from tvm_ops.problem.fusion import ACTIVATIONS, Activation, Epilogue, Normalization, Part, Prologue
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.sizes import evaluated, is_open
 
-CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 130)
+CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 96, 130)
 EXTENTS = (
     (1, 1, 2, 3, 5, 8, 9),
     (1, 2, 4, 6, 7, 13),
@@ -46,8 +49,9 @@ def window(random, size, kernels):
 
 
 def conv(random, layout):
-    if random.random() < 0.3:
-        axes = tuple(Axis(size, size, 3, before=1) for size in volume(random))
+    if (draw := random.random()) < 0.4:
+        kernel = 3 if draw < 0.3 else 1
+        axes = tuple(Axis(size, size, kernel, before=kernel // 2) for size in volume(random))
     else:
         axes = tuple(window(random, size, (1, 1, 2, 3, 3, 4, 5, 7))[0] for size in volume(random))
     groups = random.choice((1, 1, 1, 1, 2, 3, 8, 17))
@@ -62,6 +66,8 @@ def conv(random, layout):
     )  # fmt: skip
     if contraction == "weights":
         return problem
+    if random.random() < 0.25:
+        return fused(random, problem)
     scaled = False
     if random.random() < 0.15:
         types = random.choice(("uint8", "int8")), random.choice(("int32", "float32", "int8", "uint8"))
@@ -73,6 +79,30 @@ def conv(random, layout):
     return replace(
         problem, epilogue=Epilogue(random.choice((None, bias_dtype)), scaled, Activation.of_slope(slope))
     )
+
+
+def fused(random, problem):
+    """With a random prologue and epilogue. Some are refused, and so drawn again."""
+    types = dict.fromkeys(("x_dtype", "y_dtype", "weight_dtype"), "float32")
+    problem = replace(problem, x_layout="NDHWC", y_layout="NDHWC", **types)
+
+    def activation():
+        kind = random.choice((None, "relu", "leaky_relu", random.choice(ACTIVATIONS)))
+        return kind and Activation(kind, 0.3 if kind in ("leaky_relu", "elu") else 0.0)
+
+    def part(count):
+        norm = random.choice((None, Normalization(count), Normalization(1, 0.1, per_item=False)))
+        return Part(
+            count, norm, activation(), tuple(1 if cells % 2 else random.choice((1, 2)) for cells in size)
+        )
+
+    _, channels, *size = problem.source.shape
+    first = random.choice((channels, channels // 2, channels // 16 * 16)) if problem.groups == 1 else channels
+    prologue = Prologue(tuple(part(count) for count in (first, channels - first) if count))
+    bias, residual = random.choice((None, "float32")), random.choice((None, "before", "after"))
+    moments = Epilogue(bias, moment_groups=random.choice((1, problem.target.shape[1])))
+    epilogue = random.choice((moments, Epilogue(bias, False, activation(), residual)))
+    return replace(problem, prologue=random.choice((prologue, prologue, Prologue())), epilogue=epilogue)
 
 
 def pooling(random, layout):
@@ -120,7 +150,7 @@ def normalize(random, layout):
     *size, width = volume(random)
     return Normalize(
         random.choice((1, 2, 3)), groups * members, (*size, width + 7), groups,
-        random.choice(("item", "batch", "given")),
+        random.choice(("item", "batch", "given", "given_by_item")),
         slope=None if learnt else random.choice((None, 0.0, 0.2)), learnt_slopes=learnt,
         residual=random.choice((None, "before", "after")), backward=backward,
         layout=layout if layout in LAYOUTS[:2] else "NDHWC", dtype=dtype, out_dtype=dtype,
@@ -150,16 +180,61 @@ def is_small(problem):
     return max(operand.elements for operand in operands) <= MAX_ELEMENTS and work <= MAX_FLOPS and taps < 3000
 
 
-def random_case(random, algorithm, layout, machine, sampled):
-    """A problem that the algorithm accepts, with its default plan or one `sampled` as the tuner would."""
+def other_sizes(random, problem, kind, count):
+    """Problems of the class `kind`: the smallest, and edges at and beside vectors and tiles."""
+    found = {problem: None}
+    for turn in range(40 * count):
+        batch, size = (1, (1, 1, 1)) if turn == 0 else (random.choice((1, 2, 3, 9)), volume(random))
+        extents = list(problem.extents)
+        extents[0] = batch
+        for slot, own in enumerate(kind.extents[1:], 1):
+            if is_open(own):
+                extents[slot] = (
+                    size[(slot - 1) % 3]
+                    if slot < len(extents) - channel_slots(problem)
+                    else random.choice((80, 96, 208))
+                )
+        # Sizes that follow from the outs, with cells to spare or overhanging where the class allows.
+        for slot, axis in enumerate(getattr(problem, "axes", ()), 1):
+            spare = random.randint(-axis.reach, axis.stride)
+            extents[slot] = axis.span(extents[slot + 3]) - axis.before + spare
+        other = problem.with_extents([evaluated(own, extents) for own in kind.extents])
+        if min(other.extents) > 0 and kind.holds(other) and is_small(other) and is_whole(other):
+            found[other] = None
+        if len(found) > count:
+            break
+    return list(found)
+
+
+def channel_slots(problem):
+    return len(problem.extents) - (7 if isinstance(problem, Conv | Pooling) else 4)
+
+
+def is_whole(problem):
+    if isinstance(problem, Normalize):  # a variance of few values is too ill-conditioned to compare
+        return problem.positions >= 8
+    if isinstance(problem, Conv) and problem.epilogue.moment_groups and max(problem.target.shape[2:]) == 1:
+        return False
+    return not isinstance(problem, Conv) or why_not_fused(problem) is None
+
+
+def random_case(random, algorithm, layout, machine, sampled, opened=False):
+    """A problem that the algorithm accepts, with its default plan or one `sampled` as the tuner would.
+
+    If `opened`, the problem is a class, and several of its sizes come third.
+    """
     for _ in range(20_000):
-        problem = GENERATORS[algorithm.solves](random, layout)
-        if not is_small(problem) or algorithm.declines(problem, machine):
+        problem = sized = GENERATORS[algorithm.solves](random, layout)
+        if not is_small(problem) or not is_whole(problem) or algorithm.declines(problem, machine):
+            continue
+        if opened and algorithm.declines(problem := class_of(sized), machine):
             continue
         threads = random.choice((1, 2, 64))
         choices = algorithm.choices(problem, machine, threads)
         drawn = ({knob: random.choice(values) for knob, values in choices.items()} for _ in range(50))
         for knobs in drawn if sampled else [best_plan_of(algorithm, problem, machine, threads).knobs]:
             if algorithm.estimate(problem, machine, knobs) is not None:
-                return problem, Plan.of(algorithm.name, knobs)
+                assert problem.holds(sized), f"{sized} is not of its own class"
+                sizes = other_sizes(random, sized, problem, 4) if opened else None
+                return problem, Plan.of(algorithm.name, knobs), sizes
     return None

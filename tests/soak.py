@@ -26,8 +26,11 @@ def random_problem(seed, names):
     for _ in range(20):
         (algorithm,) = random.choices(algorithms, [SHARES.get(each.solves, 1) for each in algorithms])
         machine, layout = random.choice(machines), random.choice(LAYOUTS + LAYOUTS[:2])
-        if case := random_case(random, algorithm, layout, machine, sampled=random.random() < 0.5):
-            return check(*case, machine)
+        if case := random_case(
+            random, algorithm, layout, machine, random.random() < 0.5, random.random() < 0.75
+        ):
+            problem, plan, sizes = case
+            return check(problem, plan, machine, sizes=sizes)
     raise AssertionError(f"none of {names} serves any problem on this CPU")
 
 

@@ -188,7 +188,7 @@ def test_inspect_reads_a_stripped_bundle_without_loading_it(folder, tmp_path, ca
     run("strip", path)
     assert cli.main(["inspect", path]) == 0
     assert re.search(
-        "format 1.*avx512, avx2, generic.*net_stem_1_forward.*winograd", capsys.readouterr().out, re.S
+        "format 2.*avx512, avx2, generic.*net_stem_1_forward.*winograd", capsys.readouterr().out, re.S
     )
     assert path not in Path("/proc/self/maps").read_text()
 
@@ -217,7 +217,7 @@ def test_format_1_still_loads(tmp_path):
         (FROZEN[: len(FROZEN) // 2], "is cut short"),
         (FROZEN[:-1], "is cut short"),
         (FROZEN[:12000] + b"\xcc\xcc\xcc" + FROZEN[12003:], "is damaged"),
-        (FROZEN.replace(b'{"format": 1', b'{"format": 2'), "has bundle format 2, newer"),
+        (FROZEN.replace(b'{"format": 1', b'{"format": 3'), "has bundle format 3, newer"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )

@@ -20,10 +20,13 @@ MACHINES = list(runnable_machines().values())
 def test_stays_inside_its_buffers(name, layout):
     turn = list(ALGORITHMS).index(name) + LAYOUTS.index(layout)
     machine = MACHINES[turn % len(MACHINES)]
-    case = random_case(Random(name + layout), ALGORITHMS[name], layout, machine, sampled=turn % 2)
+    case = random_case(
+        Random(name + layout), ALGORITHMS[name], layout, machine, turn % 2, opened=turn % 3 > 0
+    )
     if case is None:
         pytest.skip(f"{name} does not serve {layout} on {machine.name}")
-    check(*case, machine)
+    problem, plan, sizes = case
+    check(problem, plan, machine, sizes=sizes)
 
 
 @pytest.mark.filterwarnings("ignore")

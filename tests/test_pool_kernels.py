@@ -16,6 +16,7 @@ from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.status import Status
 
 HOST = host_machine()
 OVERLAPPING = Pool(
@@ -69,7 +70,7 @@ def test_an_index_outside_the_volume_is_reported_and_touches_nothing(name, knobs
     for index in (-1, 5 * 6 * 19, 2**32 + indices[0, -1, -1, -1, -1], -(2**63)):
         wrong = indices.copy()
         wrong[0, -1, -1, -1, -1] = index
-        assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == 1
+        assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == Status.STRAY_INDEX
 
 
 def test_a_gather_reports_an_index_that_it_would_never_find():
@@ -77,7 +78,7 @@ def test_a_gather_reports_an_index_that_it_would_never_find():
     grad, indices = reference.make_inputs(problem)
     indices[0, 4, 2, 1, 9] = indices[0, 4, 2, 1, 0]
     kernel = compiled(problem, plan_of("tiled_pool", problem), HOST)
-    assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == 1
+    assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == Status.STRAY_INDEX
 
 
 @pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])
@@ -116,6 +117,6 @@ def test_one_volume_makes_tasks_for_64_cores(layout, options, channels, axis):
 def test_scratch_does_not_grow_with_the_volume():
     def scratch(size):
         problem = Pool("max", 1, 4, (Axis(size, size, 3, before=1),) * 3, backward=True, layout="NDHWC")
-        return sum(compiled(problem, default_plan(problem, HOST, 2), HOST).sizes)
+        return sum(compiled(problem, default_plan(problem, HOST, 2), HOST).at(problem.extents).sizes)
 
     assert scratch(2000) < 1 << 20

@@ -69,7 +69,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
         (b"{}", "lacks 'version'"),
         (b"[" * 100_000, "not JSON"),
         (b"\xff\xfe\x00", "not JSON"),
-        (VERSION_1.replace(b'"version": 1', b'"version": 2'), "version is 2"),
+        (VERSION_1.replace(b'"version": 1', b'"version": 3'), "version is 3"),
         (VERSION_1.replace(b'"conv"', b'"attention"'), "does not know its problem"),
         (VERSION_1.replace(b"0.0312", b"NaN"), "expected a time"),
     ],
@@ -151,7 +151,7 @@ def damaged_lines(draw):
 @given(line=damaged_lines())
 def test_no_damage_hides_the_other_records_or_yields_an_unsound_plan(shipped, line):
     shipped.write_bytes(record().to_line().encode() + b"\n" + line)
-    lookup._index_of_version.cache_clear()
+    lookup._index.cache_clear()
     with warnings.catch_warnings(action="ignore"):
         assert planner.suits(PROBLEM, records.find(PROBLEM, AVX2, 2).plan, AVX2, 2)
 

@@ -10,11 +10,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--isa", nargs="+", action="extend", help="only these of avx512, avx2 and generic (default: all)"
     )
+    parser.add_argument("--any-size", action="store_true", help="take batch and spatial sizes as arguments")
     parser.add_argument("--threads", type=int, help="that plans are chosen for (default: as many as here)")
 
 
 def run(args: argparse.Namespace) -> None:
     from tvm_ops.deploy.exporting import export, header_path
 
-    path = export(args.file, args.output, isa=args.isa and ",".join(args.isa), threads=args.threads)
+    path = export(
+        args.file,
+        args.output,
+        isa=args.isa and ",".join(args.isa),
+        threads=args.threads,
+        any_size=args.any_size,
+    )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.2f} MB) and {header_path(path)}")

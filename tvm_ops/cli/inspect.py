@@ -17,11 +17,12 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(manifest.to_json(), indent=1))
         return
-    print(f"{manifest.name}: bundle format {manifests.FORMAT}, made by {manifest.made_by}")
+    print(f"{manifest.name}: bundle format {manifest.format}, made by {manifest.made_by}")
     print(f"Instruction sets: {', '.join(manifest.isas)}. Threads planned for: {manifest.threads}.")
     for function in manifest.functions:
         print(f"\n{function.name}\n  {json.dumps(function.layer)}")
         for variant in function.variants:
             plan = variant.code.plan
             knobs = " ".join(f"{knob}={value}" for knob, value in plan.settings)
-            print(f"  {variant.machine:12} {plan.algorithm} {knobs} (from {variant.code.source})")
+            volumes = f"from {variant.least} positions: " if variant.kind else ""
+            print(f"  {variant.machine:12} {volumes}{plan.algorithm} {knobs} (from {variant.code.source})")

@@ -2,13 +2,14 @@
 
 A kernel library exports, in C:
 
-    const int64_t tvm_ops_sizes[3];   /* packed weight, shared scratch, scratch per thread, in bytes */
-    int tvm_ops_pack(void *scratch, int threads, const void *weight, void *packed);   /* if it has a weight */
-    int tvm_ops_run(void *scratch, int threads, void *input, ..., void *output, ...);
+    void tvm_ops_measure(const int64_t *extents, int64_t found[4]);
+    int tvm_ops_pack(void *scratch, int threads, const int64_t *extents, const void *weight, void *packed);
+    int tvm_ops_run(void *scratch, int threads, const int64_t *extents, void *input, ..., void *output, ...);
 
-`scratch` and `packed` are 64-byte aligned. Both functions return 0, or 1 when they met a non-finite
-value that they may have misplaced; the caller then runs the problem's literal plan instead. They return -1
-when Ctrl-C has stopped them.
+`extents` are the call's `Problem.extents`, which must belong to the kernel's class. `found` gets the bytes
+of the packed weight, of the shared scratch and of each thread's, and a rough count of operations. `scratch`
+and `packed` are 64-byte aligned, and only a kernel with a weight packs. The result is a `Status`, or -1 when
+Ctrl-C has stopped the kernel.
 """
 
 import tempfile
@@ -18,8 +19,7 @@ from typing import Any
 
 import tvm
 
-from tvm_ops.compiler.lower import Lowered, lower
-from tvm_ops.kernels.algorithm import Program
+from tvm_ops.compiler.module import Module, module_of
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
@@ -35,7 +35,6 @@ declare i32 @tvm_ops_end(i32)
 declare i32 @tvm_ops_launch(ptr, ptr, i32)
 @__TVMBackendParallelLaunch = weak hidden global ptr @tvm_ops_launch
 """
-_MOST_WORK = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -44,38 +43,34 @@ class CompiledKernel:
 
     objects: tuple[bytes, ...]
     declarations: str
-    packed_bytes: int
-    shared_bytes: int
-    thread_bytes: int
-    reports_non_finite: bool
+    reports: bool  # whether it can return a status other than DONE
 
 
-def _lower_all(program: Program, machine: Machine, symbol: str) -> dict[str, Lowered]:
-    schedules = {"pack": program.pack, "run": program.run}
-    return {
-        role: lower(schedule, machine, f"{symbol}_{role}_body")
-        for role, schedule in schedules.items()
-        if schedule is not None
-    }
-
-
-def _entry(name: str, function: Lowered, shared_bytes: int, thread_bytes: int, work: int) -> tuple[str, str]:
+def _entry(symbol: str, role: str, count: int) -> tuple[str, str]:
     """An exported function's definition for LLVM, and its declaration for C."""
-    operands = [f"ptr %operand{position}" for position in range(len(function.operand_bytes))]
-    arguments = ", ".join([*operands, "ptr %status"] if function.takes_status else operands)
+    name, operands = f"{symbol}_{role}", ", ".join(f"ptr %operand{position}" for position in range(count))
     definition = f"""
-declare i32 @{name}_body({arguments})
-define i32 @{name}(ptr %scratch, i32 %threads, {", ".join(operands)}) {{
+declare i32 @{name}_body(ptr %extents, {operands}, ptr %status)
+define i32 @{name}(ptr %scratch, i32 %threads, ptr %extents, {operands}) {{
     %status = alloca i32
+    %measured = alloca [4 x i64]
     store i32 0, ptr %status
-    call void @tvm_ops_begin(ptr %scratch, i64 {shared_bytes}, i64 {thread_bytes}, i32 %threads, i64 {work})
-    call i32 @{name}_body({arguments})
+    call i32 @{symbol}_measure(ptr %extents, ptr %measured)
+    %all = load [4 x i64], ptr %measured
+    %shared = extractvalue [4 x i64] %all, 1
+    %thread = extractvalue [4 x i64] %all, 2
+    %work = extractvalue [4 x i64] %all, {0 if role == "pack" else 3}
+    call void @tvm_ops_begin(ptr %scratch, i64 %shared, i64 %thread, i32 %threads, i64 %work)
+    call i32 @{name}_body(ptr %extents, {operands}, ptr %status)
     %found = load i32, ptr %status
     %result = call i32 @tvm_ops_end(i32 %found)
     ret i32 %result
 }}
 """
-    return definition, f"int {name}(void *scratch, int threads{', void *' * len(operands)});\n"
+    return (
+        definition,
+        f"int {name}(void *scratch, int threads, const int64_t *extents{', void *' * count});\n",
+    )
 
 
 def _object_code(module: Any, folder: str) -> bytes:
@@ -83,32 +78,30 @@ def _object_code(module: Any, folder: str) -> bytes:
     return Path(folder, "module.o").read_bytes()
 
 
-def _program(problem: Problem, plan: Plan, machine: Machine) -> Program:
-    return ALGORITHMS[plan.algorithm].build(problem, machine, plan.knobs)
+def _module(problem: Problem, plan: Plan, machine: Machine, symbol: str) -> Module:
+    return module_of(problem, ALGORITHMS[plan.algorithm].build(problem, machine, plan.knobs), machine, symbol)
 
 
 def compile_kernel(problem: Problem, plan: Plan, machine: Machine, symbol: str) -> CompiledKernel:
-    functions = _lower_all(_program(problem, plan, machine), machine, symbol)
-    packed = functions["pack"].operand_bytes[1] if "pack" in functions else 0
-    shared = max(function.shared_bytes for function in functions.values())
-    thread = max(function.thread_bytes for function in functions.values())
-    work = {"pack": packed, "run": min(int(problem.flops + problem.nbytes), _MOST_WORK)}
-    source = f"{_PREAMBLE}@{symbol}_sizes = constant [3 x i64] [i64 {packed}, i64 {shared}, i64 {thread}]\n"
-    declarations = f"extern const int64_t {symbol}_sizes[3];\n"
-    for role, function in functions.items():
-        definition, declaration = _entry(f"{symbol}_{role}", function, shared, thread, work[role])
+    return compiled(_module(problem, plan, machine, symbol), symbol)
+
+
+def compiled(module: Module, symbol: str) -> CompiledKernel:
+    source = f"{_PREAMBLE}declare i32 @{symbol}_measure(ptr, ptr)\n"
+    declarations = f"void {symbol}_measure(const int64_t *extents, int64_t found[4]);\n"
+    for role, operands in module.operands.items():
+        definition, declaration = _entry(symbol, role, len(operands))
         source, declarations = source + definition, declarations + declaration
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "entries.ll").write_text(source)
-        modules = [tvm.runtime.load_module(f"{folder}/entries.ll"), *(f.module for f in functions.values())]
-        objects = tuple(_object_code(module, folder) for module in modules)
-    reports = any(function.takes_status for function in functions.values())
-    return CompiledKernel(objects, declarations, packed, shared, thread, reports)
+        modules = (tvm.runtime.load_module(f"{folder}/entries.ll"), module.llvm)
+        return CompiledKernel(
+            tuple(_object_code(each, folder) for each in modules), declarations, module.reports
+        )
 
 
 def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
-    """The run function's assembly."""
-    return str(lower(_program(problem, plan, machine).run, machine, "run").module.inspect_source("asm"))
+    return str(_module(problem, plan, machine, "kernel").llvm.inspect_source("asm"))
 
 
 def link(kernel: CompiledKernel, path: Path) -> None:

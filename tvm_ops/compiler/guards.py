@@ -1,11 +1,13 @@
 """Lowers `put`, `only_if` and prefetches to statements under conditions, tested as far out as can be."""
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
-from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses, with_body
-from tvm_ops.kernels.stages.markers import AFTER, ONLY_IF, PREFETCH, PUT, STREAM
+from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses
+from tvm_ops.kernels.stages.markers import AFTER, ONLY_IF, PREFETCH, PUT
+
+_SHORT_LOOP = 4  # turns. LLVM unrolls such a loop, if its length stays constant.
 
 
 def _lower_store(store: Node) -> Node:
@@ -21,10 +23,8 @@ def _lower_store(store: Node) -> Node:
             return call.args[2]
         if name == PREFETCH:
             stores.append(prefetch(call.args[1]))
-        if name in (PUT, STREAM):
+        if name == PUT:
             _, cell, value, valid = call.args
-            if name == STREAM:  # left on the value for the vectoriser
-                value = tirx.call_pure_extern(value.ty, STREAM, value)
             stores.append(guarded(conjuncts(valid), tirx.BufferStore(cell.source, value, cell.indices)))
         return call
 
@@ -53,11 +53,29 @@ def _merged(statements: list[Node]) -> Node:
 
 def _hoist(loop: Node) -> Node:
     conditions, body = _split_guard(loop.body)
-    if not conditions or loop.kind == tirx.ForKind.PARALLEL:
+    if not conditions:
         return loop
     inner = [condition for condition in conditions if uses(condition, loop.loop_var)]
     outer = [condition for condition in conditions if not any(condition.same_as(c) for c in inner)]
-    return guarded(outer, with_body(loop, guarded(inner, body)))
+    extent = loop.extent
+    is_short = isinstance(extent, tirx.IntImm) and extent.value <= _SHORT_LOOP
+    for condition in inner[:] if loop.kind == tirx.ForKind.SERIAL and not is_short else ():
+        if (end := _end_under(condition, loop.loop_var)) is not None:
+            extent, inner = tirx.min(extent, end), [each for each in inner if not each.same_as(condition)]
+    return guarded(
+        outer,
+        tirx.For(loop.loop_var, loop.min, extent, loop.kind, guarded(inner, body), None, loop.annotations),
+    )
+
+
+def _end_under(condition: Node, variable: Node) -> Node | None:
+    """Where a loop may as well end, if the condition holds only up to some turn."""
+    if not isinstance(condition, tirx.LT) or str(condition.a.ty.dtype) != "int64":
+        return None
+    linear = sym.detect_linear_equation(condition.a - condition.b, [variable])
+    if len(linear) and isinstance(linear[0], tirx.IntImm) and linear[0].value > 0:
+        return (linear[0] - 1 - linear[1]) // linear[0]
+    return None
 
 
 def lower_guards(body: Node) -> Node:

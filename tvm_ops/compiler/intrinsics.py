@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 
 from tvm_ops.compiler.ir import Node, lanes_of, ramp, shuffle, vector_type
-from tvm_ops.kernels.stages.markers import STREAM, dtype_of
+from tvm_ops.kernels.stages.markers import dtype_of
 from tvm_ops.problem.base import ITEM_BYTES
 
 _LLVM_TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
@@ -54,7 +54,7 @@ def load_pieces(
     )
 
 
-def transpose(buffer: Node, base: Node, stride: int, lanes: int) -> tuple[list[Node], list[Node]]:
+def transpose(buffer: Node, base: Node, stride: Node, lanes: int) -> tuple[list[Node], list[Node]]:
     """Four vectors, row r being buffer[base + r + lane * stride], and the bindings that define them.
 
     Quads are loaded straight into their 128-bit lanes, which leaves only in-lane shuffles.
@@ -82,15 +82,10 @@ def transpose(buffer: Node, base: Node, stride: int, lanes: int) -> tuple[list[N
 
 
 class Library:
-    """Lowers lane-wise markers, and collects the LLVM IR for what TIR cannot say."""
+    """Collects the LLVM IR for what TIR cannot say."""
 
     def __init__(self) -> None:
         self.definitions: dict[str, str] = {}
-
-    def lower(self, name: str, arguments: Sequence[Node]) -> Node:
-        if name == STREAM:  # on a scalar store, which gains nothing from it
-            return arguments[0]
-        raise NotImplementedError(f"unknown intrinsic {name}")
 
     def unforeseen(self, mask: Node) -> Node:
         """The mask, hidden from LLVM 22, which turns a narrowing store of one known lane into a wide one."""
@@ -109,19 +104,30 @@ define {vector} @{name}({vector} %mask) alwaysinline {{
 }}"""
         return tirx.call_pure_extern(mask.ty, name, mask)
 
-    def stream(self, buffer: Node, base: Node, vector: Node) -> Node:
-        """A non-temporal store where the address is aligned for one, and a plain store elsewhere."""
+    def wrapping(self, instruction: str, left: Node, right: Node) -> Node:
+        """TVM tells LLVM that integers of 32 bits never overflow, and LLVM then folds them as if so."""
+        name, vector = f"wrapping_{instruction}_{dtype_of(left)}", f"<{lanes_of(left)} x i32>"
+        self.definitions[name] = f"""
+define {vector} @{name}({vector} %left, {vector} %right) alwaysinline {{
+  %result = {instruction} {vector} %left, %right
+  ret {vector} %result
+}}"""
+        return tirx.call_pure_extern(left.ty, name, left, right)
+
+    def stream(self, buffer: Node, base: Node, vector: Node, wanted: Node) -> Node:
+        """A non-temporal store where one is wanted and the address is aligned for it, else a plain store."""
         dtype, lanes = str(buffer.dtype), lanes_of(vector)
         if dtype not in _LLVM_TYPES or lanes & (lanes - 1):
             return tirx.BufferStore(buffer, vector, [ramp(base, lanes)])
         name, size = f"stream_{dtype_of(vector)}", lanes * ITEM_BYTES[dtype]
         value = f"<{lanes} x {_LLVM_TYPES[dtype]}> %value"
         self.definitions[name] = f"""
-define void @{name}(ptr %to, {value}) alwaysinline {{
+define void @{name}(ptr %to, {value}, i1 %wanted) alwaysinline {{
   %address = ptrtoint ptr %to to i64
   %offset = and i64 %address, {size - 1}
   %aligned = icmp eq i64 %offset, 0
-  br i1 %aligned, label %streamed, label %plain
+  %both = and i1 %aligned, %wanted
+  br i1 %both, label %streamed, label %plain
 streamed:
   store {value}, ptr %to, align {size}, !nontemporal !{{i32 1}}
   call void asm sideeffect "", ""()
@@ -131,5 +137,5 @@ plain:
   ret void
 }}"""  # The empty asm keeps LLVM from merging the two stores into a plain one.
         return tirx.Evaluate(
-            tirx.call_extern("void", name, tirx.address_of(tirx.BufferLoad(buffer, [base])), vector)
+            tirx.call_extern("void", name, tirx.address_of(tirx.BufferLoad(buffer, [base])), vector, wanted)
         )

@@ -46,16 +46,12 @@ def sequence(statements: Sequence[Node]) -> Node:
     return flat[0] if len(flat) == 1 else tirx.SeqStmt(flat)
 
 
-def with_body(loop: Node, body: Node) -> Node:
-    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, None, loop.annotations)
-
-
 def is_call(expr: Node, operator: str) -> bool:
     return isinstance(expr, ir.Call) and expr.op.name.rpartition(".")[2] == operator
 
 
 def marker_name(expr: Node) -> str | None:
-    """Which of compute/markers.py's intrinsics this is, if any."""
+    """Which of kernels/stages/markers.py's intrinsics this is, if any."""
     return str(expr.args[0].value) if is_call(expr, "call_pure_extern") else None
 
 

@@ -25,7 +25,7 @@ from tvm_ops.compiler.ir import (
     uses,
     vector_type,
 )
-from tvm_ops.kernels.stages.elementary import POWER, expand_power
+from tvm_ops.kernels.stages.elementary import EXPANSIONS
 from tvm_ops.kernels.stages.markers import DOT, STREAM, dtype_of
 from tvm_ops.machine.table import Machine
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
@@ -119,7 +119,7 @@ class _Loop:
             return self.branch(condition, then, otherwise, mask)
         if name := marker_name(expr):
             arguments = [self.wide(argument, mask) for argument in expr.args[1:]]
-            return _lower_marker(name, arguments, self.library)
+            return EXPANSIONS[name](*arguments)
         if isinstance(expr, ir.Call):
             arguments = [self.wide(argument, mask) for argument in expr.args]
             return ir.Call(expr.op, arguments, ret_ty=vector_type(dtype_of(expr), self.lanes))
@@ -132,7 +132,7 @@ class _Loop:
             rest = self.wide(otherwise, [*mask, tirx.Not(tirx.all(*varying))])
             value = tirx.Select(self.mask_vector(varying), value, rest)
             # Masked loads are a single instruction only for whole vectors of 32- or 64-bit elements.
-            if self.machine.isa == "generic" or not self.is_plain_load(then):
+            if not self.machine.has_masked_loads or not self.is_plain_load(then):
                 value = tirx.if_then_else(tirx.all(*self.all_live(varying)), self.wide(then, mask), value)
         return tirx.if_then_else(tirx.all(*uniform), value, self.wide(otherwise, mask)) if uniform else value
 
@@ -171,8 +171,7 @@ class _Loop:
         buffer, index, value = store.buffer, store.indices[0], store.value
         if not uses(index, self.lane) and not uses(value, self.lane):  # a flag that any lane may raise
             return guarded([intrinsics.reduce_mask("or", self.mask_vector(mask))] if mask else [], store)
-        streamed = marker_name(value) == STREAM
-        value = value.args[1] if streamed else value
+        value, streamed = value.args[1:] if marker_name(value) == STREAM else (value, None)
         found = self.pattern(index)
         contiguous = found is not None and found[1] == list(range(self.lanes))
 
@@ -182,8 +181,8 @@ class _Loop:
                 return self.scatter(buffer, index, vector, live)
             if live:
                 return self.store_tail(buffer, found[0], vector, live)
-            if streamed:
-                return self.library.stream(buffer, found[0], vector)
+            if streamed is not None:
+                return self.library.stream(buffer, found[0], vector, streamed)
             return tirx.BufferStore(buffer, vector, [ramp(found[0], self.lanes)])
 
         return guarded(self.all_live(mask), write([]), write(mask)) if mask else write([])
@@ -200,7 +199,7 @@ class _Loop:
                 tail = tirx.BufferStore(buffer, shuffle([vector], range(length)), [ramp(base, length)])
                 return guarded([bound[0] < 0], tail)
         live = self.mask_vector(mask)
-        if self.machine.isa == "avx512" and str(buffer.dtype) not in ("float32", "float64"):
+        if self.machine.has_mask_registers and str(buffer.dtype) not in ("float32", "float64"):
             live = self.library.unforeseen(live)
         return tirx.Evaluate(tirx.op.masked_store(buffer, vector, ramp(base, self.lanes), live))
 
@@ -214,10 +213,6 @@ class _Loop:
             for lane in range(self.lanes)
         ]
         return sequence([tirx.Bind(held, vector), *stores])
-
-
-def _lower_marker(name: str, arguments: Sequence[Node], library: intrinsics.Library) -> Node:
-    return expand_power(*arguments) if name == POWER else library.lower(name, arguments)
 
 
 def _pieces(distances: Sequence[int]) -> list[range]:
@@ -239,10 +234,10 @@ def _transposed(rows: Node, vector: _Loop, body: Node) -> Node:
 
     def preload(load: Node) -> None:
         linear = sym.detect_linear_equation(load.indices[0], [row, vector.lane])
-        if len(linear) and all(isinstance(step, tirx.IntImm) for step in linear[:2]):
+        if len(linear) and isinstance(linear[0], tirx.IntImm) and linear[0].value == 1:
             known = any(tvm_ffi.structural_equal(load, other) for other, _ in columns)
-            if linear[0].value == 1 and linear[1].value > 1 and not known:
-                bound, values = intrinsics.transpose(load.source, linear[2], linear[1].value, vector.lanes)
+            if not (isinstance(linear[1], tirx.IntImm) and linear[1].value <= 1) and not known:
+                bound, values = intrinsics.transpose(load.source, linear[2], linear[1], vector.lanes)
                 bindings.extend(bound)
                 columns.append((load, values))
 
@@ -278,10 +273,10 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
 
     def lower_scalar(call: Node) -> Node:
         name = marker_name(call)
-        return (
-            _lower_marker(name, list(call.args[1:]), library)
-            if name and name not in library.definitions
-            else call
-        )
+        if name == STREAM:  # a scalar store gains nothing from it
+            return call.args[1]
+        if is_call(call, "reinterpret") and isinstance(call.args[0], ir.Constant) and not call.args[0].value:
+            return tirx.const(0, dtype_of(call))  # which TVM would take for a null pointer
+        return EXPANSIONS[name](*call.args[1:]) if name in EXPANSIONS else call
 
     return tvm_ffi.structural_map(tvm_ffi.structural_mutate(body, (tirx.For, lower)), (ir.Call, lower_scalar))

@@ -11,7 +11,9 @@
 
 enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in header.template.h */
 enum { ALIGNMENT = 64, MAX_THREADS = 1024 };
-enum { PACKED, SHARED, PER_THREAD };
+enum { PACKED, SHARED, PER_THREAD, WORK };
+enum { STRAY_INDEX = 2 }; /* as in problem/status.py */
+static const int64_t MAX_EXTENT = 2147483647, MAX_ELEMENTS = 1LL << 40;
 
 static int cpu_flags, first_isa; /* -1 if TVM_OPS_ISA names no instruction set */
 static __thread char message[512];
@@ -59,6 +61,7 @@ __attribute__((constructor)) static void examine_cpu(void) {
         if (!strcasecmp(cap, bundle_isas[isa])) first_isa = isa;
 }
 
+/* The first for the best machine that this CPU runs. */
 static const Variant *variant_of(const Function *function) {
     if (first_isa < 0) {
         fail(UNSUPPORTED_CPU, function, "TVM_OPS_ISA must be avx512, avx2 or generic");
@@ -81,45 +84,96 @@ const char *bundle_isa(const Function *function) {
 static size_t rounded(size_t value) { return (value + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 static char *aligned(const void *pointer) { return (char *)rounded((size_t)pointer); }
 
-/* A packed weight is this header, the best kernel's form, and then the weight itself if the literal
-   kernel may need it. That is rare, so the literal kernel packs into scratch when it is called. */
-typedef struct { const Variant *variant; int status; } PackedHeader;
+/* What follows from a call's size and threads. */
+typedef struct {
+    const Variant *variant;
+    int64_t *extents, (*shapes)[MAX_RANK], best[4], literal[4];
+    size_t *bytes, scratch_bytes;
+    int threads;
+    char *scratch;
+    void *owned;
+} Call;
 
-static char *best_form(const void *packed) { return aligned(packed) + ALIGNMENT; }
-static char *plain_form(const Variant *variant, const void *packed) {
-    return best_form(packed) + rounded(variant->best.sizes[PACKED]);
+#define DECLARE_CALL(function)                                                                \
+    int64_t extents[function->extent_count], shapes[function->operand_count][MAX_RANK];       \
+    size_t bytes[function->operand_count];                                                    \
+    Call call = {.extents = extents, .shapes = shapes, .bytes = bytes}
+
+static int check_size(const Function *function, const int64_t *size, Call *call) {
+    if (function->size_count && !size) return fail(BAD_ARGUMENT, function, "size is NULL");
+    for (int i = 0; i < function->size_count; i++)
+        if (size[i] < 1 || size[i] > MAX_EXTENT)
+            return fail(BAD_ARGUMENT, function, "size[%d] must be from 1 to 2^31 - 1, not %lld", i, (long long)size[i]);
+    memset(call->shapes, 0, function->operand_count * sizeof *call->shapes);
+    function->describe(size, call->extents, call->shapes);
+    for (int i = 0; i < function->extent_count; i++)
+        if (call->extents[i] < 1 || call->extents[i] > MAX_EXTENT)
+            return fail(BAD_ARGUMENT, function, "at this size an axis of the layer's output would have %lld cells",
+                        (long long)call->extents[i]);
+    for (int i = 0; i < function->operand_count; i++) {
+        const Operand *operand = &function->operands[i];
+        int64_t elements = 1;
+        for (int axis = 0; axis < operand->rank; axis++)
+            if (__builtin_mul_overflow(elements, call->shapes[i][axis], &elements) || elements > MAX_ELEMENTS)
+                return fail(BAD_ARGUMENT, function, "%s would have more than 2^40 elements", operand->name);
+        call->bytes[i] = elements * operand->item;
+    }
+    return OK;
 }
 
-size_t bundle_packed_bytes(const Function *function) {
-    const Variant *variant = variant_of(function);
-    if (!variant) return 0;
-    size_t plain = variant->literal.run ? function->operands[function->weight].bytes : 0;
-    return 2 * ALIGNMENT + rounded(variant->best.sizes[PACKED]) + plain;
+static size_t working_bytes(const int64_t *measured, int threads) {
+    return rounded(measured[SHARED] + threads * measured[PER_THREAD]);
 }
 
-static size_t working_bytes(const Kernel *kernel, int threads) {
-    return rounded(kernel->sizes[SHARED] + threads * kernel->sizes[PER_THREAD]);
-}
-
-/* One call's variant, threads and scratch. */
-typedef struct { const Variant *variant; int threads; size_t scratch_bytes; char *scratch; void *owned; } Call;
-
-static int plan_call(const Function *function, int threads, Call *call) {
-    *call = (Call){variant_of(function)};
-    if (!call->variant) return UNSUPPORTED_CPU;
+static int plan_call(const Function *function, const int64_t *size, int threads, Call *call) {
+    const Variant *first = variant_of(function), *end = function->variants + function->variant_count;
+    if (!first) return UNSUPPORTED_CPU;
     if (threads < 0 || threads > MAX_THREADS)
         return fail(BAD_ARGUMENT, function, "threads must be from 0 to %d, not %d", MAX_THREADS, threads);
-    call->threads = !function->parallel ? 1 : threads ? threads : omp_get_max_threads();
-    const Kernel *literal = &call->variant->literal;
-    size_t best = working_bytes(&call->variant->best, call->threads);
-    size_t rerun = literal->run ? working_bytes(literal, call->threads) + literal->sizes[PACKED] : 0;
+    int error = check_size(function, size, call);
+    if (error) return error;
+    for (const Variant *each = first; !call->variant && each < end && each->machine == first->machine; each++)
+        if (function->serves(each - function->variants, size)) call->variant = each;
+    if (!call->variant) return fail(BAD_ARGUMENT, function, "the bundle holds no kernel for this size");
+
+    call->variant->best.measure(call->extents, call->best);
+    if (call->variant->literal.run) call->variant->literal.measure(call->extents, call->literal);
+    call->threads = call->best[WORK] < bundle_parallel_from_work ? 1 : threads ? threads : omp_get_max_threads();
+    /* A weight that was packed for another class of size is packed again, into scratch. */
+    size_t best = working_bytes(call->best, call->threads) + (function->size_count ? call->best[PACKED] : 0);
+    size_t rerun = working_bytes(call->literal, call->threads) + call->literal[PACKED];
     call->scratch_bytes = ALIGNMENT + (best > rerun ? best : rerun);
     return OK;
 }
 
-size_t bundle_scratch_bytes(const Function *function, int threads) {
-    Call call;
-    return plan_call(function, threads, &call) ? 0 : call.scratch_bytes;
+int bundle_shape(const Function *function, const int64_t *size, const char *tensor, int64_t *shape) {
+    DECLARE_CALL(function);
+    int error = shape ? plan_call(function, size, 1, &call) : fail(BAD_ARGUMENT, function, "shape is NULL");
+    for (int i = 0; !error && i < function->operand_count; i++)
+        if (tensor ? !strcmp(tensor, function->operands[i].name) : i == function->inputs) {
+            memcpy(shape, shapes[i], sizeof *shapes);
+            return OK;
+        }
+    return error ? error : fail(BAD_ARGUMENT, function, "it has no tensor named %.100s", tensor);
+}
+
+size_t bundle_scratch_bytes(const Function *function, const int64_t *size, int threads) {
+    DECLARE_CALL(function);
+    return plan_call(function, size, threads, &call) ? 0 : call.scratch_bytes;
+}
+
+/* A packed weight is this header, one kernel's form, and then the weight itself if another kernel may need it.
+   That is rare, so the other packs into scratch when it is called. */
+typedef struct { const Variant *variant; size_t form_bytes; int status; } PackedHeader;
+
+static size_t packed_bytes(const Function *function, const Call *call, size_t form_bytes) {
+    int keeps_plain = function->size_count || call->variant->literal.run;
+    return 2 * ALIGNMENT + rounded(form_bytes) + (keeps_plain ? call->bytes[function->weight] : 0);
+}
+
+size_t bundle_packed_bytes(const Function *function, const int64_t *size) {
+    DECLARE_CALL(function);
+    return plan_call(function, size, 1, &call) ? 0 : packed_bytes(function, &call, call.best[PACKED]);
 }
 
 typedef struct { const char *name; const void *start; size_t bytes, item; } Span;
@@ -147,65 +201,70 @@ static int begin_call(const Function *function, Span *spans, int count, int writ
     return OK;
 }
 
-int bundle_pack(const Function *function, const void *weight, void *packed, void *scratch,
+int bundle_pack(const Function *function, const int64_t *size, const void *weight, void *packed, void *scratch,
                 size_t scratch_bytes, int threads) {
-    const Operand *plain = &function->operands[function->weight];
-    Span spans[3] = {{"weight", weight, plain->bytes, plain->item},
-                     {"packed", packed, bundle_packed_bytes(function), 1}};
-    Call call;
-    int error = plan_call(function, threads, &call);
-    if (error || (error = begin_call(function, spans, 3, 1, scratch, scratch_bytes, &call))) return error;
-    int status = call.variant->best.pack(call.scratch, call.threads, (void *)weight, best_form(packed));
-    if (call.variant->literal.run) memcpy(plain_form(call.variant, packed), weight, plain->bytes);
-    *(PackedHeader *)aligned(packed) = (PackedHeader){call.variant, status};
+    DECLARE_CALL(function);
+    int error = plan_call(function, size, threads, &call);
+    if (error) return error;
+    size_t form_bytes = call.best[PACKED], all_bytes = packed_bytes(function, &call, form_bytes);
+    Span spans[3] = {{"weight", weight, bytes[function->weight], function->operands[function->weight].item},
+                     {"packed", packed, all_bytes, 1}};
+    if ((error = begin_call(function, spans, 3, 1, scratch, scratch_bytes, &call))) return error;
+    char *form = aligned(packed) + ALIGNMENT;
+    int status = call.variant->best.pack(call.scratch, call.threads, extents, (void *)weight, form);
+    memcpy(form + rounded(form_bytes), weight, all_bytes - 2 * ALIGNMENT - rounded(form_bytes));
+    *(PackedHeader *)aligned(packed) = (PackedHeader){call.variant, form_bytes, status};
     free(call.owned);
     return OK;
 }
 
-static void zero_fill_lanes(const Operand *operand, char *data) {
-    size_t vector = operand->block * operand->item, unused = operand->fill * operand->item;
-    for (size_t sample = 1; unused && sample <= operand->batch; sample++)
-        for (size_t voxel = 0; voxel < operand->voxels; voxel++)
-            memset(data + sample * (operand->bytes / operand->batch) - voxel * vector - unused, 0, unused);
+static void zero_fill_lanes(const Operand *operand, const int64_t *shape, size_t bytes, char *data) {
+    size_t vector = shape[5] * operand->item, unused = operand->fill * operand->item;
+    for (int64_t sample = 1; unused && sample <= shape[0]; sample++)
+        for (int64_t voxel = 0; voxel < shape[2] * shape[3] * shape[4]; voxel++)
+            memset(data + sample * (bytes / shape[0]) - voxel * vector - unused, 0, unused);
 }
 
-static int run_kernels(const Function *function, void **operands, const Call *call) {
-    const Variant *variant = call->variant;
-    const void *packed = function->weight < 0 ? NULL : operands[function->weight];
-    int status = 0;
-    if (packed) {
-        const PackedHeader *header = (const PackedHeader *)aligned(packed);
-        if (header->variant != variant)
-            return fail(BAD_ARGUMENT, function, "packed was not filled by this function's _pack, or was moved");
-        status = header->status;
-        operands[function->weight] = best_form(packed);
+/* Packs the weight for the kernel first, unless `header` holds its form. */
+static int run_kernel(const Function *function, const Kernel *kernel, const int64_t *measured,
+                      const PackedHeader *header, void **operands, const Call *call) {
+    if (header) {
+        char *form = (char *)header + ALIGNMENT;
+        int status = header->status;
+        if (kernel != &header->variant->best) {
+            char *plain = form + rounded(header->form_bytes);
+            form = call->scratch + working_bytes(measured, call->threads);
+            status = kernel->pack(call->scratch, call->threads, call->extents, plain, form);
+        }
+        if (status) return status;
+        operands[function->weight] = form;
     }
-    for (int i = function->inputs; i < function->operand_count; i++)
-        zero_fill_lanes(&function->operands[i], operands[i]);
-    if (!status && !variant->best.run(call->scratch, call->threads, operands)) return OK;
-    if (function->reads_indices)
-        return fail(BAD_ARGUMENT, function, "indices are out of range: pass those of the forward pass");
-    if (packed) {
-        operands[function->weight] = call->scratch + working_bytes(&variant->literal, call->threads);
-        variant->literal.pack(call->scratch, call->threads, plain_form(variant, packed), operands[function->weight]);
-    }
-    variant->literal.run(call->scratch, call->threads, operands);
-    return OK;
+    return kernel->run(call->scratch, call->threads, call->extents, operands);
 }
 
-int bundle_run(const Function *function, void **operands, void *scratch, size_t scratch_bytes, int threads) {
-    int count = function->operand_count;
+int bundle_run(const Function *function, const int64_t *size, void **operands, void *scratch,
+               size_t scratch_bytes, int threads) {
+    DECLARE_CALL(function);
+    int count = function->operand_count, error = plan_call(function, size, threads, &call);
+    if (error) return error;
     Span spans[count + 1];
-    for (int i = 0; i < count; i++) {
-        const Operand *operand = &function->operands[i];
-        spans[i] = i == function->weight ? (Span){"packed", operands[i], bundle_packed_bytes(function), 1}
-                                         : (Span){operand->name, operands[i], operand->bytes, operand->item};
-    }
-    Call call;
-    int error = plan_call(function, threads, &call);
-    if (error || (error = begin_call(function, spans, count + 1, function->inputs, scratch, scratch_bytes, &call)))
-        return error;
-    error = run_kernels(function, operands, &call);
+    for (int i = 0; i < count; i++)
+        spans[i] = (Span){function->operands[i].name, operands[i], bytes[i], function->operands[i].item};
+    const void *packed = function->weight < 0 ? NULL : operands[function->weight];
+    const PackedHeader *header = packed ? (const PackedHeader *)aligned(packed) : NULL;
+    size_t place = header ? (size_t)header->variant - (size_t)function->variants : 0;
+    if (place >= function->variant_count * sizeof(Variant))
+        return fail(BAD_ARGUMENT, function, "packed was not filled by this function's _pack, or was moved");
+    if (function->weight >= 0)
+        spans[function->weight] = (Span){"packed", packed, header ? packed_bytes(function, &call, header->form_bytes) : 0, 1};
+    if ((error = begin_call(function, spans, count + 1, function->inputs, scratch, scratch_bytes, &call))) return error;
+
+    for (int i = function->inputs; i < count; i++) zero_fill_lanes(&function->operands[i], shapes[i], bytes[i], operands[i]);
+    int status = run_kernel(function, &call.variant->best, call.best, header, operands, &call);
+    if (status == STRAY_INDEX)
+        error = fail(BAD_ARGUMENT, function, "indices are out of range: pass those of the forward pass");
+    else if (status > 0)
+        run_kernel(function, &call.variant->literal, call.literal, header, operands, &call);
     free(call.owned);
     return error;
 }

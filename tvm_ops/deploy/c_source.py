@@ -1,21 +1,27 @@
 """A bundle's header, and the tables and thin functions that put its kernels behind bundle.c."""
 
 import json
-import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
-from tvm_ops.deploy.manifest import Code, Function, Manifest, unsealed
-from tvm_ops.dispatch.solver import is_worth_threads, reads_indices
+from tvm_ops.deploy.manifest import Built, Function, Manifest, unsealed
+from tvm_ops.deploy.size_classes import C_HELPERS, c_condition, c_text
+from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
 from tvm_ops.machine.table import ISAS, MACHINES
-from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand
+from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand, Problem
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.pool import Pooling
+from tvm_ops.problem.sizes import argument, is_open
 from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.volume import VolumeLayer
 
 MAX_NAME = 200
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
-_SUFFIXES = ("", "_scratch_bytes", "_packed_bytes", "_pack")
+_SUFFIXES = ("", "_scratch_bytes", "_packed_bytes", "_pack", "_shape")
 _WORKSPACE = "void *scratch, size_t scratch_bytes, int threads"
+_PASSED = "scratch, scratch_bytes, threads"
 
 
 def _identifier(name: str) -> str:
@@ -45,113 +51,176 @@ def name_passes(library: str, layers: list[Layer]) -> dict[str, tuple[Layer, str
     return passes
 
 
-def _operands(function: Function) -> dict[str, Operand]:
-    """By their names in C, in the kernel's order."""
-    names = Layer.from_json(function.layer).operand_names(function.which)
-    return dict(zip(names, (*function.problem.inputs, *function.problem.outputs), strict=True))
+def at_any_size(layer: Layer, which: str) -> tuple[Problem, int]:
+    """A pass whose batch and sizes are the elements of a C function's `size`, and how many those are."""
+    if isinstance(layer, VolumeLayer):
+        return layer.at_any_size().problem(which), 1 + layer.rank
+    problem = layer.problem(which)
+    if isinstance(problem, Conv | Pooling):  # whose sizes follow each other only through a layer's padding
+        raise ValueError(
+            f"any_size needs a layer's options, and {layer.name or layer.op!r} is a recorded kernel: "
+            "export the model itself"
+        )
+    sizes = (argument(slot, extent) for slot, extent in enumerate(problem.extents[:4]))
+    return problem.with_extents([*sizes, *problem.extents[4:]]), 4
+
+
+class _Source:
+    """The C of one function. In a bundle for any size, each of its forms takes `size` first."""
+
+    def __init__(self, function: Function, any_size: bool) -> None:
+        layer = Layer.from_json(function.layer)
+        self.function, self.name, self.any_size = function, function.name, any_size
+        self.problem, self.size_count = (
+            at_any_size(layer, function.which) if any_size else (function.problem, 0)
+        )
+        operands = (*self.problem.inputs, *self.problem.outputs)
+        self.operands = dict(zip(layer.operand_names(function.which), operands, strict=True))
+
+    def _forms(self) -> dict[str, tuple[str, str]]:
+        """The prototype and the call of each, by suffix."""
+        name, size, given = (
+            self.name,
+            ["const int64_t *size"] * self.any_size,
+            "size" if self.any_size else "0",
+        )
+        parameters = {
+            role: f"{'const ' * (index < len(self.problem.inputs))}{_c_type(each)} *{role}"
+            for index, (role, each) in enumerate(self.operands.items())
+        }
+        forms = {"_scratch_bytes": ("size_t", ["int threads"], "threads")}
+        if self.any_size:
+            forms["_shape"] = ("int", ["const char *tensor", "int64_t shape[6]"], "tensor, shape")
+        if "weight" in parameters:
+            forms["_packed_bytes"] = ("size_t", [], "")
+            forms["_pack"] = (
+                "int",
+                [parameters["weight"], "void *packed", _WORKSPACE],
+                f"weight, packed, {_PASSED}",
+            )
+            parameters["weight"] = "const void *packed"
+        addresses = ", ".join(f"(void *){each.rpartition('*')[2]}" for each in parameters.values())
+        ordered = sorted(parameters, key=lambda role: role != "grad_y")  # first, as in Python
+        forms[""] = (
+            "int",
+            [*map(parameters.__getitem__, ordered), _WORKSPACE],
+            f"(void *[]){{{addresses}}}, {_PASSED}",
+        )
+        return {
+            suffix: (
+                f"{result} {name}{suffix}({', '.join(size + own) or 'void'})",
+                f"bundle{suffix or '_run'}({', '.join(filter(None, (f'&{name}_table', given, passed)))})",
+            )
+            for suffix, (result, own, passed) in forms.items()
+        }
+
+    def declaration(self) -> str:
+        hidden = ("name", "family", "passes", *(("batch", "size") if self.any_size else ()))
+        options = {key: value for key, value in self.function.layer.items() if key not in hidden}
+        lines = [re.sub(r"[^\w\[\]{}:,. +-]", "", json.dumps(options))]
+        if self.any_size:
+            lines.append(f"size: the batch and x's {self.size_count - 1} spatial sizes")
+        for role, operand in self.operands.items():
+            shape = "".join("[]" if is_open(extent) else f"[{extent}]" for extent in operand.memory_shape)
+            lines.append(f"{role}: {operand.dtype} {shape}")
+        comment = "/* " + "\n   ".join(lines) + " */\n"
+        return comment + "".join(f"{prototype};\n" for prototype, _ in self._forms().values())
+
+    def definition(self) -> str:
+        name, problem, operands = self.name, self.problem, self.operands
+        has_weight = "_pack" in self._forms()
+        spread = ", ".join(f"operands[{index}]" for index in range(len(operands)))
+        callers: list[str] = []
+
+        def kernel(built: Built | None) -> str:
+            if not built:
+                return "{0}"
+            caller = f"{name}_caller{len(callers)}"
+            callers.append(
+                f"static int {caller}(void *scratch, int threads, const int64_t *extents, void **operands) "
+                f"{{ return {built.symbol}_run(scratch, threads, extents, {spread}); }}\n"
+            )
+            return f"{{{built.symbol}_measure, {f'{built.symbol}_pack' if has_weight else 0}, {caller}}}"
+
+        variants = ", ".join(
+            f"{{{list(MACHINES).index(each.machine)}, {kernel(each.code)}, {kernel(each.literal)}}}"
+            for each in self.function.variants
+        )
+        extents = [
+            f"extents[{slot}] = {c_text(extent, 'size')};" for slot, extent in enumerate(problem.extents)
+        ]
+        extents += [
+            f"shapes[{number}][{axis}] = {c_text(extent, 'size')};"
+            for number, operand in enumerate(operands.values())
+            for axis, extent in enumerate(operand.memory_shape)
+        ]
+        tests = [
+            f"case {number}: return {c_condition(problem, each.least, each.kind, 'size')};"
+            for number, each in enumerate(self.function.variants)
+            if each.kind
+        ]
+        table = f"""
+static void {name}_describe(const int64_t *size, int64_t *extents, int64_t (*shapes)[MAX_RANK]) {{
+    {" ".join(extents)}
+}}
+static int {name}_serves(int variant, const int64_t *size) {{
+    switch (variant) {{ {" ".join(tests)} }}
+    return 1;
+}}
+static const Function {name}_table = {{
+    .name = "{name}", .inputs = {len(problem.inputs)}, .operand_count = {len(operands)},
+    .weight = {list(operands).index("weight") if has_weight else -1},
+    .size_count = {self.size_count}, .extent_count = {len(problem.extents)},
+    .describe = {name}_describe, .serves = {name}_serves,
+    .operands = (const Operand[]){{{", ".join(_operand_row(*each) for each in operands.items())}}},
+    .variant_count = {len(self.function.variants)}, .variants = (const Variant[]){{{variants}}},
+}};
+"""
+        entries = (f"{prototype} {{ return {call}; }}\n" for prototype, call in self._forms().values())
+        return "".join([*callers, table, *entries])
 
 
 def _c_type(operand: Operand) -> str:
     return _C_TYPES.get(operand.dtype, f"{operand.dtype}_t")
 
 
-def _prototypes(function: Function) -> dict[str, str]:
-    """By suffix."""
-    name, operands = function.name, _operands(function)
-    parameters = {
-        role: f"{'const ' * (index < len(function.problem.inputs))}{_c_type(operand)} *{role}"
-        for index, (role, operand) in enumerate(operands.items())
-    }
-    found = {"_scratch_bytes": f"size_t {name}_scratch_bytes(int threads)"}
-    if "weight" in operands:
-        found["_packed_bytes"] = f"size_t {name}_packed_bytes(void)"
-        found["_pack"] = f"int {name}_pack({parameters['weight']}, void *packed, {_WORKSPACE})"
-        parameters["weight"] = "const void *packed"
-    ordered = sorted(parameters, key=lambda role: role != "grad_y")  # first, as in Python
-    return found | {"": f"int {name}({', '.join(parameters[role] for role in ordered)}, {_WORKSPACE})"}
+def _operand_row(role: str, operand: Operand) -> str:
+    block = CHANNEL_BLOCKS.get(operand.layout)
+    fill = -operand.shape[1] % block if block else 0
+    return f'{{"{role}", {ITEM_BYTES[operand.dtype]}, {len(operand.memory_shape)}, {fill}}}'
 
 
 def header(manifest: Manifest) -> str:
-    blocks = []
-    for function in manifest.functions:
-        options = {
-            key: value for key, value in function.layer.items() if key not in ("name", "family", "passes")
-        }
-        lines = [re.sub(r"[^\w\[\]{}:,. +-]", "", json.dumps(options))]
-        for role, operand in _operands(function).items():
-            lines.append(
-                f"{role}: {operand.dtype} {''.join(f'[{extent}]' for extent in operand.memory_shape)}"
-            )
-        comment = "/* " + "\n   ".join(lines) + " */\n"
-        blocks.append(comment + "".join(f"{prototype};\n" for prototype in _prototypes(function).values()))
+    functions = "\n".join(_Source(each, manifest.any_size).declaration() for each in manifest.functions)
     template = Template(Path(__file__).with_name("header.template.h").read_text())
-    return template.substitute(name=manifest.name, NAME=manifest.name.upper(), functions="\n".join(blocks))
+    sizes = Path(__file__).with_name("any_size.template.h").read_text() if manifest.any_size else ""
+    return template.substitute(name=manifest.name, NAME=manifest.name.upper(), functions=sizes + functions)
 
 
-def definitions(manifest: Manifest) -> str:
-    """To follow the kernels' declarations in one file."""
-    name = manifest.name
+def machine_tables(isas: Sequence[str]) -> str:
     usable = "".join(
         f"    {{{json.dumps(machine.name)}, {ISAS.index(machine.isa)}, "
         f"{' | '.join(f'CPU_{flag.upper()}' for flag in sorted(machine.cpu_flags)) or 0}}},\n"
         for machine in MACHINES.values()
     )
     return f"""
-#include "bundle.h"
-__attribute__((used)) static const char manifest[] = {{{",".join(map(str, unsealed(manifest)))}}};
 const Machine bundle_machines[] = {{
 {usable}}};
 const char *const bundle_isas[] = {{{", ".join(map(json.dumps, ISAS))}, 0}};
-const char bundle_held[] = {json.dumps(", ".join(manifest.isas))};
-{"".join(map(_definition, manifest.functions))}
+const char bundle_held[] = {json.dumps(", ".join(isas))};
+"""
+
+
+def definitions(manifest: Manifest) -> str:
+    """To follow the kernels' declarations in one file."""
+    name = manifest.name
+    return f"""
+#include "bundle.h"
+{C_HELPERS}
+__attribute__((used)) static const char manifest[] = {{{",".join(map(str, unsealed(manifest)))}}};
+const int64_t bundle_parallel_from_work = {PARALLEL_FROM_WORK};
+{machine_tables(manifest.isas)}
+{"".join(_Source(each, manifest.any_size).definition() for each in manifest.functions)}
 const char *{name}_last_error(void) {{ return bundle_last_error(); }}
 const char *{name}_isa(void) {{ return bundle_isa(&{manifest.functions[0].name}_table); }}
 """
-
-
-def _definition(function: Function) -> str:
-    name, problem, operands = function.name, function.problem, _operands(function)
-    has_weight = "weight" in operands
-    spread = ", ".join(f"operands[{index}]" for index in range(len(operands)))
-    callers: list[str] = []
-
-    def kernel(code: Code | None) -> str:
-        if not code:
-            return "{0}"
-        caller = f"{name}_caller{len(callers)}"
-        callers.append(
-            f"static int {caller}(void *scratch, int threads, void **operands) "
-            f"{{ return {code.symbol}_run(scratch, threads, {spread}); }}\n"
-        )
-        return f"{{{code.symbol}_sizes, {f'{code.symbol}_pack' if has_weight else 0}, {caller}}}"
-
-    variants = ", ".join(
-        f"{{{list(MACHINES).index(each.machine)}, {kernel(each.code)}, {kernel(each.literal)}}}"
-        for each in function.variants
-    )
-    table = f"""static const Function {name}_table = {{
-    .name = "{name}", .inputs = {len(problem.inputs)}, .operand_count = {len(operands)},
-    .weight = {list(operands).index("weight") if has_weight else -1},
-    .parallel = {int(is_worth_threads(problem))}, .reads_indices = {int(reads_indices(problem))},
-    .operands = (const Operand[]){{{", ".join(_operand_row(*each) for each in operands.items())}}},
-    .variant_count = {len(function.variants)}, .variants = (const Variant[]){{{variants}}},
-}};
-"""
-    addresses = ", ".join(f"(void *){'packed' if role == 'weight' else role}" for role in operands)
-    bodies = {
-        "_scratch_bytes": f"bundle_scratch_bytes(&{name}_table, threads)",
-        "_packed_bytes": f"bundle_packed_bytes(&{name}_table)",
-        "_pack": f"bundle_pack(&{name}_table, weight, packed, scratch, scratch_bytes, threads)",
-        "": f"bundle_run(&{name}_table, (void *[]){{{addresses}}}, scratch, scratch_bytes, threads)",
-    }
-    entries = (
-        f"{prototype} {{ return {bodies[suffix]}; }}\n" for suffix, prototype in _prototypes(function).items()
-    )
-    return "".join([*callers, table, *entries])
-
-
-def _operand_row(role: str, operand: Operand) -> str:
-    row = [f'"{role}"', operand.nbytes, ITEM_BYTES[operand.dtype]]
-    if block := CHANNEL_BLOCKS.get(operand.layout):
-        row += [operand.shape[0], math.prod(operand.shape[2:]), block, -operand.shape[1] % block]
-    return f"{{{', '.join(map(str, row))}}}"

@@ -6,13 +6,13 @@ import os
 
 from tvm_ops import dispatch
 from tvm_ops.deploy import manifest as manifests
-from tvm_ops.deploy.manifest import Code, Manifest
+from tvm_ops.deploy.manifest import Built, Manifest, Variant
 from tvm_ops.dispatch.choice import LITERAL, Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import launcher, openmp
-from tvm_ops.runtime.kernel import LibraryKernel
+from tvm_ops.runtime.kernel import Code, FixedCode
 
 _libraries: dict[bytes, ctypes.CDLL] = {}
 
@@ -41,34 +41,47 @@ def load_bundle(path: str | os.PathLike[str], strict: bool = False) -> Bundle:
     With `strict`, a call that no loaded bundle holds raises RuntimeError instead of compiling.
     """
     manifest, content = manifests.read(path)
-    loaded = LoadedBundle(_choices(os.fspath(path), manifest, content), strict)
+    loaded = _loaded(os.fspath(path), manifest, content, strict)
     bundles.insert(0, loaded)
     dispatch.forget()
     return Bundle(loaded)
 
 
-def _choices(path: str, manifest: Manifest, content: bytes) -> dict[tuple[Problem, str], Choice]:
+def _loaded(path: str, manifest: Manifest, content: bytes, strict: bool) -> LoadedBundle:
     usable = [machine.name for machine in usable_machines()]
-    chosen = [next((each for each in f.variants if each.machine in usable), None) for f in manifest.functions]
+    chosen = [
+        next((each.machine for each in f.variants if each.machine in usable), None)
+        for f in manifest.functions
+    ]
     if None in chosen:
         cap = ", as TVM_OPS_ISA caps it," if os.environ.get("TVM_OPS_ISA") else ""
         raise RuntimeError(
             f"{path} holds kernels for {', '.join(manifest.isas)}, and this CPU{cap} runs only "
             f"{', '.join(usable)}: export it again with that instruction set"
         )
-    library = _open(content)
+    library, kind_of_code = _open(content), FixedCode if manifest.format == 1 else Code
 
-    def choice(code: Code, machine: str) -> Choice:
-        return Choice("tvm", code.plan, f"bundle {path} ({machine})", LibraryKernel(library, code.symbol))
+    def choice(built: Built, variant: Variant, problem: Problem) -> Choice:
+        source, code = f"bundle {path} ({variant.machine})", kind_of_code(library, built.symbol)
+        return Choice("tvm", built.plan, source, variant.kind or problem, code)
 
-    asked, also_served = {}, {}
-    for function, variant in zip(manifest.functions, chosen, strict=True):
-        assert variant
-        main = asked[function.problem, function.algorithm] = choice(variant.code, variant.machine)
-        also_served[function.problem, "auto"] = also_served[function.problem, variant.code.family] = main
-        if variant.literal:
-            also_served[function.problem, LITERAL] = choice(variant.literal, variant.machine)
-    return also_served | asked
+    # What a function was exported for comes before what else it can serve.
+    asked: list[tuple[str, int, Choice]] = []
+    also_served: list[tuple[str, int, Choice]] = []
+    for function, machine in zip(manifest.functions, chosen, strict=True):
+        for variant in (each for each in function.variants if each.machine == machine):
+            main = choice(variant.code, variant, function.problem)
+            asked.append((function.algorithm, variant.least, main))
+            also_served += [(family, variant.least, main) for family in ("auto", variant.code.family)]
+            if variant.literal:
+                also_served.append((LITERAL, 0, choice(variant.literal, variant, function.problem)))
+    loaded = LoadedBundle({}, strict)
+    for algorithm, least, each in asked + also_served:
+        if manifest.any_size:
+            loaded.any_size.setdefault(algorithm, []).append((least, each))
+        else:
+            loaded.choices.setdefault((each.compiled_for, algorithm), each)
+    return loaded
 
 
 def _open(content: bytes) -> ctypes.CDLL:

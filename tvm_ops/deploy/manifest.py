@@ -8,16 +8,16 @@ import hashlib
 import json
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.problem import arguments
+from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.workloads.layer import problem_of
 
-FORMAT = 1
+FORMAT = 2  # in format 1, kernels took no extents
 MARKER = b"tvm-ops bundle manifest:"
 MAX_FILE_BYTES = 1 << 30
 _BLANK_DIGEST = b"0" * 64
@@ -28,8 +28,8 @@ _LOADED = 1
 
 
 @dataclass(frozen=True)
-class Code:
-    """A compiled kernel: <symbol>_sizes, _pack and _run, as compiler/build.py describes them."""
+class Built:
+    """A compiled kernel: <symbol>_measure, _pack and _run, as compiler/build.py describes them."""
 
     symbol: str
     plan: Plan
@@ -41,24 +41,49 @@ class Code:
         return {"symbol": self.symbol, **plan, "family": self.family, "source": self.source}
 
     @staticmethod
-    def from_json(fields: dict[str, Any]) -> "Code":
+    def from_json(fields: dict[str, Any]) -> "Built":
         words = (arguments.text(key, fields[key]) for key in ("symbol", "algorithm", "family", "source"))
         symbol, algorithm, family, source = words
-        return Code(symbol, Plan.of(algorithm, fields["knobs"]), family, source)
+        return Built(symbol, Plan.of(algorithm, fields["knobs"]), family, source)
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`literal` runs instead of `code` when that reports a non-finite value."""
+    """`literal` runs instead of `code` when that reports a non-finite value.
+
+    In a bundle for any size, `kind` is the class that they compute, for volumes from `least` on.
+    """
 
     machine: str
-    code: Code
-    literal: Code | None
+    code: Built
+    literal: Built | None
+    kind: Problem | None = None
+    least: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        found = self.code.to_json() | {"literal": self.literal and self.literal.to_json()}
+        if not self.kind:
+            return found
+        layer = self.kind.with_extents([sizes.usual(extent) for extent in self.kind.extents]).to_json()
+        extents = [sizes.to_json(extent) for extent in self.kind.extents]
+        return found | {"machine": self.machine, "problem": layer, "extents": extents, "least": self.least}
+
+    @staticmethod
+    def from_json(machine: str, fields: dict[str, Any]) -> "Variant":
+        found = Variant(
+            machine, Built.from_json(fields), fields["literal"] and Built.from_json(fields["literal"])
+        )
+        if "extents" not in fields:
+            return found
+        kind = problem_of("problem", fields["problem"]).with_extents(
+            [*map(sizes.from_json, fields["extents"])]
+        )
+        return replace(found, kind=kind, least=arguments.integer("least", fields["least"], 0))
 
 
 @dataclass(frozen=True)
 class Function:
-    """One pass of one layer. Its variants are listed best first."""
+    """One pass of one layer. Its variants are listed by machine, best first, and then in the order to try."""
 
     name: str
     layer: dict[str, Any]
@@ -75,6 +100,8 @@ class Manifest:
     threads: int  # that the plans were chosen for
     isas: tuple[str, ...]
     functions: tuple[Function, ...]
+    any_size: bool = False
+    format: int = FORMAT
 
     def to_json(self) -> dict[str, Any]:
         functions = [
@@ -84,15 +111,15 @@ class Manifest:
                 "pass": function.which,
                 "problem": function.problem.to_json(),
                 "algorithm": function.algorithm,
-                "variants": {
-                    each.machine: each.code.to_json() | {"literal": each.literal and each.literal.to_json()}
-                    for each in function.variants
-                },
+                "variants": [each.to_json() for each in function.variants]
+                if self.any_size
+                else {each.machine: each.to_json() for each in function.variants},
             }
             for function in self.functions
         ]
         about = {"name": self.name, "made_by": self.made_by, "threads": self.threads, "isas": self.isas}
-        return {"format": FORMAT, **about, "functions": functions}
+        about |= {"any_size": True} if self.any_size else {}
+        return {"format": self.format, **about, "functions": functions}
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Manifest":
@@ -101,16 +128,16 @@ class Manifest:
             functions = tuple(_function_of(each) for each in fields["functions"])
             name, made_by = (arguments.text(key, fields[key]) for key in ("name", "made_by"))
             isas = tuple(arguments.text("isas", isa) for isa in fields["isas"])
-            return Manifest(name, made_by, arguments.integer("threads", fields["threads"]), isas, functions)
+            threads, any_size = arguments.integer("threads", fields["threads"]), bool(fields.get("any_size"))
+            return Manifest(name, made_by, threads, isas, functions, any_size, fields["format"])
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(repr(error)) from None
 
 
 def _function_of(fields: dict[str, Any]) -> Function:
-    variants = tuple(
-        Variant(machine, Code.from_json(code), Code.from_json(code["literal"]) if code["literal"] else None)
-        for machine, code in fields["variants"].items()
-    )
+    stored = fields["variants"]
+    by_machine = stored.items() if isinstance(stored, dict) else ((each["machine"], each) for each in stored)
+    variants = tuple(Variant.from_json(*each) for each in by_machine)
     name, which, algorithm = (arguments.text(key, fields[key]) for key in ("name", "pass", "algorithm"))
     problem = problem_of("problem", fields["problem"])
     return Function(name, dict(fields["layer"]), which, problem, algorithm, variants)

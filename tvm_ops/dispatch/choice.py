@@ -5,7 +5,10 @@ Records, algorithms, oneDNN and the compiler are imported late: a process that r
 
 import functools
 import json
+import os
+import threading
 from dataclasses import dataclass, field
+from typing import Any
 
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.machine.detection import host_machine
@@ -14,27 +17,44 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
-from tvm_ops.runtime.kernel import Kernel, LibraryKernel, cached_kernel
+from tvm_ops.runtime.kernel import Code, cached_code
 
 BACKENDS = ("auto", "tvm", "dnnl")
 LITERAL = "literal"  # the family that runs when a kernel reports non-finite values, and never does itself
 ONEDNN = Plan("oneDNN", ())
+MAX_KERNELS = 512
 
 
 @dataclass(frozen=True)
 class Choice:
+    """`compiled_for` is the problem that the kernel is built for: a call's class, or the very call."""
+
     backend: str
     plan: Plan
     source: str
-    bundled: Kernel | None = field(default=None, compare=False, repr=False)
+    compiled_for: Problem
+    bundled: Code | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class LoadedBundle:
-    """Its kernels, by problem and by the value of `algorithm=` that they serve."""
+    """Its kernels, by problem and by the value of `algorithm=` that they serve.
+
+    Those that take any size go by that value alone. Of those whose class holds a call, the first serves whose
+    least positions the call has.
+    """
 
     choices: dict[tuple[Problem, str], Choice]
     strict: bool
+    any_size: dict[str, list[tuple[int, Choice]]] = field(default_factory=dict)
+
+    def find(self, problem: Problem, algorithm: str) -> Choice | None:
+        serving = (
+            choice
+            for least, choice in self.any_size.get(algorithm, ())
+            if problem.volume >= least and choice.compiled_for.holds(problem)
+        )
+        return self.choices.get((problem, algorithm)) or next(serving, None)
 
 
 bundles: list[LoadedBundle] = []
@@ -44,8 +64,8 @@ def choose(problem: Problem, threads: int, algorithm: str, backend: str) -> Choi
     if isinstance(problem, ChannelSum):
         backend = "tvm"  # oneDNN would keep one running float32 sum of a bias gradient
     for bundle in bundles if backend != "dnnl" else ():
-        if (problem, algorithm) in bundle.choices:
-            return bundle.choices[problem, algorithm]
+        if found := bundle.find(problem, algorithm):
+            return found
     if any(bundle.strict for bundle in bundles):
         raise RuntimeError(
             "no loaded bundle holds this kernel, and strict=True forbids compiling it: "
@@ -54,42 +74,62 @@ def choose(problem: Problem, threads: int, algorithm: str, backend: str) -> Choi
     if backend == "dnnl":
         if reason := why_not_dnnl(problem, algorithm):
             raise ValueError(f"backend='dnnl' cannot serve this call: {reason}")
-        return Choice("dnnl", ONEDNN, "backend='dnnl'")
+        return Choice("dnnl", ONEDNN, "backend='dnnl'", problem)
     return choose_for(problem, host_machine(), threads, algorithm, may_offload=backend == "auto")
 
 
 def choose_for(
     problem: Problem, machine: Machine, threads: int, algorithm: str, may_offload: bool = False
 ) -> Choice:
-    """From the records, else by the cost model. The machine need not be this one."""
+    """A size with a record has a kernel of its own, and any other that of its class. The machine need not be
+    this one."""
     from tvm_ops.planning import records
+    from tvm_ops.planning.classes import class_of
 
     match = records.find(problem, machine, threads, algorithm)
     if not match:
-        return Choice("tvm", _default_plan(problem, machine, threads, algorithm), "the cost model")
+        return choose_for_class(class_of(problem), machine, threads, algorithm)
     if may_offload and match.prefers_dnnl and not why_not_dnnl(problem, algorithm):
-        return Choice("dnnl", ONEDNN, match.source)
-    return Choice("tvm", match.plan, match.source)
+        return Choice("dnnl", ONEDNN, match.source, problem)
+    return Choice("tvm", match.plan, match.source, problem)
+
+
+def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> Choice:
+    """Guided by a record of one of its sizes, else by the cost model."""
+    from tvm_ops.planning import records
+    from tvm_ops.planning.classes import at_middling_volume
+
+    if algorithm == LITERAL:  # rare enough for one kernel to serve every volume
+        kind = at_middling_volume(kind)
+    return _choose_for_class(kind, machine, threads, algorithm, records.version(machine))
+
+
+@functools.lru_cache(MAX_KERNELS)
+def _choose_for_class(
+    kind: Problem, machine: Machine, threads: int, algorithm: str, _records: object
+) -> Choice:
+    from tvm_ops.kernels import registry
+    from tvm_ops.planning import planner, records
+
+    match = records.guide(kind, machine, threads, algorithm)
+    modules = (type(each).__module__ for each in registry.algorithms_for(kind))
+    code = fingerprint.of_modules(planner.__name__, *modules)
+    key = repr((kind, machine.name, threads, algorithm, code, planner.WEIGHTS, match and match.plan))
+    if found := cache.read(key, ".plan"):
+        plan = Plan.of(*json.loads(found[1]))
+    else:
+        subject = (machine, threads, algorithm)
+        plan = (
+            planner.guided_plan(kind, match.plan, *subject) if match else planner.default_plan(kind, *subject)
+        )
+        cache.write(key, ".plan", json.dumps([plan.algorithm, plan.knobs]).encode())
+    return Choice("tvm", plan, f"{match.source}, made at another size" if match else "the cost model", kind)
 
 
 def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
     from tvm_ops import dnnl
 
     return "oneDNN has no Winograd kernel for CPUs" if algorithm == "winograd" else dnnl.declines(problem)
-
-
-def _default_plan(problem: Problem, machine: Machine, threads: int, algorithm: str) -> Plan:
-    from tvm_ops.kernels import registry
-    from tvm_ops.planning import planner
-
-    modules = (type(each).__module__ for each in registry.algorithms_for(problem))
-    code = fingerprint.of_modules(planner.__name__, *modules)
-    key = repr((problem, machine.name, threads, algorithm, code, planner.WEIGHTS))
-    if found := cache.read(key, ".plan"):
-        return Plan.of(*json.loads(found[1]))
-    plan = planner.default_plan(problem, machine, threads, algorithm)
-    cache.write(key, ".plan", json.dumps([plan.algorithm, plan.knobs]).encode())
-    return plan
 
 
 def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
@@ -99,19 +139,39 @@ def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
     return repr((problem, plan, machine.name, fingerprint.version_of("apache-tvm"), code))
 
 
-def compiled_kernel(problem: Problem, plan: Plan, machine: Machine) -> LibraryKernel:
-    """From the cache, or else compiled into it."""
+_LOCKS = 1024  # shared out by hash, so that two kernels seldom wait for each other
+_locks: dict[int, Any] = {}
+os.register_at_fork(after_in_child=_locks.clear)
+_loaded: dict[tuple[Problem, Plan, Machine], Code] = {}
+
+
+def is_at_hand(choice: Choice) -> bool:
+    """Whether `code_of` would not compile."""
+    subject = (choice.compiled_for, choice.plan, host_machine())
+    return bool(choice.bundled or subject in _loaded or cache.read(kernel_key(*subject), ".so"))
+
+
+def code_of(choice: Choice) -> Code:
+    """From a bundle or the cache, or else compiled into it, once however many threads ask."""
+    if choice.bundled:
+        return choice.bundled
+    subject = (choice.compiled_for, choice.plan, host_machine())
+    with _locks.setdefault(hash(subject) % _LOCKS, threading.Lock()):
+        code = _loaded.pop(subject, None) or cached_code(
+            kernel_key(*subject), functools.partial(_compiled, *subject)
+        )
+        _loaded[subject] = code
+    for old in list(_loaded)[:-MAX_KERNELS]:
+        _loaded.pop(old, None)
+    return code
+
+
+def _compiled(problem: Problem, plan: Plan, machine: Machine) -> bytes:
     from tvm_ops.compiler import worker
 
-    build = functools.partial(
-        worker.call_in_worker, "tvm_ops.compiler.worker:library_bytes", problem, plan, machine
-    )
-    return cached_kernel(kernel_key(problem, plan, machine), build)
+    return worker.call_in_worker(f"{worker.__name__}:library_bytes", problem, plan, machine)
 
 
-def load(problem: Problem, choice: Choice, threads: int) -> Kernel:
-    if choice.backend == "dnnl":
-        from tvm_ops import dnnl
-
-        return dnnl.Kernel(problem, threads)
-    return choice.bundled or compiled_kernel(problem, choice.plan, host_machine())
+def forget_choices() -> None:
+    _choose_for_class.cache_clear()
+    _loaded.clear()

@@ -1,20 +1,19 @@
 """A problem's kernel, ready to run on raw addresses."""
 
 import functools
-import os
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tvm_ops.dispatch.choice import LITERAL, choose, kernel_key, load
+from tvm_ops.dispatch.choice import LITERAL, Choice, choose, code_of, forget_choices, is_at_hand
 from tvm_ops.dispatch.recorder import note, recording
-from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.runtime import cache, memory
+from tvm_ops.problem.status import Status
+from tvm_ops.runtime import memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
+from tvm_ops.runtime.kernel import Kernel
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import KernelLayer
 
@@ -22,23 +21,22 @@ PackedForms = dict[Any, tuple[np.ndarray, int, int]]  # buffer, its address and 
 
 MAX_SOLVERS = 512
 MAX_PACKED_FORMS = 8
-# In operations, with a byte counted as four. Less takes a few microseconds, as waking threads does.
-_PARALLEL_FROM_WORK = 200_000
+# Less takes a few microseconds, as waking threads does.
+PARALLEL_FROM_WORK = 200_000
 
 
 class Solver:
-    """Provides a kernel's scratch, packs its weight, and reruns the call where its result may be wrong."""
+    """Runs one size: provides scratch, packs the weight, and reruns a call whose result may be wrong."""
 
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
         self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
         self.choice = choose(problem, threads, algorithm, backend)
-        self.kernel = load(problem, self.choice, threads)
+        self.kernel, self._token = _kernel_of(problem, self.choice, threads)
         self._launched = threads if is_worth_threads(problem) or self.choice.backend == "dnnl" else 1
         self.packed_bytes, shared, per_thread = self.kernel.sizes
         self.scratch_bytes = round_up(shared + self._launched * per_thread, memory.ALIGNMENT)
         names = [operand.name for operand in problem.inputs]
         self._weight = names.index("weight") if "weight" in names else None
-        self._token = object()  # names this kernel's packed form without keeping its library loaded
 
     def run(self, addresses: Sequence[int], packed: PackedForms | None = None, room: int = 0) -> None:
         """Takes the problem's inputs, its weight unpacked, and then its outputs.
@@ -61,7 +59,7 @@ class Solver:
                 )
             status = status or kernel.run(scratch, threads, *addresses[:at], weight, *addresses[at + 1 :])
         if status:
-            self._rerun(addresses, packed)
+            self._rerun(status, addresses, packed)
 
     def _keep(self, scratch: int, weight: int, packed: PackedForms) -> tuple[np.ndarray, int, int]:
         buffer = memory.allocate(self.packed_bytes)
@@ -75,44 +73,51 @@ class Solver:
             packed.pop(token, None)
         return form
 
-    def _rerun(self, addresses: Sequence[int], packed: PackedForms | None) -> None:
+    def _rerun(self, status: int, addresses: Sequence[int], packed: PackedForms | None) -> None:
         if self.backend == "dnnl":
             from tvm_ops import dnnl
 
             raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
         offloaded = self.choice.backend == "dnnl"
-        if not offloaded and reads_indices(self.problem):
+        # Kernels of format 1 bundles had one status for both causes.
+        if status == Status.STRAY_INDEX or (self.choice.bundled and reads_indices(self.problem)):
             raise ValueError("indices are out of range: expected those that the forward pass returned")
         kernel_for(self.problem, self.threads, self.algorithm if offloaded else LITERAL, "tvm").run(
             addresses, packed
         )
 
 
+def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, object]:
+    """And a name for its packed form, which the sizes of a class share and which keeps no library loaded."""
+    if choice.backend == "dnnl":
+        from tvm_ops import dnnl
+
+        return dnnl.Kernel(problem, threads), object()
+    code = code_of(choice)
+    return code.at(problem.extents), code.token
+
+
 def is_worth_threads(problem: Problem) -> bool:
-    return problem.flops + 4 * problem.nbytes >= _PARALLEL_FROM_WORK
+    return problem.work >= PARALLEL_FROM_WORK
 
 
 def reads_indices(problem: Problem) -> bool:
-    """For such a problem, a kernel's status of 1 means that an index is out of range."""
     return any(operand.name == "indices" for operand in problem.inputs)
 
 
-_LOCKS = 1024  # shared out by hash, so that two problems seldom wait for each other
-_locks: dict[int, Any] = {}
-os.register_at_fork(after_in_child=_locks.clear)
 _solver = functools.lru_cache(MAX_SOLVERS)(Solver)
 prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
 
 
 def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend: str = "auto") -> Solver:
-    """Memoised. Compiles if it must, once however many threads ask."""
-    with _locks.setdefault(hash(problem) % _LOCKS, threading.Lock()):
-        return _solver(problem, threads, algorithm, backend)
+    """Memoised. Compiles if it must."""
+    return _solver(problem, threads, algorithm, backend)
 
 
 def forget() -> None:
     """Makes later calls choose again, after a change of records, bundles or environment."""
     _solver.cache_clear()
+    forget_choices()
     prepared_calls.clear()
 
 
@@ -120,16 +125,13 @@ def compile_ahead(
     problems: Iterable[tuple[Problem, str]], threads: int, progress: bool = True, backend: str = "auto"
 ) -> None:
     """Compiles, in parallel, those of these (problem, algorithm) pairs that are not yet cached."""
-    missing = []
-    for problem, algorithm in dict.fromkeys(problems):
-        choice = choose(problem, threads, algorithm, backend)
-        compiled_here = choice.backend == "tvm" and not choice.bundled
-        if compiled_here and not cache.read(kernel_key(problem, choice.plan, host_machine()), ".so"):
-            missing.append((problem, threads, algorithm, backend))
-    if missing:
+    choices = {
+        choose(problem, threads, algorithm, backend): None for problem, algorithm in dict.fromkeys(problems)
+    }
+    if missing := [(choice,) for choice in choices if choice.backend == "tvm" and not is_at_hand(choice)]:
         from tvm_ops.compiler.worker import in_parallel
 
-        in_parallel(kernel_for, missing, progress, threads)
+        in_parallel(code_of, missing, progress, threads)
 
 
 def run_problem(

@@ -1,15 +1,17 @@
 """The interface of an algorithm. Only `build` may import TVM, so that planning never does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import Extent
 
 if TYPE_CHECKING:
-    from tvm.s_tir import Schedule
+    from tvm_ops.kernels.stages.launch import Launch
 
 P = TypeVar("P", bound=Problem)
 Choices = dict[str, tuple[int, ...]]
@@ -26,17 +28,17 @@ class Estimate:
     `model` names the set of fitted weights that scales the causes, if there is one.
     """
 
-    tasks: int
+    tasks: Extent
     cycles: dict[str, float]
     model: str = ""
 
 
 @dataclass(frozen=True)
 class Program:
-    """Scheduled functions. `run` takes the problem's inputs and outputs; `pack` takes (weight, packed)."""
+    """Scheduled launches, in order. `pack` turns the operand "weight" into "packed", which `run` reads."""
 
-    run: "Schedule"
-    pack: "Schedule | None" = None
+    run: Sequence["Launch"]
+    pack: Sequence["Launch"] = ()
 
 
 class Algorithm(ABC, Generic[P]):
@@ -45,6 +47,10 @@ class Algorithm(ABC, Generic[P]):
     name: ClassVar[str]
     solves: ClassVar[type[Problem]]
     family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
+    fitted: ClassVar[tuple[str, ...]] = ()  # knobs whose best value follows the exact size
+    timed: ClassVar[
+        tuple[str, ...]
+    ] = ()  # knobs that only timings tell apart; untuned, they keep their first
 
     def declines(self, problem: P, machine: Machine) -> str | None:
         """Why this algorithm cannot solve the problem, or None if it can."""

@@ -23,6 +23,19 @@ class Machine:
     llvm_cpu: str
     llvm_features: tuple[str, ...]
     cpu_flags: frozenset[str]  # as /proc/cpuinfo spells them
+    last_level_bytes: int = 16 << 20  # what a kernel can count on keeping in the cache that cores share
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.cpu_flags
+
+    @property
+    def has_masked_loads(self) -> bool:
+        return "avx" in self.cpu_flags
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return "avx512bw" in self.cpu_flags
 
     def lanes(self, item_bytes: int) -> int:
         """Elements in a vector. Never under four, the width of the transposition intrinsic."""

@@ -13,19 +13,23 @@ from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
 # For each model, the factor on each cause of cycles. `python -m tvm_ops.tuning.fit` writes them.
 WEIGHTS: dict[str, dict[str, float]] = json.loads(WEIGHTS_FILE.read_text())
 _STARTS = 6
 _POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
+_CLEAR_GAIN = 0.95
 _STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
 
 
-def busiest_share(tasks: int, threads: int) -> float:
+def busiest_share(tasks: Extent, threads: int) -> float:
     """The share of all the work that the last thread to finish does."""
-    return (ceil_div(tasks, threads) + _STRAGGLING * (threads > 1)) / tasks
+    if isinstance(tasks, int) or float(tasks).is_integer():
+        return float(ceil_div(int(float(tasks)), threads) + _STRAGGLING * (threads > 1)) / float(tasks)
+    # An open count leaves the last round half full, on average.
+    return (max(1, (float(tasks) + (threads - 1) / 2) / threads) + _STRAGGLING * (threads > 1)) / float(tasks)
 
 
 def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: int) -> float:
@@ -43,24 +47,30 @@ class _Search:
 
     def __init__(self, algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> None:
         self.choices = algorithm.choices(problem, machine, threads)
-        self.free = [knob for knob, values in self.choices.items() if len(values) > 1]
+        self.free = [
+            knob for knob, values in self.choices.items() if len(values) > 1 and knob not in algorithm.timed
+        ]
         self.predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
+        self._name = algorithm.name
+
+    def started(self) -> "_Search":
         first = {knob: values[0] for knob, values in self.choices.items()}
         # The leading knobs interact most, so descents also start from other values of theirs.
         others = itertools.product(*(self.choices[knob][:3] for knob in self.free[:2]))
         starts = [first | dict(zip(self.free, values, strict=False)) for values in others]
         starts = starts[:: ceil_div(len(starts), _STARTS)]
         smallest = {knob: min(values) for knob, values in self.choices.items()}
-        plans = [Plan.of(algorithm.name, knobs) for knobs in starts]
-        self.best = min((self._descend(plan, list(zip(self.free))) for plan in plans), key=self.predicted)
+        plans = [Plan.of(self._name, knobs) for knobs in starts]
+        self.best = min((self.descend(plan, list(zip(self.free))) for plan in plans), key=self.predicted)
         if self.cycles == math.inf:
-            self.best = self._descend(Plan.of(algorithm.name, smallest), list(zip(self.free)))
+            self.best = self.descend(Plan.of(self._name, smallest), list(zip(self.free)))
+        return self
 
     @property
     def cycles(self) -> float:
         return self.predicted(self.best)
 
-    def _descend(self, plan: Plan, moves: Sequence[tuple[str, ...]]) -> Plan:
+    def descend(self, plan: Plan, moves: Sequence[tuple[str, ...]]) -> Plan:
         while True:
             start = plan
             for knobs in moves:
@@ -72,20 +82,25 @@ class _Search:
 
     def polished(self) -> "_Search":
         """Also moves two knobs at a time, those listed side by side."""
-        self.best = self._descend(self.best, [*itertools.pairwise(self.free), *zip(self.free)])
+        self.best = self.descend(self.best, [*itertools.pairwise(self.free), *zip(self.free)])
         return self
 
 
 def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> Plan:
-    return _Search(algorithm, problem, machine, threads).polished().best
+    return _Search(algorithm, problem, machine, threads).started().polished().best
 
 
+def families_of(family: str) -> tuple[str, ...]:
+    """A literal kernel tests every term, and so runs only when it is asked for."""
+    return ("direct", "winograd") if family == "auto" else (family,)
+
+
+@functools.lru_cache(256)
 def default_plan(problem: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan:
     """The plan with the lowest prediction. Raises ValueError, with the reasons, if there is none."""
-    families = ("direct", "winograd") if family == "auto" else (family,)
-    wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families]
+    wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families_of(family)]
     refusals = {algorithm: algorithm.declines(problem, machine) for algorithm in wanted}
-    searches = [_Search(each, problem, machine, threads) for each in wanted if not refusals[each]]
+    searches = [_Search(each, problem, machine, threads).started() for each in wanted if not refusals[each]]
     lowest = min((search.cycles for search in searches), default=math.inf)
     if lowest == math.inf:
         reasons = "; ".join(dict.fromkeys(filter(None, refusals.values())))
@@ -100,20 +115,53 @@ def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
     return default_plan(problem, machine, threads, "literal")
 
 
-def suits(problem: Problem, plan: Plan, machine: Machine, threads: int) -> bool:
-    """Whether a plan from a record can be built for this problem and keeps these threads busy."""
+def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, family: str) -> Plan:
+    """A class's plan, from one that was timed at one of its sizes.
+
+    Timings outrank the estimate, so only knobs that were fitted to that size move, and only for a clear gain.
+    """
+    algorithm = ALGORITHMS[tuned.algorithm]
+    if algorithm.declines(kind, machine):
+        return default_plan(kind, machine, threads, family)
+    search, wanted = _Search(algorithm, kind, machine, threads), tuned.knobs
+    nearest = {
+        knob: min(values, key=lambda value: abs(value - wanted[knob]))
+        for knob, values in search.choices.items()
+    }
+    kept = Plan.of(tuned.algorithm, nearest)
+    refitted = search.descend(kept, [(knob,) for knob in algorithm.fitted if knob in nearest])
+    plan = refitted if search.predicted(refitted) < _CLEAR_GAIN * search.predicted(kept) else kept
+    usable = search.predicted(plan) < math.inf and keeps_busy(kind, plan, machine, threads)
+    return plan if usable else default_plan(kind, machine, threads, family)
+
+
+def objection(problem: Problem, plan: Plan, machine: Machine, threads: int) -> str | None:
+    """Why a plan from a record cannot be built for this problem, or None if it can."""
     algorithm = ALGORITHMS.get(plan.algorithm)
-    if algorithm not in algorithms_for(problem) or algorithm is None or algorithm.declines(problem, machine):
-        return False
-    choices, knobs = algorithm.choices(problem, machine, threads), plan.knobs
-    if knobs.keys() != choices.keys() or any(knobs[knob] not in choices[knob] for knob in knobs):
-        return False
-    estimate = algorithm.estimate(problem, machine, knobs)
-    if estimate is None:
-        return False
-    if estimate.tasks >= 4 * threads or estimate.tasks % threads == 0:
+    if algorithm is None or algorithm not in algorithms_for(problem):
+        return f"this release has no algorithm {plan.algorithm!r:.40} for {problem.op}"
+    if reason := algorithm.declines(problem, machine):
+        return f"{plan.algorithm} declines its problem: {reason}"
+    choices, knobs = algorithm.choices(problem, machine, max(threads, 1)), plan.knobs
+    if strange := sorted(knobs.keys() ^ choices.keys()):
+        fault = "has the unknown" if strange[0] in knobs else "lacks the"
+        return f"its {plan.algorithm} plan {fault} knob {strange[0]!r:.40}"
+    if strange := [knob for knob in knobs if knobs[knob] not in choices[knob]]:
+        return f"{plan.algorithm} does not take {strange[0]}={knobs[strange[0]]!r:.40} here"
+    return None if algorithm.estimate(problem, machine, knobs) else "its plan is too large or too inexact"
+
+
+def keeps_busy(problem: Problem, plan: Plan, machine: Machine, threads: int) -> bool:
+    """Whether a plan that may have been timed on fewer threads has tasks enough for these."""
+    estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
+    assert estimate
+    if float(estimate.tasks) >= 4 * threads or float(estimate.tasks) % threads == 0:
         return True
     default = default_plan(problem, machine, threads)
     return predicted_cycles(problem, plan, machine, threads) < 1.3 * predicted_cycles(
         problem, default, machine, threads
     )
+
+
+def suits(problem: Problem, plan: Plan, machine: Machine, threads: int) -> bool:
+    return not objection(problem, plan, machine, threads) and keeps_busy(problem, plan, machine, threads)

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from tvm_ops.problem.arguments import Padding, axis_letters
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, larger, smaller, surely
 
 T = TypeVar("T")
 Sizes = tuple[int, ...]
@@ -18,7 +18,7 @@ def in_3d(items: tuple[T, ...], unit: T) -> Any:
 def pads(padding: Padding, index: int, same_total: int) -> tuple[int, int]:
     """Before and after on one axis. "same" puts the odd cell at the end."""
     if isinstance(padding, str):
-        total = max(same_total, 0)
+        total = larger(same_total, 0)
         return total // 2, total - total // 2
     item = padding[index]
     return (item, item) if isinstance(item, int) else item
@@ -34,9 +34,9 @@ def sliding_axes(
         before, after = pads(padding, index, (ceil_div(cells, step) - 1) * step + reach - cells)
         room = before + cells + after - reach
         out = (ceil_div(room, step) if ceil_mode else room // step) + 1
-        if ceil_mode and (out - 1) * step >= before + cells:
-            out -= 1  # no window starts in the trailing padding
-        if out < 1:
+        if ceil_mode:  # no window starts in the trailing padding
+            out -= smaller(larger(out - ceil_div(before + cells, step), 0), 1)
+        if surely(out, 0):
             raise ValueError(
                 f"the output would be empty on axis {axis_letters(len(size))[index]}: the kernel spans "
                 f"{reach} cells, and x has size {cells} with padding ({before}, {after})"
@@ -61,7 +61,7 @@ def transposed_axes(
         reach = (taps - 1) * gap + 1
         before, after = pads(padding, index, reach - step)
         out = extra + (cells * step if padding == "same" else (cells - 1) * step + reach - before - after)
-        if out < 1:
+        if surely(out, 0):
             raise ValueError(
                 f"the output would be empty on axis {axis_letters(len(size))[index]}: "
                 f"padding ({before}, {after}) removes all of its {out + before + after} cells"
@@ -76,4 +76,4 @@ def simplest_layout(layout: str, channels: int, *sizes: Sizes) -> str:
         return layout
     if channels == 1:
         return "NCDHW"
-    return "NDHWC" if all(max(size) == 1 for size in sizes) else layout
+    return "NDHWC" if all(edge == 1 for size in sizes for edge in size) else layout

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from tvm_ops.problem.sizes import Extent, ceil_div, surely
+from tvm_ops.problem.sizes import Extent, assumptions, ceil_div, evaluator, surely
 
 ITEM_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
@@ -70,6 +70,10 @@ class Operand:
         return tuple(self.shape[letters.index(letter)] for letter in self.layout)
 
     @property
+    def is_one_cell(self) -> bool:
+        return self.layout in ("NCDHW", "NDHWC") and self.shape[2:] == (1, 1, 1)
+
+    @property
     def elements(self) -> int:
         return math.prod(self.memory_shape)
 
@@ -113,6 +117,34 @@ class Problem(ABC):
         """The same layer on other sizes."""
 
     @property
+    def volume(self) -> Extent:
+        """The positions of the whole batch, which the classes of a layer go by."""
+        return math.prod(self.extents[:4])
+
+    def conditions(self, extents: Sequence[Extent]) -> list[Extent]:
+        """What must not be negative, for a call with these extents to belong to this open problem."""
+        value, found = evaluator(extents), []
+        for own, given in zip(self.extents, extents, strict=True):
+            found += [value(own) - given, given - value(own), *map(value, assumptions(own))]
+        return found
+
+    def holds(self, problem: "Problem") -> bool:
+        """Whether a kernel for this problem, open or not, computes that one."""
+        if type(problem) is not type(self) or len(problem.extents) != len(self.extents):
+            return False
+        sized = self.with_extents(problem.extents)
+        # A call on a single cell may name the other plain layout, which is the same in memory.
+        layouts = {name: value for name, value in vars(problem).items() if name.endswith("layout")}
+        pairs = zip((*sized.inputs, *sized.outputs), (*problem.inputs, *problem.outputs), strict=True)
+        return (
+            dataclasses.replace(sized, **layouts) == problem
+            and all(
+                own.layout == other.layout or (own.is_one_cell and other.is_one_cell) for own, other in pairs
+            )
+            and min(self.conditions(problem.extents)) >= 0
+        )
+
+    @property
     def flops(self) -> int:
         """Arithmetic by the direct definition, or zero for an operator that memory bounds."""
         return 0
@@ -120,6 +152,11 @@ class Problem(ABC):
     @property
     def nbytes(self) -> int:
         return sum(operand.nbytes for operand in (*self.inputs, *self.outputs))
+
+    @property
+    def work(self) -> Extent:
+        """In operations, with a byte counted as four."""
+        return self.flops + 4 * self.nbytes
 
     def to_json(self) -> dict[str, Any]:
         """Fields at their defaults are left out, and each axis property becomes one list."""

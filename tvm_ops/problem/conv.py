@@ -107,6 +107,10 @@ class Conv(Problem):
     def extents(self) -> tuple[Extent, ...]:
         return (self.batch, *axis_extents(self.axes), self.channels)
 
+    @property
+    def volume(self) -> Extent:
+        return self.batch * math.prod(axis.out for axis in self.axes)
+
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         batch, *sizes, channels = extents
         prologue = self.prologue

@@ -1,5 +1,6 @@
 """Pooling over sliding and adaptive windows, and its gradients."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -88,6 +89,10 @@ class Pool(Pooling):
     @property
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(axis.size for axis in self.axes), tuple(axis.out for axis in self.axes)
+
+    @property
+    def volume(self) -> Extent:
+        return self.batch * math.prod(self.sizes[1])
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         return replace(self, batch=extents[0], axes=resized(self.axes, extents[1:]))

@@ -153,9 +153,9 @@ def argument(slot: int, typical: float, low: int = 1, high: int = MAX_EXTENT) ->
     return _atom("argument", (slot, typical, low, high), low, high, typical)
 
 
-def assumed(extent: Extent, low: int, typical: float) -> Size:
-    """An extent that the caller promises to be at least `low`."""
-    return _atom("assumed", (extent, low, typical), low, max(bounds(extent)[1], low), typical)
+def assumed(extent: Extent, typical: float, low: int, high: int) -> Size:
+    """An extent that the caller promises to lie from `low` to `high`."""
+    return _atom("assumed", (extent, typical, low, high), low, high, typical)
 
 
 def is_open(extent: Extent) -> bool:
@@ -217,21 +217,34 @@ def usual(extent: Extent) -> int:
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"quotient": lambda a, b: a // b, "smaller": smaller}
+MAKERS: dict[str, Callable[..., Any]] = {"argument": argument, "assumed": assumed} | OPERATORS
+
+
+def evaluator(
+    arguments: Sequence[Any], operators: Mapping[str, Callable[..., Any]] = OPERATORS
+) -> Callable[[Extent], Any]:
+    """An extent's value in a call. Arguments may be anything that adds and multiplies, sizes too."""
+
+    @functools.cache
+    def of_atom(atom: Atom) -> Any:
+        if atom.operator == "argument":
+            return arguments[atom.operands[0]]
+        if atom.operator == "assumed":
+            return of_extent(atom.operands[0])
+        return operators[atom.operator](*map(of_extent, atom.operands))
+
+    def of_extent(extent: Extent) -> Any:
+        return sum(
+            math.prod(map(of_atom, atoms), start=factor) for atoms, factor in sorted(_terms(extent).items())
+        )
+
+    return of_extent
 
 
 def evaluated(
     extent: Extent, arguments: Sequence[Any], operators: Mapping[str, Callable[..., Any]] = OPERATORS
 ) -> Any:
-    """Its value in a call. Arguments may be anything that adds and multiplies, other sizes included."""
-
-    def value(atom: Atom) -> Any:
-        if atom.operator == "argument":
-            return arguments[atom.operands[0]]
-        if atom.operator == "assumed":
-            return evaluated(atom.operands[0], arguments, operators)
-        return operators[atom.operator](*(evaluated(each, arguments, operators) for each in atom.operands))
-
-    return sum(math.prod(map(value, atoms), start=factor) for atoms, factor in sorted(_terms(extent).items()))
+    return evaluator(arguments, operators)(extent)
 
 
 def assumptions(extent: Extent) -> Iterator[Extent]:
@@ -242,3 +255,25 @@ def assumptions(extent: Extent) -> Iterator[Extent]:
             yield from (own - int(atom.low), int(atom.high) - own)
         for operand in filter(is_open, atom.operands):
             yield from assumptions(operand)
+
+
+def to_json(extent: Extent) -> Any:
+    """An integer, or a list of terms: each a coefficient and its atoms, as [operator, operands...]."""
+    if not is_open(extent):
+        return extent
+    return [
+        [factor, *([atom.operator, *map(to_json, atom.operands)] for atom in atoms)]
+        for atoms, factor in sorted(extent.terms.items())
+    ]
+
+
+def from_json(stored: Any) -> Extent:
+    """The inverse of to_json. Raises LookupError, TypeError or ValueError on anything else."""
+    if isinstance(stored, int | float):
+        return stored
+    return sum(
+        math.prod(
+            (MAKERS[operator](*map(from_json, operands)) for operator, *operands in atoms), start=int(factor)
+        )
+        for factor, *atoms in stored
+    )

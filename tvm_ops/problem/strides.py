@@ -1,12 +1,13 @@
 """A layout as an index map."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, surely
 
 
 @dataclass(frozen=True)
@@ -14,16 +15,22 @@ class Strided:
     """Where (n, c, d, h, w) lies in memory. Channels come in contiguous runs of `block`, and the channel
     stride steps from run to run: NCDHW has runs of one, and NDHWC a single run."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    block: int
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
+    block: Extent
 
     @staticmethod
     def of(operand: Operand) -> "Strided":
         _, channels, depth, height, width = operand.shape
         block = channels if operand.layout == "NDHWC" else CHANNEL_BLOCKS.get(operand.layout, 1)
         run = math.prod((depth, height, width, block))
-        strides = (ceil_div(channels, block) * run, run, height * width * block, width * block, block)
+        strides = (
+            (1 if block == channels else ceil_div(channels, block)) * run,
+            run,
+            height * width * block,
+            width * block,
+            block,
+        )
         return Strided(operand.shape, strides, block)
 
     @property
@@ -31,9 +38,13 @@ class Strided:
         """Whether W is the contiguous axis, rather than the channels."""
         return self.block == 1
 
-    def offset(self, at: Sequence[Any]) -> Any:
-        """For integers and for TVM expressions alike."""
+    @functools.cached_property
+    def typical_shape(self) -> tuple[float, ...]:
+        return tuple(map(float, self.shape))
+
+    def offset(self, at: Sequence[Any], lowered: Callable[[Extent], Any]) -> Any:
+        """For TVM expressions. `lowered` makes one of an open extent."""
         n, c, d, h, w = at
-        batch, run, depth, height, width = self.strides
-        channel = c if self.block >= self.shape[1] else c // self.block * run + c % self.block
+        batch, run, depth, height, width = map(lowered, self.strides)
+        channel = c if surely(self.shape[1], self.block) else c // self.block * run + c % self.block
         return n * batch + d * depth + h * height + w * width + channel

@@ -5,14 +5,14 @@ import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tvm_ops.runtime import cache, launcher, loader
 
 
 class Kernel(Protocol):
-    """`sizes` is the packed weight, the shared scratch and the scratch per thread, in bytes."""
+    """Code for one size. `sizes` is the packed weight, the shared scratch and a thread's, in bytes."""
 
     sizes: tuple[int, int, int]
 
@@ -26,31 +26,50 @@ def _prototype(addresses: int) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * addresses)
 
 
-class LibraryKernel:
-    """The functions <symbol>_pack and <symbol>_run of a library."""
+class Code:
+    """The functions <symbol>_measure, _pack and _run of a library."""
 
     def __init__(self, library: ctypes.CDLL, symbol: str = "tvm_ops", unload: bool = False) -> None:
         """With `unload`, the library is closed when this object dies."""
-        self._library, self._symbol = library, symbol
-        self._functions: dict[int, Any] = {}
-        packed, shared, per_thread = (ctypes.c_int64 * 3).in_dll(library, f"{symbol}_sizes")
-        self.sizes: tuple[int, int, int] = (packed, shared, per_thread)
+        self.library, self.symbol, self.token = library, symbol, object()
+        self._functions: dict[str, Any] = {}
         if unload:
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # type: ignore[attr-defined]
 
-    @functools.cached_property
-    def _pack(self) -> Any:
-        return _prototype(2)((f"{self._symbol}_pack", self._library))
+    def function(self, role: str, addresses: int) -> Any:
+        """One that takes scratch, threads and that many addresses."""
+        if role not in self._functions:
+            self._functions[role] = _prototype(addresses)((f"{self.symbol}_{role}", self.library))
+        return self._functions[role]
+
+    def at(self, extents: Sequence[int]) -> Kernel:
+        given, found = (ctypes.c_int64 * len(extents))(*extents), (ctypes.c_int64 * 4)()
+        getattr(self.library, f"{self.symbol}_measure")(given, found)
+        return _Call(self, (found[0], found[1], found[2]), [given])
+
+
+class FixedCode(Code):
+    """As bundles of format 1 hold it: with constant sizes, and no extents."""
+
+    def at(self, extents: Sequence[int]) -> Kernel:
+        packed, shared, per_thread = (ctypes.c_int64 * 3).in_dll(self.library, f"{self.symbol}_sizes")
+        return _Call(self, (packed, shared, per_thread), [])
+
+
+class _Call:
+    def __init__(self, code: Code, sizes: tuple[int, int, int], arrays: list[Any]) -> None:
+        self.sizes, self._code, self._arrays = sizes, code, arrays
+        self._leading = [ctypes.addressof(array) for array in arrays]
 
     def pack(self, scratch: int, threads: int, weight: int, packed: int, /) -> int:
-        status = self._pack(scratch, threads, weight, packed)
+        status = self._code.function("pack", len(self._leading) + 2)(
+            scratch, threads, *self._leading, weight, packed
+        )
         return status and _unless_interrupted(status)
 
     def run(self, scratch: int, threads: int, /, *addresses: int) -> int:
-        count = len(addresses)
-        if count not in self._functions:
-            self._functions[count] = _prototype(count)((f"{self._symbol}_run", self._library))
-        status = self._functions[count](scratch, threads, *addresses)
+        function = self._code.function("run", len(self._leading) + len(addresses))
+        status = function(scratch, threads, *self._leading, *addresses)
         return status and _unless_interrupted(status)
 
 
@@ -60,11 +79,11 @@ def _unless_interrupted(status: int) -> int:
     return status
 
 
-def kernel_at(path: str | os.PathLike[str]) -> LibraryKernel:
+def code_at(path: str | os.PathLike[str]) -> Code:
     launcher.load()
-    return LibraryKernel(loader.load(path), unload=True)
+    return Code(loader.load(path), unload=True)
 
 
-def cached_kernel(key: str, build: Callable[[], bytes]) -> LibraryKernel:
+def cached_code(key: str, build: Callable[[], bytes]) -> Code:
     launcher.load()
-    return LibraryKernel(cache.library(key, build), unload=True)
+    return Code(cache.library(key, build), unload=True)

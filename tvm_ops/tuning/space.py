@@ -22,7 +22,7 @@ class Space:
         algorithms = [
             algorithm
             for algorithm in algorithms_for(problem)
-            if family in ("auto", algorithm.family) and not algorithm.declines(problem, machine)
+            if algorithm.family in planner.families_of(family) and not algorithm.declines(problem, machine)
         ]
         self.choices = {each.name: each.choices(problem, machine, threads) for each in algorithms}
         self.seeds = {each.name: planner.best_plan_of(each, problem, machine, threads) for each in algorithms}

@@ -8,7 +8,7 @@ from tvm_ops import dnnl
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import memory
-from tvm_ops.runtime.kernel import kernel_at
+from tvm_ops.runtime.kernel import code_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import crowding
 from tvm_ops.tuning.specimen import Specimen
@@ -23,7 +23,7 @@ class _Mounted:
     """A kernel with its packed weight and scratch, ready to run on the problem's specimen."""
 
     def __init__(self, name: str, problem: Problem, threads: int) -> None:
-        self.kernel = dnnl.Kernel(problem, threads) if name == DNNL else kernel_at(name)
+        self.kernel = dnnl.Kernel(problem, threads) if name == DNNL else code_at(name).at(problem.extents)
         packed_bytes, shared_bytes, thread_bytes = self.kernel.sizes
         self.packed = memory.allocate(max(1, packed_bytes))
         self.scratch = memory.allocate(max(1, shared_bytes + threads * thread_bytes))

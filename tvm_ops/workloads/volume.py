@@ -1,12 +1,13 @@
 """What the layers that take a batch of volumes have in common."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.base import CHANNEL_BLOCKS
-from tvm_ops.problem.sizes import round_up
+from tvm_ops.problem.sizes import argument, round_up
 from tvm_ops.workloads.layer import Layer
 
 
@@ -36,6 +37,13 @@ class VolumeLayer(Layer):
         self.parse("dtype", arguments.dtype_of, FLOATS)
         self.parse("out_dtype", arguments.dtype_of, FLOATS)
         arguments.check_mixable(dtype=self.dtype, out_dtype=self.result_dtype)
+
+    def at_any_size(self) -> Self:
+        """With the arguments 0, 1... in place of the batch and the sizes. No check would pass those."""
+        layer = copy.copy(self)
+        layer.assign("batch", argument(0, self.batch))
+        layer.assign("size", tuple(argument(slot, edge) for slot, edge in enumerate(self.size, 1)))
+        return layer
 
     @property
     def result_dtype(self) -> str:

@@ -1,35 +1,39 @@
 """Concatenation, which memory bounds."""
 
-from tvm_ops.kernels.algorithm import Choices, Program
-from tvm_ops.kernels.normalize.algorithm import (
-    _LEAST_TASK_BYTES,
-    _STREAMED_FROM_BYTES,
-    _MemoryBound,
-    _why_not_float,
-)
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, divides
+
+_TASK_BYTES = 32 << 10
 
 
-class RowConcat(_MemoryBound[Concat]):
+class RowConcat(Algorithm[Concat]):
     name = "row_concat"
     solves = Concat
 
     def declines(self, problem: Concat, machine: Machine) -> str | None:
-        return _why_not_float(problem.dtype)
+        return None if problem.dtype in ("float32", "float64") else "it takes only float32 and float64"
 
     def choices(self, problem: Concat, machine: Machine, threads: int) -> Choices:
-        whole_lines = all(count * ITEM_BYTES[problem.dtype] % LINE_BYTES == 0 for count in problem.channels)
-        return {"stream": (1, 0) if whole_lines and problem.whole.nbytes >= _STREAMED_FROM_BYTES else (0,)}
+        whole_lines = all(
+            divides(LINE_BYTES, count * ITEM_BYTES[problem.dtype]) for count in problem.channels
+        )
+        large = float(problem.whole.nbytes) >= machine.last_level_bytes
+        return {"streamed": (1, 0) if whole_lines and large else (0,)}
+
+    def estimate(self, problem: Concat, machine: Machine, knobs: Knobs) -> Estimate | None:
+        return Estimate(ceil_div(problem.whole.nbytes, _TASK_BYTES), {"memory": problem.nbytes / 8})
 
     def build(self, problem: Concat, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.concat.compute import concat
-        from tvm_ops.schedules.rows import schedule_concat
+        from tvm_ops.kernels.concat.compute import concat_launch
+        from tvm_ops.kernels.stages.markers import outgrows
+        from tvm_ops.schedules.concat import schedule_concat
 
         item_bytes = ITEM_BYTES[problem.dtype]
-        lanes = machine.lanes(item_bytes)
-        positions = ceil_div(_LEAST_TASK_BYTES, sum(problem.channels) * item_bytes)
-        return Program(schedule_concat(*concat(problem, lanes, positions, bool(knobs["stream"])), lanes))
+        streamed = outgrows(problem.whole.nbytes, machine.last_level_bytes) if knobs["streamed"] else False
+        launch = concat_launch(problem, ceil_div(_TASK_BYTES, sum(problem.channels) * item_bytes), streamed)
+        schedule_concat(launch, machine.lanes(item_bytes))
+        return Program([launch])

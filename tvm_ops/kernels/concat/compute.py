@@ -1,30 +1,33 @@
 """Concatenation along the channels, and its gradient."""
 
-import functools
 import itertools
 import math
-import operator
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, only_if, put, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, lowered, only_if, put
 from tvm_ops.kernels.stages.views import flat
+from tvm_ops.problem.base import Operand
 from tvm_ops.problem.concat import Concat
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import Extent, ceil_div
 
 
-def concat(
-    problem: Concat, lanes: int, task_positions: int, stream: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The operands, and a result stage that copies all the parts of one position before the next."""
-    parts, whole = [flat(part) for part in problem.parts], flat(problem.whole)
-    positions, starts = problem.batch * math.prod(problem.size), [0, *itertools.accumulate(problem.channels)]
+def concat_launch(problem: Concat, task_positions: Extent, streamed: Expr) -> Launch:
+    """A task copies each part in turn, at positions few enough to stay in the cache."""
+    whole, positions = flat(problem.whole), problem.batch * math.prod(problem.size)
+    *starts, channels = (0, *itertools.accumulate(problem.channels))
+    task = Task(positions=ceil_div(positions, task_positions))
 
-    def copy(task: Expr, step: Expr, channel: Expr) -> Expr:
-        position, puts = task * task_positions + step, []
-        for part, start, count in zip(parts, starts, problem.channels, strict=False):
-            own, joined = part[position * count + channel], whole[position * starts[-1] + start + channel]
+    def copies(operand: Operand, start: Extent) -> Stage:
+        part, count = flat(operand), operand.shape[1]
+
+        def copy(at: At) -> Expr:
+            position = task.positions * lowered(task_positions) + at.position
+            own = part(offset=position * lowered(count) + at.channel)
+            joined = whole(offset=position * lowered(channels) + lowered(start) + at.channel)
             target, source = (own, joined) if problem.backward else (joined, own)
-            puts.append(put(target, source, all_of(channel < count), stream))
-        return only_if(position < positions, functools.reduce(operator.add, puts))
+            return only_if(position < lowered(positions), put(target, source, streamed=streamed))
 
-    shape = (ceil_div(positions, task_positions), task_positions, round_up(max(problem.channels), lanes))
-    return [whole, *parts] if problem.backward else [*parts, whole], [stage("copies", shape, copy)]
+        return stage(f"{operand.name}_copies", {"position": task_positions, "channel": count}, copy)
+
+    return Launch(task, *map(copies, problem.parts, starts))

@@ -8,20 +8,22 @@ import math
 from collections.abc import Sequence
 
 from tvm_ops.kernels.conv.split import Split
-from tvm_ops.kernels.conv.word import Word
+from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open, usual
 from tvm_ops.problem.strides import Strided
 
 MAX_THREAD_BYTES = 12 << 20  # a plan that needs more scratch than this on each thread is not used
-LAST_LEVEL_BYTES = 16 << 20  # what a kernel can count on keeping in the last-level cache
+_ROUND_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 24, 28, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _FMA_LATENCY = 4
 _ADDRESS_REGISTERS = 8  # rows that can each keep an address of their own in a register
 
 
-def even_sizes(extent: int, largest: int) -> tuple[int, ...]:
+def even_sizes(extent: Extent, largest: int) -> tuple[int, ...]:
     """Block sizes that cut an extent into nearly equal pieces, in steps of a third or more."""
+    if is_open(extent):
+        return tuple(size for size in _ROUND_SIZES if size <= min(largest, 2 * extent.typical))
     sizes = {
         ceil_div(extent, ceil_div(extent, size))
         for size in (*(2**n for n in range(11)), *(3 * 2**n for n in range(9)))
@@ -44,9 +46,9 @@ def part_counts(threads: int) -> tuple[int, ...]:
     return tuple(dict.fromkeys((threads, 1, 2, 4, *(max(1, threads >> n) for n in range(1, 7)), 2 * threads)))
 
 
-def streaming(problem: Problem) -> tuple[int, ...]:
+def streaming(problem: Problem, machine: Machine) -> tuple[int, ...]:
     """Only a result that outgrows the caches may be written past them."""
-    return (0, 1) if problem.outputs[0].nbytes > LAST_LEVEL_BYTES else (0,)
+    return (0, 1) if float(problem.outputs[0].nbytes) > machine.last_level_bytes else (0,)
 
 
 def tile_shapes(machine: Machine) -> dict[str, tuple[int, ...]]:
@@ -60,8 +62,7 @@ def fits_registers(machine: Machine, rows: int, columns: int, word: Word, broadc
     """Sums, the operands that are held, one that passes through, and a product where there is no FMA."""
     held = min(rows, columns) if broadcast else columns + 1
     return (
-        rows * columns + held + 1 + (machine.isa == "generic" or word.part.startswith("int"))
-        <= machine.registers
+        rows * columns + held + 1 + (not machine.has_fma or word.part.startswith("int")) <= machine.registers
     )
 
 
@@ -91,19 +92,22 @@ class Ledger:
         # With no more sums than are in flight, any delay stalls the next step.
         self.charge("few_sums", steps * max(0, 3 * _FMA_LATENCY - sums) * 0.1)
 
-    def traffic(self, cause: str, volume: Strided, box: Sequence[int], times: float) -> None:
+    def traffic(self, cause: str, volume: Strided, box: Sequence[Extent], times: float) -> None:
         """Moving an (n, c, d, h, w) box through the caches: whole lines, and a stall for each run."""
-        n, c, d, h, w = map(min, box, volume.shape)
-        run = self.item_bytes
+        n, c, d, h, w = (
+            min(float(extent), whole) for extent, whole in zip(box, volume.typical_shape, strict=True)
+        )
+        block = float(volume.block)
+        run: float = self.item_bytes
         for extent, whole in zip(
-            (min(c, volume.block), w, h, d), (volume.block, *volume.shape[:1:-1]), strict=True
+            (min(c, block), w, h, d), (block, *volume.typical_shape[:1:-1]), strict=True
         ):
             run *= extent
             if extent < whole:
                 break
         runs = n * c * d * h * w * self.item_bytes / run * times
         moved = runs * (run + LINE_BYTES / 2)
-        far = overflow(math.prod(volume.shape) * self.item_bytes, LAST_LEVEL_BYTES)
+        far = overflow(math.prod(volume.typical_shape) * self.item_bytes, self.machine.last_level_bytes)
         ahead = self.prefetched and cause not in ("stream", "write_in_place")
         self.charge(cause + "_ahead" * ahead, moved / 30)
         self.charge(
@@ -111,9 +115,9 @@ class Ledger:
         )
         self.charge("runs" + "_ahead" * ahead, runs * 6)
 
-    def staging(self, volume: Strided, box: Sequence[int], planar: bool, times: float) -> None:
+    def staging(self, volume: Strided, box: Sequence[Extent], planar: bool, times: float) -> None:
         """Copying an (n, c, d, h, w) box into cache, or out of it."""
-        n, c, d, h, w = box
+        n, c, d, h, w = map(usual, box)
         lanes, rows = self.machine.lanes(self.item_bytes), n * d * h * times
         by_row, by_channel = rows * c * (ceil_div(w, lanes) + 1), rows * (w * ceil_div(c, lanes) + 2)
         self.charge("copy", 1.5 * (by_row if volume.planar else by_channel))
@@ -125,9 +129,11 @@ class Ledger:
         """Transformed tiles: written scattered, and read in order."""
         self.charge("l2", (written + read) / 100)
         self.charge("l3", overflow(working_set, self.machine.l2_bytes) * (written + read / 2) / 30)
-        self.charge("far", overflow(working_set, LAST_LEVEL_BYTES / 4) * (written + read / 2) / 20)
+        self.charge(
+            "far", overflow(working_set, self.machine.last_level_bytes / 4) * (written + read / 2) / 20
+        )
 
     def collecting(self, split: Split, weights: int, round_cycles: float) -> None:
         """The end of a weight gradient."""
-        self.charge("rounds", math.prod(split.tasks) * split.rounds * round_cycles)
+        self.charge("rounds", split.tasks * float(split.rounds) * round_cycles)
         self.charge("collect", weights * (1.5 + (split.parts > 1) * split.parts / 2))

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open, surely
 from tvm_ops.problem.strides import Strided
 
 
@@ -24,11 +25,11 @@ class Sweep:
     transposed: bool
 
     @functools.cached_property
-    def source(self) -> int:
+    def source(self) -> Extent:
         return self.axis.out if self.transposed else self.axis.size
 
     @functools.cached_property
-    def target(self) -> int:
+    def target(self) -> Extent:
         return self.axis.size if self.transposed else self.axis.out
 
     @functools.cached_property
@@ -36,8 +37,8 @@ class Sweep:
         return self.axis.stride if self.transposed else 1
 
     @functools.cached_property
-    def positions(self) -> int:
-        return -(-self.target // self.phases)
+    def positions(self) -> Extent:
+        return ceil_div(self.target, self.phases)
 
     @functools.cached_property
     def step(self) -> int:
@@ -78,22 +79,25 @@ class Sweep:
             return -self.axis.before
         return (phase + self.axis.before - self.tap(phase, 0) * self.axis.dilation) // self.phases
 
-    def taps_of(self, phase: int) -> list[int]:
-        return [j for j in range(self.taps) if all(self.has_tap(phase, j))]
+    def taps_of(self, phase: int) -> range:
+        if not all(self.has_tap(phase, 0)):
+            return range(0)
+        return range(self.taps - (not all(self.has_tap(phase, self.taps - 1))))
 
     @functools.cached_property
     def extremes(self) -> tuple[int, int]:
         """The lowest and highest source cell that position 0 reads."""
-        cells = [self.first(f) + j * self.spacing for f in range(self.phases) for j in self.taps_of(f)]
+        taps = ((phase, self.taps_of(phase)) for phase in range(self.phases))
+        cells = [self.first(phase) + j * self.spacing for phase, js in taps if js for j in (js[0], js[-1])]
         return min(cells), max(cells)
 
-    def span(self, positions: int) -> int:
+    def span(self, positions: Extent) -> Extent:
         """Source cells under that many consecutive positions."""
         return (positions - 1) * self.step + self.extremes[1] - self.extremes[0] + 1
 
     @functools.cached_property
     def padded(self) -> bool:
-        return self.extremes[0] < 0 or self.extremes[0] + self.span(self.positions) > self.source
+        return self.extremes[0] < 0 or not surely(self.extremes[0] + self.span(self.positions), self.source)
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Geometry:
 
     axes: tuple[Axis, ...]
     groups: int
-    channels: int
+    channels: Extent
     filters: int
     x: Strided
     y: Strided
@@ -146,16 +150,24 @@ class Geometry:
         value = channel // math.prod(extent for extent, _ in self.channel_digits[place + 1 :])
         return value % self.channel_digits[place][0] if place else value
 
-    def weight_offset(self, group: Any, source: Any, target: Any, taps: Sequence[Any]) -> Any:
+    def weight_offset(
+        self, group: Any, source: Any, target: Any, taps: Sequence[Any], lowered: Callable[[Extent], Any]
+    ) -> Any:
         """Of the weight that joins a source channel of a group to a target channel."""
         channel, filter_ = (target, source) if self.transposed else (source, target)
         digits = (
-            self._digit(channel, place) * stride for place, (_, stride) in enumerate(self.channel_digits)
+            self._digit(channel, place) * lowered(stride)
+            for place, (_, stride) in enumerate(self.channel_digits)
         )
         if self.swapped:
             taps = [extent - 1 - tap for extent, tap in zip(self.kernel, taps, strict=True)]
-        along = (tap * stride for tap, stride in zip(taps, self.tap_strides, strict=True))
-        return group * self.group_stride + filter_ * self.filter_stride + sum(digits) + sum(along)
+        along = (tap * lowered(stride) for tap, stride in zip(taps, self.tap_strides, strict=True))
+        return (
+            group * lowered(self.group_stride)
+            + filter_ * lowered(self.filter_stride)
+            + sum(digits)
+            + sum(along)
+        )
 
     @property
     def can_swap(self) -> bool:
@@ -188,16 +200,25 @@ def _without(geometry: Geometry, place: int) -> Geometry:
     return replace(geometry, axes=axes, x=x, y=y, tap_strides=taps)
 
 
-def _tiles_exactly(axis: Axis) -> bool:
-    """Whether the windows cover every cell once."""
+def _tiles(axis: Axis, cells_to_spare: bool = False) -> bool:
+    """Whether the windows cover every cell once, but for any that are left over at the end."""
     dense = axis.kernel == axis.stride and (axis.dilation == 1 or axis.kernel == 1)
-    return dense and axis.before == 0 and axis.size == axis.out * axis.kernel
+    covered = axis.out * axis.kernel
+    return (
+        dense
+        and axis.before == 0
+        and (surely(covered, axis.size) if cells_to_spare else covered == axis.size)
+    )
 
 
 def _taps_as_channels(geometry: Geometry) -> Geometry | None:
     """Where windows tile W, the cells of a window can count as channels, if they are contiguous."""
     width, x = geometry.axes[3], geometry.x
-    if width.kernel == 1 or not _tiles_exactly(width) or geometry.groups > 1:
+    if (
+        width.kernel == 1
+        or not _tiles(width, is_open(width.size) and not geometry.transposed)
+        or geometry.groups > 1
+    ):
         return None
     digit, channels = (width.kernel, geometry.tap_strides[2]), geometry.channels * width.kernel
     if x.block == geometry.channels == x.strides[4]:
@@ -215,7 +236,7 @@ def _taps_as_channels(geometry: Geometry) -> Geometry | None:
 def _rows_joined(geometry: Geometry) -> Geometry | None:
     """Where H and W are both pointwise, they make one long row."""
     height, width = geometry.axes[2:]
-    if height.size == 1 or not all(axis.kernel == 1 and _tiles_exactly(axis) for axis in (height, width)):
+    if height.size == 1 or not all(axis.kernel == 1 and _tiles(axis) for axis in (height, width)):
         return None
     if any(volume.strides[3] != volume.strides[4] * width.size for volume in (geometry.x, geometry.y)):
         return None
@@ -231,7 +252,7 @@ def _unit_dropped(geometry: Geometry) -> Geometry | None:
 
 def _normal(axis: Axis) -> Axis:
     axis = replace(axis, dilation=1) if axis.kernel == 1 else axis
-    if axis.out > 1:
+    if axis.out != 1:
         return axis
     # A lone window has no stride. Calling it the kernel leaves each cell one tap in the data contraction.
     return replace(axis, stride=axis.kernel if axis.dilation == 1 else 1)
@@ -256,6 +277,11 @@ def geometry_of(problem: Conv, swapped: bool = False) -> Geometry:
         channel_digits=((problem.channels // problem.groups, stride["I"]),),
         transposed=problem.contraction == "data",
     )
-    while simpler := _unit_dropped(geometry) or _taps_as_channels(geometry) or _rows_joined(geometry):
+    steps = [_unit_dropped, _taps_as_channels, _rows_joined]
+    if problem.epilogue.moment_groups or (problem.prologue.parts and not geometry.transposed):
+        steps.remove(_taps_as_channels)  # x's channels must stay its own
+    if any(max(part.upsampling) > 1 for part in problem.prologue.parts):
+        steps.clear()
+    while simpler := next(filter(None, (step(geometry) for step in steps)), None):
         geometry = simpler
     return geometry

@@ -3,14 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from tvm_ops.kernels.direct.tiling import Across, Blocking
-from tvm_ops.machine.table import Machine
-from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open
 
 # No float32 sum runs over more blocks than this. Rounds of them are added in float64.
-_BLOCKS_PER_ROUND = 64
+ROUND_BLOCKS = 64
 
 
 @dataclass(frozen=True)
@@ -20,7 +16,7 @@ class Split:
     The order of additions depends on these figures alone, so results repeat on any number of threads.
     """
 
-    blocks: int
+    blocks: Extent
     wanted_parts: int
     groups: int
     channels: int
@@ -31,42 +27,32 @@ class Split:
 
     @property
     def parts(self) -> int:
+        if is_open(self.blocks):
+            return self.wanted_parts
         return ceil_div(self.blocks, ceil_div(self.blocks, self.wanted_parts))
 
     @property
-    def rounds(self) -> int:
-        return ceil_div(self.blocks, self.parts * _BLOCKS_PER_ROUND)
+    def rounds(self) -> Extent:
+        return ceil_div(self.blocks, self.parts * ROUND_BLOCKS)
 
     @property
-    def round_blocks(self) -> int:
+    def round_blocks(self) -> Extent:
         return ceil_div(self.blocks, self.parts * self.rounds)
 
     @property
-    def tasks(self) -> tuple[int, int, int, int]:
-        chunks = ceil_div(self.channels, self.chunk_channels), ceil_div(self.filters, self.chunk_filters)
-        return (self.parts, self.groups, *chunks)
+    def grid(self) -> dict[str, int]:
+        return {
+            "part": self.parts,
+            "group": self.groups,
+            "channel_chunk": ceil_div(self.channels, self.chunk_channels),
+            "filter_chunk": ceil_div(self.filters, self.chunk_filters),
+        }
 
+    @property
+    def tasks(self) -> int:
+        return math.prod(self.grid.values())
 
-class GradientTiling(Blocking):
-    """The direct weights contraction. A register tile's rows are (tap, channel) pairs."""
-
-    def __init__(
-        self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False
-    ) -> None:
-        super().__init__(problem, machine, across, knobs)
-        geometry = self.geometry
-        self.literal = literal
-        self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
-        in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype
-        # Masked loads would take registers from the sums.
-        ragged = self.filters % self.tile_filters or geometry.axes[3].out % self.width_lanes
-        self.staged_grad = not in_place or bool(ragged) or geometry.y.planar != (across == "width")
-        self.staged = not in_place or across != "filters" or any(sweep.padded for sweep in geometry.sweeps)
-        channels = min(knobs["channels"], geometry.channels)
-        self.split = Split(
-            math.prod(self.blocks), knobs["parts"], self.groups, geometry.channels, channels,
-            self.filters, self.chunk_filters, self.filter_lanes,
-        )  # fmt: skip
-        self.pairs = math.prod(geometry.kernel) * channels
-        self.rows = min(self.rows, self.pairs)
-        self.row_tiles = ceil_div(self.pairs, self.rows)
+    @property
+    def task_blocks(self) -> float:
+        """Typically."""
+        return self.blocks / self.parts + 0.5 if is_open(self.blocks) else self.rounds * self.round_blocks

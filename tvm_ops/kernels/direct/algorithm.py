@@ -1,19 +1,17 @@
 """The direct algorithms: every product of the definition, in a register tile."""
 
-from dataclasses import replace
-
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
-from tvm_ops.kernels.conv.split import GradientTiling
-from tvm_ops.kernels.conv.word import pairs_bfloat16
+from tvm_ops.kernels.conv.instructions import pairs_bfloat16
+from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
-from tvm_ops.kernels.direct.tiling import Across, DirectTiling, can_skip_staging
+from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, Across, DirectTiling, GradientTiling, can_skip_staging
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import round_up
+from tvm_ops.problem.sizes import is_open, round_up
 
 _MAX_UNROLLED = 25  # steps of the sum in the two innermost loops
 
@@ -25,11 +23,18 @@ class Direct(Algorithm[Conv]):
     solves = Conv
     across: Across = "filters"
     literal = False
+    fitted = BLOCK_KNOBS
+
+    def declines(self, problem: Conv, machine: Machine) -> str | None:
+        return why_not_fused(problem, holds_filters=self.across != "width")
 
     def choices(self, problem: Conv, machine: Machine, threads: int) -> Choices:
         geometry = geometry_of(problem)
         batch, depth, height, width = (sweep.positions for sweep in geometry.sweeps)
-        widths = [*costs.even_sizes(width, 512), *(size for size in (12, 24, 48, 96, 192) if size < width)]
+        widths = [
+            *costs.even_sizes(width, 512),
+            *(size for size in (12, 24, 48, 96, 192) if size < float(width)),
+        ]
         shapes = costs.tile_shapes(machine)
         if self.across == "width":
             widths = [round_up(size, machine.lanes(ITEM_BYTES[problem.sum_dtype])) for size in widths]
@@ -38,9 +43,9 @@ class Direct(Algorithm[Conv]):
             "block_w": costs.first(widths, 32),
             "block_h": costs.first(costs.even_sizes(height, 32), 4),
             "block_d": costs.first(costs.even_sizes(depth, 16), 2),
-            "block_n": costs.even_sizes(batch, 64),
+            "block_n": (1,) if problem.epilogue.moment_groups else costs.even_sizes(batch, 64),
             "chunk": (4, 1, 2, 3, 5, 6, 8, 12, 16, 32),
-            "prefetched": (1, 0),
+            "prefetched": (0,) if is_open(problem.channels) else (1, 0),
         }
         found = {"columns": shapes["columns"], "rows": shapes["rows"]} | blocks
         if problem.contraction == "weights":
@@ -50,31 +55,35 @@ class Direct(Algorithm[Conv]):
             splits = {"channels": costs.first(channels, 32), "parts": costs.part_counts(threads)}
             return {"swapped": (0, 1)[:swaps]} | found | splits | {"staged": (1, 0)}
         planar_patch = self.across == "width" or geometry.source.planar
-        innermost = geometry.kernel[1] if planar_patch else geometry.source_channels
+        innermost = geometry.kernel[1] if planar_patch else float(geometry.source_channels)
         return found | {
             "staged": (1, 0) if can_skip_staging(problem, self.across) else (1,),
             "filters_inner": (0, 1),
             "unrolled": (0, 1, 2) if innermost * geometry.kernel[2] <= _MAX_UNROLLED else (0,),
             "paired": (0, 1) if pairs_bfloat16(problem, machine) and self.across != "groups" else (0,),
-            "streamed": costs.streaming(problem),
+            "streamed": costs.streaming(problem, machine),
         }
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":
-            return estimate_gradient(GradientTiling(problem, machine, self.across, knobs), machine)
-        return estimate_gather(DirectTiling(problem, machine, self.across, knobs), machine)
+            return estimate_gradient(
+                GradientTiling(problem, machine, self.across, knobs, self.literal), machine
+            )
+        return estimate_gather(DirectTiling(problem, machine, self.across, knobs, self.literal), machine)
 
     def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.direct.gather import DirectCompute
-        from tvm_ops.kernels.direct.gradient import DirectGradientCompute
-        from tvm_ops.schedules.direct import schedule_pack, schedule_run
-        from tvm_ops.schedules.gradient import schedule_direct_gradient
+        from tvm_ops.kernels.direct.gather import DirectGather
+        from tvm_ops.kernels.direct.gradient import DirectGradient
+        from tvm_ops.schedules.direct import schedule_gather, schedule_gradient, schedule_pack
 
         if problem.contraction == "weights":
-            tiling = GradientTiling(problem, machine, self.across, knobs, self.literal)
-            return Program(schedule_direct_gradient(DirectGradientCompute(tiling)))
-        compute = DirectCompute(DirectTiling(problem, machine, self.across, knobs, self.literal))
-        return Program(schedule_run(compute), schedule_pack(compute))
+            gradient = DirectGradient(GradientTiling(problem, machine, self.across, knobs, self.literal))
+            schedule_gradient(gradient)
+            return Program(gradient.collection.launches)
+        gather = DirectGather(DirectTiling(problem, machine, self.across, knobs, self.literal))
+        schedule_gather(gather)
+        schedule_pack(gather)
+        return Program(gather.operands.around(gather.launch), [gather.packing])
 
 
 class DirectRows(Direct):
@@ -84,7 +93,11 @@ class DirectRows(Direct):
     across = "width"
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
-        return "rows are too short to fill a vector" if geometry_of(problem).sweeps[3].positions < 3 else None
+        if is_open(problem.channels):
+            return "it needs to know the channels"
+        if float(geometry_of(problem).sweeps[3].positions) < 3:
+            return "rows are too short to fill a vector"
+        return super().declines(problem, machine)
 
 
 class Depthwise(Direct):
@@ -97,7 +110,7 @@ class Depthwise(Direct):
         geometry = geometry_of(problem)
         if geometry.groups == 1 or geometry.target_channels >= machine.lanes(ITEM_BYTES[problem.sum_dtype]):
             return "it is for groups too small to fill a vector"
-        return None
+        return super().declines(problem, machine)
 
 
 class Literal(Direct):
@@ -106,8 +119,3 @@ class Literal(Direct):
     name = "literal"
     family = "literal"
     literal = True
-
-    def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
-        found = super().estimate(problem, machine, knobs)
-        # A branch for each term is dear, and keeps the planner and the tuner from ever preferring this.
-        return found and replace(found, cycles=found.cycles | {"tests": 100 * found.cycles["fma"]})

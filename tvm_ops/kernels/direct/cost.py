@@ -1,13 +1,13 @@
 """The cost of a direct plan."""
 
 import math
+from collections.abc import Sequence
 
 from tvm_ops.kernels.algorithm import PACKING_SHARE, Estimate
-from tvm_ops.kernels.conv.costs import LAST_LEVEL_BYTES, MAX_THREAD_BYTES, Ledger, fits_registers, overflow
-from tvm_ops.kernels.conv.split import GradientTiling
-from tvm_ops.kernels.direct.tiling import DirectTiling
+from tvm_ops.kernels.conv.costs import MAX_THREAD_BYTES, Ledger, fits_registers, overflow
+from tvm_ops.kernels.direct.tiling import DirectTiling, GradientTiling
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, usual
 
 _CACHE_WAY_BYTES = 4096
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
@@ -26,11 +26,22 @@ def _fits(tiling: DirectTiling | GradientTiling, machine: Machine) -> bool:
     return fits_registers(machine, tiling.rows, tiling.columns, tiling.word, tiling.across != "groups")
 
 
+def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool], rows: int) -> float:
+    """Of the register tiles' steps, where those past the end of some axes are skipped."""
+    share, grains = 1.0, (1, 1, 1, rows * tiling.width_lanes)
+    for skips, sweep, blocks, block, grain in zip(
+        skipping, tiling.geometry.sweeps, tiling.blocks, tiling.block, grains, strict=True
+    ):
+        if skips:
+            share *= min(1.0, float(ceil_div(sweep.positions, grain)) * grain / (float(blocks) * block))
+    return share
+
+
 def _charge_patch(
-    ledger: Ledger, tiling: DirectTiling | GradientTiling, channels: int, times: float
+    ledger: Ledger, tiling: DirectTiling | GradientTiling, channels: Extent, times: float
 ) -> float:
     """Returns the bytes that one tile of filters reads."""
-    geometry, (n, d, h, w) = tiling.geometry, (window.cells for window in tiling.windows)
+    geometry, (n, d, h, w) = tiling.geometry, (each.cells for each in tiling.footprints)
     read, copies, slices = channels, 1, 1
     if tiling.across == "groups":
         read = ceil_div(tiling.chunk_filters, geometry.target_channels) * channels
@@ -38,33 +49,36 @@ def _charge_patch(
         regular = tiling.lanes % geometry.target_channels == 0 and geometry.source_channels <= 4
         shuffling = 1 if geometry.source_channels == geometry.target_channels == 1 else 2 if regular else 6
         copies = slices * tiling.chunk_tiles * shuffling
-    if tiling.windows[3].residue_cells and geometry.source.planar:
+    if tiling.footprints[3].residue_cells and geometry.source.planar:
         copies = min(1 + geometry.sweeps[3].step, 6)
     ledger.traffic("read" if tiling.staged else "read_in_place", geometry.source, (n, read, d, h, w), times)
     if tiling.staged:
         ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies)
-    return n * d * h * w * ceil_div(channels, tiling.word.size) * slices * tiling.item_bytes
+    return n * d * h * w * float(ceil_div(channels, tiling.word.size)) * slices * tiling.item_bytes
 
 
 def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     geometry, rows, columns, item = tiling.geometry, tiling.rows, tiling.columns, tiling.item_bytes
-    target = geometry.target
+    target, words = geometry.target, usual(tiling.words)
     written = (tiling.row_cells, target.shape[4]) if target.planar else (tiling.tile_filters, target.block)
     # A streamed line must be finished before the next is begun, and a transposition writes four at once.
-    in_lines = not tiling.turned and not any(cells * item % LINE_BYTES for cells in written)
+    in_lines = not tiling.turned and all(divides(LINE_BYTES, cells * item) for cells in written)
     if not _fits(tiling, machine) or (tiling.streamed and not in_lines):
         return None
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(tiling.tasks)
+    blocks = math.prod(map(float, tiling.blocks))
+    ledger, tasks = Ledger(machine, item, tiling.prefetched), blocks * tiling.groups * tiling.chunks
     patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks)
     patches = patch * (tiling.chunk_tiles if tiling.across == "groups" else 1)
     phases, kernel = math.prod(sweep.phases for sweep in geometry.sweeps), math.prod(geometry.kernel)
     position_tiles = ceil_div(tiling.units, rows)
-    tiles = math.prod(tiling.blocks) * tiling.groups * tiling.filter_tiles * position_tiles
-    steps, scattered = tiles * kernel * tiling.words, tiling.unit_block[3] % rows != 0
+    tiles = blocks * tiling.groups * tiling.filter_tiles * position_tiles
+    steps = tiles * kernel * words * _live_share(tiling, tiling.skipping, rows)
+    # Read in place, each row of an open size is clamped to it, and so has an address of its own.
+    scattered = tiling.unit_block[3] % rows != 0 or (not tiling.staged and is_open(tiling.blocks[3]))
     ledger.sums(steps, rows, columns, _loads(tiling), tiling.word, scattered)
 
     taps = [sweep.taps for sweep in geometry.sweeps[1:]]
-    nest = [tiling.words, *taps] if tiling.planar_patch else [*taps, tiling.words]
+    nest = [words, *taps] if tiling.planar_patch else [*taps, words]
     unrolled = math.prod(nest[4 - tiling.unrolled :])
     loop = next((extent for extent in reversed(nest[: 4 - tiling.unrolled]) if extent > 1), 1)
     if loop == 1 and unrolled > 4:  # with no loop left, LLVM hoists every operand onto the stack
@@ -72,18 +86,20 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     ledger.charge("iterations", steps / unrolled * 0.3)
     ledger.charge("loops", steps / unrolled / loop * (3 + scattered * rows / 2))
     # Unrolled taps along W share the source's values, which must then be held.
-    if unrolled > nest[3] or (unrolled > 1 and (tiling.planar_patch or tiling.words == 1)):
+    if unrolled > nest[3] or (unrolled > 1 and (tiling.planar_patch or words == 1)):
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + rows * columns * 1.5 + scattered * rows * 5))
     ledger.charge("tasks", tasks * 100)
     source = geometry.source
-    if not tiling.staged and source.block < source.shape[1]:  # each run of channels is a stream of its own
-        same_sets = source.strides[1] * item % _CACHE_WAY_BYTES == 0
+    if not tiling.staged and not surely(
+        source.shape[1], source.block
+    ):  # each run of channels is a stream of its own
+        same_sets = divides(_CACHE_WAY_BYTES, source.strides[1] * item)
         ledger.charge("conflicts", steps / source.block * (0.5 + 2 * same_sets))
 
     # What a register tile streams is in L1, in L2, or further out.
-    panel = kernel * tiling.words * tiling.tile_filters * item
-    under_tile = kernel / phases * tiling.words * rows * tiling.width_lanes * item
+    panel = kernel * words * tiling.tile_filters * item
+    under_tile = kernel / phases * words * rows * tiling.width_lanes * item
     weights = panel * (tiling.chunk_tiles if tiling.filters_inner else 1 / phases)
     reused = (
         under_tile * (tiling.chunk_tiles if tiling.across == "groups" else 1)
@@ -105,7 +121,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         / 20,
     )
 
-    for cause, capacity in (("l3_staging", machine.l2_bytes), ("far", LAST_LEVEL_BYTES / 4)):
+    for cause, capacity in (("l3_staging", machine.l2_bytes), ("far", machine.last_level_bytes / 4)):
         ledger.charge(cause, overflow(patches, capacity) * tasks * patches * tiling.staged / 15)
 
     box = tiling.target_box
@@ -121,7 +137,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("strided_stores", tasks * block / 50)
     elif tiling.across == "width" and tiling.filters_inner and tiling.chunk_tiles > 2:
         ledger.charge("many_streams", tasks * block / 20 * (1 + tiling.streamed))
-    ledger.charge("pack", PACKING_SHARE * tiling.problem.weight.elements * 1.5)
+    ledger.charge("pack", PACKING_SHARE * float(tiling.problem.weight.elements) * 1.5)
     too_large = patches * tiling.staged + block * tiling.turned > MAX_THREAD_BYTES and tiling.units > 1
     return None if too_large else Estimate(tasks, ledger.cycles, "direct")
 
@@ -131,15 +147,15 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     rows, columns = tiling.rows, tiling.columns
     if not _fits(tiling, machine) or tiling.units > _MAX_BLOCK_SUM:
         return None
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(split.tasks)
-    blocks = tasks * split.rounds * split.round_blocks
+    ledger, tasks = Ledger(machine, item, tiling.prefetched), split.tasks
+    blocks = tasks * split.task_blocks
     patch = _charge_patch(ledger, tiling, split.chunk_channels, blocks)
     box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
     ledger.traffic("read" if tiling.staged_grad else "read_in_place", geometry.y, box, blocks)
     if tiling.staged_grad:
         ledger.staging(geometry.y, box, tiling.across == "width", blocks)
     tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles
-    steps = tiles * tiling.units
+    steps = tiles * tiling.units * _live_share(tiling, [is_open(count) for count in tiling.blocks], 1)
     scattered = tiling.pairs > rows and (tiling.planar_patch or split.chunk_channels % rows != 0)
     ledger.sums(steps, rows, columns, _loads(tiling), tiling.word, scattered)
     ledger.charge("iterations", steps * 0.3)
@@ -166,7 +182,7 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     )
     for staged, volume in ((tiling.staged, geometry.x), (tiling.staged_grad, geometry.y)):
         stride = volume.strides[1 if volume.planar else 4] * item
-        if not staged and stride % (4 * LINE_BYTES) == 0:  # so that it uses few of the cache's sets
+        if not staged and divides(4 * LINE_BYTES, stride):  # so that it uses few of the cache's sets
             ledger.charge("conflicts", steps * min(4, stride / 256) / 4)
     ledger.collecting(
         split, tiling.problem.weight.elements, total / item * (1 if tiling.across == "width" else 0.5)

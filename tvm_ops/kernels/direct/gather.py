@@ -1,310 +1,227 @@
 """The forward and data contractions by their definition."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tvm import te, tirx
+from tvm import tirx
 
+from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
-from tvm_ops.kernels.direct.tiling import Blocking, DirectTiling, Window
-from tvm_ops.kernels.stages.markers import (
-    Expr,
-    Tensor,
-    all_of,
-    only_if,
-    over,
-    put,
-    report_non_finite,
-    stage,
-    status_word,
-)
-from tvm_ops.kernels.stages.prefetch import after, prefetches
-from tvm_ops.kernels.stages.staging import Box, staged
-from tvm_ops.kernels.stages.views import View, flatten, unflatten
-from tvm_ops.kernels.stages.words import multiply, word_dtype
+from tvm_ops.kernels.direct.patch import Patch, Place
+from tvm_ops.kernels.direct.tiling import DirectTiling
+from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, put
+from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
+from tvm_ops.kernels.stages.packing import word_dtype
+from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.problem.sizes import ceil_div, round_up
 
-Indices = Sequence[Expr]
 
+class DirectGather:
+    """One task: `patch`, and then for each phase and register tile `sums` and `result`."""
 
-def source_cell(window: Window, block: Expr, cell: Expr) -> Expr:
-    """Where a cell of a block's window lies in the source."""
-    sweep, origin = window.sweep, block * window.positions
-    if window.unfolded:
-        return (
-            (origin + cell % window.positions) * sweep.step
-            + sweep.first(0)
-            + cell // window.positions * sweep.spacing
-        )
-    if run := window.residue_cells:
-        cell = cell % run * sweep.step + cell // run
-    return origin * sweep.step + sweep.extremes[0] + cell
-
-
-def window_cell(window: Window, position: Expr, phase: Expr, tap: Expr) -> Expr:
-    """The cell of a block's window that a tap reads."""
-    sweep = window.sweep
-    if window.unfolded:
-        return tap * window.positions + position
-    if run := window.residue_cells:
-        return tap * sweep.spacing % sweep.step * run + tap * sweep.spacing // sweep.step + position
-    return position * sweep.step + sweep.first(phase) + tap * sweep.spacing - sweep.extremes[0]
-
-
-def at_most(value: Expr, limit: int, reaches: int) -> Expr:
-    """Clamps an index that `reaches` that high, if that is past the limit."""
-    return value if reaches <= limit else tirx.min(value, limit)
-
-
-class Patch:
-    """The source under a block, for every channel that a task's filters read.
-
-    Across groups each lane needs a source channel of its own, so the patch has a slice for each tile of
-    filters and each channel of a group. `where` turns the leading indices into the block, the group, the
-    chunk of filters and the first source channel.
-    """
-
-    def __init__(
-        self,
-        tiling: Blocking,
-        view: View,
-        lead: Sequence[int],
-        channels: int,
-        planar: bool,
-        where: Callable[[Indices], Indices],
-    ) -> None:
-        self.tiling, self.view, self.where, self.grouped = tiling, view, where, tiling.across == "groups"
-        *rows, width = (window.cells for window in tiling.windows)
-        if self.grouped:
-            self.box = Box(
-                lead,
-                (tiling.chunk_tiles, channels, *rows),
-                width,
-                tiling.tile_filters,
-                False,
-                tiling.lanes,
-                slices=2,
-            )
-            channels *= ceil_div(tiling.chunk_filters, tiling.geometry.target_channels)
-        else:
-            self.box = Box(lead, rows, width, channels, planar, tiling.vector)
-        self.extents = (rows[0], channels, *rows[1:], width)
-        self.staged = staged("patch", view, tiling.word, self.box, self.locate)
-
-    def locate(self, lead: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
-        tiling, (block, group, chunk, first) = self.tiling, self.where(lead)
-        n, d, h, w = map(source_cell, tiling.windows, block, (*rows[-3:], w))
-        if self.grouped:
-            filter_ = chunk * tiling.chunk_filters + rows[0] * tiling.tile_filters + channel
-            group, channel = filter_ // tiling.geometry.target_channels, rows[1]
-        return n, group * tiling.geometry.source_channels + first + channel, d, h, w
-
-    def prefetch(self, slots: Sequence[int], following: Callable[[Indices], Indices]) -> Tensor:
-        """Of the patch whose leading indices are `following` this one's."""
-
-        def start(lead: Indices, _: Expr, rows: Indices) -> Indices:
-            return self.locate(following(lead), (0, 0, *rows), 0, 0)
-
-        return prefetches("patch_ahead", self.view, self.box.lead, slots, 1, self.extents, start)
-
-    def read(
-        self,
-        lead: Indices,
-        position: Indices,
-        phases: Indices,
-        taps: Indices,
-        channel: Expr,
-        tile: Expr,
-        filter_: Expr,
-    ) -> Expr:
-        *rows, w = map(window_cell, self.tiling.windows, position, phases, taps)
-        if self.grouped:
-            return self.staged.read(lead, (tile, channel, *rows), w, filter_)
-        return self.staged.read(lead, rows, w, channel)
-
-
-class DirectCompute:
-    """The sums are indexed by task, then (phase_d, phase_h, filter tile, position tile, phase_w), then the
-    register tile's (row, column, lane)."""
+    block: Stage
 
     def __init__(self, tiling: DirectTiling) -> None:
-        self.tiling, geometry = tiling, tiling.geometry
-        self.sweeps = geometry.sweeps
-        kernel, channels = geometry.kernel, tiling.words
+        self.tiling, self.sweeps = tiling, tiling.geometry.sweeps
+        self.task = task = Task(**each("block", tiling.blocks), group=tiling.groups, chunk=tiling.chunks)
+        self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
         # Weights are packed in the order that the sum reads them.
-        inner = (channels, *kernel) if tiling.planar_patch else (*kernel, channels)
-        shape = (tiling.groups, tiling.filter_tiles, *inner, tiling.tile_filters)
-        self.operands = GatherOperands(tiling.problem, shape, word_dtype(tiling.word))
-        self._write_pack()
-
+        panel = self._in_order_of_sum(tiling.geometry.kernel) | {"filter": tiling.tile_filters}
+        self.packed = memory(
+            "packed", {"group": tiling.groups, "panel": tiling.filter_tiles} | panel, word_dtype(tiling.word)
+        )
+        self.packing = self._packing()
+        place = (task.each("block"), task.group, task.chunk, 0)
         self.patch = Patch(
             tiling,
             self.operands.source,
-            tiling.tasks,
-            geometry.source_channels,
+            {},
+            tiling.geometry.source_channels,
             tiling.planar_patch,
-            lambda task: (task[:4], *task[4:], 0),
+            lambda _: place,
         )
+
+        _, phases_d, phases_h, phases_w = (sweep.phases for sweep in self.sweeps)
         # A turned row is read in whole vectors, which may run past the block's last position.
-        cells = tiling.units * tiling.width_lanes * self.sweeps[3].phases
+        cells = tiling.units * tiling.width_lanes * phases_w
         if tiling.turned:
             cells += round_up(tiling.row_cells, tiling.turn_lanes) - tiling.row_cells
-        self.position_tiles = ceil_div(cells, tiling.rows * tiling.width_lanes * self.sweeps[3].phases)
-        self.outer = (*tiling.tasks, self.sweeps[1].phases, self.sweeps[2].phases)
-        tiles = (tiling.chunk_tiles, self.position_tiles, self.sweeps[3].phases)
-        self.fetches = (
-            [self.patch.prefetch((*self.outer[6:], *tiles), self._next_task)] if tiling.prefetched else []
+        self.row_tiles = ceil_div(cells, tiling.rows * tiling.width_lanes * phases_w)
+        self.planes = {"phase_d": phases_d, "phase_h": phases_h}
+        outer = self.planes | {
+            "filter_tile": tiling.chunk_tiles,
+            "row_tile": self.row_tiles,
+            "phase_w": phases_w,
+        }
+
+        # The next task that reads another patch.
+        grid = {axis: count for axis, count in task.grid.items() if axis != "chunk" or self.patch.grouped}
+        number = flatten([task[axis] for axis in grid], list(grid.values())) + 1
+        self.following = Coordinates.of({}, 1, lambda _: number, list(grid.values()))
+        self.fetches = self.patch.prefetches(outer, self._following_place) if tiling.prefetched else []
+
+        steps = self._in_order_of_sum([sweep.taps for sweep in self.sweeps[1:]])
+        self.sums = micro_kernel(outer, tiling, steps, tiling.word, self._factors, self.fetches)
+        self.result = (
+            self._turned_result() if tiling.turned else stage("result", self.sums.axes, self._result)
         )
-        shape = (*self.outer, *tiles, tiling.rows, tiling.columns, tiling.lanes)
-        self.sums = stage("sums", shape, self._sum, whole=3)
-        self.result = self._turned_result() if tiling.turned else stage("result", shape, self._result)
+        self.launch = self.operands.launch(task, self.result)
 
-    def _next_task(self, task: Indices) -> Indices:
-        """The next to read another patch."""
-        tasks = self.tiling.tasks[: 6 if self.patch.grouped else 5]
-        return [*unflatten(flatten(task[: len(tasks)], tasks) + 1, tasks), *task[len(tasks) :]]
+    def _in_order_of_sum(self, taps: Sequence[int]) -> dict[str, int]:
+        word = {"word": self.tiling.words}
+        return word | each("tap", taps) if self.tiling.planar_patch else each("tap", taps) | word
 
-    def _first_filter(self, chunk: Expr, tile: Expr) -> Expr:
-        return (chunk * self.tiling.chunk_tiles + tile) * self.tiling.tile_filters
+    def _following_place(self, at: At) -> Place:
+        n, d, h, w, group, *chunk = self.following(at)
+        return (n, d, h, w), group, chunk[0] if chunk else 0, 0
 
-    def _packed(self, group: Expr, tile: Expr, channel: Expr, taps: Indices, filter_: Expr) -> Expr:
-        inner = (channel, *taps) if self.tiling.planar_patch else (*taps, channel)
-        return self.operands.packed[(group, tile, *inner, filter_)]
-
-    def _write_pack(self) -> None:
+    def _packing(self) -> Launch:
         tiling, geometry = self.tiling, self.tiling.geometry
+        task = Task(group=tiling.groups, panel=tiling.filter_tiles, word=tiling.words)
         # A zero that stands for no term at all must not meet a non-finite weight.
         reports = tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32"
-        self.status = status_word() if reports else None
 
-        def pack(group: Expr, tile: Expr, channel: Expr, *rest: Expr) -> Expr:
-            *taps, column, lane = rest
-            filter_ = column * tiling.filter_lanes + lane
+        def pack(at: At) -> Expr:
+            filter_ = at.column * tiling.filter_lanes + at.lane
             # Filters past the last repeat it. Their sums are never stored.
             last, reaches = tiling.filters - 1, tiling.filter_tiles * tiling.tile_filters - 1
-            owner, target = group, at_most(tile * tiling.tile_filters + filter_, last, reaches)
+            owner, target = task.group, at_most(task.panel * tiling.tile_filters + filter_, last, reaches)
             if tiling.across == "groups":
                 owner, target = target // geometry.target_channels, target % geometry.target_channels
-            value = self.operands.read_weight(tiling.word, owner, channel, target, taps)
-            stored = put(self._packed(group, tile, channel, taps, filter_), value)
-            if self.status is None:
-                return stored
+            value = self.operands.read_weight(tiling.word, owner, task.word, target, at.each("tap"))
             halves = (
                 [tirx.reinterpret("float32", half) for half in (value, value << 16)]
-                if tiling.word.size > 1
+                if reports and tiling.word.size > 1
                 else [value]
             )
-            return sum((report_non_finite(self.status, half) for half in halves), stored)
+            stored = put(self.packed(at, **task, filter=filter_), value)
+            return sum(map(report_non_finite, halves), stored) if reports else stored
 
-        shape = (tiling.groups, tiling.filter_tiles, tiling.words, *geometry.kernel)
-        self.pack = stage("pack", (*shape, tiling.columns, tiling.filter_lanes), pack)
+        axes = each("tap", geometry.kernel) | {"column": tiling.columns, "lane": tiling.filter_lanes}
+        return Launch(task, stage("pack", axes, pack))
 
     def _position(self, unit: Expr, lane: Expr) -> list[Expr]:
         """Within the block."""
         n, d, h, w = unflatten(unit, self.tiling.unit_block)
         return [n, d, h, w * self.tiling.lanes + lane if self.tiling.across == "width" else w]
 
-    def _filter(self, column: Expr, lane: Expr) -> Expr:
-        """Within the tile."""
-        return column if self.tiling.across == "width" else column * self.tiling.lanes + lane
+    def _in_volume(self, position: Sequence[Expr]) -> list[Expr]:
+        places = zip(self.task.each("block"), self.tiling.block, position, strict=True)
+        return [block * size + within for block, size, within in places]
 
-    def _sum(self, *indices: Expr) -> Expr:
-        tiling, sweeps = self.tiling, self.sweeps
-        task, (phase_d, phase_h, tile, position_tile, phase_w, row, column, lane) = indices[:6], indices[6:]
-        group, chunk = task[4:]
-        channel = over(tiling.words, "channel")
-        taps = [over(sweep.taps, "tap") for sweep in sweeps[1:]]
-        phases, all_taps = (0, phase_d, phase_h, phase_w), (0, *taps)
-        unit = at_most(
-            position_tile * tiling.rows + row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1
-        )
-        position, filter_ = self._position(unit, lane), self._filter(column, lane)
+    def _filter(self, at: At) -> Expr:
+        """Within the register tile."""
+        return at.column if self.tiling.across == "width" else at.column * self.tiling.lanes + at.lane
+
+    def _factors(self, at: At) -> Factors:
+        tiling, sweeps, task = self.tiling, self.sweeps, self.task
+        phases, taps, first_unit = (0, *at.each("phase")), (0, *at.each("tap")), at.row_tile * tiling.rows
+        unit = at_most(first_unit + at.row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1)
+        position, panel = self._position(unit, at.lane), task.chunk * tiling.chunk_tiles + at.filter_tile
         cells = [
-            at_most(block * size + at, sweep.positions - 1, blocks * size - 1) * sweep.step
+            at_most(place, sweep.positions - 1, blocks * size - 1) * sweep.step
             + sweep.first(phase)
             + tap * sweep.spacing
-            for sweep, blocks, size, block, at, phase, tap in zip(
-                sweeps, tiling.blocks, tiling.block, task, position, phases, all_taps, strict=False
+            for sweep, blocks, size, place, phase, tap in zip(
+                sweeps, tiling.blocks, tiling.block, self._in_volume(position), phases, taps, strict=True
             )
         ]
         if tiling.staged:
-            source = self.patch.read(task, position, phases, all_taps, channel, tile, filter_)
+            source = self.patch.read(at, position, phases, taps, at.word, self._filter(at))
         else:
-            source = self.operands.source.cell(
-                (cells[0], group * tiling.geometry.source_channels + channel, *cells[1:])
-            )
-        kernel_taps = [
-            sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, all_taps, strict=True)
-        ]
-        weight = self._packed(group, chunk * tiling.chunk_tiles + tile, channel, kernel_taps[1:], filter_)
+            channel = task.group * lowered(tiling.geometry.source_channels) + at.word
+            source = self.operands.source.cell((cells[0], channel, *cells[1:]))
+        kernel_taps = [sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, taps, strict=True)]
+        weight = self.packed(
+            at, **each("tap", kernel_taps[1:]), group=task.group, panel=panel, filter=self._filter(at)
+        )
 
-        needed = [
-            position_tile * tiling.rows < tiling.units,
-            self._first_filter(chunk, tile) < tiling.filters,
-        ]
-        for sweep, phase, tap, cell in zip(sweeps, phases, all_taps, cells, strict=True):
+        needed = [first_unit < tiling.units, panel * tiling.tile_filters < tiling.filters]
+        firsts = self._in_volume(self._position(first_unit, 0))
+        for sweep, phase, tap, cell, first, skips in zip(
+            sweeps, phases, taps, cells, firsts, tiling.skipping, strict=True
+        ):
             needed += sweep.has_tap(phase, tap)
+            if skips:
+                needed.append(first < lowered(sweep.positions))
             if tiling.literal and sweep.padded:
-                needed += [cell >= 0, cell < sweep.source]
-        axes = [channel, *taps] if tiling.planar_patch else [*taps, channel]
-        return te.sum(
-            only_if(
-                all_of(*needed), after(self.fetches, indices[:11], multiply(tiling.word, source, weight))
-            ),
-            axes,
+                needed += [cell >= 0, cell < lowered(sweep.source)]
+        return Factors(source, weight, needed)
+
+    def _target_cell(
+        self, at: At, rows: Sequence[Expr], cell: Expr, filter_: Expr
+    ) -> tuple[list[Expr], Expr]:
+        """And whether it is the target's. `rows` and `cell` count in the block, and `filter_` in the task."""
+        tiling, task = self.tiling, self.task
+        n, d, h, _ = self._in_volume([*rows, 0])
+        d, h = d * self.sweeps[1].phases + at.phase_d, h * self.sweeps[2].phases + at.phase_h
+        filter_ = task.chunk * tiling.chunk_filters + filter_
+        place = [n, task.group * tiling.filters + filter_, d, h, task.block_w * tiling.row_cells + cell]
+        return place, all_of(
+            filter_ < tiling.filters if tiling.groups > 1 else True, self.operands.target.inside(place)
         )
 
-    def _finish(
-        self, total: Expr, outer: Indices, rows: Indices, cell: Expr, filter_: Expr, valid: Expr
-    ) -> Expr:
-        """`rows` and `cell` place the sum in its block, and `filter_` in its chunk."""
-        tiling, (*block, group, chunk, phase_d, phase_h) = self.tiling, outer
-        n, d, h = (
-            (first * size + at) * sweep.phases + phase
-            for first, size, at, sweep, phase in zip(
-                block, tiling.block, rows, self.sweeps, (0, phase_d, phase_h), strict=False
-            )
-        )
-        filter_ = chunk * tiling.chunk_filters + filter_
-        at = (n, group * tiling.filters + filter_, d, h, block[3] * tiling.row_cells + cell)
-        in_group = filter_ < tiling.filters if tiling.groups > 1 else True
-        return self.operands.finish(total, at, all_of(valid, in_group), tiling.streamed)
+    def _cell_of_sum(self, at: At) -> tuple[list[Expr], Expr]:
+        unit = at.row_tile * self.tiling.rows + at.row
+        *rows, w = self._position(unit, at.lane)
+        filter_ = at.filter_tile * self.tiling.tile_filters + self._filter(at)
+        place, inside = self._target_cell(at, rows, w * self.sweeps[3].phases + at.phase_w, filter_)
+        return place, all_of(unit < self.tiling.units, inside)
 
-    def _result(self, *indices: Expr) -> Expr:
-        tiling, (tile, position_tile, phase_w, row, column, lane) = self.tiling, indices[8:]
-        unit = position_tile * tiling.rows + row
-        *rows, w = self._position(unit, lane)
-        filter_ = tile * tiling.tile_filters + self._filter(column, lane)
-        cell = w * self.sweeps[3].phases + phase_w
-        return self._finish(self.sums[indices], indices[:8], rows, cell, filter_, unit < tiling.units)
+    def _result(self, at: At) -> Expr:
+        place, inside = self._cell_of_sum(at)
+        written = self.operands.finish(self.sums(at), place, inside)
+        if not self.operands.moments:
+            return written
+        # A column of the register tile is added up there, when its first row is written.
+        rows = [at.moved(row=row) for row in range(self.tiling.rows)]
+        sums = [(self.sums(row), self._cell_of_sum(row)[1]) for row in rows]
+        in_group = place[1] < (self.task.group + 1) * self.tiling.filters
+        return written + self.operands.moments.added(place[1], sums, all_of(at.row < 1, in_group))
 
-    def _turned_result(self) -> Expr:
+    def _turned_result(self) -> Stage:
         tiling, phases = self.tiling, self.sweeps[3].phases
-        by_filter = tiling.across == "width"
 
-        def gather(*indices: Expr) -> Expr:
-            filter_, position, phase = indices[8:] if by_filter else (indices[-1], *indices[8:10])
-            unit, within = position // tiling.width_lanes, filter_ % tiling.tile_filters
-            lane = position % tiling.lanes if by_filter else within % tiling.lanes
-            tile = (filter_ // tiling.tile_filters, unit // tiling.rows, phase, unit % tiling.rows)
-            return self.sums[(*indices[:8], *tile, within // tiling.filter_lanes, lane)]
+        def gather(at: At) -> Expr:
+            unit, within = at.position // tiling.width_lanes, at.filter % tiling.tile_filters
+            return self.sums(
+                at, filter_tile=at.filter // tiling.tile_filters, row_tile=unit // tiling.rows,
+                row=unit % tiling.rows, column=within // tiling.filter_lanes,
+                lane=(at.position if tiling.across == "width" else within) % tiling.lanes,
+            )  # fmt: skip
 
-        def ordered(position: Expr, phase: Expr, filter_: Expr) -> Indices:
-            return (filter_, position, phase) if by_filter else (position, phase, filter_)
+        cells = {"position": self.row_tiles * tiling.rows * tiling.width_lanes, "phase_w": phases}
+        filters = {"filter": tiling.chunk_filters}
+        own = filters | cells if tiling.across == "width" else cells | filters
+        self.block = stage("block", self.planes | own, gather, whole_from=next(iter(own)))
 
-        extents = ordered(
-            self.position_tiles * tiling.rows * tiling.width_lanes, phases, tiling.chunk_filters
-        )
-        block = stage("block", (*self.outer, *extents), gather, whole=3)
-
-        def result(*indices: Expr) -> Expr:
-            *rows, w, filter_ = indices[8:]
+        def result(at: At) -> Expr:
+            *rows, w = at.each("cell")
             cell = flatten(rows, tiling.block[:3]) * tiling.row_cells + w
-            total = block[(*indices[:8], *ordered(cell // phases, cell % phases, filter_))]
-            return self._finish(total, indices[:8], rows, w, filter_, w < tiling.row_cells)
+            place, inside = self._target_cell(at, rows, w, at.filter)
+            total = self.block(at, position=cell // phases, phase_w=cell % phases)
+            return self.operands.finish(total, place, all_of(w < tiling.row_cells, inside))
 
         row = round_up(tiling.row_cells, tiling.turn_lanes)
-        return stage("result", (*self.outer, *tiling.block[:3], row, tiling.chunk_filters), result)
+        return stage("result", self.planes | each("cell", (*tiling.block[:3], row)) | filters, result)
+
+    def _moments(self) -> Moments | None:
+        tiling, task = self.tiling, self.task
+        if not tiling.problem.epilogue.moment_groups:
+            return None
+        block, start = flatten(task.each("block")[1:], tiling.blocks[1:]), task.group * tiling.filters
+        filters = (start + task.chunk * tiling.chunk_filters, tiling.chunk_filters, start + tiling.filters)
+        return Moments(
+            tiling.problem,
+            math.prod(tiling.blocks[1:]),
+            task.block_n,
+            block,
+            *filters,
+            tiling.lanes,
+            rounded=not tiling.literal,
+        )
 
     @property
     def channel_lanes(self) -> int:

@@ -1,137 +1,119 @@
 """The weights contraction by its definition."""
 
-from tvm import te
+from collections.abc import Sequence
 
-from tvm_ops.kernels.conv.gradient import GradientCompute, block_number, next_block
-from tvm_ops.kernels.conv.split import GradientTiling
-from tvm_ops.kernels.direct.gather import Indices, Patch, at_most
-from tvm_ops.kernels.stages.markers import Expr, all_of, only_if, over, stage
-from tvm_ops.kernels.stages.prefetch import after, prefetches
-from tvm_ops.kernels.stages.staging import Box, staged
-from tvm_ops.kernels.stages.views import flatten, unflatten
+from tvm_ops.kernels.conv.collection import Collection
+from tvm_ops.kernels.direct.patch import Patch, Place
+from tvm_ops.kernels.direct.tiling import GradientTiling
+from tvm_ops.kernels.stages.axes import At, Coordinates, each, flatten, unflatten
+from tvm_ops.kernels.stages.markers import Expr, at_most, lowered
+from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
+from tvm_ops.kernels.stages.prefetch import prefetches
+from tvm_ops.kernels.stages.staging import Region, staged
+from tvm_ops.problem.sizes import divides, is_open
 
 
-class DirectGradientCompute(GradientCompute):
-    """Stages are indexed (task..., round, block, filter tile, row tile, row, column, lane)."""
+class DirectGradient:
+    """For each block of positions: `patch` and `grad`, then `sums` for each register tile, into `total`."""
 
     def __init__(self, tiling: GradientTiling) -> None:
+        self.tiling, split = tiling, tiling.split
         # Zeros stand in for padding and for the rest of a last block, and must not meet a non-finite value.
-        super().__init__(tiling.problem, tiling.geometry, tiling.split, reports=not tiling.literal)
-        self.tiling, split, kernel = tiling, tiling.split, self.geometry.kernel
-        self.pair_extents = (
-            (split.chunk_channels, *kernel) if tiling.planar_patch else (*kernel, split.chunk_channels)
+        self.collection = collection = Collection(
+            tiling.problem, tiling.geometry, split, reports=not tiling.literal
         )
-        lead = (*split.tasks, split.rounds, split.round_blocks)
+        channels, taps = {"source_channel": split.chunk_channels}, each("tap", tiling.geometry.kernel)
+        self.pairs = channels | taps if tiling.planar_patch else taps | channels
+        outer = collection.blocks
+        self.blocks = Coordinates.of(outer, 1 + tiling.prefetched, collection.block_number, tiling.blocks)
         self.patch = Patch(
-            tiling,
-            self.x,
-            lead,
-            split.chunk_channels,
-            tiling.planar_patch,
-            lambda at: (self._block(at), at[1], at[3], at[2] * split.chunk_channels),
+            tiling, collection.x, outer, split.chunk_channels, tiling.planar_patch, self._place
         )
-        box = Box(
-            lead,
-            tiling.block[:3],
-            tiling.block[3],
-            split.chunk_filters,
-            tiling.across == "width",
-            tiling.vector,
-        )
-        self.grad = staged("grad", self.y, tiling.word, box, self._locate_grad)
+        region = Region(outer, tiling.block, split.chunk_filters, tiling.across == "width", tiling.vector)
+        self.grad = staged("grad", collection.y, tiling.word, region, self._grad_cell)
 
-        tiles = (tiling.chunk_tiles, tiling.row_tiles, tiling.rows, tiling.columns, tiling.lanes)
-        self.fetches = []
+        tiles, self.fetches = {"filter_tile": tiling.chunk_tiles, "row_tile": tiling.row_tiles}, []
         if tiling.prefetched:
-            extents = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
-            self.fetches = [
-                self.patch.prefetch(tiles[:2], next_block),
-                prefetches(
-                    "grad_ahead",
-                    self.y,
-                    lead,
-                    tiles[:2],
-                    1,
-                    extents,
-                    lambda at, _, rows: self._locate_grad(next_block(at), rows, 0, 0),
-                ),
-            ]
-        sums = stage("sums", (*lead, *tiles), self._sum, whole=3)
-        block = over(split.round_blocks, "block")
-        self.total = stage(
-            "total", (*lead[:5], *tiles), lambda *i: te.sum(sums[(*i[:5], block, *i[5:])], block), whole=5
+            box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
+            self.fetches += self.patch.prefetches(tiles, lambda at: self._place(at, ahead=1))
+            self.fetches += prefetches(
+                collection.y, outer, tiles, 1, box, lambda at: self._grad_cell(at.moved(channel=0), ahead=1)
+            )
+        steps = each("unit", tiling.unit_block)
+        self.sums = micro_kernel(outer | tiles, tiling, steps, tiling.word, self._factors, self.fetches)
+        self.total = collection.round_total(self.sums)
+        collection.collect(self._round_sum)
+
+    def _place(self, at: At, ahead: int = 0) -> Place:
+        task = self.collection.task
+        return (
+            self.blocks(at, ahead),
+            task.group,
+            task.filter_chunk,
+            task.channel_chunk * self.tiling.split.chunk_channels,
         )
-        self.collect(self._round_sum)
 
-    def _block(self, lead: Indices) -> list[Expr]:
-        return unflatten(block_number(self.split, lead), self.tiling.blocks)
+    def _in_volume(self, at: At, position: Sequence[Expr], ahead: int = 0) -> list[Expr]:
+        places = zip(self.blocks(at, ahead), self.tiling.block, position, strict=True)
+        return [block * size + within for block, size, within in places]
 
-    def _positions(self, lead: Indices, within: Indices) -> list[Expr]:
-        return [
-            block * size + at
-            for block, size, at in zip(self._block(lead), self.tiling.block, within, strict=True)
-        ]
+    def _grad_cell(self, at: At, ahead: int = 0) -> Sequence[Expr]:
+        n, *cell = self._in_volume(at, at.each("cell"), ahead)
+        return (n, self.collection.first_filter + at.channel, *cell)
 
-    def _locate_grad(self, lead: Indices, rows: Indices, w: Expr, filter_: Expr) -> Indices:
-        n, d, h, w = self._positions(lead, (*rows, w))
-        return n, lead[1] * self.split.filters + lead[3] * self.split.chunk_filters + filter_, d, h, w
-
-    def _sum(self, *indices: Expr) -> Expr:
-        tiling, lead, (tile, row_tile, row, column, lane) = self.tiling, indices[:6], indices[6:]
-        units = [over(extent, "position") for extent in tiling.unit_block]
-        by_width = tiling.across == "width"
-        position = [*units[:3], units[3] * tiling.lanes + lane if by_width else units[3]]
-        filter_ = column if by_width else column * tiling.lanes + lane
-        pair = at_most(row_tile * tiling.rows + row, tiling.pairs - 1, tiling.row_tiles * tiling.rows - 1)
-        parts = unflatten(pair, self.pair_extents)
-        channel, taps = (parts[0], (0, *parts[1:])) if tiling.planar_patch else (parts[3], (0, *parts[:3]))
-
-        filter_in_chunk, needed = (
-            tile * tiling.tile_filters + filter_,
-            [block_number(self.split, lead) < self.split.blocks],
+    def _factors(self, at: At) -> Factors:
+        tiling, split, collection, task = (
+            self.tiling,
+            self.tiling.split,
+            self.collection,
+            self.collection.task,
         )
-        needed.append(lead[3] * tiling.chunk_filters + tile * tiling.tile_filters < tiling.filters)
-        axes, positions = self.geometry.axes, self._positions(lead, position)
+        *rows, unit = at.each("unit")
+        by_width, axes = tiling.across == "width", tiling.geometry.axes
+        position = [*rows, unit * tiling.lanes + at.lane if by_width else unit]
+        filter_ = at.column if by_width else at.column * tiling.lanes + at.lane
+        number = at_most(
+            at.row_tile * tiling.rows + at.row, tiling.pairs - 1, tiling.row_tiles * tiling.rows - 1
+        )
+        pair = At(zip(self.pairs, unflatten(number, list(self.pairs.values())), strict=True))
+        taps, first_filter = (0, *pair.each("tap")), at.filter_tile * tiling.tile_filters
         cells = [
-            at * a.stride + tap * a.dilation - a.before
-            for a, at, tap in zip(axes, positions, taps, strict=True)
+            place * axis.stride + tap * axis.dilation - axis.before
+            for axis, place, tap in zip(axes, self._in_volume(at, position), taps, strict=True)
         ]
-        if tiling.literal:
-            needed += [
-                test for a, cell in zip(axes, cells, strict=True) for test in (cell >= 0, cell < a.size)
-            ]
-        if tiling.literal or not (tiling.staged and tiling.staged_grad):
-            firsts = self._positions(lead, (*position[:3], units[3] * tiling.width_lanes))
-            needed += [
-                at < a.out for a, at, size in zip(axes, firsts, tiling.block, strict=True) if a.out % size
-            ]
+
+        needed = [
+            collection.block_number(at) < lowered(split.blocks),
+            task.filter_chunk * tiling.chunk_filters + first_filter < tiling.filters,
+        ]
+        firsts = self._in_volume(at, (*rows, unit * tiling.width_lanes))
+        for axis, cell, first, size in zip(axes, cells, firsts, tiling.block, strict=True):
+            if tiling.literal:
+                needed += [cell >= 0, cell < lowered(axis.size)]
+            zeros_serve = (
+                tiling.staged and tiling.staged_grad and not tiling.literal and not is_open(axis.out)
+            )
+            if not zeros_serve and not divides(size, axis.out):
+                needed.append(first < lowered(axis.out))
 
         if tiling.staged:
-            x = self.patch.read(lead, position, (0,) * 4, taps, channel, tile, filter_)
+            x = self.patch.read(at, position, (0,) * 4, taps, pair.source_channel, filter_)
         else:
-            split = self.split
+            channel = task.channel_chunk * split.chunk_channels + pair.source_channel
             channel = at_most(
-                lead[2] * split.chunk_channels + channel,
-                split.channels - 1,
-                split.tasks[2] * split.chunk_channels - 1,
+                channel, split.channels - 1, split.grid["channel_chunk"] * split.chunk_channels - 1
             )
-            x = self.x.cell((cells[0], lead[1] * split.channels + channel, *cells[1:]))
-        if tiling.staged_grad:
-            y = self.grad.read(lead, position[:3], position[3], filter_in_chunk)
-        else:
-            y = self.y.cell(self._locate_grad(lead, position[:3], position[3], filter_in_chunk))
-        return te.sum(only_if(all_of(*needed), after(self.fetches, indices[:8], x * y)), units)
+            x = collection.x.cell((cells[0], task.group * split.channels + channel, *cells[1:]))
+        in_grad = at.moved(**each("cell", position), channel=first_filter + filter_)
+        y = self.grad.copy(in_grad) if tiling.staged_grad else collection.y.cell(self._grad_cell(in_grad))
+        return Factors(x, y, needed)
 
-    def _round_sum(self, lead: Indices, vector: Expr, channel: Expr, taps: Indices, lane: Expr) -> Expr:
-        tiling = self.tiling
-        pair = flatten((channel, *taps) if tiling.planar_patch else (*taps, channel), self.pair_extents)
-        at = (
-            *lead,
-            vector // tiling.columns,
-            pair // tiling.rows,
-            pair % tiling.rows,
-            vector % tiling.columns,
-        )
+    def _round_sum(self, at: At) -> Expr:
+        tiling, pair = self.tiling, flatten([at[axis] for axis in self.pairs], list(self.pairs.values()))
+        at = at.moved(
+            filter_tile=at.vector // tiling.columns, column=at.vector % tiling.columns,
+            row_tile=pair // tiling.rows, row=pair % tiling.rows,
+        )  # fmt: skip
         if tiling.across == "width":
-            return sum(self.total[(*at, cell)] for cell in range(tiling.lanes))
-        return self.total[(*at, lane)]
+            return sum(self.total(at, lane=lane) for lane in range(tiling.lanes))
+        return self.total(at)

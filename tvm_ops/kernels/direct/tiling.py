@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tvm_ops.kernels.conv.geometry import Geometry, Sweep, geometry_of
-from tvm_ops.kernels.conv.word import Word, word_of
+from tvm_ops.kernels.conv.instructions import word_of
+from tvm_ops.kernels.conv.split import Split
+from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import capped, ceil_div, divides, is_open, round_up, usual
 
 # What the lanes of a vector hold: target channels of one group, neighbouring cells of a row, or target
 # channels of neighbouring groups.
@@ -19,7 +21,7 @@ BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
 
 
 @dataclass(frozen=True)
-class Window:
+class Footprint:
     """The source cells that a block of positions reads on one axis.
 
     They are staged as they lie, unless a large dilation or stride makes a copy for each tap smaller.
@@ -54,12 +56,31 @@ class Window:
             return self.residue_cells * min(self.sweep.step, self.sweep.axis.reach)
         return self.sweep.taps * self.positions if self.unfolded else self.sweep.span(self.positions)
 
+    def source_cell(self, block: Any, cell: Any) -> Any:
+        """Where one of the cells lies in the source."""
+        sweep, origin = self.sweep, block * self.positions
+        if self.unfolded:
+            position, tap = origin + cell % self.positions, cell // self.positions
+            return position * sweep.step + sweep.first(0) + tap * sweep.spacing
+        if run := self.residue_cells:
+            cell = cell % run * sweep.step + cell // run
+        return origin * sweep.step + sweep.extremes[0] + cell
+
+    def cell(self, position: Any, phase: Any, tap: Any) -> Any:
+        """The one that a tap reads."""
+        sweep = self.sweep
+        if self.unfolded:
+            return tap * self.positions + position
+        if run := self.residue_cells:
+            return tap * sweep.spacing % sweep.step * run + tap * sweep.spacing // sweep.step + position
+        return position * sweep.step + sweep.first(phase) + tap * sweep.spacing - sweep.extremes[0]
+
 
 class Blocking:
     """What the direct contractions share: a block of positions, and what a vector's lanes hold."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs) -> None:
-        self.problem, self.across = problem, across
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
+        self.problem, self.machine, self.across, self.literal = problem, machine, across, literal
         self.geometry: Geometry = geometry_of(problem, bool(knobs.get("swapped")))
         geometry = self.geometry
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
@@ -72,7 +93,7 @@ class Blocking:
         self.prefetched = bool(knobs["prefetched"])
         self.groups = 1 if across == "groups" else geometry.groups
         self.filters = geometry.target_channels * geometry.groups // self.groups
-        along = geometry.sweeps[3].positions if across == "width" else self.filters
+        along = usual(geometry.sweeps[3].positions) if across == "width" else self.filters
         self.lanes = lanes_for(along, self.vector)
         self.width_lanes, self.filter_lanes = (self.lanes, 1) if across == "width" else (1, self.lanes)
         self.rows = knobs["rows"]
@@ -84,7 +105,7 @@ class Blocking:
         self.chunk_filters = self.chunk_tiles * self.tile_filters
 
         block = [
-            min(knobs[name], sweep.positions)
+            capped(knobs[name], sweep.positions)
             for name, sweep in zip(BLOCK_KNOBS, geometry.sweeps, strict=True)
         ]
         self.block = (*block[:3], round_up(block[3], self.width_lanes))
@@ -94,12 +115,12 @@ class Blocking:
         # A unit is a position, or a vector of them.
         self.unit_block = (*self.block[:3], self.block[3] // self.width_lanes)
         self.units = math.prod(self.unit_block)
-        self.windows = (
+        self.footprints = (
             *(
-                Window(sweep, size, True)
+                Footprint(sweep, size, True)
                 for sweep, size in zip(geometry.sweeps[:3], self.block, strict=False)
             ),
-            Window(geometry.sweeps[3], self.block[3], False, self.width_lanes),
+            Footprint(geometry.sweeps[3], self.block[3], False, self.width_lanes),
         )
 
 
@@ -107,12 +128,9 @@ class DirectTiling(Blocking):
     """A task is one block of positions times one chunk of a group's filters. Its register tile is
     `rows` units by `columns` filters, or vectors of filters."""
 
-    def __init__(
-        self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool = False
-    ) -> None:
-        super().__init__(problem, machine, across, knobs)
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
+        super().__init__(problem, machine, across, knobs, literal)
         geometry = self.geometry
-        self.literal = literal
         self.rows = min(self.rows, self.units)
         self.padded = any(sweep.padded for sweep in geometry.sweeps)
         self.staged = bool(knobs.get("staged", 1)) or not can_skip_staging(problem, across)
@@ -120,7 +138,12 @@ class DirectTiling(Blocking):
         self.filters_inner = bool(knobs.get("filters_inner", 0))
         self.streamed = bool(knobs.get("streamed", 0))
         self.unrolled = knobs["unrolled"]
-        self.tasks = (*self.blocks, self.groups, self.chunks)
+        # An open size ends anywhere in a block. On these axes a register tile past its end is seen to be so.
+        self.skipping = [
+            is_open(sweep.positions)
+            and (math.prod(self.unit_block[axis:]) % self.rows == 0 or math.prod(self.unit_block[:axis]) == 1)
+            for axis, sweep in enumerate(geometry.sweeps)
+        ]
         n, d, h, self.row_cells = (
             size * s.phases for size, s in zip(self.block, geometry.sweeps, strict=True)
         )
@@ -136,4 +159,31 @@ class DirectTiling(Blocking):
 def can_skip_staging(problem: Conv, across: Across) -> bool:
     """Whether the register tile can read the source where it lies."""
     unpadded = not any(sweep.padded for sweep in geometry_of(problem).sweeps)
-    return across == "filters" and unpadded and problem.inputs[0].dtype == problem.sum_dtype
+    return (
+        across == "filters"
+        and unpadded
+        and problem.source.dtype == problem.sum_dtype
+        and not problem.prologue.parts
+    )
+
+
+class GradientTiling(Blocking):
+    """The weights contraction. A register tile's rows are (tap, channel) pairs."""
+
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
+        super().__init__(problem, machine, across, knobs, literal)
+        geometry = self.geometry
+        self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
+        in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype
+        # Masked loads would take registers from the sums.
+        ragged = self.filters % self.tile_filters or not divides(self.width_lanes, geometry.axes[3].out)
+        self.staged_grad = not in_place or bool(ragged) or geometry.y.planar != (across == "width")
+        self.staged = not in_place or across != "filters" or any(sweep.padded for sweep in geometry.sweeps)
+        channels = min(knobs["channels"], geometry.channels)
+        self.split = Split(
+            math.prod(self.blocks), knobs["parts"], self.groups, geometry.channels, channels,
+            self.filters, self.chunk_filters, self.filter_lanes,
+        )  # fmt: skip
+        self.pairs = math.prod(geometry.kernel) * channels
+        self.rows = min(self.rows, self.pairs)
+        self.row_tiles = ceil_div(self.pairs, self.rows)

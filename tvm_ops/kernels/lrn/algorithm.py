@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.tiled.fitting import (
-    Stage,
+    TILE_KNOBS,
+    Work,
+    cached_traffic,
     estimate_tiles,
     fit_tile,
     tile_choices,
@@ -18,28 +20,32 @@ from tvm_ops.problem.plan import Knobs
 class TiledLrn(Algorithm[Lrn]):
     name = "tiled_lrn"
     solves = Lrn
+    timed = TILE_KNOBS
 
     def choices(self, problem: Lrn, machine: Machine, threads: int) -> Choices:
-        return tile_choices(problem, 16, 16)
+        return tile_choices(problem, machine, 16, 16)
 
     def estimate(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Estimate | None:
         tiling = self._tiling(problem, machine, knobs)
-        return estimate_tiles(
-            problem, tiling, self._stages(problem, tiling), knobs, self.choices(problem, machine, 1)
-        )
+        return estimate_tiles(problem, tiling, self._stages(problem, tiling))
 
     def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.lrn.compute import lrn
-        from tvm_ops.schedules.tiles import schedule_tiles
+        from tvm_ops.kernels.lrn.compute import write_lrn
+        from tvm_ops.kernels.stages.markers import outgrows
+        from tvm_ops.kernels.tiled.fields import TileStages
+        from tvm_ops.schedules.tiled import schedule_tile
 
-        flat = replace(problem, size=(1, 1, problem.positions))
-        return Program(schedule_tiles(*lrn(flat, self._tiling(problem, machine, knobs))))
+        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
+        tile = TileStages(self._tiling(problem, machine, knobs), streamed)
+        write_lrn(replace(problem, size=(1, 1, problem.positions)), tile)
+        schedule_tile(tile)
+        return Program([tile.launch])
 
     def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
         result = in_one_row(problem.outputs[0])
         return fit_tile(result, machine, knobs, lambda tiling: self._stages(problem, tiling))
 
-    def _stages(self, problem: Lrn, tiling: Tiling) -> list[Stage]:
+    def _stages(self, problem: Lrn, tiling: Tiling) -> list[Work]:
         """Neighbouring tiles both compute the channels between them."""
         channels, *size = tiling.tile
         return [

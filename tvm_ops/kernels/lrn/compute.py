@@ -3,20 +3,19 @@
 from tvm import tirx
 
 from tvm_ops.kernels.stages.elementary import power
-from tvm_ops.kernels.stages.markers import Expr, Tensor
+from tvm_ops.kernels.stages.markers import Expr
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.tiled.fields import Box, Field, Point, Tiles, blend, summed
-from tvm_ops.kernels.tiled.tiling import C, Tiling
+from tvm_ops.kernels.tiled.fields import Box, Field, Point, TileStages, blend, summed
+from tvm_ops.kernels.tiled.tiling import C
 from tvm_ops.kernels.tiled.windows import Sliding
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.sizes import round_up
 
 
-def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:
-    """The operands and the one pass."""
-    *inputs, result = views = [View.of(operand) for operand in (*problem.inputs, *problem.outputs)]
-    tiles, dtype = Tiles(tiling), "float64" if problem.dtype == "float64" else "float32"
+def write_lrn(problem: Lrn, tiles: TileStages) -> None:
+    *inputs, result = (View.of(operand) for operand in (*problem.inputs, *problem.outputs))
+    tiling, dtype = tiles.tiling, "float64" if problem.dtype == "float64" else "float32"
     box, x, channels = tiles.result_box(), tiles.reader(inputs[-1], dtype), problem.channels
     before, after = min(problem.before, channels - 1), min(problem.after, channels - 1)
 
@@ -46,8 +45,8 @@ def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:
 
     if not problem.backward:
         bases = base(box)
-        tiles.result("y", box, lambda p: tiles.write(result, p, x(p) * power(bases(p), -problem.beta)))
-        return [view.tensor for view in views], [tiles]
+        tiles.finish(box, lambda p: tiles.write(result, p, x(p) * power(bases(p), -problem.beta)))
+        return
 
     grad_y, wider = tiles.reader(inputs[0], dtype), around(box, after, before)
     bases = tiles.stage("bases", wider, base(wider))
@@ -60,8 +59,7 @@ def lrn(problem: Lrn, tiling: Tiling) -> tuple[list[Tensor], list[Tiles]]:
 
     shares = window_sum(box, tiles.stage("shares", wider, share), after, before)
     factor = number(2 * problem.alpha * problem.beta)
-    tiles.result("grad_x", box, lambda p: tiles.write(result, p, scaled(p) - factor * x(p) * shares(p)))
-    return [view.tensor for view in views], [tiles]
+    tiles.finish(box, lambda p: tiles.write(result, p, scaled(p) - factor * x(p) * shares(p)))
 
 
 def _window(channels: int, before: int, after: int) -> Sliding:

@@ -6,72 +6,98 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from tvm_ops.kernels.normalize.tiling import BLOCK_ROWS, Rows
-from tvm_ops.kernels.stages.markers import Expr, Tensor, dtype_of, only_if, over, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, dtype_of, lowered, only_if, put
+
+WIDE = "float64"  # of all sums, so that a variance survives a large mean
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One element. `live` fails past the end of its plane."""
+    """One element. `at` has its item, plane and column, and `live` fails past the end of its plane."""
 
-    plane: Expr
-    column: Expr
-    within: Expr  # its plane
-    offset: Expr  # in the whole operand
+    at: At
+    offset: Expr
     live: Expr
 
-    def read(self, tensor: Tensor) -> Expr:
-        value = tensor[self.offset]
-        return value if self.live is True else te.if_then_else(self.live, value, tirx.const(0, tensor.dtype))
+    @staticmethod
+    def of(rows: Rows, at: At, row: Expr, checked: bool) -> "Cell":
+        within = row * lowered(rows.width) + at.column
+        offset = (at.item * lowered(rows.planes) + at.plane) * lowered(rows.length) + within
+        return Cell(at, offset, within < lowered(rows.length) if checked else True)
+
+    def read(self, operand: Stage) -> Expr:
+        value = operand(offset=self.offset)
+        return (
+            value if self.live is True else te.if_then_else(self.live, value, tirx.const(0, dtype_of(value)))
+        )
 
 
-def _cell(rows: Rows, plane: Expr, row: Expr, column: Expr, checked: bool) -> Cell:
-    within = row * rows.width + column
-    return Cell(
-        plane, column, within, plane * rows.length + within, within < rows.length if checked else True
-    )
+class ChannelSums:
+    """Two sums of term(cell, which) for each item's channels, in an order that no thread count changes.
 
+    One launch leaves each task's sums by column, and a second adds those up into `totals`.
+    """
 
-def column_sums(rows: Rows, count: int, term: Callable[[Cell, Expr], Expr], dtype: str) -> Tensor:
-    """[plane, which, column]: the sums of term(cell, which), in an order that no thread count changes."""
-    turn, part = over(rows.turns, "turn"), over(rows.parts, "part")
+    def __init__(self, rows: Rows, term: Callable[[Cell, Expr], Expr]) -> None:
+        task, columns = Task(**rows.grid), {"which": 2, "column": rows.width}
 
-    def task_sum(plane: Expr, task: Expr, which: Expr, column: Expr) -> Expr:
-        block = task * rows.turns + turn
+        def task_sum(at: At) -> Expr:
+            block = task.part * lowered(rows.turns) + at.turn
 
-        def block_sum(checked: bool) -> Expr:
-            cells = [
-                _cell(rows, plane, block * BLOCK_ROWS + row, column, checked) for row in range(BLOCK_ROWS)
-            ]
-            terms = [term(cell, which) for cell in cells]
-            if checked:
-                zero = tirx.const(0, dtype_of(terms[0]))
-                terms = [
-                    te.if_then_else(cell.live, each, zero) for cell, each in zip(cells, terms, strict=True)
+            def block_sum(checked: bool) -> Expr:
+                cells = [
+                    Cell.of(rows, at.moved(**task), block * BLOCK_ROWS + row, checked)
+                    for row in range(BLOCK_ROWS)
                 ]
-            return sum(terms[1:], terms[0]).astype(dtype)
+                terms = [term(cell, at.which) for cell in cells]
+                if checked:
+                    zero = tirx.const(0, dtype_of(terms[0]))
+                    terms = [
+                        te.if_then_else(cell.live, each, zero)
+                        for cell, each in zip(cells, terms, strict=True)
+                    ]
+                return sum(terms[1:], terms[0]).astype(WIDE)
 
-        value = block_sum(False)
-        if rows.length % rows.block:
-            value = te.if_then_else(block < rows.length // rows.block, value, block_sum(True))
-        return te.sum(only_if(block * rows.block < rows.length, value), axis=turn)
+            value = te.if_then_else(block < lowered(rows.whole_blocks), block_sum(False), block_sum(True))
+            return only_if(block * BLOCK_ROWS < lowered(rows.rows), value)
 
-    shape = (rows.planes, rows.parts, count, rows.width)
-    running = stage("running", shape, task_sum)
-    partial = stage("partial", shape, lambda *at: running[at])
-    return stage(
-        "columns",
-        (rows.planes, count, rows.width),
-        lambda plane, which, column: te.sum(partial[plane, part, which, column], axis=part),
-    )
+        partial = memory("partial", rows.grid | columns, WIDE)
+        self.running = stage("running", columns, task_sum, {"turn": rows.turns})
+        self.summing = Launch(
+            task, stage("result", columns, lambda at: put(partial(at, **task), self.running(at)))
+        )
+
+        plane = Task(item=rows.grid["item"], plane=rows.planes)
+        period = rows.width // rows.copies
+        self.columns = stage("columns", columns, lambda at: partial(at, **plane), {"part": rows.parts})
+        channels = {"which": 2, "member": period}
+        folded = stage(
+            "folded",
+            channels,
+            lambda at: self.columns(at, column=at.turn * lowered(period) + at.member),
+            {"turn": rows.copies},
+        )
+        self.totals = memory(
+            "totals", {"item": rows.grid["item"], "which": 2, "channel": rows.planes * period}, WIDE
+        )
+        self.merging = Launch(
+            plane,
+            stage(
+                "result",
+                channels,
+                lambda at: put(self.totals(at, item=plane.item, channel=plane.plane + at.member), folded(at)),
+            ),
+        )
 
 
-def each_cell(rows: Rows, body: Callable[[Cell], Expr]) -> Tensor:
-    """The result stage "cells". `body` puts its values where the cell is live."""
-    task_rows = rows.turns * BLOCK_ROWS
+def each_cell(rows: Rows, body: Callable[[Cell], Expr]) -> Launch:
+    """`body` puts its values where the cell is live."""
+    task, task_rows = Task(**rows.grid), rows.turns * BLOCK_ROWS
 
-    def at(plane: Expr, task: Expr, step: Expr, column: Expr) -> Expr:
-        row = task * task_rows + step
-        cell = _cell(rows, plane, row, column, rows.length % rows.width != 0)
-        return only_if(row * rows.width < rows.length, body(cell))
+    def result(at: At) -> Expr:
+        row = task.part * lowered(task_rows) + at.row
+        return only_if(row < lowered(rows.rows), body(Cell.of(rows, at.moved(**task), row, rows.ragged)))
 
-    return stage("cells", (rows.planes, rows.parts, task_rows, rows.width), at)
+    return Launch(task, stage("result", {"row": task_rows, "column": rows.width}, result))

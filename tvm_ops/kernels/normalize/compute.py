@@ -1,200 +1,208 @@
 """Normalisation and its gradient: one pass that sums, a few small tables, and one pass that writes."""
 
+import functools
+import operator
 from collections.abc import Callable
 
-from tvm import te, tirx
+from tvm import tirx
 
-from tvm_ops.kernels.normalize.cells import Cell, column_sums, each_cell
+from tvm_ops.kernels.normalize.cells import WIDE, Cell, ChannelSums, each_cell
 from tvm_ops.kernels.normalize.tiling import Rows
-from tvm_ops.kernels.stages.markers import Expr, Tensor, index, over, put, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.normalize import Normalize
 
-WIDE = "float64"  # of all sums, so that a variance survives a large mean
 PerChannel = Callable[[Expr, Expr], Expr]  # of an item and a channel
 
 
-class _Stages:
-    def __init__(self, problem: Normalize, rows: Rows, stream: bool) -> None:
-        self.problem, self.rows, self.stream = problem, rows, stream
+class NormalizeStages:
+    """The last of the `launches` writes. y may be x, since x's cell is read last by the store to y's."""
+
+    sums: ChannelSums | None = None
+
+    def __init__(self, problem: Normalize, rows: Rows, streamed: Expr) -> None:
+        self.problem, self.rows, self.streamed = problem, rows, streamed
         self.operands = {operand.name: flat(operand) for operand in (*problem.inputs, *problem.outputs)}
-        self.planar = problem.layout == "NCDHW"
-        self.group_size = problem.channels // problem.groups
-        self.pooled_items = problem.batch // problem.items
-        self.count = tirx.const(self.pooled_items * self.group_size * problem.positions, WIDE)
-        self.statistics = problem.items * problem.groups
+        self.members = 1 if problem.groups == problem.channels else problem.channels // problem.groups
+        self.per_item = problem.items == problem.batch
+        self.pooled_items = 1 if self.per_item else problem.batch
+        self.count = index(self.pooled_items * self.members * problem.positions).astype(WIDE)
+        self.groups = {"set": problem.items, "group": problem.groups}
         self.zero = tirx.const(0, problem.dtype)
+        self.launches: list[Launch] = []
+        self._tables: dict[str, Stage] = {}
+        self.launches.append(each_cell(rows, self._backward() if problem.backward else self._forward()))
 
-    def group_of(self, item: Expr, channel: Expr) -> Expr:
-        return item // self.pooled_items * self.problem.groups + channel // self.group_size
+    def _group(self, item: Expr, channel: Expr) -> At:
+        return At(set=item if self.per_item else 0, group=channel // self.members)
 
-    def table(self, name: str, value: PerChannel) -> Callable[[Cell], Expr]:
-        """`value` laid out like a row of x, so that a vector reads it with one load."""
-        channels, dtype = self.problem.channels, self.problem.dtype
-        if self.planar:
-            planes = stage(
-                name, (self.rows.planes,), lambda p: value(p // channels, p % channels).astype(dtype)
+    def _moment(self, name: str, group: At) -> Expr:
+        return self.operands[name](offset=group.set * lowered(self.problem.groups) + group.group)
+
+    def _inverse(self, item: Expr, channel: Expr) -> Expr:
+        variance = self._moment("variance", self._group(item, channel)).astype(WIDE)
+        return tirx.const(1, WIDE) / tirx.sqrt(variance + tirx.const(self.problem.eps, WIDE))
+
+    def _tabulate(self, *earlier: Stage, **values: PerChannel) -> None:
+        """Lays each value out like a row of x, so that a vector reads it with one load."""
+        rows = self.rows
+        axes = {"item": self.problem.batch, "plane": rows.planes, "column": 1 if rows.planar else rows.width}
+        self._tables |= {name: memory(name, axes, self.problem.dtype) for name in values}
+
+        def write(at: At) -> Expr:
+            channel = (
+                at.plane
+                if rows.planar
+                else at.column
+                if rows.copies == 1
+                else at.column % self.problem.channels
             )
-            return lambda cell: planes[cell.plane]
-        shape = (self.rows.planes, self.rows.width)
-        columns = stage(name, shape, lambda item, column: value(item, column % channels).astype(dtype))
-        return lambda cell: columns[cell.plane, cell.column]
-
-    def channel_sums(self, term: Callable[[Cell, Expr], Expr]) -> Tensor:
-        """[item, channel, which] for two terms."""
-        columns, channels = column_sums(self.rows, 2, term, WIDE), self.problem.channels
-        copy = over(self.rows.width if self.planar else self.rows.width // channels, "copy")
-
-        def total(item: Expr, channel: Expr, which: Expr) -> Expr:
-            plane, column = (
-                (item * channels + channel, copy) if self.planar else (item, copy * channels + channel)
+            puts = (
+                put(self._tables[name](at), value(at.item, channel).astype(self.problem.dtype))
+                for name, value in values.items()
             )
-            return te.sum(columns[plane, which, column], axis=copy)
+            return functools.reduce(operator.add, puts)
 
-        return stage("channels", (self.problem.batch, channels, 2), total)
+        self.launches.append(Launch(Task(), *earlier, stage("tables", axes, write)))
 
-    def group_sums(self, term: Callable[[Expr, Expr, Expr], Expr]) -> Tensor:
-        """[group, which] of term(item, channel, which)."""
-        groups, item, member = self.problem.groups, over(self.pooled_items, "item"), over(self.group_size)
+    def _table(self, name: str, cell: Cell) -> Expr:
+        return self._tables[name](cell.at, column=0 if self.rows.planar else cell.at.column)
 
-        def total(group: Expr, which: Expr) -> Expr:
-            value = term(group // groups + item, group % groups * self.group_size + member, which)
-            return te.sum(value, axis=[item, member])
+    def _sum(self, term: Callable[[Cell, Expr], Expr]) -> Stage:
+        """By item, which and channel."""
+        self.sums = ChannelSums(self.rows, term)
+        self.launches += [self.sums.summing, self.sums.merging]
+        return self.sums.totals
 
-        return stage("groups", (self.statistics, 2), total)
+    def _group_sums(self, term: Callable[[At], Expr]) -> Stage:
+        def total(at: At) -> Expr:
+            return term(at.moved(item=at.set + at.item, channel=at.group * self.members + at.member))
 
-    def moments(self) -> tuple[Tensor, Tensor]:
-        problem, x = self.problem, self.operands["x"]
+        return stage(
+            "groups", self.groups | {"which": 2}, total, {"item": self.pooled_items, "member": self.members}
+        )
 
-        def pivot(group: Expr) -> Expr:
+    def _moments(self) -> Stage:
+        problem, x, around_pivot = self.problem, self.operands["x"], self.problem.dtype == WIDE
+
+        def pivot(group: At) -> Expr:
             """float64 has no wider type to be summed in, so its sums are taken around one of its values."""
-            channel = group % problem.groups * self.group_size * (problem.positions if self.planar else 1)
-            first = x[group // problem.groups * problem.channels * problem.positions + channel]
-            return first if problem.dtype == WIDE else tirx.const(0, WIDE)
-
-        pivots = self.table("pivots", lambda *at: pivot(self.group_of(*at)))
+            channel = group.group * lowered(self.members * (problem.positions if self.rows.planar else 1))
+            return x(offset=group.set * lowered(problem.channels * problem.positions) + channel)
 
         def power(cell: Cell, which: Expr) -> Expr:
-            value = cell.read(x) - pivots(cell) if problem.dtype == WIDE else cell.read(x).astype(WIDE)
-            return tirx.Select(which == 0, value, value * value)
+            value = cell.read(x) - self._table("pivots", cell) if around_pivot else cell.read(x).astype(WIDE)
+            return chosen(which, [value, value * value])
 
-        by_channel = self.channel_sums(power)
-        sums = self.group_sums(lambda *at: by_channel[at])
+        if around_pivot:
+            self._tabulate(pivots=lambda *at: pivot(self._group(*at)))
+        sums = self._group_sums(self._sum(power))
 
-        def mean(group: Expr) -> Expr:
-            return (sums[group, 0] / self.count + pivot(group)).astype(problem.dtype)
+        def write(at: At) -> Expr:
+            first, second = (sums(at, which=which) / self.count for which in (0, 1))
+            mean, variance = first + pivot(at) if around_pivot else first, tirx.abs(second - first * first)
+            return put(self._moment("mean", at), mean.astype(problem.dtype)) + put(
+                self._moment("variance", at), variance.astype(problem.dtype)
+            )
 
-        def variance(group: Expr) -> Expr:
-            first, second = (sums[group, which] / self.count for which in (0, 1))
-            return tirx.abs(second - first * first).astype(problem.dtype)  # rounding may leave it below zero
+        return stage("moments", self.groups, write)
 
-        return stage("means", (self.statistics,), mean), stage("variances", (self.statistics,), variance)
+    def _affine(self) -> dict[str, PerChannel]:
+        gamma, beta = self.operands["gamma"], self.operands["beta"]
+        return {
+            "centre": lambda item, channel: self._moment("mean", self._group(item, channel)),
+            "factor": lambda item, channel: gamma(offset=channel).astype(WIDE) * self._inverse(item, channel),
+            "shift": lambda _, channel: beta(offset=channel),
+        }
 
-    def prepare(self, mean: Tensor, variance: Tensor) -> None:
-        gamma, beta, eps = self.operands["gamma"], self.operands["beta"], tirx.const(self.problem.eps, WIDE)
-        self.inverse = stage(
-            "inverse",
-            (self.statistics,),
-            lambda g: tirx.const(1, WIDE) / tirx.sqrt(variance[g].astype(WIDE) + eps),
-        )
-        self.centre = self.table("centre", lambda *at: mean[self.group_of(*at)])
-        self.scale = self.table(
-            "scale", lambda n, c: gamma[c].astype(WIDE) * self.inverse[self.group_of(n, c)]
-        )
-        self.shift = self.table("shift", lambda n, c: beta[c])
+    def _centred(self, cell: Cell) -> Expr:
+        return cell.read(self.operands["x"]) - self._table("centre", cell)
 
-    def centred(self, cell: Cell) -> Expr:
-        return cell.read(self.operands["x"]) - self.centre(cell)
+    def _normalised(self, cell: Cell) -> Expr:
+        return self._centred(cell) * self._table("factor", cell) + self._table("shift", cell)
 
-    def normalised(self, cell: Cell) -> Expr:
-        return self.centred(cell) * self.scale(cell) + self.shift(cell)
-
-    def leaked(self, value: Expr) -> Expr:
+    def _leaked(self, value: Expr) -> Expr:
         return value * tirx.const(self.problem.slope, self.problem.dtype) if self.problem.slope else self.zero
 
-    def write(self, name: str, cell: Cell, value: Expr) -> Expr:
-        return put(self.operands[name][cell.offset], value, cell.live, self.stream)
+    def _write(self, name: str, cell: Cell, value: Expr) -> Expr:
+        return put(self.operands[name](offset=cell.offset), value, cell.live, self.streamed)
 
-    def write_all(self, extent: int, **values: Callable[[Expr], Expr]) -> Tensor:
-        def body(at: Expr) -> Expr:
-            first, second = (put(self.operands[name][at], value(at)) for name, value in values.items())
-            return first + second
-
-        return stage("small_results", (extent,), body)
-
-    def forward(self) -> list[Tensor]:
-        problem, operands, results = self.problem, self.operands, []
-        if problem.given:
-            self.prepare(operands["mean"], operands["variance"])
-        else:
-            mean, variance = self.moments()
-            self.prepare(mean, variance)
-            results = [self.write_all(self.statistics, mean=mean, variance=variance)]
-        slopes = self.table("leak", lambda n, c: operands["slopes"][c]) if problem.learnt_slopes else None
+    def _forward(self) -> Callable[[Cell], Expr]:
+        problem, operands, tables = self.problem, self.operands, self._affine()
+        if problem.learnt_slopes:
+            tables["leak"] = lambda _, channel: operands["slopes"](offset=channel)
+        self._tabulate(*([] if problem.given else [self._moments()]), **tables)
 
         def result(cell: Cell) -> Expr:
-            value = self.normalised(cell)
+            value = self._normalised(cell)
             if problem.residual == "before":
                 value += cell.read(operands["residual"])
-            if slopes or problem.slope is not None:  # selecting on "below zero" lets NaN through
-                value = tirx.Select(
-                    value < self.zero, value * slopes(cell) if slopes else self.leaked(value), value
-                )
+            if (
+                problem.learnt_slopes or problem.slope is not None
+            ):  # selecting on "below zero" lets NaN through
+                leaked = value * self._table("leak", cell) if problem.learnt_slopes else self._leaked(value)
+                value = tirx.Select(value < self.zero, leaked, value)
             if problem.residual == "after":
                 value += cell.read(operands["residual"])
-            return self.write("y", cell, value)
+            return self._write("y", cell, value)
 
-        return [*results, each_cell(self.rows, result)]
+        return result
 
-    def backward(self) -> list[Tensor]:
+    def _backward(self) -> Callable[[Cell], Expr]:
         problem, operands = self.problem, self.operands
-        self.prepare(operands["mean"], operands["variance"])
+        self._tabulate(**self._affine())
 
         def gated(cell: Cell) -> Expr:
             grad = cell.read(operands["grad_y"])
             if problem.slope is None:
                 return grad
-            bent = cell.read(operands["y"]) if problem.gated_by_y else self.normalised(cell)
-            return tirx.Select(bent <= self.zero, self.leaked(grad), grad)
+            bent = cell.read(operands["y"]) if problem.gated_by_y else self._normalised(cell)
+            return tirx.Select(bent <= self.zero, self._leaked(grad), grad)
 
-        by_channel = self.channel_sums(
-            lambda cell, which: tirx.Select(which == 0, gated(cell), gated(cell) * self.centred(cell))
+        totals = self._sum(
+            lambda cell, which: chosen(which, [gated(cell), gated(cell) * self._centred(cell)])
         )
-        item = over(problem.batch, "item")
-
-        def over_batch(channel: Expr, which: Expr) -> Expr:
-            factor = tirx.Select(which == 0, tirx.const(1, WIDE), self.inverse[self.group_of(item, channel)])
-            return te.sum(by_channel[item, channel, which] * factor, axis=item)
-
-        affine = stage("affine", (problem.channels, 2), over_batch)
-        sums = self.group_sums(
-            lambda n, c, which: by_channel[n, c, which] * operands["gamma"][c].astype(WIDE)
+        channels = {"channel": problem.channels}
+        affine = stage(
+            "affine",
+            channels | {"which": 2},
+            lambda at: (
+                totals(at) * chosen(at.which, [tirx.const(1, WIDE), self._inverse(at.item, at.channel)])
+            ),
+            {"item": problem.batch},
         )
+
+        def write_affine(at: At) -> Expr:
+            beta, gamma = (
+                put(operands[name](offset=at.channel), affine(at, which=which).astype(problem.dtype))
+                for which, name in enumerate(("grad_beta", "grad_gamma"))
+            )
+            return beta + gamma
+
+        sums = self._group_sums(lambda at: totals(at) * operands["gamma"](offset=at.channel).astype(WIDE))
 
         def through_moment(which: int, item: Expr, channel: Expr) -> Expr:
-            inverse = self.inverse[self.group_of(item, channel)]
-            share = sums[self.group_of(item, channel), index(which)] / self.count * inverse
+            inverse = self._inverse(item, channel)
+            share = sums(self._group(item, channel), which=which) / self.count * inverse
             return share * inverse * inverse if which else share
 
-        through_mean = self.table("through_mean", lambda *at: through_moment(0, *at))
-        through_variance = self.table("through_variance", lambda *at: through_moment(1, *at))
+        self._tabulate(
+            stage("affine_result", channels, write_affine),
+            through_mean=functools.partial(through_moment, 0),
+            through_variance=functools.partial(through_moment, 1),
+        )
 
         def result(cell: Cell) -> Expr:
-            value = gated(cell) * self.scale(cell)
+            value = gated(cell) * self._table("factor", cell)
             if not problem.given:
-                value -= through_variance(cell) * self.centred(cell) + through_mean(cell)
-            written = self.write("grad_x", cell, value)
-            return written + self.write("grad_residual", cell, gated(cell)) if problem.gated_by_y else written
+                value -= self._table("through_variance", cell) * self._centred(cell) + self._table(
+                    "through_mean", cell
+                )
+            written = self._write("grad_x", cell, value)
+            return (
+                written + self._write("grad_residual", cell, gated(cell)) if problem.gated_by_y else written
+            )
 
-        small = self.write_all(
-            problem.channels,
-            grad_gamma=lambda c: affine[c, 1].astype(problem.dtype),
-            grad_beta=lambda c: affine[c, 0].astype(problem.dtype),
-        )
-        return [small, each_cell(self.rows, result)]
-
-
-def normalize(problem: Normalize, rows: Rows, stream: bool) -> tuple[list[Tensor], list[Tensor]]:
-    """The operands and the result stages. y may be x, since x's cell is read last by the store to y's."""
-    stages = _Stages(problem, rows, stream)
-    return list(stages.operands.values()), stages.backward() if problem.backward else stages.forward()
+        return result

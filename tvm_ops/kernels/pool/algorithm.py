@@ -5,15 +5,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
-from tvm_ops.kernels.tiled.fitting import Stage, estimate_tiles, fit_tile, tile_choices
+from tvm_ops.kernels.tiled.fitting import (
+    TILE_KNOBS,
+    Work,
+    cached_traffic,
+    estimate_tiles,
+    fit_tile,
+    tile_choices,
+)
 from tvm_ops.kernels.tiled.tiling import SPATIAL, D, Extents, H, Tiling, W
 from tvm_ops.kernels.tiled.windows import Window, forward_windows, transposed
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.sizes import is_open
 
-_CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0, "stream": 0}
+_CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0}
 _STORE_CYCLES, _CHECK_CYCLES, _POWER_CYCLES = 2.0, 1.5, 25.0
 _UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
 _FOLDED_WIDTH = 32
@@ -28,34 +36,42 @@ class TiledPool(Algorithm[Pooling]):
 
     name = "tiled_pool"
     solves = Pooling
+    timed = TILE_KNOBS
 
     def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
         problem = _folded(problem)
-        windows = forward_windows(problem)
+        _, depth, height, width = (float(window.taps) for window in forward_windows(problem))
         separable = not (problem.backward and problem.indices)
-        split_h = separable and windows[D].taps > 1 and windows[H].taps > 1
-        split_w = separable and windows[D].taps * windows[H].taps > 1 and windows[W].taps > 1
+        split_h = separable and depth > 1 and height > 1
+        split_w = separable and depth * height > 1 and width > 1
         splits = {"split_h": (0, 1) if split_h else (0,), "split_w": (0, 1) if split_w else (0,)}
-        return _tile_choices(problem) | splits
+        return _tile_choices(problem, machine) | splits
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         problem = _folded(problem)
         tiling = _tiling(problem, machine, knobs)
-        found = estimate_tiles(
-            problem, tiling, _stages(problem, tiling, knobs), knobs, _tile_choices(problem)
-        )
+        found = estimate_tiles(problem, tiling, _stages(problem, tiling, knobs))
         checked = problem.y.elements if problem.backward and problem.indices else 0
         return Estimate(found.tasks, found.cycles | {"checking indices": checked * _CHECK_CYCLES})
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.pool.compute import pool
-        from tvm_ops.schedules.tiles import schedule_tiles
+        from tvm_ops.kernels.pool.compute import PoolStages
+        from tvm_ops.kernels.stages.markers import outgrows
+        from tvm_ops.kernels.tiled.fields import TileStages
+        from tvm_ops.schedules.tiled import schedule_tile
 
         problem = _folded(problem)
-        check = fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)])
-        return Program(
-            schedule_tiles(*pool(problem, _tiling(problem, machine, knobs), _groups(knobs), check))
-        )
+        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
+        tiles = [TileStages(_tiling(problem, machine, knobs), streamed)]
+        PoolStages(problem, tiles[0], _groups(knobs)).write()
+        if problem.backward and problem.indices:
+            tiles.insert(
+                0, TileStages(fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)]))
+            )
+            PoolStages(problem, tiles[0], _groups(knobs)).report_strays()
+        for tile in tiles:
+            schedule_tile(tile)
+        return Program([tile.launch for tile in tiles])
 
 
 def _folded(problem: Pooling) -> Pooling:
@@ -67,7 +83,8 @@ def _folded(problem: Pooling) -> Pooling:
     reads_x = not problem.backward or problem.inputs[-1].name == "x"
     if not (reads_x and problem.layout == "NCDHW" and rows.is_global and row.is_global):
         return problem
-    cells = rows.size * row.size
+    if is_open(cells := rows.size * row.size):
+        return problem
     width = max(divisor for divisor in range(1, _FOLDED_WIDTH + 1) if cells % divisor == 0)
     if row.size <= 2 * _FOLDED_WIDTH or width < 4:
         return problem
@@ -79,15 +96,19 @@ def _folded(problem: Pooling) -> Pooling:
     )
 
 
-def _tile_choices(problem: Pooling) -> Choices:
+def _tile_choices(problem: Pooling, machine: Machine) -> Choices:
     windows = forward_windows(problem)
     if problem.backward and problem.kind != "avg":
         # Neighbouring tiles both prepare the cells of y between them, which large tiles do least. If
         # each of those is then read many times, a few channels at a time keep them in the L1 cache.
         reads = math.prod(window.taps * window.out / window.size for window in windows)
-        return tile_choices(problem, 128, 32, sliced=True) if reads > 8 else tile_choices(problem, 128)
+        return (
+            tile_choices(problem, machine, 128, 32, sliced=True)
+            if reads > 8
+            else tile_choices(problem, machine, 128)
+        )
     gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
-    return tile_choices(problem, 32, 16 if gathers else 64)
+    return tile_choices(problem, machine, 32, 16 if gathers else 64)
 
 
 def _groups(knobs: Knobs) -> list[list[int]]:
@@ -109,7 +130,7 @@ def _sweep(
     windows: Sequence[Window],
     groups: list[list[int]],
     read_cycles: float = 0,
-) -> list[Stage]:
+) -> list[Work]:
     """`read_cycles` is the extra work on each cell that the first group reads."""
     stages = []
     for axes in reversed(groups):
@@ -119,12 +140,14 @@ def _sweep(
         elif tiling.lane_axis in axes:
             tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
         tap_cycles += read_cycles * (axes is groups[0])
-        stages.append((extents, tap_cycles * math.prod(windows[axis].taps for axis in axes) + _STORE_CYCLES))
+        stages.append(
+            (extents, tap_cycles * math.prod(float(windows[axis].taps) for axis in axes) + _STORE_CYCLES)
+        )
         extents = tiling.under(extents, windows, axes)
     return stages
 
 
-def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
+def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Work]:
     windows, groups = _windows(problem), _groups(knobs)
     powers = _POWER_CYCLES * (isinstance(problem, Pool) and problem.power not in (None, 1, 2, 3, 4))
     if not problem.backward or problem.kind == "avg":
@@ -142,7 +165,7 @@ def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Stage]:
 def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
     windows = _windows(problem)
 
-    def stages(tiling: Tiling) -> list[Stage]:
+    def stages(tiling: Tiling) -> list[Work]:
         """With the source, which costs nothing more but keeps the tiles of large windows small."""
         shrinkage = math.prod(window.size / window.out for window in windows) / 8
         source = (*tiling.tile[:D], int(tiling.tile[D] * shrinkage), *tiling.tile[H:])
@@ -150,5 +173,5 @@ def _tiling(problem: Pooling, machine: Machine, knobs: Knobs) -> Tiling:
 
     periods = [window.period for window in windows]
     depth = forward_windows(problem)[D]
-    shares_planes = depth.taps * depth.out > depth.size
+    shares_planes = float(depth.taps * depth.out) > float(depth.size)
     return fit_tile(problem.outputs[0], machine, knobs, stages, periods, shares_planes)

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from tvm_ops.kernels.stages.axes import flatten
 from tvm_ops.kernels.stages.elementary import power
-from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, index, put, status_word
-from tvm_ops.kernels.stages.views import View, flatten
-from tvm_ops.kernels.tiled.fields import Box, Field, Point, Reduction, Term, Tiles, blend, summed
-from tvm_ops.kernels.tiled.tiling import MAX_PHASES, SPATIAL, Tiling, W
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered
+from tvm_ops.kernels.stages.status import report
+from tvm_ops.kernels.stages.views import View
+from tvm_ops.kernels.tiled.fields import Box, Field, Point, Reduction, Term, TileStages, blend, moved, summed
+from tvm_ops.kernels.tiled.tiling import MAX_PHASES, SPATIAL, W
 from tvm_ops.kernels.tiled.windows import Adaptive, Covering, Sliding, Window, forward_windows, transposed
 from tvm_ops.problem.pool import Pool, Pooling
+from tvm_ops.problem.sizes import Extent, is_open, surely
+from tvm_ops.problem.status import Status
 
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error
@@ -29,31 +33,17 @@ def _larger(best: Expr, value: Expr) -> Expr:
 _maximum = te.comm_reducer(_larger, lambda dtype: tirx.const(-math.inf, dtype))
 
 
-def pool(problem: Pooling, tiling: Tiling, groups: Groups, check: Tiling) -> tuple[list[Tensor], list[Tiles]]:
-    """The operands and the passes. `groups` lists the spatial axes in order, as each stage reduces them.
-
-    Given indices are first checked, in the tiles of `check`.
-    """
-    views = [View.of(operand) for operand in (*problem.inputs, *problem.outputs)]
-    operands, passes = [view.tensor for view in views], [Tiles(tiling)]
-    compute = _Pool(problem, passes[0], groups)
-    (compute.backward if problem.backward else compute.forward)(*views)
-    if problem.backward and problem.indices:
-        operands.append(status_word())
-        passes.insert(0, Tiles(check))
-        _Pool(problem, passes[0], groups).report_strays(views[1], operands[-1])
-    return operands, passes
-
-
 @dataclass(frozen=True)
-class _Pool:
+class PoolStages:
+    """`groups` lists the spatial axes in order, as each stage reduces them."""
+
     problem: Pooling
-    tiles: Tiles
+    tiles: TileStages
     groups: Groups
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        return forward_windows(self.problem)
+        return forward_windows(self.problem, lowered)
 
     @property
     def dtype(self) -> str:
@@ -61,14 +51,18 @@ class _Pool:
 
     @property
     def index_dtype(self) -> str:
-        return "int32" if math.prod(self.problem.sizes[0]) < 2**31 - 1 else "int64"
+        return "int32" if surely(math.prod(self.problem.sizes[0]), 2**31 - 2) else "int64"
 
     @property
     def exponent(self) -> float:
         assert isinstance(self.problem, Pool) and self.problem.power
         return self.problem.power
 
-    def forward(self, x: View, y: View, indices: View | None = None) -> Tensor:
+    def write(self) -> None:
+        views = [View.of(operand) for operand in (*self.problem.inputs, *self.problem.outputs)]
+        (self._backward if self.problem.backward else self._forward)(*views)
+
+    def _forward(self, x: View, y: View, indices: View | None = None) -> None:
         tiles = self.tiles
         box = tiles.result_box(self.windows[tiles.tiling.lane_axis].period)
         if self.problem.kind == "max":
@@ -78,13 +72,13 @@ class _Pool:
                 written = tiles.write(y, point, best(point))
                 return written + tiles.write(indices, point, where(point)) if indices else written
 
-            return tiles.result("y", box, write)
+            return tiles.finish(box, write)
         total = self._totals(x, box)
         if self.problem.kind == "lp":
-            return tiles.result("y", box, lambda p: tiles.write(y, p, power(total(p), 1 / self.exponent)))
-        return tiles.result("y", box, lambda p: tiles.write(y, p, total(p) / self._divisor(p)))
+            return tiles.finish(box, lambda p: tiles.write(y, p, power(total(p), 1 / self.exponent)))
+        return tiles.finish(box, lambda p: tiles.write(y, p, total(p) / self._divisor(p)))
 
-    def backward(self, grad_y: View, *others: View) -> Tensor:
+    def _backward(self, grad_y: View, *others: View) -> None:
         """`others` are the indices or x, if the problem has them, and grad_x."""
         tiles, windows = self.tiles, transposed(self.windows)
         box = tiles.result_box(windows[tiles.tiling.lane_axis].period)
@@ -94,18 +88,20 @@ class _Pool:
             "lp": self._lp_gradient,
         }
         gradient = gather[self.problem.kind](box, tiles.reader(grad_y, self.dtype), *others[:-1])
-        return tiles.result("grad_x", box, lambda point: tiles.write(others[-1], point, gradient(point)))
+        return tiles.finish(box, lambda point: tiles.write(others[-1], point, gradient(point)))
 
-    def report_strays(self, indices: View, status: Tensor) -> Tensor:
-        """Sets `status` if an index lies outside its window."""
-        sizes = self.problem.sizes[0]
+    def report_strays(self) -> None:
+        """Reports any index that lies outside its window."""
+        sizes, indices = self.problem.sizes[0], View.of(self.problem.inputs[1])
 
         def check(point: Point) -> Expr:
-            given = indices.cell(point.coordinates)
+            given = indices.cell((self.tiles.task.item, *point))
             flat = given.astype("u" + self.index_dtype)
-            cells = (flat // (sizes[1] * sizes[2]), flat // sizes[2] % sizes[1], flat % sizes[2])
+            plane, row = (_divided(flat, cells) for cells in (sizes[1] * sizes[2], sizes[2]))
+            height, width = (index(size).astype(flat.ty.dtype) for size in sizes[1:])
+            cells = (plane, row - plane * height, flat - row * width)
             right, occupied = [given >= 0, given < index(math.prod(sizes))], []
-            for window, at, cell in zip(self.windows[1:], point.at[1:], cells, strict=True):
+            for window, at, cell in zip(self.windows[1:], point[1:], cells, strict=True):
                 offset = cell.astype(self.index_dtype) - index(window.cell(at, 0)).astype(self.index_dtype)
                 right.append(offset >= 0)
                 if isinstance(window, Sliding):
@@ -113,12 +109,12 @@ class _Pool:
                     if window.may_be_empty:
                         occupied.append(_count(window, at, 0, window.size) > 0)
                 elif isinstance(window, Adaptive):
-                    right.append(offset < window.length(at).astype(self.index_dtype))
+                    right.append(offset < index(window.length(at)).astype(self.index_dtype))
             inside = self.tiles.lane_inside(point, self.problem.y.shape[1:])
             stray = te.if_then_else(inside, tirx.Not(all_of(*right)), False)
-            return put(status[0], tirx.const(1, "int32"), all_of(*occupied, stray))
+            return report(Status.STRAY_INDEX, all_of(*occupied, stray))
 
-        return self.tiles.result("strays", self.tiles.result_box(), check)
+        self.tiles.finish(self.tiles.result_box(), check)
 
     def _boxes(self, box: Box, windows: Sequence[Window]) -> list[Box]:
         """What each group's stage covers, so that the last covers `box`."""
@@ -135,7 +131,9 @@ class _Pool:
             and 1 < last.period <= MAX_PHASES
         ):
             return self._sum_by_phases(box, windows, axes, term, last)
-        dtype = "float64" if math.prod(windows[axis].taps for axis in axes) > _LONGEST_SUM else self.dtype
+        dtype = (
+            self.dtype if surely(math.prod(windows[axis].taps for axis in axes), _LONGEST_SUM) else "float64"
+        )
         widened = summed(windows, axes, lambda point, source: term(point, source).astype(dtype), dtype)
         total = self.tiles.reduce("sum", box, widened)
         return lambda point: total(point).astype(self.dtype)
@@ -147,12 +145,10 @@ class _Pool:
         stride, zero = last.period, tirx.const(0, self.dtype)
         extents = (*box.extents[:W], box.extents[W] // stride)
 
-        def origin(task: Sequence[Expr]) -> list[Expr]:
-            *others, start = box.origin(task)
-            return [*others, start // stride]
+        origin = moved(box.origin, W, box.origin[W] // stride)
 
         def phase_term(residue: int, point: Point, source: Point) -> Expr:
-            return term(point.moved(W, point.at[W] * stride + residue), source)
+            return term(moved(point, W, point[W] * stride + residue), source)
 
         thinned, phases = Box(box.volume, extents, origin, self.tiles.tiling.width(extents[W])), {}
         for residue in range(stride):
@@ -165,8 +161,8 @@ class _Pool:
         def interleaved(point: Point) -> Expr:
             value = zero
             for residue, phase in phases.items():
-                own = phase(point.moved(W, point.at[W] // stride))
-                value = tirx.Select(tirx.EQ(point.at[W] % stride, index(residue)), own, value)
+                own = phase(moved(point, W, point[W] // stride))
+                value = tirx.Select(tirx.EQ(point[W] % stride, index(residue)), own, value)
             return value
 
         return interleaved
@@ -218,7 +214,7 @@ class _Pool:
         return values, position
 
     def _flat(self, point: Point) -> Expr:
-        return index(flatten(point.at[1:], self.problem.sizes[0])).astype(self.index_dtype)
+        return index(flatten(point[1:], self.problem.sizes[0])).astype(self.index_dtype)
 
     def _counts(self, at: Sequence[Expr]) -> list[Expr]:
         """The factors of an average's divisor. Those that are the same for every window are integers."""
@@ -229,15 +225,21 @@ class _Pool:
         counts = []
         for axis, window in enumerate(self.windows[1:]):
             if isinstance(window, Adaptive):
-                counts.append(window.length(at[axis]).astype("int32"))
+                counts.append(
+                    index(window.length(at[axis])).astype(
+                        "int32" if surely(window.size, 2**31 - 1) else "int64"
+                    )
+                )
             elif isinstance(window, Sliding):
                 low, high = (-window.axis.before, window.size + after[axis]) if after else (0, window.size)
-                full = low <= window.cell(0, 0) and window.cell(window.out - 1, window.taps - 1) < high
+                full = low <= window.cell(0, 0) and surely(
+                    window.cell(window.out - 1, window.taps - 1), high - 1
+                )
                 counts.append(window.taps if full else tirx.max(_count(window, at[axis], low, high), 1))
         return counts
 
     def _divisor(self, point: Point) -> Expr:
-        counts = self._counts(point.at[1:])
+        counts = self._counts(point[1:])
         return math.prod(tirx.convert(count).astype(self.dtype) for count in counts)
 
     def _avg_gradient(self, box: Box, grad_y: Field) -> Field:
@@ -293,11 +295,20 @@ def _at_source(values: Field) -> Term:
     return lambda _, source: values(source)
 
 
-def _count(window: Sliding, position: Expr, low: int, high: int) -> Expr:
+def _divided(flat: Expr, cells: Extent) -> Expr:
+    """Vectors have no integer division, and by an open size LLVM cannot turn it into a product."""
+    dtype = flat.ty.dtype
+    if not is_open(cells) or dtype.bits == 64:
+        return flat // index(cells).astype(dtype)
+    # Exact, since float64 has twenty bits to spare. An index with its top bit set is out of range anyway.
+    whole = (flat & 0x7FFFFFFF).astype("int32").astype("float64") + 0.5
+    return (whole * (tirx.const(1, "float64") / index(cells).astype("float64"))).astype("int32").astype(dtype)
+
+
+def _count(window: Sliding, position: Expr, low: int, high: Extent) -> Expr:
     """How many taps fall in range(low, high). It may come out negative for none."""
     start, gap = window.cell(position, 0), window.axis.dilation
-    if high < 2**30:
-        start = start.astype("int32")  # AVX2 has no 64-bit minimum
-    return tirx.min((high - start + gap - 1) // gap, window.taps) - tirx.max(
-        (low - start + gap - 1) // gap, 0
-    )
+    end = index(high)
+    if surely(high, 2**30):
+        start, end = start.astype("int32"), end.astype("int32")  # AVX2 has no 64-bit minimum
+    return tirx.min((end - start + gap - 1) // gap, window.taps) - tirx.max((low - start + gap - 1) // gap, 0)

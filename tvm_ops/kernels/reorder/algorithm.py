@@ -26,13 +26,17 @@ class TiledReorder(Algorithm[Reorder]):
         return Estimate(ENOUGH_TASKS, {"memory": problem.nbytes / 8})
 
     def build(self, problem: Reorder, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.reorder.compute import reorder
-        from tvm_ops.schedules.channelwise import schedule_reorder
+        from tvm_ops.kernels.reorder.compute import copy_launch
+        from tvm_ops.schedules.reorder import schedule_reorder
 
         layouts, register = (problem.layout, problem.out_layout), machine.lanes(item_bytes(problem.x))
         run = min(CHANNEL_BLOCKS.get(layout, knobs["channels"]) for layout in layouts)
-        bulk = problem.channels // run * run
-        runs = [(part, min(run, len(part))) for part in (range(bulk), range(bulk, problem.channels)) if part]
-        positions = min(knobs["positions"], problem.positions // register * register or problem.positions)
-        stages = reorder(replace(problem, size=(1, 1, problem.positions)), runs, positions)
-        return Program(schedule_reorder(*stages, layouts.count("NCDHW") == 1, register))
+        bulk, flat = problem.channels // run * run, replace(problem, size=(1, 1, problem.positions))
+        launches = [
+            copy_launch(flat, channels, min(run, len(channels)), knobs["positions"], register)
+            for channels in (range(bulk), range(bulk, problem.channels))
+            if channels
+        ]
+        for launch in launches:
+            schedule_reorder(launch, layouts.count("NCDHW") == 1, register)
+        return Program(launches)

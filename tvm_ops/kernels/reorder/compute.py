@@ -1,36 +1,45 @@
 """A copy from one layout to another."""
 
-from collections.abc import Sequence
-
 from tvm import tirx
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, index, put, stage
+from tvm_ops.kernels.stages.axes import At, Task, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.problem.channelwise import Reorder
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import capped, ceil_div, is_open
 
 
-def reorder(
-    problem: Reorder, channel_runs: Sequence[tuple[range, int]], positions: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The operands, and a result stage for each range of channels, which goes in runs of the given length.
+def copy_launch(problem: Reorder, channels: range, run: int, task_positions: int, register: int) -> Launch:
+    """A task copies one `run` of the channels at that many positions, a register of positions at a time.
 
-    A tile is one run by that many `positions`. The last tile overlaps the one before it, so that none has
-    an edge to test for; both write the same values there.
+    The last of those overlaps the one before it, so that none has an edge to test for; both write the same
+    values there. An open size that is shorter than one register takes the stage "short".
     """
     x, y = View.of(problem.x), View.of(problem.outputs[0])
-    planar = problem.out_layout == "NCDHW"
+    step, positions = capped(register, problem.positions), index(problem.positions)
+    steps = capped(ceil_div(task_positions, step), ceil_div(problem.positions, step))
+    task = Task(item=problem.batch, tile=ceil_div(problem.positions, steps * step), run=len(channels) // run)
 
-    def part(channels: range, run: int) -> Tensor:
-        def copy(item: Expr, tile: Expr, which: Expr, row: Expr, column: Expr) -> Expr:
-            first = tirx.min(tile * positions, index(problem.positions - positions))
-            channel, position = (row, column) if planar else (column, row)
-            at = (item, channels.start + which * run + channel, 0, 0, first + position)
-            return put(y.cell(at), x.cell(at)) if x.dtype == y.dtype else y.write(at, x.read(at, "float32"))
-
-        tasks = (problem.batch, ceil_div(problem.positions, positions), len(channels) // run)
-        return stage(
-            f"from{channels.start}", (*tasks, *((run, positions) if planar else (positions, run))), copy
+    def copy(at: At, position: Expr) -> Expr:
+        cell = (task.item, channels.start + task.run * run + at.channel, 0, 0, position)
+        return (
+            put(y.cell(cell), x.cell(cell)) if x.dtype == y.dtype else y.write(cell, x.read(cell, "float32"))
         )
 
-    return [x.tensor, y.tensor], [part(channels, run) for channels, run in channel_runs]
+    def overlapping(at: At) -> Expr:
+        first = (task.tile * steps + at.step) * step
+        return only_if(
+            all_of(first < positions, positions >= step),
+            copy(at, tirx.min(first, positions - step) + at.position),
+        )
+
+    def short(at: At) -> Expr:
+        return only_if(all_of(at.position < positions, positions < step), copy(at, at.position))
+
+    cells = {"step": steps, "position": step}
+    axes = {"channel": run} | cells if problem.out_layout == "NCDHW" else cells | {"channel": run}
+    shorter = (
+        [stage("short", {"position": step, "channel": run}, short)] if is_open(problem.positions) else []
+    )
+    return Launch(task, stage("result", axes, overlapping), *shorter)

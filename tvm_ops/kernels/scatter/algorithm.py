@@ -3,7 +3,7 @@
 import math
 
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
-from tvm_ops.kernels.tiled.fitting import item_bytes, stream_choices
+from tvm_ops.kernels.tiled.fitting import cached_traffic, item_bytes, stream_choices
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS
@@ -36,34 +36,37 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
         return {
             "in_place": tuple(way for way, possible in ways.items() if possible),
             "lines": (2, 1) if two_lines else (1,),
-            "stream": stream_choices(problem),
+            "streamed": stream_choices(problem, machine),
         }
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         parts = problem.batch * ceil_div(problem.channels, _channels(problem, knobs["lines"]))
         # The hardware fetches lines in pairs and runs ahead, so strided rows waste bandwidth.
         waste = 2 / knobs["lines"] if problem.layout == "NDHWC" else 0
-        memory, windows = problem.nbytes / 8, problem.y.elements * _WINDOW_CYCLES
+        memory, windows = problem.nbytes / 8, float(problem.y.elements) * _WINDOW_CYCLES
         if not knobs["in_place"]:
             return Estimate(
                 parts,
                 {"arithmetic": windows + problem.x.elements * _CELL_CYCLES, "memory": memory * (1 + waste)},
             )
         # Each addition may miss the cache. Clearing has tasks of its own, which matter more if it dominates.
-        misses = min(problem.y.elements * LINE_BYTES, problem.x.nbytes) / 4
+        misses = min(float(problem.y.elements) * LINE_BYTES, float(problem.x.nbytes)) / 4
         adding = (windows + misses) * (1 + waste)
         return Estimate(
             parts * ceil_div(int(memory), int(4 * adding) + 1), {"arithmetic": adding, "memory": memory}
         )
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.scatter.compute import scatter
+        from tvm_ops.kernels.scatter.compute import Scatter
+        from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.schedules.scatter import schedule_scatter
 
         channels, register = _channels(problem, knobs["lines"]), machine.lanes(item_bytes(problem.x))
         register = min(register, channels) if channels > 1 else register
-        stages = scatter(problem, channels, register, bool(knobs["in_place"]), bool(knobs["stream"]))
-        return Program(schedule_scatter(*stages, register))
+        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
+        scatter = Scatter(problem, channels, register, bool(knobs["in_place"]), streamed)
+        schedule_scatter(scatter)
+        return Program(scatter.launches)
 
 
 def _can_sum_in_place(problem: Pooling) -> bool:
@@ -73,7 +76,8 @@ def _can_sum_in_place(problem: Pooling) -> bool:
 
 def _fits(problem: Pooling, lines: int) -> bool:
     return (
-        math.prod(problem.sizes[0]) * _channels(problem, lines) * item_bytes(problem.x) <= _MAX_SCRATCH_BYTES
+        float(math.prod(problem.sizes[0])) * _channels(problem, lines) * item_bytes(problem.x)
+        <= _MAX_SCRATCH_BYTES
     )
 
 

@@ -3,75 +3,91 @@
 import math
 from collections.abc import Callable
 
-from tvm import te, tirx
+from tvm import tirx
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, only_if, over, put, stage, status_word
+from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if, put
+from tvm_ops.kernels.stages.status import report
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.tiled.fields import anywhere
 from tvm_ops.kernels.tiled.tiling import in_one_row
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import capped, ceil_div, round_up
+from tvm_ops.problem.status import Status
 
 # Strided rows are first copied this many at a time, so that their cache misses overlap.
 _ROWS = 64
 _CLEARED_VECTORS = 1024  # by one task
 
 
-def scatter(
-    problem: Pooling, channels: int, register: int, in_place: bool, stream: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The operands and the results. A task owns whole volumes of some `channels`, so it races with none.
+class Scatter:
+    """A task owns whole volumes of some `channels`, so it races with none.
 
-    It sums in its scratch and copies that out, or `in_place` after a pass that clears grad_x.
+    It sums in its scratch and copies that out, or `in_place` after a launch that clears grad_x.
     """
-    operands = (*problem.inputs, *problem.outputs)
-    grad_y, indices, grad_x = (View.of(in_one_row(operand)) for operand in operands)
-    status, dtype = status_word(), "float64" if problem.x_dtype == "float64" else "float32"
-    tensors, zero = [grad_y.tensor, indices.tensor, grad_x.tensor, status], tirx.const(0, dtype)
-    cells, windows = (math.prod(size) for size in problem.sizes)
-    tasks = (problem.batch, ceil_div(problem.channels, channels))
-    shape = (*tasks, round_up(cells, register), channels)
-    sums = stage("sums", shape, lambda *_: zero)
-    rows = min(windows, _ROWS)
-    steps = (ceil_div(windows, rows), rows, channels)
 
-    def fetched(name: str, view: View, dtype: str) -> Callable[..., Expr]:
-        def read(item: Expr, part: Expr, batch: Expr, row: Expr, lane: Expr) -> Expr:
-            at = (item, part * channels + lane, 0, 0, batch * rows + row)
-            return only_if(at[-1] < windows, view.read(at, dtype, at[1] < problem.channels))
-
-        return stage(name, (*tasks, *steps), read) if channels > 1 else read
-
-    where, grads = fetched("where", indices, "int64"), fetched("grads", grad_y, dtype)
-
-    def add(item: Expr, part: Expr, batch: Expr, row: Expr, channel: Expr) -> Expr:
-        at, own = (item, part, batch, row, channel), part * channels + channel
-        inside, cell = (
-            tirx.reinterpret("uint64", where(*at)) < tirx.const(cells, "uint64"),
-            anywhere(where(*at)),
+    def __init__(
+        self, problem: Pooling, channels: int, register: int, in_place: bool, streamed: Expr
+    ) -> None:
+        operands = (*problem.inputs, *problem.outputs)
+        grad_y, indices, grad_x = (View.of(in_one_row(operand)) for operand in operands)
+        dtype = "float64" if problem.x_dtype == "float64" else "float32"
+        zero, (cells, windows) = tirx.const(0, dtype), (math.prod(size) for size in problem.sizes)
+        task, rows = (
+            Task(item=problem.batch, part=ceil_div(problem.channels, channels)),
+            capped(_ROWS, windows),
         )
-        total = grad_x.cell((item, own, 0, 0, cell)) if in_place else sums(item, part, cell, channel)
-        puts = put(total, total + grads(*at), inside) + put(
-            status[0], tirx.const(1, "int32"), tirx.Not(inside)
-        )
-        needed = all_of(batch * rows + row < windows, own < problem.channels)
-        return only_if(needed, puts)
+        steps = {"batch": ceil_div(windows, rows), "row": rows, "channel": channels}
+        volume = {"row": round_up(cells, register), "channel": channels}
+        sums = own_memory("sums", volume, dtype)
+        self.register = register
+        self.fetched: list[Stage] = []
 
-    def clear(task: Expr, vector: Expr, lane: Expr) -> Expr:
-        at = (task * _CLEARED_VECTORS + vector) * register + lane
-        return put(grad_x.tensor[at], zero, at < problem.x.elements, stream)
+        def place(at: At, position: Expr) -> list[Expr]:
+            return [task.item, task.part * channels + at.channel, 0, 0, position]
 
-    def write(item: Expr, part: Expr, cell: Expr, lane: Expr) -> Expr:
-        at = (item, part * channels + lane, 0, 0, cell)
-        value, valid = (
-            sums(item, part, anywhere(cell), anywhere(lane)),
-            all_of(at[1] < problem.channels, cell < cells),
-        )
-        return grad_x.write(at, value, valid, stream) + added(item, part)  # which only orders the stages
+        def fetched(name: str, view: View, dtype: str) -> Callable[[At], Expr]:
+            def read(at: At) -> Expr:
+                cell = place(at, at.batch * rows + at.row)
+                return only_if(
+                    cell[-1] < lowered(windows), view.read(cell, dtype, cell[1] < problem.channels)
+                )
 
-    if in_place:
-        clearing = (ceil_div(problem.x.elements, _CLEARED_VECTORS * register), _CLEARED_VECTORS, register)
-        return tensors, [stage("cleared", clearing, clear), stage("added", (*tasks, *steps), add)]
-    axes = [over(extent) for extent in steps]
-    added = stage("added", tasks, lambda item, part: te.sum(add(item, part, *axes), axis=axes))
-    return tensors, [stage("grad_x", shape, write)]
+            if channels == 1:
+                return read
+            self.fetched.append(stage(name, steps, read))
+            return self.fetched[-1]
+
+        where, grads = fetched("where", indices, "int64"), fetched("grads", grad_y, dtype)
+
+        def add(at: At) -> Expr:
+            inside = tirx.reinterpret("uint64", where(at)) < index(cells).astype("uint64")
+            cell = place(at, where(at))
+            total = grad_x.cell(cell) if in_place else sums(at, row=where(at))
+            puts = put(total, total + grads(at), inside) + report(Status.STRAY_INDEX, tirx.Not(inside))
+            return only_if(
+                all_of(at.batch * rows + at.row < lowered(windows), cell[1] < problem.channels), puts
+            )
+
+        def write(at: At) -> Expr:
+            cell = place(at, at.row)
+            return grad_x.write(
+                cell, sums(at), all_of(cell[1] < problem.channels, at.row < lowered(cells)), streamed
+            )
+
+        self.added = stage("added", steps, add)
+        if not in_place:
+            self.copies = [
+                stage("cleared", volume, lambda at: put(sums(at), zero)),
+                stage("result", volume, write),
+            ]
+            self.launches = [Launch(task, self.copies[0], self.added, self.copies[1])]
+            return
+        clearing = Task(part=ceil_div(problem.x.elements, _CLEARED_VECTORS * register))
+
+        def clear(at: At) -> Expr:
+            offset = (clearing.part * _CLEARED_VECTORS + at.row) * register + at.channel
+            return put(grad_x.memory(offset=offset), zero, offset < lowered(problem.x.elements), streamed)
+
+        self.copies = [stage("cleared", {"row": _CLEARED_VECTORS, "channel": register}, clear)]
+        self.launches = [Launch(clearing, *self.copies), Launch(task, self.added)]

@@ -1,16 +1,88 @@
-"""Powers in vector registers. LLVM would call the C library once for each lane."""
+"""Exponentials and powers in vector registers. LLVM would call the C library once for each lane."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import ir, tirx
 
-from tvm_ops.kernels.stages.markers import Expr
+from tvm_ops.kernels.stages.markers import Expr, dtype_of
 
-POWER = "tvm_ops.power"
+# By marker. A function is written out only after vectorising, so that no pass before meets its many terms.
+EXPANSIONS: dict[str, Callable[..., Expr]] = {}
 # Terms of the logarithm's and the exponential's series that reach the type's precision.
 _TERMS = {"float32": (4, 8), "float64": (10, 14)}
+
+
+class Shared:
+    """Writes a formula for scalars or vectors. Calling it names a value, which is then computed once."""
+
+    def __init__(self, like: Expr) -> None:
+        self.real, times, lanes = dtype_of(like).partition("x")
+        self.info, self.suffix, self._lanes = np.finfo(self.real), times + lanes, int(lanes or 0)
+        self.integer = f"int{self.info.bits}"
+        self._bindings: list[tuple[Expr, Expr]] = []
+
+    def __call__(self, value: Expr) -> Expr:
+        self._bindings.append((ir.Var("shared", value.ty), value))
+        return self._bindings[-1][0]
+
+    def number(self, value: float, dtype: str = "") -> Expr:
+        scalar = tirx.const(value, dtype or self.real)
+        return tirx.Broadcast(scalar, self._lanes) if self._lanes else scalar
+
+    def series(self, argument: Expr, coefficients: Sequence[float]) -> Expr:
+        first, *rest = coefficients
+        return argument * self.series(argument, rest) + self.number(first) if rest else self.number(first)
+
+    def keeping_nan(self, argument: Expr, value: Expr) -> Expr:
+        return tirx.Select(tirx.isnan(argument), argument, value)
+
+    def closed(self, result: Expr) -> Expr:
+        for variable, value in reversed(self._bindings):
+            result = tirx.Let(variable, value, result)
+        return result
+
+
+def expanded(formula: Callable[..., Expr]) -> Callable[..., Expr]:
+    """Makes formula(shared, *arguments) a function of the arguments, for use in a stage."""
+    marker = f"{formula.__module__}.{formula.__name__}"
+
+    def expand(*arguments: Expr) -> Expr:
+        shared = Shared(arguments[0])
+        return shared.closed(formula(shared, *map(shared, arguments)))
+
+    EXPANSIONS[marker] = expand
+    return lambda *arguments: tirx.call_pure_extern(dtype_of(arguments[0]), marker, *arguments)
+
+
+def exp2(shared: Shared, log: Expr) -> Expr:
+    """Of NaN it is some number."""
+    number, suffix, bias = shared.number, shared.suffix, shared.info.maxexp - 1
+
+    def two_to(whole: Expr) -> Expr:
+        biased = (whole + number(bias, "int32")).astype(shared.integer + suffix)
+        return tirx.reinterpret(shared.real + suffix, biased << number(shared.info.nmant, shared.integer))
+
+    # Scaling in two steps lets the result overflow or become subnormal by itself.
+    limit = 2 * bias - 4
+    log = shared(tirx.Min(tirx.Max(log, number(-limit)), number(limit)))
+    whole = shared((log + number(limit + 0.5)).astype("int32" + suffix) - number(limit, "int32"))
+    half = shared(whole >> number(1, "int32"))
+    series = [math.log(2) ** term / math.factorial(term) for term in range(_TERMS[shared.real][1])]
+    return (
+        shared.series(shared(log - whole.astype(shared.real + suffix)), series)
+        * two_to(half)
+        * two_to(whole - half)
+    )
+
+
+def expm1(shared: Shared, x: Expr) -> Expr:
+    """exp(x) - 1, with all its digits near zero."""
+    x = shared(x)
+    series = [1 / math.factorial(term + 1) for term in range(_TERMS[shared.real][1])]
+    far = exp2(shared, x * shared.number(1 / math.log(2))) - shared.number(1)
+    return tirx.Select(tirx.abs(x) < shared.number(0.35), x * shared.series(x, series), far)
 
 
 def power(base: Expr, exponent: float) -> Expr:
@@ -24,54 +96,26 @@ def power(base: Expr, exponent: float) -> Expr:
         return tirx.sqrt(base) * tirx.sqrt(tirx.sqrt(base))
     if exponent in (-0.5, -0.75, -1):
         return one / power(base, -exponent)
-    return tirx.call_pure_extern(base.ty, POWER, base, tirx.const(exponent, base.ty.dtype))
+    return _any_power(base, tirx.const(exponent, base.ty.dtype))
 
 
-def expand_power(base: Expr, exponent: Expr) -> Expr:
-    """2 ** (exponent * log2(base)) for scalars or vectors. The compiler puts this in POWER's place."""
-    real, times, lanes = str(base.ty.dtype).partition("x")
-    info, suffix = np.finfo(real), times + lanes
-    integer, bias = f"int{info.bits}", info.maxexp - 1
-    log_terms, exp_terms = _TERMS[real]
-    bindings: list[tuple[Expr, Expr]] = []
-
-    def let(value: Expr) -> Expr:
-        bindings.append((ir.Var("shared", value.ty), value))
-        return bindings[-1][0]
-
-    def number(value: float, dtype: str = real) -> Expr:
-        scalar = tirx.const(value, dtype)
-        return tirx.Broadcast(scalar, int(lanes)) if lanes else scalar
-
-    def series(argument: Expr, coefficients: Sequence[float]) -> Expr:
-        first, *rest = coefficients
-        return argument * series(argument, rest) + number(first) if rest else number(first)
-
-    def two_to(whole: Expr) -> Expr:
-        biased = (whole + number(bias, "int32")).astype(integer + suffix)
-        return tirx.reinterpret(real + suffix, biased << number(info.nmant, integer))
+@expanded
+def _any_power(shared: Shared, base: Expr, exponent: Expr) -> Expr:
+    """2 ** (exponent * log2(base))."""
+    number, info, integer = shared.number, shared.info, shared.integer
+    real, whole = shared.real + shared.suffix, integer + shared.suffix
 
     # base = mantissa * 2 ** octave, with the mantissa between the square roots of 1/2 and 2.
-    base = let(base)
     subnormal = base < number(float(info.tiny))
-    normal = tirx.Select(subnormal, base * number(2.0**info.nmant), base)
-    bits = let(tirx.reinterpret(integer + suffix, normal))
-    root_half = int(np.array(math.sqrt(0.5), real).view(integer))
-    shift = let((bits - number(root_half, integer)) >> number(info.nmant, integer))
-    mantissa = let(tirx.reinterpret(real + suffix, bits - (shift << number(info.nmant, integer))))
-    octave = shift.astype("int32" + suffix).astype(real + suffix)
+    bits = shared(tirx.reinterpret(whole, tirx.Select(subnormal, base * number(2.0**info.nmant), base)))
+    root_half = int(np.array(math.sqrt(0.5), shared.real).view(integer))
+    shift = shared((bits - number(root_half, integer)) >> number(info.nmant, integer))
+    mantissa = shared(tirx.reinterpret(real, bits - (shift << number(info.nmant, integer))))
+    octave = shift.astype("int32" + shared.suffix).astype(real)
     octave -= tirx.Select(subnormal, number(info.nmant), number(0))
-    ratio = let((mantissa - number(1)) / (mantissa + number(1)))
-    odd_terms = [2 / math.log(2) / (2 * term + 1) for term in range(log_terms)]
-    log = exponent * (ratio * series(let(ratio * ratio), odd_terms) + octave)
-
-    # Scaling in two steps lets the result overflow or become subnormal by itself.
-    limit = 2 * bias - 4
-    log = let(tirx.Min(tirx.Max(log, number(-limit)), number(limit)))
-    whole = let((log + number(limit + 0.5)).astype("int32" + suffix) - number(limit, "int32"))
-    half = let(whole >> number(1, "int32"))
-    exp_series = [math.log(2) ** term / math.factorial(term) for term in range(exp_terms)]
-    result = series(let(log - whole.astype(real + suffix)), exp_series) * two_to(half) * two_to(whole - half)
+    ratio = shared((mantissa - number(1)) / (mantissa + number(1)))
+    odd_terms = [2 / math.log(2) / (2 * term + 1) for term in range(_TERMS[shared.real][0])]
+    result = exp2(shared, exponent * (ratio * shared.series(shared(ratio * ratio), odd_terms) + octave))
 
     zero, infinity = number(0), number(math.inf)
     at_zero, at_infinity = (
@@ -79,7 +123,4 @@ def expand_power(base: Expr, exponent: Expr) -> Expr:
     )
     limiting = tirx.Select(zero < base, at_infinity, at_zero)
     result = tirx.Select(tirx.And(zero < base, base < infinity), result, limiting)
-    result = tirx.Select(zero <= base, result, number(math.nan))
-    for variable, value in reversed(bindings):
-        result = tirx.Let(variable, value, result)
-    return result
+    return tirx.Select(zero <= base, result, number(math.nan))

@@ -1,24 +1,45 @@
 """The few intrinsics that computes use beside plain TE. compiler/ lowers them."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+import math
 from typing import Any
 
-from tvm import te, tirx
+from tvm import ir, te, tirx
+
+from tvm_ops.problem.sizes import Extent, Size, is_open, surely
 
 Expr = Any  # a TVM expression, or a Python number that converts to one
-Tensor = Any
 
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
 PREFETCH, AFTER = "tvm_ops.prefetch", "tvm_ops.after"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
-STATUS, WHOLE = "status", "tvm_ops.whole"
+SIZE_OF_VARIABLE: dict[str, Size] = {}  # by name. The compiler binds each at the start of its kernel.
+
+
+@functools.cache
+def _variable(size: Size) -> Expr:
+    name = f"size{len(SIZE_OF_VARIABLE)}"
+    SIZE_OF_VARIABLE[name] = size
+    return ir.Var(name, "int64")
+
+
+def lowered(extent: Extent) -> Expr:
+    """An open extent as a multiple of one variable, which spares TVM's simplifier its insides."""
+    if not is_open(extent):
+        return extent
+    constant = extent.terms.get((), 0)
+    factor = math.gcd(*(extent - constant).terms.values())
+    return _variable((extent - constant) // factor) * factor + constant
 
 
 def index(value: Expr) -> Expr:
     """Indices are 64-bit, since a tensor may hold more than 2^31 elements."""
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+    return tirx.IntImm("int64", value) if isinstance(value, int) else lowered(value)
+
+
+def at_most(value: Expr, limit: Extent, reaches: Extent) -> Expr:
+    """Clamps an index that `reaches` that high, if that may be past the limit."""
+    return value if surely(reaches, limit) else tirx.min(value, index(limit))
 
 
 def dtype_of(value: Expr) -> str:
@@ -27,7 +48,7 @@ def dtype_of(value: Expr) -> str:
 
 def all_of(*conditions: Expr) -> Expr:
     """A conjunction that leaves out conditions known to hold, which are given as True."""
-    kept = [tirx.const(c, "bool") if isinstance(c, bool) else c for c in conditions if c is not True]
+    kept = [_boolean(condition) for condition in conditions if condition is not True]
     return functools.reduce(tirx.And, kept) if kept else True
 
 
@@ -35,36 +56,20 @@ def _boolean(condition: Expr) -> Expr:
     return tirx.const(condition, "bool") if isinstance(condition, bool) else condition
 
 
-def stage(name: str, shape: Sequence[int], body: Callable[..., Expr], whole: int = 0) -> Tensor:
-    """te.compute with 64-bit indices. `body` may take them as *args.
-
-    Wherever the stage is placed, its last `whole` axes are computed in full, even if its consumers read
-    only part of them. That keeps them a multiple of the vector width.
-    """
-
-    def indexed(*indices: Expr) -> Expr:
-        return body(*indices)
-
-    named = [p.name for p in inspect.signature(body).parameters.values() if p.kind != p.VAR_POSITIONAL]
-    names = [*named, *(f"i{position}" for position in range(len(named), len(shape)))][: len(shape)]
-    extents = [index(extent) for extent in shape]
-    return te.compute(
-        extents, indexed, name=name, varargs_names=names, attrs={WHOLE: whole} if whole else None
-    )
-
-
-def over(extent: int, name: str = "r") -> Expr:
-    """A 64-bit reduction axis."""
-    return te.reduce_axis((index(0), index(extent)), name=name)
-
-
-def put(cell: Expr, value: Expr, valid: Expr = True, stream: bool = False) -> Expr:
-    """The body of a result stage: writes `value` to `cell`, an element of an operand, where `valid` holds.
+def put(cell: Expr, value: Expr, valid: Expr = True, streamed: Expr = False) -> Expr:
+    """The body of a result stage: writes `value` to `cell`, of an operand or scratch, where `valid` holds.
 
     A result stage is indexed by tile like the stages before it, and owns no memory. Add two puts to
-    write two operands. `stream` bypasses the caches: use it only to write whole lines in order.
+    write two cells. Where `streamed` holds it bypasses the caches: do that only for whole lines in order.
     """
-    return tirx.call_pure_extern("int32", STREAM if stream else PUT, cell, value, _boolean(valid))
+    if streamed is not False:
+        value = tirx.call_pure_extern(dtype_of(value), STREAM, value, _boolean(streamed))
+    return tirx.call_pure_extern("int32", PUT, cell, value, _boolean(valid))
+
+
+def outgrows(nbytes: Extent, capacity: int) -> Expr:
+    """The `streamed` of a plan that streams: at an open size, only while the result is that large."""
+    return index(nbytes) > capacity if is_open(nbytes) else True
 
 
 def only_if(needed: Expr, value: Expr) -> Expr:
@@ -72,19 +77,4 @@ def only_if(needed: Expr, value: Expr) -> Expr:
     cell undefined. `needed` must not vary across vector lanes. It is tested as far out as it can be."""
     return (
         value if needed is True else tirx.call_pure_extern(dtype_of(value), ONLY_IF, _boolean(needed), value)
-    )
-
-
-def status_word() -> Tensor:
-    """An extra last operand, for a function that reports non-finite values."""
-    return te.placeholder((1,), "int32", name=STATUS)
-
-
-def report_non_finite(status: Tensor, value: Expr, valid: Expr = True) -> Expr:
-    """A put that sets `status` where `value` is NaN or infinite."""
-    # Tested on the bits, because the simplifier rewrites float comparisons as if NaN did not exist.
-    bits, exponent = ("int64", 0x7FF << 52) if dtype_of(value) == "float64" else ("int32", 0xFF << 23)
-    mask = tirx.IntImm(bits, exponent)
-    return put(
-        status[0], tirx.const(1, "int32"), all_of(valid, tirx.EQ(tirx.reinterpret(bits, value) & mask, mask))
     )

@@ -9,16 +9,14 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tvm_ops.kernels.stages.markers import AFTER, PREFETCH, Expr, Tensor, dtype_of, index, only_if, stage
-from tvm_ops.kernels.stages.views import View, flatten, unflatten
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, each, flatten, stage, unflatten
+from tvm_ops.kernels.stages.markers import AFTER, PREFETCH, Expr, dtype_of, lowered, only_if
+from tvm_ops.kernels.stages.views import View
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import ceil_div
 
 _PIECE_LINES = 12  # about as many misses as a core keeps in flight
-
-# (lead, which box, (n, d, h) within it) -> the (n, c, d, h, w) where that row starts
-RowStart = Callable[[Sequence[Expr], Expr, Sequence[Expr]], Sequence[Expr]]
 
 
 def prefetch(cell: Expr) -> Expr:
@@ -27,17 +25,29 @@ def prefetch(cell: Expr) -> Expr:
 
 
 def prefetches(
-    name: str,
     view: View,
-    lead: Sequence[int],
-    slots: Sequence[int],
+    outer: Axes,
+    slots: Axes,
     boxes: int,
     box: Sequence[int],
-    start: RowStart,
-) -> Tensor:
-    """Shares `boxes` (n, c, d, h, w) boxes among slots. Indexed (lead..., slots..., piece, line)."""
+    start: Callable[[At], Sequence[Expr]],
+) -> list[Stage]:
+    """Shares `boxes` (n, c, d, h, w) boxes among slots, with a stage for each of the view's arrays.
+
+    `start` gives the coordinates of the axes `box` and `cell_n` to `cell_w`, at the box's first channel.
+    """
+    return [_of_array(*array, outer, slots, boxes, box, start) for array in view.arrays]
+
+
+def _of_array(
+    view: View, repeats: Sequence[int], outer: Axes, slots: Axes, boxes: int, box: Sequence[int],
+    start: Callable[[At], Sequence[Expr]],
+) -> Stage:  # fmt: skip
     volume, line = view.strided, LINE_BYTES // ITEM_BYTES[view.dtype]
-    n, channels, d, h, width = box
+    items, channels = box[0], min(box[1], volume.shape[1])
+    depth, height, width = (
+        ceil_div(cells - 1, times) + 1 for cells, times in zip(box[2:], repeats, strict=True)
+    )
     if 2 * channels > volume.block:  # whole rows of each run of channels
         runs, run_step, length = ceil_div(channels, volume.block), volume.strides[1], width * volume.block
     else:
@@ -45,21 +55,24 @@ def prefetches(
     lines = ceil_div(length, line)
     run_pieces = ceil_div(lines, _PIECE_LINES)
     piece_lines = ceil_div(lines, run_pieces)
-    grid = (boxes, n, d, h, runs, run_pieces)
-    slot_pieces = ceil_div(math.prod(grid), math.prod(slots))
+    grid = (boxes, items, depth, height, runs, run_pieces)
+    slots = slots | {"piece": ceil_div(math.prod(grid), math.prod(slots.values()))}
 
-    def fetch(*indices: Expr) -> Expr:
-        number = flatten(indices[len(lead) : -1], (*slots, slot_pieces))
-        which, *rows, run, piece = unflatten(number, grid)
-        offset = volume.offset(start(indices[: len(lead)], which, rows)) + run * run_step
-        cell = view.tensor[index(offset + (piece * piece_lines + indices[-1]) * line)]
-        return only_if(number < math.prod(grid), prefetch(cell))
+    def fetch(at: At) -> Expr:
+        number = flatten([at[axis] for axis in slots], list(slots.values()))
+        which, n, d, h, run, piece = unflatten(number, grid)
+        n, c, *cell = start(at.moved(box=which, **each("cell", (n, d * repeats[0], h * repeats[1], 0))))
+        row = volume.offset((n, c, *(at // times for at, times in zip(cell, repeats, strict=True))), lowered)
+        offset = row + run * lowered(run_step) + (piece * piece_lines + at.piece_line) * line
+        return only_if(number < math.prod(grid), prefetch(view.memory(offset=offset)))
 
-    return stage(name, (*lead, *slots, slot_pieces, piece_lines), fetch, whole=2)
+    return stage(
+        f"{view.memory.name}_ahead", outer | slots | {"piece_line": piece_lines}, fetch, whole_from="piece"
+    )
 
 
-def after(fetches: Sequence[Tensor], slot: Sequence[Expr], value: Expr) -> Expr:
-    """`value`, made a consumer of the slot's prefetches so that a schedule can place them beside it."""
+def after(fetches: Sequence[Stage], at: At, value: Expr) -> Expr:
+    """`value`, made a consumer of its slot's prefetches so that a schedule can place them beside it."""
     for fetch in fetches:
-        value = tirx.call_pure_extern(dtype_of(value), AFTER, fetch[(*slot, 0, 0)], value)
+        value = tirx.call_pure_extern(dtype_of(value), AFTER, fetch(at, piece=0, piece_line=0), value)
     return value

@@ -1,22 +1,22 @@
 """Reads and writes an operand through its layout's index map and its storage type."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, all_of, dtype_of, index, put
+from tvm_ops.kernels.stages.axes import Stage, memory
+from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, lowered, put
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.strides import Strided
 
 _INTEGER_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1)}
 
 
-def flat(operand: Operand) -> Tensor:
+def flat(operand: Operand) -> Stage:
     """The operand's memory. bfloat16 is held as its bits."""
     dtype = "uint16" if operand.dtype == "bfloat16" else operand.dtype
-    return te.placeholder((index(operand.elements),), dtype, name=operand.name)
+    return memory(operand.name, {"offset": operand.elements}, dtype)
 
 
 def decode(stored: Expr, dtype: str, to: str) -> Expr:
@@ -42,25 +42,11 @@ def encode(value: Expr, dtype: str) -> Expr:
     return value.astype(dtype)
 
 
-def unflatten(flat_index: Expr, extents: Sequence[int]) -> list[Expr]:
-    """Row-major coordinates. The first is not wrapped, so an index past the end stays out of range."""
-    inner = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-    first = next((axis for axis, extent in enumerate(extents) if extent > 1), 0)
-    return [
-        flat_index // step if axis == first else index(0) if extent == 1 else flat_index // step % extent
-        for axis, (extent, step) in enumerate(zip(extents, inner, strict=True))
-    ]
-
-
-def flatten(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
-    return sum(at * math.prod(extents[axis + 1 :]) for axis, at in enumerate(coordinates))
-
-
 @dataclass(frozen=True)
 class View:
     """A volume in memory, addressed as (n, c, d, h, w) whatever its layout."""
 
-    tensor: Tensor
+    memory: Stage
     dtype: str
     strided: Strided
 
@@ -68,8 +54,13 @@ class View:
     def of(operand: Operand, strided: Strided | None = None) -> "View":
         return View(flat(operand), operand.dtype, strided or Strided.of(operand))
 
+    @property
+    def arrays(self) -> list[tuple["View", tuple[int, int, int]]]:
+        """The arrays behind it, each with the times that its cells are repeated along D, H and W."""
+        return [(self, (1, 1, 1))]
+
     def cell(self, at: Sequence[Expr]) -> Expr:
-        return self.tensor[index(self.strided.offset(at))]
+        return self.memory(offset=self.strided.offset(at, lowered))
 
     def stored(self, at: Sequence[Expr]) -> tuple[Expr, Expr]:
         """The cell, and whether it is in the volume."""
@@ -80,11 +71,11 @@ class View:
         value = decode(self.cell(at), self.dtype, dtype)
         return value if valid is True else te.if_then_else(valid, value, tirx.const(fill, dtype))
 
-    def write(self, at: Sequence[Expr], value: Expr, valid: Expr = True, stream: bool = False) -> Expr:
+    def write(self, at: Sequence[Expr], value: Expr, valid: Expr = True, streamed: Expr = False) -> Expr:
         """The body of a result stage; see `put`."""
-        return put(self.cell(at), encode(value, self.dtype), valid, stream)
+        return put(self.cell(at), encode(value, self.dtype), valid, streamed)
 
     def inside(self, at: Sequence[Expr]) -> Expr:
         """Whether `at` is in the volume. The compiler drops the comparisons that loop bounds settle."""
         bounds = zip(at, self.strided.shape, strict=True)
-        return all_of(*(test for i, extent in bounds for test in (i >= 0, i < extent)))
+        return all_of(*(test for i, extent in bounds for test in (i >= 0, i < lowered(extent))))

@@ -15,20 +15,21 @@ from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import Extent, ceil_div, larger, round_up, smaller
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
 _SUM_CHOICES: Choices = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
 
 
-def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summation:
+def _summation(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> Summation:
     batch, channels, _, _, positions = x.shape
     register, planar = machine.lanes(item_bytes(x)), x.layout == "NCDHW"
+    items = 1 if results == batch else batch
     width, vectors, all_rows = knobs["registers"] * register, 1, positions
     if planar:
         # Adding up the lanes at the end is scalar work, which a short row would not repay.
-        width = width if positions * batch // results >= 64 * width else register
+        width = width if float(positions * items) >= 64 * width else register
         all_rows = ceil_div(positions, width)
     elif x.layout in CHANNEL_BLOCKS:
         width = CHANNEL_BLOCKS[x.layout]
@@ -38,26 +39,27 @@ def _summation(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Summ
         vectors = ceil_div(channels, tiles * width)
     row_bytes = vectors * width * item_bytes(x)
     rows = round_up(ceil_div(all_rows, ceil_div(all_rows, _BLOCK_ROWS)), ROWS_TOGETHER)
-    tiles, items = channels if planar else ceil_div(channels, vectors * width), batch // results
+    tiles = channels if planar else ceil_div(channels, vectors * width)
     blocks = ceil_div(all_rows, rows)
     worthwhile = items * all_rows // max(_LEAST_TASK_ROWS, _LEAST_TASK_BYTES // row_bytes)
-    parts = max(1, min(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile, items * blocks))
+    parts = larger(1, smaller(smaller(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile), items * blocks))
     return Summation(results, items, blocks, rows, planar, tiles, vectors, width, parts)
 
 
-def _estimate_sum(x: Operand, results: int, machine: Machine, knobs: Knobs) -> Estimate:
+def _estimate_sum(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> Estimate:
     """Short pieces of long rows make more tasks, but the hardware prefetches them less well."""
     cut = _summation(x, results, machine, knobs)
     pieces = x.layout == "NDHWC" and cut.channel_tiles > 1
     return Estimate(cut.tasks, {"memory": x.nbytes / 8 * (1 + pieces / 2 / knobs["row_kib"])})
 
 
-def _build_sum(x: Operand, result: Operand, divisor: int, machine: Machine, knobs: Knobs) -> Program:
-    from tvm_ops.kernels.sums.compute import channel_sum
-    from tvm_ops.schedules.channelwise import schedule_channel_sum
+def _build_sum(x: Operand, result: Operand, divisor: Extent, machine: Machine, knobs: Knobs) -> Program:
+    from tvm_ops.kernels.sums.compute import BlockSums
+    from tvm_ops.schedules.sums import schedule_sums
 
-    cut = _summation(x, result.shape[0], machine, knobs)
-    return Program(schedule_channel_sum(*channel_sum(x, result, cut, divisor)))
+    sums = BlockSums(x, result, _summation(x, result.shape[0], machine, knobs), divisor)
+    schedule_sums(sums)
+    return Program(sums.launches)
 
 
 class BlockedSum(Algorithm[ChannelSum]):
@@ -103,4 +105,4 @@ class GlobalAverage(Algorithm[Pooling]):
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         x = in_one_row(problem.x)
         divisor = problem.divisor if isinstance(problem, Pool) else None
-        return _build_sum(x, problem.y, divisor or x.shape[-1], machine, knobs)
+        return _build_sum(x, problem.y, x.shape[-1] if divisor is None else divisor, machine, knobs)

@@ -1,60 +1,71 @@
 """Sums over a volume's positions, in blocks and in an order that no thread count changes."""
 
-from tvm import te, tirx
+from tvm import tirx
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, index, only_if, over, stage
+from tvm_ops.kernels.stages.axes import At, Coordinates, Task, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if, put
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.sums.tiling import Summation
+from tvm_ops.kernels.sums.tiling import ROWS_TOGETHER, Summation
 from tvm_ops.problem.base import Operand
+from tvm_ops.problem.sizes import Extent
 
 
-def channel_sum(x: Operand, result: Operand, cut: Summation, divisor: int) -> tuple[list[Tensor], Tensor]:
-    """Sums a block in x's own precision, a task's blocks in float64, and then the tasks."""
-    source, target = View.of(x), View.of(result)
-    channels, positions = x.shape[1], x.shape[-1]
-    dtype = "float64" if x.dtype == "float64" else "float32"
-    tasks = (cut.results, cut.channel_tiles, cut.parts)
-    row, turn = over(cut.rows, "row"), over(cut.turns, "turn")
+class BlockSums:
+    """Sums a block in x's own precision and a task's blocks in float64. A second launch adds the tasks."""
 
-    def block_sum(group: Expr, tile: Expr, part: Expr, step: Expr, vector: Expr, lane: Expr) -> Expr:
-        block = part * cut.turns + step
-        item, first = group * cut.items + block // cut.blocks, block % cut.blocks * cut.rows + row
-        if cut.planar:
-            channel, position = tile, first * cut.width + lane
-            needed, live = first * cut.width < positions, position < positions
-        else:
-            channel, position = (tile * cut.vectors + vector) * cut.width + lane, first
-            needed, live = position < positions, channel < channels
-        value = source.read((item, channel, 0, 0, position), dtype, live)
-        return te.sum(only_if(tirx.And(needed, block < cut.items * cut.blocks), value), axis=row)
-
-    blocks = stage("blocks", (*tasks, cut.turns, cut.vectors, cut.width), block_sum)
-    lanes = stage(
-        "lanes",
-        (*tasks, cut.vectors, cut.width),
-        lambda *at: te.sum(blocks[(*at[:3], turn, *at[3:])].astype("float64"), axis=turn),
-    )
-    # Lanes are channels, or else positions that are still to be added up.
-    kept = (1, 1) if cut.planar else (cut.vectors, cut.width)
-
-    def task_sum(*at: Expr) -> Expr:
-        return (
-            _pairwise([lanes[(*at[:4], index(lane))] for lane in range(cut.width)])
-            if cut.planar
-            else lanes[at]
+    def __init__(self, x: Operand, result: Operand, cut: Summation, divisor: Extent) -> None:
+        source, target = View.of(x), View.of(result)
+        channels, positions = x.shape[1], lowered(x.shape[-1])
+        dtype = "float64" if x.dtype == "float64" else "float32"
+        task = Task(result=cut.results, tile=cut.channel_tiles, part=cut.parts)
+        turns, lanes = {"turn": cut.turns}, {"vector": cut.vectors, "lane": cut.width}
+        self.places = Coordinates.of(
+            turns, 1, lambda at: task.part * lowered(cut.turns) + at.turn, (cut.items, cut.blocks)
         )
 
-    partial = stage("partial", (*tasks, *kept), task_sum)
-    part = over(cut.parts, "part")
-    shape = (*tasks[:2], *kept)
-    total = stage("total", shape, lambda *at: te.sum(partial[(*at[:2], part, *at[2:])], axis=part))
+        def term(at: At) -> Expr:
+            item, block = self.places(at)
+            row = block * lowered(cut.rows) + at.rows * ROWS_TOGETHER + at.row
+            if cut.planar:
+                channel, position = task.tile, row * cut.width + at.lane
+                needed, live = row * cut.width < positions, position < positions
+            else:
+                channel, position = (task.tile * cut.vectors + at.vector) * cut.width + at.lane, row
+                needed, live = position < positions, channel < channels
+            value = source.read((task.result + item, channel, 0, 0, position), dtype, live)
+            exists = task.part * lowered(cut.turns) + at.turn < lowered(cut.items * cut.blocks)
+            return only_if(all_of(needed, exists), value)
 
-    def write(group: Expr, tile: Expr, vector: Expr, lane: Expr) -> Expr:
-        channel = (tile * kept[0] + vector) * kept[1] + lane
-        mean = total[group, tile, vector, lane] * tirx.const(1 / divisor, "float64")
-        return target.write((group, channel, 0, 0, 0), mean, channel < channels)
+        self.blocks = stage(
+            "blocks", turns | lanes, term, {"rows": cut.rows // ROWS_TOGETHER, "row": ROWS_TOGETHER}
+        )
+        self.lanes = stage("lanes", lanes, lambda at: self.blocks(at).astype("float64"), turns)
+        # Lanes are channels, or else positions that are still to be added up.
+        kept = dict.fromkeys(lanes, 1) if cut.planar else lanes
+        partial = memory("partial", task.grid | kept, "float64")
 
-    return [source.tensor, target.tensor], stage("result", shape, write)
+        def task_sum(at: At) -> Expr:
+            return (
+                _pairwise([self.lanes(at, lane=lane) for lane in range(cut.width)])
+                if cut.planar
+                else self.lanes(at)
+            )
+
+        def write(task: Task, at: At, total: Expr) -> Expr:
+            channel = (task.tile * kept["vector"] + at.vector) * kept["lane"] + at.lane
+            mean = total * (tirx.const(1, "float64") / index(divisor).astype("float64"))
+            return target.write((task.result, channel, 0, 0, 0), mean, channel < channels)
+
+        if cut.parts == 1:
+            self.launches = [Launch(task, stage("result", kept, lambda at: write(task, at, task_sum(at))))]
+            return
+        last = Task(result=cut.results, tile=cut.channel_tiles)
+        self.total = stage("total", kept, lambda at: partial(at, **last), {"part": cut.parts})
+        self.launches = [
+            Launch(task, stage("result", kept, lambda at: put(partial(at, **task), task_sum(at)))),
+            Launch(last, stage("result", kept, lambda at: write(last, at, self.total(at)))),
+        ]
 
 
 def _pairwise(terms: list[Expr]) -> Expr:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div
 
 ROWS_TOGETHER = 8  # added up in registers, between two visits to a block's sums
 
@@ -15,21 +15,21 @@ class Summation:
     The blocks of one sum are shared among `parts` tasks.
     """
 
-    results: int
-    items: int
-    blocks: int
-    rows: int
+    results: Extent
+    items: Extent
+    blocks: Extent
+    rows: Extent
     planar: bool
     channel_tiles: int
     vectors: int
     width: int
-    parts: int
+    parts: Extent
 
     @property
-    def turns(self) -> int:
+    def turns(self) -> Extent:
         """The blocks of one task."""
         return ceil_div(self.items * self.blocks, self.parts)
 
     @property
-    def tasks(self) -> int:
+    def tasks(self) -> Extent:
         return self.results * self.channel_tiles * self.parts

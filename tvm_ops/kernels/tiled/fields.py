@@ -1,34 +1,26 @@
-"""Stages over the tiles of a Tiling, written in the coordinates of the whole volume."""
+"""Stages over one tile of a Tiling, written in the coordinates of the whole volume."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.markers import ONLY_IF, Expr, Tensor, all_of, index, only_if, over, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import ONLY_IF, Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.tiling import C, D, Extents, H, Tiling, W
 from tvm_ops.kernels.tiled.windows import Window
 
-
-@dataclass(frozen=True)
-class Point:
-    """A place in a volume, as one task sees it."""
-
-    task: tuple[Expr, ...]
-    at: tuple[Expr, ...]  # along C, D, H and W
-
-    @property
-    def coordinates(self) -> tuple[Expr, ...]:
-        return (self.task[0], *self.at)
-
-    def moved(self, axis: int, to: Expr) -> "Point":
-        return Point(self.task, (*self.at[:axis], to, *self.at[axis + 1 :]))
-
-
+Point = tuple[Expr, ...]  # along C, D, H and W
 Field = Callable[[Point], Expr]
 Term = Callable[[Point, Point], Expr]  # of a position and of the source cell under one of its taps
+_AXES = ("channel", "cell_d", "cell_h", "cell_w")
+
+
+def moved(point: Point, axis: int, to: Expr) -> Point:
+    return (*point[:axis], to, *point[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Box:
 
     volume: Extents
     extents: Extents
-    origin: Callable[[Sequence[Expr]], list[Expr]]  # of a task
+    origin: Point
     width: int  # of its vectors
 
 
@@ -54,119 +46,118 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Nest:
-    """For the schedule: a stage, and the reductions that it holds in registers with their tap counts."""
+    """For the schedule: a stage, and the reductions that it holds in registers."""
 
-    tensor: Tensor
+    stage: Stage
     width: int
-    reductions: list[tuple[str, int]]
+    reductions: list[Stage]
 
 
-@dataclass
-class Tiles:
-    """Writes stages, and lists them in `nests` with the result last.
+class TileStages:
+    """Writes a task's stages, and lists them in `nests` with the result last.
 
     Along the lane axis a stage fills all of its box. Along the others it skips what lies outside the volume.
     """
 
-    tiling: Tiling
-    nests: list[Nest] = field(default_factory=list)
-    _pending: list[tuple[str, int]] = field(default_factory=list)
+    launch: Launch
+
+    def __init__(self, tiling: Tiling, streamed: Expr = False) -> None:
+        self.tiling, self.streamed, self.lane_axis = tiling, streamed, _AXES[tiling.lane_axis]
+        self.task = Task(
+            item=tiling.batch, **{_AXES[axis]: tiling.counts[axis] for axis in tiling.task_order}
+        )
+        self.nests: list[Nest] = []
+        self._pending: list[Stage] = []
+        self._order = (C, D, H, W) if tiling.lane_axis == W else (D, H, W, C)
 
     def result_box(self, period: int = 1) -> Box:
         tiling = self.tiling
-
-        def origin(task: Sequence[Expr]) -> list[Expr]:
-            return [
-                task[1 + self.tiling.task_order.index(axis)] * extent
-                for axis, extent in enumerate(tiling.tile)
-            ]
-
+        origin = tuple(self.task[axis] * extent for axis, extent in zip(_AXES, tiling.tile, strict=True))
         return Box(tiling.whole, tiling.tile, origin, tiling.width(tiling.tile[tiling.lane_axis], period))
 
     def source_box(self, box: Box, windows: Sequence[Window], axes: Sequence[int]) -> Box:
         """What `box` gathers from along `axes`."""
-
-        def origin(task: Sequence[Expr]) -> list[Expr]:
-            return [
-                windows[axis].cell(at, 0) if axis in axes else at for axis, at in enumerate(box.origin(task))
-            ]
-
+        origin = tuple(
+            windows[axis].cell(at, 0) if axis in axes else at for axis, at in enumerate(box.origin)
+        )
         extents = self.tiling.under(box.extents, windows, axes)
         volume = tuple(windows[axis].size if axis in axes else size for axis, size in enumerate(box.volume))
         lanes = self.tiling.lane_axis
         return Box(volume, extents, origin, self.tiling.width(extents[lanes]) if lanes in axes else box.width)
 
-    def lane_inside(self, point: Point, volume: Sequence[int]) -> Expr:
-        at = index(point.at[self.tiling.lane_axis])
-        return all_of(at >= 0, at < volume[self.tiling.lane_axis])
+    def lane_inside(self, point: Point, volume: Extents) -> Expr:
+        at = index(point[self.tiling.lane_axis])
+        return all_of(at >= 0, at < lowered(volume[self.tiling.lane_axis]))
 
     def reader(self, view: View, dtype: str, fill: float = 0) -> Field:
         volume = view.strided.shape[1:]
-        return lambda point: view.read(point.coordinates, dtype, self.lane_inside(point, volume), fill)
+        return lambda point: view.read((self.task.item, *point), dtype, self.lane_inside(point, volume), fill)
 
     def write(self, view: View, point: Point, value: Expr) -> Expr:
         valid = self.lane_inside(point, view.strided.shape[1:])
-        return view.write(point.coordinates, value, valid, self.tiling.stream)
+        return view.write((self.task.item, *point), value, valid, self.streamed)
 
     def reduce(self, name: str, box: Box, reduction: Reduction) -> Field:
         """A reduction for the next stage over `box`, which may read it only at its own point."""
         windows, lane_axis = reduction.windows, self.tiling.lane_axis
-        taps = {axis: over(windows[axis].taps, f"tap{axis}") for axis in reduction.axes}
 
-        def body(point: Point) -> Expr:
-            at, needed, lane_hits = list(point.at), [self._inside(point, box)], []
-            for axis, tap in taps.items():
-                at[axis] = index(windows[axis].cell(point.at[axis], tap))
-                hits = windows[axis].hits(point.at[axis], tap)
+        def body(at: At) -> Expr:
+            source = point = self._point(at, box)
+            needed, lane_hits = [self._inside(point, box)], []
+            for axis in reduction.axes:
+                window, tap = windows[axis], at[f"tap_{_AXES[axis]}"]
+                source = moved(source, axis, index(window.cell(point[axis], tap)))
+                hits = window.hits(point[axis], tap)
                 if axis == lane_axis:
                     lane_hits = hits
                 else:
-                    needed += [*hits, at[axis] >= 0, at[axis] < windows[axis].size]
-            term = reduction.term(point, replace(point, at=tuple(at)))
-            if lane_hits:
-                term = blend(all_of(*lane_hits), term, reduction.identity)
-            return reduction.reducer(only_if(all_of(*needed), term), axis=list(taps.values()))
+                    needed += [*hits, source[axis] >= 0, source[axis] < lowered(window.size)]
+            term = reduction.term(point, source)
+            return only_if(
+                all_of(*needed), blend(all_of(*lane_hits), term, reduction.identity) if lane_hits else term
+            )
 
-        tensor = self._tensor(name, box, body)
-        self._pending.append((tensor.op.name, len(taps)))
-        return lambda point: tensor(*point.task, *self._local(point, box))
+        taps = {f"tap_{_AXES[axis]}": windows[axis].taps for axis in reduction.axes}
+        reduced = stage(f"{name}{len(self.nests)}", self._axes(box), body, taps, reducer=reduction.reducer)
+        self._pending.append(reduced)
+        return lambda point: reduced(self._local(point, box))
 
     def stage(self, name: str, box: Box, body: Field) -> Field:
-        """`body` computed once for each task, in a buffer."""
-        tensor = self.result(name, box, body)
-        return lambda point: tensor(*point.task, *map(anywhere, self._local(point, box)))
+        """`body` computed once for the task, in a buffer."""
+        kept = self._nest(name, box, body)
+        return lambda point: kept({axis: _anywhere(at) for axis, at in self._local(point, box).items()})
 
-    def result(self, name: str, box: Box, body: Field) -> Tensor:
-        tensor = self._tensor(name, box, lambda point: only_if(self._inside(point, box), body(point)))
-        self.nests.append(Nest(tensor, box.width, self._pending))
+    def finish(self, box: Box, body: Field) -> None:
+        """`body` puts the result."""
+        self.launch = Launch(self.task, self._nest("result", box, body))
+
+    def _nest(self, name: str, box: Box, body: Field) -> Stage:
+        def inside_volume(at: At) -> Expr:
+            point = self._point(at, box)
+            return only_if(self._inside(point, box), body(point))
+
+        made = stage(f"{name}{len(self.nests)}", self._axes(box), inside_volume)
+        self.nests.append(Nest(made, box.width, self._pending))
         self._pending = []
-        return tensor
+        return made
 
-    @property
-    def _order(self) -> tuple[int, ...]:
-        return (C, D, H, W) if self.tiling.lane_axis == W else (D, H, W, C)
+    def _axes(self, box: Box) -> Axes:
+        return {_AXES[axis]: box.extents[axis] for axis in self._order}
+
+    def _point(self, at: At, box: Box) -> Point:
+        return tuple(start + at[axis] for axis, start in zip(_AXES, box.origin, strict=True))
+
+    def _local(self, point: Point, box: Box) -> dict[str, Expr]:
+        return {axis: at - start for axis, at, start in zip(_AXES, point, box.origin, strict=True)}
 
     def _inside(self, point: Point, box: Box) -> Expr:
-        bounds = ((point.at[axis], box.volume[axis]) for axis in self._order[:-1])
+        bounds = ((point[axis], lowered(box.volume[axis])) for axis in self._order[:-1])
         return all_of(*(test for at, size in bounds for test in (at >= 0, at < size)))
 
-    def _local(self, point: Point, box: Box) -> list[Expr]:
-        origin = box.origin(point.task)
-        return [point.at[axis] - origin[axis] for axis in self._order]
 
-    def _tensor(self, name: str, box: Box, body: Field) -> Tensor:
-        def at_indices(*indices: Expr) -> Expr:
-            task, local = indices[:5], dict(zip(self._order, indices[5:], strict=True))
-            return body(Point(task, tuple(at + local[axis] for axis, at in enumerate(box.origin(task)))))
-
-        tasks = (self.tiling.batch, *(self.tiling.counts[axis] for axis in self.tiling.task_order))
-        shape = (*tasks, *(box.extents[axis] for axis in self._order))
-        return stage(f"{name}{len(self.nests)}", shape, at_indices)
-
-
-def anywhere(local: Expr) -> Expr:
-    """Hides an index from TVM's bound inference, which then computes the whole box, in whole vectors."""
-    return tirx.call_pure_extern("int64", ONLY_IF, tirx.const(True, "bool"), local)
+def _anywhere(local: Expr) -> Expr:
+    """Hides an index from TVM's bound inference, which then keeps the whole box, in whole vectors."""
+    return tirx.call_pure_extern("int64", ONLY_IF, tirx.const(True, "bool"), index(local))
 
 
 def blend(condition: Expr, value: Expr, otherwise: Expr) -> Expr:

@@ -1,17 +1,18 @@
 """How a memory-bound operator cuts its result into tasks and vectors."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm_ops.kernels.tiled.windows import Window
 from tvm_ops.problem.base import Operand
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open, round_up, usual
 
 C, D, H, W = range(4)
 SPATIAL = (D, H, W)
 MAX_PHASES = 4  # the longest stride whose phases are computed apart and then interleaved
-Extents = tuple[int, ...]  # along C, D, H and W
+Extents = tuple[Extent, ...]  # along C, D, H and W
 
 
 def in_one_row(operand: Operand) -> Operand:
@@ -27,25 +28,26 @@ class Tiling:
     which then share each test for padding and hide each other's latency.
     """
 
-    batch: int
+    batch: Extent
     whole: Extents
     tile: Extents
     lane_axis: int
     register: int  # the lanes of one register
     widest: int  # the lanes of the widest vector
     task_order: tuple[int, ...]  # slowest first, after the batch
-    stream: bool
 
-    @property
+    @functools.cached_property
     def counts(self) -> Extents:
         return tuple(ceil_div(whole, tile) for whole, tile in zip(self.whole, self.tile, strict=True))
 
     @property
-    def tasks(self) -> int:
-        return self.batch * math.prod(self.counts)
+    def tasks(self) -> float:
+        return math.prod(map(float, (self.batch, *self.counts)))
 
-    def width(self, extent: int, period: int = 1) -> int:
+    def width(self, extent: Extent, period: int = 1) -> int:
         """The lanes of the vectors that cover a row with least waste, counting one register of overhead."""
+        if is_open(extent):  # in whole registers, so that it may be any number of them
+            return self.register if period == 1 else self.width(max(usual(extent), self.register + 1), period)
         if extent <= self.register:
             return round_up(extent, period) if period <= self.register else extent
         step = math.lcm(period, self.register) if period > MAX_PHASES else period * self.register

@@ -6,19 +6,22 @@ Positions and taps may be integers or TVM expressions.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely
+
+MOST_OPEN_TAPS = 4  # an adaptive pooling by a whole factor up to this slides, at an open size too
 
 
 @dataclass(frozen=True)
 class Window(ABC):
-    size: int  # of the source
-    out: int
-    taps: int
+    size: Extent  # of the source
+    out: Extent
+    taps: Extent
 
     @abstractmethod
     def cell(self, position: Any, tap: Any) -> Any:
@@ -29,7 +32,7 @@ class Window(ABC):
         return []
 
     @abstractmethod
-    def span(self, positions: int) -> int:
+    def span(self, positions: Extent) -> Extent:
         """The most cells under a tile of that many positions."""
 
     @property
@@ -51,7 +54,7 @@ class Window(ABC):
     @property
     def may_be_empty(self) -> bool:
         """Whether some position might have no tap inside the source."""
-        return self.cell(0, self.taps - 1) < 0 or self.cell(self.out - 1, 0) >= self.size
+        return self.cell(0, self.taps - 1) < 0 or not surely(self.cell(self.out - 1, 0), self.size - 1)
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,14 @@ class Sliding(Window):
     def cell(self, position: Any, tap: Any) -> Any:
         return position * self.axis.stride + tap * self.axis.dilation - self.axis.before
 
-    def span(self, positions: int) -> int:
+    def span(self, positions: Extent) -> Extent:
         return self.axis.span(positions)
 
     @property
     def may_be_empty(self) -> bool:
-        return super().may_be_empty or (self.taps > 1 and self.axis.dilation > self.size)
+        return super().may_be_empty or (
+            min(self.taps, self.axis.dilation) > 1 and not surely(self.axis.dilation, self.size)
+        )
 
 
 @dataclass(frozen=True)
@@ -101,9 +106,9 @@ class Covering(Window):
             return [padded % axis.stride + back * axis.stride < axis.kernel]
         return [(padded - back * axis.dilation) % axis.stride < 1]
 
-    def span(self, positions: int) -> int:
+    def span(self, positions: Extent) -> Extent:
         aligned = self.cell(positions - 1, self.taps - 1) - self.cell(0, 0) + 1
-        return aligned + bool(positions % self.period and positions < self.out)
+        return aligned + (not divides(self.period, positions) and not surely(self.out, positions))
 
     @property
     def period(self) -> int:
@@ -122,47 +127,66 @@ class Covering(Window):
 
 @dataclass(frozen=True)
 class Adaptive(Window):
-    """Its transpose is the same window with the sizes swapped."""
+    """Its transpose is the same window with the sizes swapped. `lowered` fits an open size to a position."""
+
+    lowered: Callable[[Extent], Any] = field(compare=False)
 
     @staticmethod
-    def of(size: int, out: int) -> "Adaptive":
-        return Adaptive(size, out, ceil_div(size + out - math.gcd(size, out), out))
+    def of(size: Extent, out: Extent, lowered: Callable[[Extent], Any]) -> "Adaptive":
+        common = 1 if is_open(size) or is_open(out) else math.gcd(size, out)
+        return Adaptive(size, out, 1 if size == 1 else ceil_div(size + out - common, out), lowered)
 
     def cell(self, position: Any, tap: Any) -> Any:
-        return position * self.size // self.out + tap
+        if 1 in (self.size, self.out):
+            return tap
+        return position * self.lowered(self.size) // self.lowered(self.out) + tap
 
     def hits(self, position: Any, tap: Any) -> list[Any]:
-        return [tap < self.length(position)]
+        return [] if 1 in (self.size, self.out) else [tap < self.length(position)]
 
     def length(self, position: Any) -> Any:
-        return (position * self.size % self.out + self.size + self.out - 1) // self.out
+        size, out = self.lowered(self.size), self.lowered(self.out)
+        return (position * size % out + size + out - 1) // out
 
-    def span(self, positions: int) -> int:
-        return ceil_div((positions - 1) * self.size, self.out) + self.taps
+    def span(self, positions: Extent) -> Extent:
+        return (0 if self.size == 1 else ceil_div((positions - 1) * self.size, self.out)) + self.taps
 
     @property
     def period(self) -> int:
-        return self.out // math.gcd(self.size, self.out)
+        return 1 if is_open(self.size) or is_open(self.out) else self.out // math.gcd(self.size, self.out)
+
+    @property
+    def step(self) -> float:
+        return self.size / self.out
+
+    @property
+    def may_be_empty(self) -> bool:
+        return False
 
 
 def unchanged(extent: int) -> Sliding:
     return Sliding.of(Axis(extent, extent))
 
 
-def forward_windows(problem: Pooling) -> tuple[Window, ...]:
+def forward_windows(
+    problem: Pooling, lowered: Callable[[Extent], Any] = lambda size: size
+) -> tuple[Window, ...]:
     """From x to y, along C, D, H and W."""
     if isinstance(problem, Pool):
         return (unchanged(problem.channels), *map(Sliding.of, problem.axes))
     assert isinstance(problem, AdaptivePool)
-    spatial = (
-        Adaptive.of(size, out) if size % out else Sliding.of(Axis(size, out, size // out, size // out))
-        for size, out in zip(problem.size, problem.out, strict=True)
-    )
-    return (unchanged(problem.channels), *spatial)
+    windows: list[Window] = [unchanged(problem.channels)]
+    for size, out in zip(problem.size, problem.out, strict=True):
+        taps = next((taps for taps in range(1, MOST_OPEN_TAPS + 1) if taps * out == size), size // out)
+        slides = not is_open(taps) and taps * out == size
+        windows.append(Sliding.of(Axis(size, out, taps, taps)) if slides else Adaptive.of(size, out, lowered))
+    return tuple(windows)
 
 
 def transposed(windows: tuple[Window, ...]) -> tuple[Window, ...]:
     return tuple(
-        Covering.of(window.axis) if isinstance(window, Sliding) else Adaptive.of(window.out, window.size)
+        Adaptive.of(window.out, window.size, window.lowered)
+        if isinstance(window, Adaptive)
+        else Covering.of(window.axis)  # type: ignore[attr-defined]
         for window in windows
     )

@@ -1,1 +1,1 @@
-"""Winograd's algorithm."""
+"""Winograd's algorithm. Read algorithm.py, tiling.py and gather.py, and then schedules/winograd.py."""

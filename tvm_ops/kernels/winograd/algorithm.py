@@ -3,6 +3,7 @@
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import transform_of
@@ -17,9 +18,11 @@ class Winograd(Algorithm[Conv]):
     name = "winograd"
     solves = Conv
     family = "winograd"
+    fitted = (*TILE_KNOBS, "run")
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
-
+        if reason := why_not_fused(problem):
+            return reason
         if any(axis.stride > 1 and axis.dilation > 1 for axis in geometry_of(problem).axes):
             return "an axis has both a stride and a dilation"
         if not all(transform_of(sweep, 1) for sweep in geometry_of(problem).sweeps[1:]):
@@ -34,7 +37,7 @@ class Winograd(Algorithm[Conv]):
             tiles = [
                 tile
                 for tile in _TILES
-                if tile == 1 or (sweep.taps > sweep.step and tile < sweep.positions + 2)
+                if tile == 1 or (sweep.taps > sweep.step and tile < float(sweep.positions) + 2)
             ]
             # The search starts from F(2, r), which is always exact enough.
             found[name] = costs.first([tile for tile in tiles if transform_of(sweep, tile)], 2)
@@ -62,8 +65,8 @@ class Winograd(Algorithm[Conv]):
             "rows": shapes["rows"],
             "columns": shapes["columns"],
             "pass_tiles": (1, 2, 3, 4, 6, 8),
-            "chunks": (1, 2, 3, 4, 6, 8, 16, 32, 64),
-            "streamed": costs.streaming(problem),
+            "filter_tasks": (1, 2, 3, 4, 6, 8, 16, 32, 64),
+            "streamed": costs.streaming(problem, machine),
         }
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
@@ -72,13 +75,13 @@ class Winograd(Algorithm[Conv]):
         return estimate_gather(WinogradTiling(problem, machine, knobs), machine)
 
     def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.winograd.gather import WinogradCompute
-        from tvm_ops.kernels.winograd.gradient import WinogradGradientCompute
-        from tvm_ops.schedules.winograd import schedule_gradient, schedule_pack, schedule_run
+        from tvm_ops.kernels.winograd.gather import WinogradGather
+        from tvm_ops.kernels.winograd.gradient import WinogradGradient
+        from tvm_ops.schedules.winograd import schedule_gather, schedule_gradient, schedule_pack
 
         if problem.contraction == "weights":
-            return Program(
-                schedule_gradient(WinogradGradientCompute(WinogradGradientTiling(problem, machine, knobs)))
-            )
-        compute = WinogradCompute(WinogradTiling(problem, machine, knobs))
-        return Program(schedule_run(compute), schedule_pack(compute))
+            schedule_gradient(gradient := WinogradGradient(WinogradGradientTiling(problem, machine, knobs)))
+            return Program(gradient.collection.launches)
+        schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs)))
+        schedule_pack(gather.weights)
+        return Program(gather.operands.around(gather.launch), [gather.weights.launch])

@@ -6,11 +6,12 @@ import math
 import numpy as np
 
 from tvm_ops.kernels.algorithm import PACKING_SHARE, Estimate
-from tvm_ops.kernels.conv.costs import LAST_LEVEL_BYTES, MAX_THREAD_BYTES, Ledger, fits_registers, overflow
-from tvm_ops.kernels.winograd.tiling import Tiles, WinogradGradientTiling, WinogradTiling
+from tvm_ops.kernels.conv.costs import MAX_THREAD_BYTES, Ledger, fits_registers, overflow
+from tvm_ops.kernels.conv.split import ROUND_BLOCKS
+from tvm_ops.kernels.winograd.tiling import TileBlocks, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform, is_identity
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 _MAX_PACKED_BYTES = 256 << 20
 # The largest error over the largest result measures 1.8e-8 times the axes' amplifications times the root
@@ -19,7 +20,7 @@ _ERROR_UNIT, _TRANSFORM_TERMS = 1.8e-8, 32
 _GATHER_ERROR, _GRADIENT_ERROR = 0.9e-5, 2e-5
 
 
-def _exact_on_integers(tiling: Tiles) -> bool:
+def _exact_on_integers(tiling: TileBlocks) -> bool:
     """Whether transformed bytes fit 16 bits and the result 32. Sums in between may wrap: that cancels."""
     scale = math.prod(transform.denominator for transform in tiling.transforms)
     if not scale:
@@ -45,7 +46,7 @@ def _pass_cycles(transforms: tuple[Transform, ...], which: str) -> float:
 
 
 def _charge_transform(
-    ledger: Ledger, tiling: Tiles, which: str, channels: int, blocks: float, cause: str
+    ledger: Ledger, tiling: TileBlocks, which: str, channels: int, blocks: float, cause: str
 ) -> None:
     """Moving blocks between a volume and Winograd's domain."""
     transforms, item, source = tiling.transforms, tiling.item_bytes, which == "b"
@@ -69,7 +70,10 @@ def _charge_transform(
         spilled = overflow(math.prod(box[2:]) * line * item, ledger.machine.l1_bytes)
         ledger.charge("l2_staging", spilled * blocks * tiling.runs * math.prod(box) * item / 32)
     else:
-        tiles, step = min(tiling.block_tiles, transforms[2].tiles), transforms[2].advance if source else w
+        tiles, step = (
+            min(tiling.block_tiles, float(transforms[2].tiles)),
+            transforms[2].advance if source else w,
+        )
         ledger.traffic(
             cause, volume, (1, channels, d, h, (tiles - 1) * step + w), blocks * tiling.block_tiles / tiles
         )
@@ -99,13 +103,13 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     if tiling.streamed and (target.planar or not in_lines):
         return None
 
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(tiling.tasks)
+    ledger, tasks = Ledger(machine, item, tiling.prefetched), float(math.prod(tiling.grid.values()))
     passes = tasks * tiling.passes
     _charge_transform(ledger, tiling, "b", geometry.source_channels, tasks, "read")
     _charge_transform(
         ledger, tiling, "a", tiling.pass_filters, passes, "stream" if tiling.streamed else "write"
     )
-    panels = geometry.groups * tiling.blocks * tiling.filter_tiles * points
+    panels = tasks / tiling.chunks * tiling.filter_tiles * points
     tiles, scattered = panels * tiling.row_tiles, tiling.block_tiles % rows != 0
     ledger.sums(tiles * terms, rows, columns, rows + columns, tiling.word, scattered)
     ledger.charge("iterations", tiles * terms * 0.3)
@@ -113,11 +117,12 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     ledger.charge("tiles", tiles * (6 + rows * columns + scattered * rows))
     ledger.charge("tasks", passes * 100)
 
-    weights, share = panels * terms * tiling.tile_filters * item, packed / tiling.tasks[1]
+    weights, share = panels * terms * tiling.tile_filters * item, packed / tiling.chunks
     ledger.charge("l3_weights", overflow(share + source + products, machine.l2_bytes) * weights / 40)
-    ledger.charge("far_weights", overflow(share + source + products, LAST_LEVEL_BYTES) * weights / 20)
+    ledger.charge("far_weights", overflow(share + source + products, machine.last_level_bytes) * weights / 20)
     ledger.charge(
-        "cold_weights", overflow(packed * geometry.groups, LAST_LEVEL_BYTES) * packed * geometry.groups / 20
+        "cold_weights",
+        overflow(packed * geometry.groups, machine.last_level_bytes) * packed * geometry.groups / 20,
     )
     hot = terms * (tiling.tile_filters + tiling.block_tiles) * item
     ledger.charge(
@@ -142,16 +147,15 @@ def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estim
     grad = math.prod(tiling.points) * split.chunk_filters * tiling.block_tiles * item
     total = products * tiling.row_tiles * rows * split.chunk_filters * item
     amplification = math.prod(transform.gradient_error for transform in tiling.transforms)
-    error = (
-        _ERROR_UNIT * amplification * math.sqrt(tiling.block_tiles + split.round_blocks + _TRANSFORM_TERMS)
-    )
+    round_blocks = ROUND_BLOCKS if is_open(split.blocks) else split.round_blocks
+    error = _ERROR_UNIT * amplification * math.sqrt(tiling.block_tiles + round_blocks + _TRANSFORM_TERMS)
     if error > _GRADIENT_ERROR or not fits_registers(machine, rows, columns, tiling.word):
         return None
     if source + grad + total > MAX_THREAD_BYTES:
         return None
 
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), math.prod(split.tasks)
-    blocks = tasks * split.rounds * split.round_blocks
+    ledger, tasks = Ledger(machine, item, tiling.prefetched), split.tasks
+    blocks = tasks * split.task_blocks
     _charge_transform(ledger, tiling, "b", split.chunk_channels, blocks, "read")
     _charge_transform(ledger, tiling, "at", split.chunk_filters, blocks, "read")
     tiles = blocks * products * tiling.chunk_tiles * tiling.row_tiles
@@ -169,7 +173,9 @@ def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estim
         / 50,
     )
     ledger.charge("l3_weights", overflow(source + grad + total, machine.l2_bytes) * blocks * total / 30)
-    ledger.charge("far_weights", overflow(source + grad + total, LAST_LEVEL_BYTES / 2) * blocks * total / 20)
+    ledger.charge(
+        "far_weights", overflow(source + grad + total, machine.last_level_bytes / 2) * blocks * total / 20
+    )
     ledger.intermediates(source + grad + total / 4, blocks * (source + grad), blocks * (source + grad))
     vectors = split.chunk_channels * split.chunk_filters / tiling.lanes
     ledger.collecting(

@@ -3,123 +3,110 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tvm_ops.kernels.direct.gather import Indices
-from tvm_ops.kernels.stages.markers import Expr, Tensor, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Coordinates, Stage, each, stage
+from tvm_ops.kernels.stages.markers import Expr
+from tvm_ops.kernels.stages.packing import read_word, settled
 from tvm_ops.kernels.stages.prefetch import prefetches
-from tvm_ops.kernels.stages.staging import Box, Staged, staged
-from tvm_ops.kernels.stages.views import View, unflatten
-from tvm_ops.kernels.stages.words import read_word, settled
+from tvm_ops.kernels.stages.staging import Region, Staged, staged
+from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.winograd.separable import Separable, separable
-from tvm_ops.kernels.winograd.tiling import Tiles
+from tvm_ops.kernels.winograd.tiling import TileBlocks
 from tvm_ops.problem.sizes import ceil_div
 
 
-def run_origin(tiling: Tiles, block: Expr, run: Expr, source: bool) -> list[Expr]:
-    """The (n, d, h, w) where a run's first tile starts, in the source or in the target."""
-    n, *tiles = unflatten(block * tiling.runs + run, tiling.run_grid)
-    tiles[2] = tiles[2] * tiling.run
-    return [n] + [
-        tile // t.spread * t.spread * (t.advance if source else t.outputs)
-        + tile % t.spread
-        + t.first * source
-        for tile, t in zip(tiles, tiling.transforms, strict=True)
-    ]
+class Runs:
+    """Where the runs of a block lie, and those of the next. The `outer` axes say which block it is."""
 
+    def __init__(self, tiling: TileBlocks, outer: Axes, block: Callable[[At], Expr], item: Expr = 0) -> None:
+        self.tiling, self.outer, self._item = tiling, outer, item
+        entries = tiling.runs * (2 if tiling.prefetched else 1)
+        self.coordinates = Coordinates.of(outer, entries, lambda at: block(at) * tiling.runs, tiling.run_grid)
 
-def prefetch_runs(
-    tiling: Tiles,
-    view: View,
-    source: bool,
-    lead: Sequence[int],
-    slots: Sequence[int],
-    channels: int,
-    where: Callable[[Indices], Indices],
-) -> Tensor:
-    """Of a block's runs. `where` gives the block and first channel."""
-
-    def start(at: Indices, run: Expr, rows: Indices) -> Indices:
-        block, first_channel = where(at)
-        n, d, h, w = run_origin(tiling, block, run, source)
-        return (
-            n,
-            first_channel,
-            d + rows[1] * tiling.transforms[0].spread,
-            h + rows[2] * tiling.transforms[1].spread,
-            w,
+    def cell(self, at: At, source: bool) -> list[Expr]:
+        """The (n, d, h, w) of the axes `run` and `cell_d` to `cell_w`, in the source or in the target."""
+        *batch, depth, height, run = self.coordinates(at, at.run)
+        tiles, transforms = (depth, height, run * self.tiling.run), self.tiling.transforms
+        d, h, w = (
+            tile // t.spread * t.spread * (t.advance if source else t.outputs)
+            + tile % t.spread
+            + t.first * source
+            for tile, t in zip(tiles, transforms, strict=True)
         )
+        d, h = d + at.cell_d * transforms[0].spread, h + at.cell_h * transforms[1].spread
+        return [batch[0] if batch else self._item, d, h, w + at.cell_w]
 
-    box = (1, channels, *tiling.run_extents(source))
-    return prefetches(
-        "source_ahead" if source else "target_ahead", view, lead, slots, tiling.runs, box, start
-    )
+    def prefetches(
+        self, view: View, source: bool, outer: Axes, slots: Axes, channels: int, first: Callable[[At], Expr],
+        following: bool = True,
+    ) -> list[Stage]:  # fmt: skip
+        """Of `channels` from the `first`, under the `following` block's runs or under this one's."""
+
+        def start(at: At) -> Sequence[Expr]:
+            n, *cell = self.cell(at.moved(run=at.box + following * self.tiling.runs), source)
+            return (n, first(at), *cell)
+
+        box = (1, channels, *self.tiling.run_extents(source))
+        return prefetches(view, outer, slots, self.tiling.runs, box, start)
 
 
 @dataclass(frozen=True)
 class Transformed:
-    """A block's tiles in Winograd's domain, indexed (lead..., points..., run, tile, line, channel).
+    """A block's tiles in Winograd's domain: `points` goes by cell, run, tile, line and channel."""
 
-    A product that sums over tiles wants them side by side instead: then `by_line` puts the line first.
-    """
-
-    tensor: Tensor
-    passes: Separable
+    points: Stage
+    separable: Separable
     patch: Staged | None
-    run: int
-    line: int
-    by_line: bool
 
-    def read(self, lead: Indices, points: Indices, tile: Expr, channel: Expr) -> Expr:
-        tiles, line = (tile // self.run, tile % self.run), channel // self.line
-        return self.tensor[
-            (*lead, *points, *((line, *tiles) if self.by_line else (*tiles, line)), channel % self.line)
-        ]
-
-
-def transformed(
-    name: str,
-    tiling: Tiles,
-    view: View,
-    source: bool,
-    lead: Sequence[int],
-    channels: int,
-    where: Callable[[Indices], Indices],
-) -> Transformed:
-    """Applies B to the source, or A's transpose to the target. `where` gives the block and first channel."""
-    transforms, word = tiling.transforms, tiling.word
-    matrices = [transform.b if source else transform.a.T for transform in transforms]
-    line, lanes = tiling.line(ceil_div(channels, word.size))
-    lines = ceil_div(channels, line * word.size)
-
-    def locate(outer: Indices, rows: Indices, w: Expr, channel: Expr) -> Indices:
-        block, first_channel = where(outer[:-2])
-        n, d, h, first_w = run_origin(tiling, block, outer[-2], source)
-        d, h = (start + row * t.spread for start, row, t in zip((d, h), rows, transforms, strict=False))
-        return n, first_channel + outer[-1] * line * word.size + channel, d, h, first_w + w
-
-    outer, patch = (*lead, tiling.runs, lines), None
-    *rows, cells = tiling.run_extents(source)
-    if view.strided.planar:
-        box = Box(outer, rows, cells, line * word.size, False, tiling.vector)
-        patch = staged(f"{name}_patch", view, word, box, locate, linear=True)
-
-    def load(tile: Indices, at: Indices, channel: Expr) -> Expr:
-        cell = (tile[:-1], at[:2], tiling.within_run(tile[-1], at[2], source))
-        if patch:
-            return patch.read(*cell, channel)
-        # Channels past the last meet zero weights, so any value will do.
-        return read_word(
-            word, channel, line * word.size, view.dtype, lambda c: view.stored(locate(*cell, c)), linear=True
+    def read(self, at: At, point: Sequence[Expr], slot: Expr, channel: Expr) -> Expr:
+        """`slot` counts the tiles of the block."""
+        run, line = self.points.axes["tile"], self.points.axes["channel"]
+        return self.points(
+            at,
+            **each("cell", point),
+            run=slot // run,
+            tile=slot % run,
+            line=channel // line,
+            channel=channel % line,
         )
 
-    passes = separable(
-        name, matrices, (2, 1, 0), load, (*outer, tiling.run), line, lanes, costly_read=not patch
+
+def transformed(name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int) -> Transformed:
+    """Applies B to the source, or A's transpose to the target, for `channels` from the `first`."""
+    tiling, word = runs.tiling, runs.tiling.word
+    matrices = [transform.b if source else transform.a.T for transform in tiling.transforms]
+    line, lanes = tiling.line(ceil_div(channels, word.size))
+    run, tile, lines = (
+        {"run": tiling.runs},
+        {"tile": tiling.run},
+        {"line": ceil_div(channels, line * word.size)},
     )
-    by_line = tiling.problem.contraction == "weights"
 
-    def last_pass(*indices: Expr) -> Expr:
-        run, tile, which_line = (*indices[-3:-1], indices[-4]) if by_line else indices[-4:-1]
-        return settled(word, passes.read((*indices[:-7], run, which_line, tile), indices[-7:-4], indices[-1]))
+    def locate(at: At) -> Sequence[Expr]:
+        n, *cell = runs.cell(at, source)
+        return (n, first + at.line * line * word.size + at.channel, *cell)
 
-    tiles = (lines, tiling.runs, tiling.run) if by_line else (tiling.runs, tiling.run, lines)
-    tensor = stage(name, (*lead, *passes.extents, *tiles, line), last_pass, whole=7)
-    return Transformed(tensor, passes, patch, tiling.run, line, by_line)
+    patch = None
+    if view.strided.planar:
+        region = Region(
+            runs.outer | run | lines, tiling.run_extents(source), line * word.size, False, tiling.vector
+        )
+        patch = staged(f"{name}_patch", view, word, region, locate, linear=True)
+
+    def load(at: At) -> Expr:
+        at = at.moved(cell_w=tiling.within_run(at.tile, at.cell_w, source))
+        if patch:
+            return patch.copy(at)
+
+        def stored(channel: Expr) -> tuple[Expr, Expr]:
+            return view.stored(locate(at.moved(channel=channel)))
+
+        # Channels past the last meet zero weights, so any value will do.
+        return read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
+
+    tiles = runs.outer | run | lines | tile
+    steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, costly_read=not patch)
+    # A product that sums over tiles wants them side by side, and one that sums over channels wants those.
+    order = lines | run | tile if tiling.problem.contraction == "weights" else run | tile | lines
+    axes = runs.outer | steps.cells | order | {"channel": line}
+    points = stage(name, axes, lambda at: settled(word, steps.read(at)), whole_from="cell_d")
+    return Transformed(points, steps, patch)

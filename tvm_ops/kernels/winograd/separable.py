@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from tvm_ops.kernels.stages.markers import Expr, Tensor, dtype_of, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, chosen, each, stage
+from tvm_ops.kernels.stages.markers import Expr, dtype_of
 from tvm_ops.kernels.winograd.transforms import is_identity
 
-# (which tile, (d, h, w) within it, channel) -> value
-Read = Callable[[Sequence[Expr], Sequence[Expr], Expr], Expr]
+Read = Callable[[At], Expr]  # of a tile, its cell_d, cell_h and cell_w, and a channel
 Term = tuple[float, Expr]
 
 
@@ -64,57 +64,38 @@ def _row(matrix: np.ndarray, which: int, cells: Sequence[Expr]) -> Expr:
     return _combined(terms)
 
 
-def _along(
-    matrix: np.ndarray, axis: int, read: Read, tile: Sequence[Expr], at: Sequence[Expr], channel: Expr
-) -> Expr:
-    """Unrolling the axis folds the selection of a row away."""
-    cells = [read(tile, (*at[:axis], cell, *at[axis + 1 :]), channel) for cell in range(matrix.shape[1])]
-    value = _row(matrix, len(matrix) - 1, cells)
-    for which in reversed(range(len(matrix) - 1)):
-        value = tirx.Select(tirx.EQ(at[axis], tirx.IntImm("int64", which)), _row(matrix, which, cells), value)
-    return value
-
-
-def reader(tensor: Tensor) -> Read:
-    return lambda tile, at, channel: tensor[(*tile, *at, channel)]
-
-
-def tile_stage(name: str, tiles: Sequence[int], extents: Sequence[int], channels: int, read: Read) -> Tensor:
-    return stage(name, (*tiles, *extents, channels), lambda *i: read(i[:-4], i[-4:-1], i[-1]))
+def _along(matrix: np.ndarray, axis: str, read: Read, at: At) -> Expr:
+    cells = [read(at.moved(**{axis: cell})) for cell in range(matrix.shape[1])]
+    if isinstance(at[axis], int):
+        return _row(matrix, at[axis], cells)
+    return chosen(at[axis], [_row(matrix, which, cells) for which in range(len(matrix))])
 
 
 @dataclass(frozen=True)
 class Separable:
-    """One pass for each axis that needs one. All but the last are stages; the consumer does that one by
-    calling `read`. `loaded` is a stage that holds the input of one first pass in registers."""
+    """One step for each axis that needs one. All but the last are stages; the consumer does that one by
+    calling `read`. `loaded` is a stage that holds the input of one first step in registers."""
 
     axes: tuple[int, ...]
-    stages: tuple[Tensor, ...]
-    loaded: Tensor | None
+    stages: tuple[Stage, ...]
+    loaded: Stage | None
     read: Read
-    extents: tuple[int, ...]
+    cells: Axes
     lanes: int
 
 
 def separable(
-    name: str,
-    matrices: Sequence[np.ndarray],
-    order: Sequence[int],
-    read: Read,
-    tiles: Sequence[int],
-    channels: int,
-    lanes: int,
-    costly_read: bool = False,
-) -> Separable:
+    name: str, matrices: Sequence[np.ndarray], order: Sequence[int], read: Read, tiles: Axes, channels: int,
+    lanes: int, costly_read: bool = False,
+) -> Separable:  # fmt: skip
     axes = [axis for axis in order if not is_identity(matrices[axis])] or [2]
-    extents = [matrix.shape[1] for matrix in matrices]
-    loaded = tile_stage(f"{name}_loaded", tiles, extents, channels, read) if costly_read else None
-    read = read if loaded is None else reader(loaded)
-    stages = []
+    cells, channel = each("cell", [matrix.shape[1] for matrix in matrices]), {"channel": channels}
+    loaded = stage(f"{name}_loaded", tiles | cells | channel, read) if costly_read else None
+    read, stages = loaded or read, []
     for axis in axes:
-        extents[axis] = len(matrices[axis])
-        read = functools.partial(_along, matrices[axis], axis, read)
+        along = list(cells)[axis]
+        cells = cells | {along: len(matrices[axis])}
+        read = functools.partial(_along, matrices[axis], along, read)
         if axis != axes[-1]:
-            stages.append(tile_stage(f"{name}_{'dhw'[axis]}", tiles, extents, channels, read))
-            read = reader(stages[-1])
-    return Separable(tuple(axes), tuple(stages), loaded, read, tuple(extents), lanes)
+            stages.append(read := stage(f"{name}_{'dhw'[axis]}", tiles | cells | channel, read))
+    return Separable(tuple(axes), tuple(stages), loaded, read, cells, lanes)

@@ -5,13 +5,13 @@ from typing import Any
 
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.split import Split
-from tvm_ops.kernels.conv.word import Word
+from tvm_ops.kernels.stages.word import Word
 from tvm_ops.kernels.winograd.transforms import Transform, transform_of
 from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import capped, ceil_div
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 
@@ -25,14 +25,15 @@ def transforms_of(problem: Conv, knobs: Knobs) -> list[Transform]:
     return [transform for transform in found if transform]
 
 
-class Tiles:
+class TileBlocks:
     """Tiles are numbered through the whole batch, so a block of them need not be a box and none is wasted.
+    Only where moments are gathered does each of the `items` have blocks of its own.
 
     They come in runs along W, which an NCDHW tensor needs in order to be read and written in whole lines.
     """
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, block_tiles: int) -> None:
-        self.problem, self.geometry = problem, geometry_of(problem)
+        self.problem, self.machine, self.geometry = problem, machine, geometry_of(problem)
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)
         self.transforms = transforms_of(problem, knobs)
@@ -43,11 +44,13 @@ class Tiles:
         depth, height, width = self.transforms
         planar = self.geometry.x.planar or self.geometry.y.planar
         self.run_spread = width.spread if planar else 1
-        self.run = min(knobs["run"] * self.run_spread, width.tiles) if planar else 1
-        self.run_grid = (problem.batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
-        self.all_runs = math.prod(self.run_grid)
-        self.runs = min(max(1, block_tiles // self.run), self.all_runs)
-        self.blocks = ceil_div(self.all_runs, self.runs)
+        self.run = capped(knobs["run"] * self.run_spread, width.tiles) if planar else 1
+        self.items = problem.batch if problem.epilogue.moment_groups else 1
+        batch = () if problem.epilogue.moment_groups else (problem.batch,)
+        self.run_grid = (*batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
+        all_runs = math.prod(self.run_grid)
+        self.runs = capped(max(1, block_tiles // self.run), all_runs)
+        self.blocks = ceil_div(all_runs, self.runs)
         self.block_tiles = self.runs * self.run
         self.points = tuple(transform.points for transform in self.transforms)
         self.folds = tuple(transform.folds for transform in self.transforms)
@@ -76,7 +79,7 @@ class Tiles:
         return vectors * lanes, lanes
 
 
-class WinogradTiling(Tiles):
+class WinogradTiling(TileBlocks):
     """A task transforms one block of tiles, then makes `passes` passes over it, each for `pass_tiles`
     register tiles of filters: their products and output transforms."""
 
@@ -87,12 +90,18 @@ class WinogradTiling(Tiles):
         self.pass_tiles = min(knobs["pass_tiles"], self.filter_tiles)
         self.pass_filters = self.pass_tiles * self.tile_filters
         self.all_passes = ceil_div(self.filter_tiles, self.pass_tiles)
-        self.passes = ceil_div(self.all_passes, knobs["chunks"])
-        self.tasks = (self.geometry.groups, ceil_div(self.all_passes, self.passes), self.blocks)
+        self.passes = ceil_div(self.all_passes, knobs["filter_tasks"])
+        self.chunks = ceil_div(self.all_passes, self.passes)
+        self.grid = {
+            "group": self.geometry.groups,
+            "chunk": self.chunks,
+            "item": self.items,
+            "block": self.blocks,
+        }
         self.streamed = bool(knobs["streamed"])
 
 
-class WinogradGradientTiling(Tiles):
+class WinogradGradientTiling(TileBlocks):
     """The product sums over a block's tiles, in a register tile of `rows` channels."""
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:

@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 
 from tvm_ops.kernels.conv.geometry import Sweep
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div
 
 # Interpolation points, by their number with infinity. Pairs of opposite sign share their sums, and
 # magnitudes near one keep the rounding error low.
@@ -77,7 +77,7 @@ class Transform:
     first: int
     advance: int  # source cells from one tile to the next
     spread: int  # the dilation: each of its phases is tiled by itself
-    tiles: int
+    tiles: Extent
 
     @property
     def outputs(self) -> int:
@@ -136,6 +136,8 @@ def _correlations(sweep: Sweep, spread: int, even: bool) -> list[tuple[int, int,
 @functools.lru_cache(maxsize=1024)
 def transform_of(sweep: Sweep, tile: int, even: bool = False) -> Transform | None:
     """For `tile` positions at a time, or None if that takes too many points."""
+    if sweep.axis.kernel > _MAX_POINTS:
+        return None
     spread = sweep.axis.dilation
     correlations = _correlations(sweep, spread, even)
     counts = [tile + len(taps) - 1 for *_, taps in correlations]

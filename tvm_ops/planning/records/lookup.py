@@ -3,7 +3,8 @@
 import functools
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvm_ops import autotune_logs
@@ -11,9 +12,12 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.planning import planner
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records.files import read
 from tvm_ops.planning.records.record import Record, essence
 from tvm_ops.problem.base import Problem
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.folders import data_folder
 
@@ -31,6 +35,7 @@ def user_file() -> Path:
     return data_folder() / "records.jsonl"
 
 
+@functools.cache
 def shipped_file(isa: str) -> Path:
     return Path(autotune_logs.__path__[0], f"{isa}.jsonl")
 
@@ -38,51 +43,107 @@ def shipped_file(isa: str) -> Path:
 def find(
     problem: Problem, machine: Machine, threads: int, family: str = "auto", cpu: str | None = None
 ) -> Match | None:
-    """The closest record whose plan suits: the user's own first, then those shipped."""
+    """The closest record of this very size whose plan suits: the user's own first, then those shipped."""
     cpu = cpu or cpu_name()
+    for source, record in _closest(problem, machine, threads, family, cpu):
+        usable = essence(record.problem) == essence(problem) and _is_usable(source, record, problem, machine)
+        if usable and planner.keeps_busy(problem, record.plan, machine, threads):
+            # A plan carries over to another CPU, but the outcome of a race with oneDNN does not.
+            won_here = record.backend == "dnnl" and (record.cpu, record.machine) == (cpu, machine.name)
+            return Match(record.plan, won_here and family == "auto", source)
+    return None
+
+
+def guide(kind: Problem, machine: Machine, threads: int, family: str = "auto") -> Match | None:
+    """The closest record of any size in the class `kind`, with any prologue and epilogue."""
+    wanted = _unfused(kind)
+    for source, record in _closest(kind, machine, threads, family, cpu_name()):
+        if _unfused(class_of(record.problem)) == wanted and _is_usable(
+            source, record, record.problem, machine
+        ):
+            return Match(record.plan, False, source)
+    return None
+
+
+def version(machine: Machine) -> tuple[object, ...]:
+    """Differs whenever the records for that machine do."""
+    return tuple((path, _version_of(path)) for _, path in _files(machine))
+
+
+def _files(machine: Machine) -> tuple[tuple[str, Path], ...]:
+    return ("user", user_file()), ("shipped", shipped_file(machine.isa))
+
+
+def _unfused(problem: Problem) -> Problem:
+    if isinstance(problem, Conv):
+        return essence(replace(problem, prologue=Prologue(), epilogue=Epilogue()))
+    return problem
+
+
+def _layer_of(problem: Problem) -> Problem:
+    return _unfused(problem).with_extents([1] * len(problem.extents))
+
+
+def _closest(
+    problem: Problem, machine: Machine, threads: int, family: str, cpu: str
+) -> Iterator[tuple[str, Record]]:
+    """The layer's records at every size, each with where it stands."""
 
     def closeness(entry: tuple[int, Record]) -> tuple[int, ...]:
         line, record = entry
-        return (
-            record.cpu == cpu,
-            record.machine == machine.name,
-            -abs(record.threads - threads),
-            record.problem == problem,
-            line,
-        )
+        alike = record.problem.with_extents(problem.extents) == problem
+        return record.cpu == cpu, record.machine == machine.name, -abs(record.threads - threads), alike, line
 
-    for origin, path in (("user", user_file()), ("shipped", shipped_file(machine.isa))):
-        entries = _index(path).get((essence(problem), machine.isa), [])
+    for origin, path in _files(machine):
+        entries = _index(path, _version_of(path)).get((_layer_of(problem), machine.isa), [])
         for line, record in sorted(entries, key=closeness, reverse=True):
-            plan = record.plan
-            if _answers(record, family) and planner.suits(problem, plan, machine, threads):
-                # A plan carries over to another CPU, but the outcome of a race with oneDNN does not.
-                won_here = record.backend == "dnnl" and (record.cpu, record.machine) == (cpu, machine.name)
-                return Match(plan, won_here and family == "auto", f"{origin} record, {path} line {line}")
-    return None
+            if _answers(record, family):
+                yield f"{origin} record, {path} line {line}", record
+
+
+@functools.lru_cache(4096)
+def _is_usable(source: str, record: Record, problem: Problem, machine: Machine) -> bool:
+    if reason := planner.objection(problem, record.plan, machine, record.threads):
+        _warn_once(source, record, reason)
+    return not reason
+
+
+@functools.cache
+def _warn_once(source: str, record: Record, reason: str) -> None:
+    warnings.warn(f"{source} cannot be used, since {reason}. Tune that layer again.", stacklevel=1)
 
 
 def _answers(record: Record, family: str) -> bool:
     """The best plan of all is the best of its family too, but not the other way round."""
     algorithm = ALGORITHMS.get(record.plan.algorithm)
-    return algorithm is not None and family in (record.among, algorithm.family)
+    return family in (record.among, algorithm and algorithm.family)
 
 
-def _index(path: Path) -> _Index:
+def _version_of(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
-        return _index_of_version(path, status.st_mtime_ns, status.st_size)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
     except OSError as error:
-        warnings.warn(f"going on without the tuning records in {path}: {error.strerror}", stacklevel=1)
-        return {}
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            _warn_unread(path, error)
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _warn_unread(path: Path, error: OSError) -> None:
+    warnings.warn(f"going on without the tuning records in {path}: {error.strerror}", stacklevel=1)
 
 
 @functools.lru_cache(maxsize=8)
-def _index_of_version(path: Path, *version: int) -> _Index:
+def _index(path: Path, version: tuple[int, int] | None) -> _Index:
     index: _Index = defaultdict(list)
-    for line, record in read(path).items():
+    try:
+        found = read(path) if version else {}
+    except OSError as error:
+        _warn_unread(path, error)
+        return index
+    for line, record in found.items():
         if machine := MACHINES.get(record.machine):
-            index[essence(record.problem), machine.isa].append((line, record))
+            index[_layer_of(record.problem), machine.isa].append((line, record))
+        else:
+            _warn_once(f"{path} line {line}", record, f"this release knows no machine {record.machine!r:.40}")
     return index

@@ -7,12 +7,13 @@ from typing import Any
 
 import tvm_ops.kernels.registry  # noqa: F401  (defines every type of problem that a line may name)
 from tvm_ops.kernels.algorithm import PACKING_SHARE
+from tvm_ops.planning.records.migrations import VERSION, migrated
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue
 from tvm_ops.problem.plan import Plan
+from tvm_ops.workloads.layer import problem_of
 
-VERSION = 1
 _LONGEST_SECONDS = 1e9
 
 Subject = tuple[Problem, str, str, str, int]
@@ -21,7 +22,8 @@ Subject = tuple[Problem, str, str, str, int]
 def essence(problem: Problem) -> Problem:
     """The problem without what has no bearing on the best plan."""
     if isinstance(problem, Conv):
-        return dataclasses.replace(problem, epilogue=Epilogue(), weight_layout="OIDHW")
+        epilogue = Epilogue(moment_groups=problem.epilogue.moment_groups)
+        return dataclasses.replace(problem, epilogue=epilogue, weight_layout="OIDHW")
     return problem
 
 
@@ -79,16 +81,17 @@ class Record:
             raise ValueError(f"it is cut or is not JSON ({error})") from None
         if not isinstance(fields, dict):
             raise ValueError("it is not a JSON object")
-        if (version := _field(fields, "version", int)) != VERSION:
-            raise ValueError(f"its version is {version}, and this release reads version {VERSION}")
+        if not 1 <= (version := _field(fields, "version", int)) <= VERSION:
+            raise ValueError(f"its version is {version}, and this release reads versions 1 to {VERSION}")
         knobs = _field(fields, "knobs", dict)
+        plan = Plan.of(_field(fields, "algorithm", str), {knob: _field(knobs, knob, int) for knob in knobs})
         fields = _OPTIONAL | fields
         return Record(
             _problem(_field(fields, "problem", dict)),
             _field(fields, "cpu", str),
             _field(fields, "machine", str),
             _field(fields, "threads", int),
-            Plan.of(_field(fields, "algorithm", str), {knob: _field(knobs, knob, int) for knob in knobs}),
+            migrated(plan, version),
             _seconds(fields, "seconds"),
             _seconds(fields, "pack_seconds"),
             _field(fields, "backend", str),
@@ -126,8 +129,6 @@ def _seconds(fields: dict[str, Any], name: str) -> float:
 
 def _problem(fields: dict[str, Any]) -> Problem:
     try:
-        problem = Problem.from_json(fields)
-        hash(problem)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"this release does not know its problem ({error!r:.100})") from None
-    return problem
+        return problem_of("it", fields)
+    except ValueError as error:
+        raise ValueError(f"this release does not know its problem ({error!s:.100})") from None

@@ -1,17 +1,8 @@
-"""How many channels a 32-bit lane holds, for the dot-product instructions."""
+"""Which word a convolution multiplies on a machine."""
 
-from dataclasses import dataclass
-
+from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
-
-
-@dataclass(frozen=True)
-class Word:
-    """`size` neighbouring channels of type `part`. A word of one channel is just that value."""
-
-    size: int
-    part: str
 
 
 def pairs_bfloat16(problem: Conv, machine: Machine) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.conv.word import Word
 from tvm_ops.kernels.stages.markers import DOT, Expr, all_of
 from tvm_ops.kernels.stages.views import decode
+from tvm_ops.kernels.stages.word import Word
+from tvm_ops.problem.sizes import Extent, divides
 
 # A channel -> its value as stored, and whether that may be read
 Stored = Callable[[Expr], tuple[Expr, Expr]]
@@ -17,7 +18,7 @@ def word_dtype(word: Word) -> str:
 
 
 def read_word(
-    word: Word, number: Expr, channels: int, dtype: str, stored: Stored, linear: bool = False
+    word: Word, number: Expr, channels: Extent, dtype: str, stored: Stored, linear: bool = False
 ) -> Expr:
     """Word `number` of `channels` channels of type `dtype`. What cannot be read counts as zero.
 
@@ -28,7 +29,7 @@ def read_word(
         channel = number * word.size + place
         value, valid = stored(channel)
         value = decode(value, dtype, word.part) if word.size == 1 else value.astype("int32")
-        valid = all_of(valid, channel < channels if channels % word.size else True)
+        valid = all_of(valid, True if divides(word.size, channels) else channel < channels)
         value = value if valid is True else te.if_then_else(valid, value, tirx.const(0, word_dtype(word)))
         if word.size > 1:
             value = (value if linear else value & (2**bits - 1)) << (bits * place)

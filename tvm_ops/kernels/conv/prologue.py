@@ -1,0 +1,92 @@
+"""A convolution's source as its prologue makes it, with no copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm import te, tirx
+
+from tvm_ops.kernels.stages.activations import activated
+from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, lowered, put
+from tvm_ops.kernels.stages.views import View, flat
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.fusion import Normalization, Part
+from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.strides import Strided
+
+
+@dataclass(frozen=True)
+class _Array:
+    """`affine` holds the scale and the shift of each item's channels."""
+
+    part: Part
+    view: View
+    affine: Stage | None
+
+    def cell(self, at: Sequence[Expr]) -> Expr:
+        n, channel, *cells = at
+        value = self.view.cell(
+            (n, channel, *(at // by for at, by in zip(cells, self.part.upsampling, strict=True)))
+        )
+        if self.affine:
+            scale, shift = (self.affine(item=n, term=term, channel=channel) for term in (0, 1))
+            value = value * scale + shift
+        return activated(value, self.part.activation)
+
+
+@dataclass(frozen=True)
+class _Joined(View):
+    parts: Sequence[_Array]
+
+    @property
+    def arrays(self) -> list[tuple[View, tuple[int, int, int]]]:
+        return [(array.view, array.part.upsampling) for array in self.parts]
+
+    def cell(self, at: Sequence[Expr]) -> Expr:
+        """Where a part's channels are whole vectors, the simplifier makes the choice once for all lanes."""
+        (n, channel, *cells), value, start = at, None, 0
+        for array in self.parts:
+            own = array.cell((n, channel - lowered(start), *cells))
+            value = own if value is None else te.if_then_else(channel < lowered(start), value, own)
+            start += array.part.channels
+        return value
+
+
+def source_of(problem: Conv, strided: Strided) -> tuple[View, list[Launch]]:
+    """The source, and any launch that must come before it is read."""
+    if not problem.prologue.parts:
+        return View.of(problem.source, strided), []
+    arrays, tables = [], []
+    for part, (operand, *given) in zip(problem.prologue.parts, problem.part_operands, strict=True):
+        size = (cells // by for cells, by in zip(strided.shape[2:], part.upsampling, strict=True))
+        view = View.of(replace(operand, shape=(problem.batch, part.channels, *size)))
+        affine = None
+        if part.normalization:
+            affine = memory(
+                f"{operand.name}_affine",
+                {"item": problem.batch, "term": 2, "channel": part.channels},
+                "float32",
+            )
+            tables.append(_tabulated(affine, part.normalization, part.channels, given))
+        arrays.append(_Array(part, view, affine))
+    return _Joined(arrays[0].view.memory, "float32", strided, arrays), [
+        Launch(Task(), *tables)
+    ] if tables else []
+
+
+def _tabulated(affine: Stage, norm: Normalization, channels: Extent, given: Sequence[Operand]) -> Stage:
+    gamma, beta, mean, variance = map(flat, given)
+
+    def write(at: At) -> Expr:
+        group = at.channel // (1 if norm.groups == channels else channels // norm.groups)
+        group += at.item * lowered(norm.groups) if norm.per_item else 0
+        deviation = tirx.sqrt(variance(offset=group).astype("float64") + tirx.const(norm.eps, "float64"))
+        scale = (gamma(offset=at.channel).astype("float64") / deviation).astype("float32")
+        shift = beta(offset=at.channel).astype("float64") - mean(offset=group).astype(
+            "float64"
+        ) * scale.astype("float64")
+        return put(affine(at, term=0), scale) + put(affine(at, term=1), shift.astype("float32"))
+
+    return stage(f"{affine.name}_result", {"item": affine.axes["item"], "channel": channels}, write)

@@ -1,0 +1,67 @@
+"""The source under a block of positions, staged in cache."""
+
+from collections.abc import Callable, Sequence
+
+from tvm_ops.kernels.direct.tiling import Blocking
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, each
+from tvm_ops.kernels.stages.markers import Expr, lowered
+from tvm_ops.kernels.stages.prefetch import prefetches
+from tvm_ops.kernels.stages.staging import Region, staged
+from tvm_ops.kernels.stages.views import View
+from tvm_ops.problem.sizes import Extent, ceil_div
+
+# The (n, d, h, w) of a block, its group, its chunk of filters, and its first channel in the group
+Place = tuple[Sequence[Expr], Expr, Expr, Expr]
+
+
+class Patch:
+    """Holds every channel that a task's filters read.
+
+    Across groups each lane needs a source channel of its own, so the patch has a slice for each tile of
+    filters and each `member` of a group.
+    """
+
+    def __init__(
+        self,
+        tiling: Blocking,
+        view: View,
+        outer: Axes,
+        channels: Extent,
+        planar: bool,
+        place: Callable[[At], Place],
+    ) -> None:
+        self.tiling, self.view, self.grouped = tiling, view, tiling.across == "groups"
+        cells = [footprint.cells for footprint in tiling.footprints]
+        region = Region(outer, cells, channels, planar, tiling.vector)
+        if self.grouped:
+            slices = {"filter_tile": tiling.chunk_tiles, "member": channels}
+            region = Region(outer, cells, tiling.tile_filters, False, tiling.lanes, slices)
+            channels *= ceil_div(tiling.chunk_filters, tiling.geometry.target_channels)
+        self._box = (cells[0], channels, *cells[1:])
+        self.staged = staged("patch", view, tiling.word, region, lambda at: self._locate(at, place(at)))
+
+    def _locate(self, at: At, place: Place) -> Sequence[Expr]:
+        tiling, (blocks, group, chunk, first), channel = self.tiling, place, at.channel
+        n, d, h, w = (
+            footprint.source_cell(block, cell)
+            for footprint, block, cell in zip(tiling.footprints, blocks, at.each("cell"), strict=True)
+        )
+        if self.grouped:
+            filter_ = chunk * tiling.chunk_filters + at.filter_tile * tiling.tile_filters + at.channel
+            group, channel = filter_ // tiling.geometry.target_channels, at.member
+        return n, group * lowered(tiling.geometry.source_channels) + first + channel, d, h, w
+
+    def prefetches(self, slots: Axes, following: Callable[[At], Place]) -> list[Stage]:
+        def start(at: At) -> Sequence[Expr]:
+            return self._locate(at.moved(filter_tile=0, member=0, channel=0), following(at))
+
+        return prefetches(self.view, self.staged.region.outer, slots, 1, self._box, start)
+
+    def read(
+        self, at: At, position: Sequence[Expr], phases: Sequence[Expr], taps: Sequence[Expr], channel: Expr,
+        filter_: Expr,
+    ) -> Expr:  # fmt: skip
+        """`filter_` counts within the filter_tile of `at`."""
+        steps = zip(self.tiling.footprints, position, phases, taps, strict=True)
+        at = at.moved(**each("cell", [footprint.cell(*step) for footprint, *step in steps]))
+        return self.staged.copy(at, member=channel, channel=filter_ if self.grouped else channel)

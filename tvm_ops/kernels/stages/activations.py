@@ -1,0 +1,72 @@
+"""Activations, for a vector of sums in registers."""
+
+import math
+
+from tvm import tirx
+
+from tvm_ops.kernels.stages.elementary import Shared, exp2, expanded, expm1
+from tvm_ops.kernels.stages.markers import Expr, dtype_of
+from tvm_ops.problem.fusion import Activation
+
+# Abramowitz and Stegun, 7.1.26: erfc(z) is exp(-z^2) times this series in 1 / (1 + p z), within 1.5e-7.
+_ERFC_P, _ERFC_SERIES = 0.3275911, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_LOG2_E = 1 / math.log(2)
+
+
+def activated(value: Expr, activation: Activation | None) -> Expr:
+    """NaN stays NaN, since every selection is on "below zero"."""
+    if activation is None:
+        return value
+    zero = tirx.const(0, dtype_of(value))
+    alpha = tirx.const(activation.alpha, dtype_of(value)) if activation.alpha else zero
+    if activation.slope is not None:
+        return tirx.Select(value < zero, value * alpha if activation.slope else zero, value)
+    return _elu(value, alpha) if activation.kind == "elu" else _CURVES[activation.kind](value)
+
+
+def _logistic(shared: Shared, x: Expr) -> Expr:
+    return shared.number(1) / (shared.number(1) + exp2(shared, x * shared.number(-_LOG2_E)))
+
+
+@expanded
+def _elu(shared: Shared, x: Expr, alpha: Expr) -> Expr:
+    return tirx.Select(x < shared.number(0), alpha * expm1(shared, x), x)
+
+
+@expanded
+def _sigmoid(shared: Shared, x: Expr) -> Expr:
+    return shared.keeping_nan(x, _logistic(shared, x))
+
+
+@expanded
+def _silu(shared: Shared, x: Expr) -> Expr:
+    return x * _logistic(shared, x)
+
+
+@expanded
+def _tanh(shared: Shared, x: Expr) -> Expr:
+    below = shared(expm1(shared, tirx.abs(x) * shared.number(-2)))
+    negative = shared(below / (below + shared.number(2)))
+    return shared.keeping_nan(x, tirx.Select(x < shared.number(0), negative, shared.number(0) - negative))
+
+
+@expanded
+def _gelu_tanh(shared: Shared, x: Expr) -> Expr:
+    inner = x * (shared.number(1) + shared.number(0.044715) * x * x) * shared.number(math.sqrt(8 / math.pi))
+    return x * _logistic(shared, inner)
+
+
+def normal_share(shared: Shared, x: Expr) -> Expr:
+    """The share of a standard normal distribution that lies below x, in float32's precision."""
+    t = shared(shared.number(1) / (shared.number(1) + tirx.abs(x) * shared.number(_ERFC_P / math.sqrt(2))))
+    bell = exp2(shared, x * x * shared.number(-_LOG2_E / 2))
+    tail = shared(shared.series(t, [each / 2 for each in _ERFC_SERIES]) * bell)
+    return tirx.Select(x < shared.number(0), tail, shared.number(1) - tail)
+
+
+@expanded
+def _gelu(shared: Shared, x: Expr) -> Expr:
+    return x * normal_share(shared, x)
+
+
+_CURVES = {"sigmoid": _sigmoid, "silu": _silu, "tanh": _tanh, "gelu_tanh": _gelu_tanh, "gelu": _gelu}

@@ -1,0 +1,68 @@
+"""Weights in Winograd's domain, packed in the order that the products read them."""
+
+import math
+from collections.abc import Sequence
+
+from tvm_ops.kernels.conv.operands import GatherOperands
+from tvm_ops.kernels.stages.axes import At, Task, each, flatten, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, at_most, put
+from tvm_ops.kernels.stages.packing import settled, word_dtype
+from tvm_ops.kernels.winograd.separable import separable
+from tvm_ops.kernels.winograd.tiling import WinogradTiling
+from tvm_ops.machine.table import LINE_BYTES
+from tvm_ops.problem.sizes import ceil_div
+
+
+class PackedWeights:
+    """Each pass has a panel for each point. `launch` applies G and writes them."""
+
+    def __init__(self, tiling: WinogradTiling, operands: GatherOperands) -> None:
+        self.tiling, groups, line = tiling, tiling.geometry.groups, LINE_BYTES // tiling.item_bytes
+        self.panel = (tiling.pass_tiles, *tiling.folds, tiling.words, tiling.tile_filters)
+        # Packing writes every point's panel at once, so they lie an odd number of lines apart.
+        pitch = (ceil_div(math.prod(self.panel), line) | 1) * line
+        axes = (
+            {"group": groups, "panels": tiling.all_passes} | each("point", tiling.points) | {"offset": pitch}
+        )
+        self.packed = memory("packed", axes, word_dtype(tiling.word))
+        task = Task(group=groups, filter_tile=tiling.filter_tiles, word=tiling.words)
+
+        def load(at: At) -> Expr:
+            reaches = tiling.filter_tiles * tiling.tile_filters - 1
+            filter_ = at_most(
+                task.filter_tile * tiling.tile_filters + at.channel, tiling.filters - 1, reaches
+            )
+            return operands.read_weight(
+                tiling.word, task.group, task.word, filter_, at.each("cell"), linear=True
+            )
+
+        matrices = [t.g * (t.denominator if tiling.word.size > 1 else 1) for t in tiling.transforms]
+        self.separable = separable(
+            "weights", matrices, (2, 1, 0), load, {}, tiling.tile_filters, tiling.lanes, costly_read=True
+        )
+        # Larger ones leave the caches before they are read.
+        streamed = (
+            line in (tiling.tile_filters, tiling.lanes)
+            and math.prod(axes.values()) * tiling.item_bytes > tiling.machine.last_level_bytes
+        )
+
+        def pack(at: At) -> Expr:
+            rows = list(zip(at.each("cell"), tiling.folds, strict=True))
+            at = at.moved(group=task.group, **each("point", [row // folds for row, folds in rows]))
+            within = (
+                task.filter_tile % tiling.pass_tiles,
+                *(row % folds for row, folds in rows),
+                task.word,
+                at.channel,
+            )
+            cell = self.cell(at, task.filter_tile // tiling.pass_tiles, within)
+            return put(cell, settled(tiling.word, self.separable.read(at)), streamed=streamed)
+
+        self.launch = Launch(
+            task, stage("pack", self.separable.cells | {"channel": tiling.tile_filters}, pack)
+        )
+
+    def cell(self, at: At, panels: Expr, within: Sequence[Expr]) -> Expr:
+        """At the `group` and point of `at`. `within` is a place in the panel."""
+        return self.packed(at, panels=panels, offset=flatten(within, self.panel))

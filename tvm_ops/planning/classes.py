@@ -1,0 +1,190 @@
+"""The class of a problem: the same layer with its sizes left open, which one plan and one kernel serve.
+
+A class holds what a kernel may assume: unit axes, whether windows overhang, a tiling with no cell to spare.
+It also holds a typical size, for the planner. A kernel is right for every size that meets the assumptions,
+whatever its volume.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+
+from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
+from tvm_ops.problem.base import Axis, Problem
+from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.normalize import Normalize
+from tvm_ops.problem.pool import AdaptivePool, Pool
+from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
+
+# Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
+VOLUMES = (0, 64, 512, 4096, 32768, 262144)
+TYPICAL_VOLUMES = (24, 180, 1450, 11600, 93000, 885000)
+MANY_ITEMS = 8  # from here on, a batch is planned as a large one
+_MIDDLING_EDGE = 24.0
+_FEW, _MANY = 1.25, 24.0  # typical batches
+_CHANNEL_STEP, _FEW_CHANNELS = (
+    16,
+    64,
+)  # more channels than few, in whole steps, are left open where they can be
+
+
+def _typical(batch: int, edges: Sequence[int]) -> tuple[Extent, float]:
+    """The open batch, and the typical length of each edge that is not one."""
+    volume = TYPICAL_VOLUMES[bisect.bisect_right(VOLUMES, batch * math.prod(edges)) - 1]
+    items, rank = _FEW if batch < MANY_ITEMS else _MANY, sum(edge > 1 for edge in edges)
+    return argument(0, items), round(max(volume / items, 2**rank) ** (1 / max(rank, 1)), 1)
+
+
+def _open_channels(slot: int, channels: int, typical: float) -> Extent:
+    if channels <= _FEW_CHANNELS or channels % _CHANNEL_STEP:
+        return channels
+    return argument(slot, typical, _FEW_CHANNELS) // _CHANNEL_STEP * _CHANNEL_STEP
+
+
+def _spare(axis: Axis) -> int:
+    """The cells after the last window, or below zero how far that overhangs."""
+    return int(axis.size + axis.before - axis.span(axis.out))
+
+
+def _open_axes(axes: Sequence[Axis], edge: float, longest: int, exact: bool) -> list[Extent]:
+    """The sizes and then the outs. An axis with one window stays as it is.
+
+    At stride 1, or if `exact`, the spare cells are the same for all of the class. Else they are at least the
+    first of these that holds: as many as padding alike at both ends leaves, any that start the last window
+    inside, any at all.
+    """
+    floors = [(-max(axis.before, 0), 1 - axis.reach, -MAX_EXTENT) for axis in axes]
+    strided = [
+        (axis, floor) for axis, floor in zip(axes, floors, strict=True) if axis.stride > 1 and axis.out > 1
+    ]
+    level = next(level for level in range(3) if all(_spare(axis) >= floor[level] for axis, floor in strided))
+    sizes, outs = [], []
+    for slot, (axis, floor) in enumerate(zip(axes, floors, strict=True), 1):
+        size, out, spare = axis.size, axis.out, _spare(axis)
+        if out > 1:
+            settled = axis.stride == 1 or exact
+            most = spare if settled else max(spare, axis.stride - 1)
+            first_size = axis.span(1) - axis.before + most
+            least = max(1, 1 - (first_size - 1) // axis.stride)
+            high = (
+                max(least, 1 + (longest - first_size) // axis.stride) if longest < MAX_EXTENT else MAX_EXTENT
+            )
+            high = high if out <= high else MAX_EXTENT
+            out = argument(slot + 3, max(edge, least + 1), least, high)
+            size = axis.span(out) - axis.before
+            size += spare if settled else assumed(argument(slot, 1) - size, 0, floor[level], most)
+        sizes.append(size)
+        outs.append(out)
+    return [*sizes, *outs]
+
+
+def at_middling_volume(kind: Problem) -> Problem:
+    """The class with the same assumptions, planned for one typical size whatever its own."""
+
+    def middling(extent: Extent) -> Extent:
+        if not is_open(extent):
+            return extent
+        return sum(math.prod(map(of_atom, atoms), start=factor) for atoms, factor in extent.terms.items())
+
+    def of_atom(atom: Atom) -> Extent:
+        if atom.operator == "argument":
+            slot, typical, low, high = atom.operands
+            return argument(
+                slot,
+                _FEW if slot == 0 else max(_MIDDLING_EDGE, low + 1) if 4 <= slot < 7 else typical,
+                low,
+                high,
+            )
+        return MAKERS[atom.operator](*map(middling, atom.operands))
+
+    return kind.with_extents([middling(extent) for extent in kind.extents])
+
+
+@functools.singledispatch
+def class_of(problem: Problem) -> Problem:
+    """Of a problem that treats all positions alike, and whose extents begin with its batch and size.
+
+    Memory bounds it, and its kernel cuts any volume into tasks as it runs, so one class does.
+    """
+    edge = round(TYPICAL_VOLUMES[-1] ** (1 / 3), 1)
+    sizes = (argument(slot, edge) for slot in (1, 2, 3))
+    return problem.with_extents([argument(0, _FEW), *sizes, *_channels_of(problem)])
+
+
+def _channels_of(problem: Problem) -> Sequence[Extent]:
+    if isinstance(problem, Concat) or (isinstance(problem, Normalize) and problem.groups == problem.channels):
+        return [_open_channels(slot, count, 128) for slot, count in enumerate(problem.extents[4:], 4)]
+    return problem.extents[4:]
+
+
+@class_of.register
+def _of_conv(problem: Conv) -> Problem:
+    batch, edge = _typical(problem.batch, [axis.out for axis in problem.axes])
+    # The data contraction writes every cell of x, which is a matrix product only if the windows tile it.
+    strided = [axis for axis in problem.axes if axis.stride > 1]
+    exact = problem.contraction == "data" and all(
+        axis.kernel == axis.stride and not _spare(axis) for axis in strided
+    )
+    channels = problem.channels
+    if _is_matrix_product(problem):  # in classes of four times the channels
+        channels = _open_channels(
+            7, channels, _FEW_CHANNELS * 4 ** math.ceil(math.log(channels / _FEW_CHANNELS, 4)) / 2
+        )
+    return problem.with_extents([batch, *_open_axes(problem.axes, edge, MAX_EXTENT, exact), channels])
+
+
+def _is_matrix_product(problem: Conv) -> bool:
+    """And one that reads its channels as they lie, however many they are."""
+    norms = [part.normalization for part in problem.prologue.parts]
+    return (
+        (problem.contraction, problem.groups, problem.x_layout) == ("forward", 1, "NDHWC")
+        and problem.x_dtype == problem.weight_dtype == problem.sum_dtype
+        and all(
+            (axis.kernel, axis.stride, axis.before, _spare(axis)) == (1, 1, 0, 0) for axis in problem.axes
+        )
+        and problem.filters >= _CHANNEL_STEP
+        and len(norms) <= 1
+        and all(norm is None or norm.groups == problem.channels for norm in norms)
+    )
+
+
+def _longest_edge(sizes: Sequence[int], outs: Sequence[int]) -> int:
+    """That which keeps a volume's flat indices within 32 bits, or the limit if an edge is longer already."""
+    fixed = math.prod(size for size, out in zip(sizes, outs, strict=True) if out == 1)
+    longest = int(((2**31 - 2) / fixed) ** (1 / max(1, sum(out > 1 for out in outs))))
+    return (
+        longest
+        if all(size <= longest for size, out in zip(sizes, outs, strict=True) if out > 1)
+        else MAX_EXTENT
+    )
+
+
+@class_of.register
+def _of_pool(problem: Pool) -> Problem:
+    batch, edge = _typical(problem.batch, problem.sizes[1])
+    return problem.with_extents(
+        [batch, *_open_axes(problem.axes, edge, _longest_edge(*problem.sizes), False)]
+    )
+
+
+@class_of.register
+def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
+    """The result's size is fixed, except where it follows x's by a small whole factor."""
+    (batch, edge), longest = _typical(problem.batch, problem.size), _longest_edge(problem.size, problem.size)
+    pairs = list(zip(problem.size, problem.out, strict=True))
+    slides = all(
+        size % out == 0 and size // out <= MOST_OPEN_TAPS and (out > 1 or size == 1) for size, out in pairs
+    )
+    sizes, outs = [], []
+    for slot, (size, out) in enumerate(pairs, 1):
+        if size > 1 and (slides or size == out):
+            factor = size // out
+            out = argument(slot + 3, max(edge / factor, 1), 1, longest // factor)
+            size = out * factor
+        elif size > 1:
+            size = argument(slot, edge, 1, longest)
+        sizes.append(size)
+        outs.append(out)
+    return problem.with_extents([batch, *sizes, *outs])
