@@ -1,0 +1,63 @@
+"""Resampling a volume to another size."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import ClassVar, Self
+
+from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.sizes import Extent
+
+# All but the first take the nearest cell, and say how a coordinate is rounded to one.
+MODES = ("linear", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+COORDINATES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners")
+
+
+@dataclass(frozen=True)
+class Resize(Problem):
+    """ONNX's Resize of D, H and W, or with `backward` the gradient of x. A scale of 0 stands for out / size.
+
+    With `single`, coordinates are rounded to float32 at the steps where PyTorch rounds them. Its "nearest" is
+    then "floor" and "asymmetric", and its "nearest-exact" is "round_prefer_ceil" and "half_pixel".
+    """
+
+    op: ClassVar[str] = "resize"
+
+    batch: Extent
+    channels: Extent
+    size: tuple[Extent, Extent, Extent]
+    out: tuple[Extent, Extent, Extent]
+    mode: str = "linear"
+    coordinates: str = "half_pixel"
+    _: KW_ONLY
+    scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    single: bool = False
+    backward: bool = False
+    layout: str = "NCDHW"
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        for value, known in ((self.mode, MODES), (self.coordinates, COORDINATES)):
+            if value not in known:
+                raise ValueError(f"{value!r:.40} is not one of {', '.join(known)}")
+        if not all(0 <= scale < 2**31 for scale in self.scales):
+            raise ValueError(f"a volume cannot be scaled by {self.scales}")
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return (self._volume("grad_y", self.out) if self.backward else self._volume("x", self.size),)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (self._volume("grad_x", self.size) if self.backward else self._volume("y", self.out),)
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (self.batch, *self.size, *self.out, self.channels)
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        batch, depth, height, width, *out, channels = extents
+        out_size = (out[0], out[1], out[2])
+        return replace(self, batch=batch, size=(depth, height, width), out=out_size, channels=channels)
+
+    def _volume(self, name: str, size: Sequence[Extent]) -> Operand:
+        return Operand(name, (self.batch, self.channels, *size), self.dtype, self.layout)
