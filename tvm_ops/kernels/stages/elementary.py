@@ -99,9 +99,8 @@ def power(base: Expr, exponent: float) -> Expr:
     return _any_power(base, tirx.const(exponent, base.ty.dtype))
 
 
-@expanded
-def _any_power(shared: Shared, base: Expr, exponent: Expr) -> Expr:
-    """2 ** (exponent * log2(base))."""
+def log2(shared: Shared, base: Expr) -> Expr:
+    """Of a positive, finite number. Of any other it is some number."""
     number, info, integer = shared.number, shared.info, shared.integer
     real, whole = shared.real + shared.suffix, integer + shared.suffix
 
@@ -115,8 +114,13 @@ def _any_power(shared: Shared, base: Expr, exponent: Expr) -> Expr:
     octave -= tirx.Select(subnormal, number(info.nmant), number(0))
     ratio = shared((mantissa - number(1)) / (mantissa + number(1)))
     odd_terms = [2 / math.log(2) / (2 * term + 1) for term in range(_TERMS[shared.real][0])]
-    result = exp2(shared, exponent * (ratio * shared.series(shared(ratio * ratio), odd_terms) + octave))
+    return ratio * shared.series(shared(ratio * ratio), odd_terms) + octave
 
+
+@expanded
+def _any_power(shared: Shared, base: Expr, exponent: Expr) -> Expr:
+    """2 ** (exponent * log2(base))."""
+    number, result = shared.number, exp2(shared, exponent * log2(shared, base))
     zero, infinity = number(0), number(math.inf)
     at_zero, at_infinity = (
         tirx.Select(zero < exponent, *ends) for ends in ((zero, infinity), (infinity, zero))
