@@ -10,6 +10,8 @@ from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import CURVES, SLOPES, applied, constant, source
 from tvm_ops.problem.fusion import ACTIVATIONS, Activation, Epilogue, Normalization, Part, Prologue
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
@@ -162,6 +164,22 @@ def concat(random, _):
     return Concat(2, channels, volume(random), random.choice(("float32", "float64")), random.random() < 0.5)
 
 
+def elementwise(random, layout):
+    """Of operators that rounding cannot throw far off, whatever their operands."""
+    spans = random.choices(("NCDHW", "NCDHW", "C", "NC", "NDHW", "", "CDHW", "DW", "H"), k=random.randint(1, 3))
+    formula = applied("add", source(0), constant(0.5))
+    for number in range(1, len(spans)):
+        formula = applied(random.choice(("add", "sub", "mul", "min", "max")), formula, source(number))
+    *dtypes, out_dtype = float_types(random, len(spans) + 1)
+    if random.random() < 0.2:
+        dtypes = random.choices(("uint8", "int8", "int64"), k=len(spans))
+        out_dtype = random.choice(("uint8", "int8", "int32", "float32"))
+    else:
+        formula = applied(random.choice(("neg", "abs", "erf", "softplus", *CURVES, *SLOPES)), formula)
+    shape = (random.choice((1, 2, 5)), random.choice(CHANNELS), volume(random))
+    return Elementwise(*shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype)
+
+
 GENERATORS = {
     Conv: conv,
     Pooling: pooling,
@@ -170,6 +188,7 @@ GENERATORS = {
     Reorder: reorder,
     Normalize: normalize,
     Concat: concat,
+    Elementwise: elementwise,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from tvm_ops.kernels.algorithm import Algorithm
 from tvm_ops.kernels.concat.algorithm import RowConcat
 from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows, Literal
+from tvm_ops.kernels.elementwise.algorithm import VectorElementwise
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.normalize.algorithm import RowNormalize
 from tvm_ops.kernels.pool.algorithm import TiledPool
@@ -28,6 +29,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     TiledLrn(),
     RowNormalize(),
     RowConcat(),
+    VectorElementwise(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

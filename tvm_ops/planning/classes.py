@@ -14,6 +14,7 @@ from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
@@ -116,6 +117,9 @@ def class_of(problem: Problem) -> Problem:
 def _channels_of(problem: Problem) -> Sequence[Extent]:
     if isinstance(problem, Concat) or (isinstance(problem, Normalize) and problem.groups == problem.channels):
         return [_open_channels(slot, count, 128) for slot, count in enumerate(problem.extents[4:], 4)]
+    if isinstance(problem, Elementwise):
+        alike = all(len(set(span)) in (0, 5) for span in problem.spans)  # then the cells are one long run
+        return [argument(4, 32) if alike else _open_channels(4, problem.channels, 128)]
     return problem.extents[4:]
 
 

@@ -1,0 +1,1 @@
+"""Formulas at every cell."""

@@ -1,0 +1,47 @@
+"""A formula at every cell, in one pass."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_ops.kernels.elementwise.tiling import Runs
+from tvm_ops.kernels.stages.axes import At, Task, flatten, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, index, only_if, put
+from tvm_ops.kernels.stages.operators import operated
+from tvm_ops.kernels.stages.views import decode, encode, flat
+from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import folded
+from tvm_ops.problem.sizes import divides
+
+
+def elementwise_launch(problem: Elementwise, runs: Runs, streamed: Expr) -> Launch:
+    task, work = Task(**runs.grid), problem.work_dtype
+    y, inputs = flat(problem.y), [flat(operand) for operand in problem.inputs]
+
+    def result(at: At) -> Expr:
+        row = (task.rows * index(runs.task_steps) + at.step) * runs.vector_rows
+        column = (task.columns * index(runs.task_vectors) + at.vector) * runs.lanes
+        needed = tirx.all(row < index(runs.rows), column < index(runs.columns))
+        if runs.short:
+            row, column = row + at.lane // runs.columns, at.lane % runs.columns
+            live = divides(runs.vector_rows, runs.rows) or row < index(runs.rows)
+        else:
+            column += at.lane
+            live = divides(runs.lanes, runs.columns) or column < index(runs.columns)
+        cell = [*(task[run] for run in runs.outer), row, column]
+
+        def offset(spanned: Sequence[bool]) -> Expr:
+            kept = [place for place, spans in enumerate(spanned) if spans]
+            return flatten([cell[place] for place in kept], [runs.all[place].extent for place in kept])
+
+        values = [
+            decode(memory(offset=offset([run.spanned[number] for run in runs.all])), operand.dtype, work)
+            for number, (memory, operand) in enumerate(zip(inputs, problem.inputs, strict=True))
+        ]
+        value = folded(problem.formula, values, lambda number: tirx.const(number, work), operated)
+        target = y(offset=offset([True] * len(cell)))
+        return only_if(needed, put(target, encode(value, problem.out_dtype), live, streamed))
+
+    axes = {"step": runs.task_steps, "vector": runs.task_vectors, "lane": runs.lanes}
+    return Launch(task, stage("result", axes, result))

@@ -1,0 +1,56 @@
+"""Elementwise formulas by their definitions."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import CURVES, folded
+from tvm_ops.problem.fusion import Activation
+from tvm_ops.reference.activations import activated
+from tvm_ops.reference.base import Arrays, evaluate
+
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return activated(x, Activation("sigmoid"))
+
+
+def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
+    root = math.sqrt(2 / math.pi)
+    tanh = np.tanh(root * (x + 0.044715 * x**3))
+    return np.asarray((1 + tanh) / 2 + x / 2 * (1 - tanh**2) * root * (1 + 3 * 0.044715 * x**2))
+
+
+_OPERATORS: dict[str, Callable[..., np.ndarray]] = {
+    "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "exp": np.exp, "log": np.log, "erf": _erf,
+    "floor": np.floor, "ceil": np.ceil, "round": np.rint, "less": np.less, "equal": np.equal,
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.float_power,
+    "min": np.minimum, "max": np.maximum, "where": np.where,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+    "gelu_slope": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "gelu_tanh_slope": _gelu_tanh_slope,
+    "silu_slope": lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x)),
+    "sigmoid_slope": lambda x: _sigmoid(x) * _sigmoid(-x),
+    "tanh_slope": lambda x: np.cosh(x) ** -2,
+}  # fmt: skip
+
+
+def _operated(operator: str, *operands: np.ndarray) -> np.ndarray:
+    if operator in ("relu", *CURVES):
+        return activated(operands[0], Activation(operator))
+    return np.asarray(_OPERATORS[operator](*operands), np.float64)
+
+
+@evaluate.register
+def _elementwise(problem: Elementwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    with np.errstate(all="ignore"):
+        y = folded(problem.formula, [x.astype(np.float64) for x in inputs], np.asarray, _operated)
+    if "int" in problem.out_dtype:
+        limits = np.iinfo(problem.out_dtype)
+        y = np.rint(y).clip(limits.min, limits.max).astype(problem.out_dtype)
+    return (np.broadcast_to(y, problem.y.shape),)
