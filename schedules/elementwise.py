@@ -1,4 +1,4 @@
-"""The schedule of an elementwise formula."""
+"""The schedule of an elementwise formula or a copy."""
 
 from __future__ import annotations
 

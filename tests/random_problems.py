@@ -1,21 +1,27 @@
 """Seeded problems and plans for every algorithm, with sizes at, below and above vectors and tiles."""
 
+import itertools
 import math
 from dataclasses import replace
+
+import numpy as np
 
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of
+from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.copies import PAD_MODES, Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import CURVES, SLOPES, applied, constant, source
 from tvm_ops.problem.fusion import ACTIVATIONS, Activation, Epilogue, Normalization, Part, Prologue
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.resize import COORDINATES, MODES, Resize
 from tvm_ops.problem.sizes import evaluated, is_open
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 96, 130)
@@ -166,7 +172,9 @@ def concat(random, _):
 
 def elementwise(random, layout):
     """Of operators that rounding cannot throw far off, whatever their operands."""
-    spans = random.choices(("NCDHW", "NCDHW", "C", "NC", "NDHW", "", "CDHW", "DW", "H"), k=random.randint(1, 3))
+    spans = random.choices(
+        ("NCDHW", "NCDHW", "C", "NC", "NDHW", "", "CDHW", "DW", "H"), k=random.randint(1, 3)
+    )
     formula = applied("add", source(0), constant(0.5))
     for number in range(1, len(spans)):
         formula = applied(random.choice(("add", "sub", "mul", "min", "max")), formula, source(number))
@@ -177,7 +185,56 @@ def elementwise(random, layout):
     else:
         formula = applied(random.choice(("neg", "abs", "erf", "softplus", *CURVES, *SLOPES)), formula)
     shape = (random.choice((1, 2, 5)), random.choice(CHANNELS), volume(random))
-    return Elementwise(*shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype)
+    return Elementwise(
+        *shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype
+    )
+
+
+def softmax(random, layout):
+    out_layout = random.choice((layout, *LAYOUTS[:2]))
+    return channelwise(Softmax, random, layout, out_layout, random.random() < 0.4, random.random() < 0.4)
+
+
+def resize(random, layout):
+    size, backward = volume(random), random.random() < 0.4
+    scales = [
+        random.choice((1.0, 2.0, 2.0, 0.5, 1.7, 0.3, 3.0) if cells > 3 else (1.0, 2.0, 2.5)) for cells in size
+    ]
+    out = tuple(int(cells * scale) for cells, scale in zip(size, scales, strict=True))
+    mode = random.choice(("linear", random.choice(MODES)))
+    dtype = random.choice(FLOATS if backward or mode == "linear" else (*FLOATS, "uint8", "int64"))
+    return Resize(
+        random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(COORDINATES),
+        scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=random.random() < 0.5,
+        backward=backward, layout=layout, dtype=dtype,
+    )  # fmt: skip
+
+
+def any_shape(random):
+    return (random.choice((1, 2)), *volume(random), random.choice(CHANNELS))[random.randrange(5) :]
+
+
+def strided_copy(random, _):
+    """A view as NumPy would make it, by slicing, broadcasting and transposing."""
+    x = np.empty(any_shape(random), np.uint8)
+    steps = random.choices((1, 1, 1, -1, 2, -3, 5), k=x.ndim)
+    view = x[
+        tuple(
+            slice(random.choice((None, n // 2)), None, step) for n, step in zip(x.shape, steps, strict=True)
+        )
+    ]
+    view = np.broadcast_to(view, [random.choice((1, 3, 20)) if n == 1 else n for n in view.shape])
+    view = view.transpose(random.choice((range(x.ndim), random.sample(range(x.ndim), x.ndim))))
+    dtype = random.choice((*FLOATS, "uint8", "int64"))
+    return StridedCopy(x.size, view.shape, view.strides, view.ctypes.data - x.ctypes.data, dtype)
+
+
+def pad(random, _):
+    shape = any_shape(random)
+    ends = [random.choice(((0, 0), random.choices((0, 1, 2, 11, -((n - 1) // 2)), k=2))) for n in shape]
+    out = tuple(n + sum(pair) for n, pair in zip(shape, ends, strict=True))
+    mode, dtype = random.choice(("constant", *PAD_MODES)), random.choice((*FLOATS, "uint8", "int64"))
+    return Pad(shape, out, tuple(before for before, _ in ends), mode, random.choice((0.0, 3.0)), dtype)
 
 
 GENERATORS = {
@@ -189,6 +246,12 @@ GENERATORS = {
     Normalize: normalize,
     Concat: concat,
     Elementwise: elementwise,
+    Softmax: softmax,
+    LayerNorm: lambda random, layout: channelwise(LayerNorm, random, layout, 0.1, random.random() < 0.5),
+    ArgMax: lambda random, layout: channelwise(ArgMax, random, layout, random.random() < 0.5),
+    Resize: resize,
+    StridedCopy: strided_copy,
+    Pad: pad,
 }
 
 
@@ -202,6 +265,10 @@ def is_small(problem):
 def other_sizes(random, problem, kind, count):
     """Problems of the class `kind`: the smallest, and edges at and beside vectors and tiles."""
     found = {problem: None}
+    if isinstance(problem, Resize | StridedCopy | Pad):
+        drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
+        others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
+        return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]
     for turn in range(40 * count):
         batch, size = (1, (1, 1, 1)) if turn == 0 else (random.choice((1, 2, 3, 9)), volume(random))
         extents = list(problem.extents)

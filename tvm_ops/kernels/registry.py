@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from tvm_ops.kernels.across_channels.algorithm import TiledArgMax, TiledLayerNorm, TiledSoftmax
 from tvm_ops.kernels.algorithm import Algorithm
 from tvm_ops.kernels.concat.algorithm import RowConcat
+from tvm_ops.kernels.copies.algorithm import BlockCopy, BlockPad
 from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows, Literal
 from tvm_ops.kernels.elementwise.algorithm import VectorElementwise
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.normalize.algorithm import RowNormalize
 from tvm_ops.kernels.pool.algorithm import TiledPool
 from tvm_ops.kernels.reorder.algorithm import TiledReorder
+from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
 from tvm_ops.kernels.winograd.algorithm import Winograd
@@ -30,6 +33,12 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     RowNormalize(),
     RowConcat(),
     VectorElementwise(),
+    TiledSoftmax(),
+    TiledLayerNorm(),
+    TiledArgMax(),
+    RowResize(),
+    BlockCopy(),
+    BlockPad(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

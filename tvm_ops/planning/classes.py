@@ -14,9 +14,11 @@ from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool
+from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
@@ -24,6 +26,7 @@ VOLUMES = (0, 64, 512, 4096, 32768, 262144)
 TYPICAL_VOLUMES = (24, 180, 1450, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MIDDLING_EDGE = 24.0
+_SHORT_RUN, _MOST_CELLS = 4, 2**47
 _FEW, _MANY = 1.25, 24.0  # typical batches
 _CHANNEL_STEP, _FEW_CHANNELS = (
     16,
@@ -192,3 +195,50 @@ def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
         sizes.append(size)
         outs.append(out)
     return problem.with_extents([batch, *sizes, *outs])
+
+
+def _open_run(slot: int, count: int) -> Extent:
+    """The length of a contiguous run. A short one stays fixed, and is then a vector of its own."""
+    return count if count <= _SHORT_RUN else argument(slot, 64, 1, _MOST_CELLS)
+
+
+@class_of.register
+def _of_resize(problem: Resize) -> Problem:
+    sizes = [argument(slot, _MIDDLING_EDGE) for slot in (1, 2, 3)]
+    outs = [argument(slot, 2 * _MIDDLING_EDGE) for slot in (4, 5, 6)]
+    for axis in filter(problem.keeps, range(3)):
+        sizes[axis] = outs[axis] = sizes[axis] if problem.scales[axis] in (0, 1) else 1
+    channels = problem.channels
+    if problem.layout == "NCDHW":
+        channels = argument(7, 32)
+    elif channels % _CHANNEL_STEP == 0:
+        channels = argument(7, 32, _CHANNEL_STEP) // _CHANNEL_STEP * _CHANNEL_STEP
+    return problem.with_extents([argument(0, _FEW), *sizes, *outs, channels])
+
+
+def _any_offset(slot: int) -> Extent:
+    return argument(slot, 1, -_MOST_CELLS, _MOST_CELLS)
+
+
+@class_of.register
+def _of_strided_copy(problem: StridedCopy) -> Problem:
+    """Of the strides it keeps the last short one, which says along which axis x is best read."""
+    rank = len(problem.shape)
+    shape = [argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(rank - 1)]
+    strides = [_any_offset(slot) for slot in range(rank, 2 * rank)]
+    for axis in reversed(range(rank)):
+        if abs(problem.strides[axis]) <= (_SHORT_RUN if axis == rank - 1 else 1):
+            strides[axis] = problem.strides[axis]
+            break
+    rest = [_any_offset(2 * rank), argument(2 * rank + 1, TYPICAL_VOLUMES[-1], 1, _MOST_CELLS)]
+    return problem.with_extents([*shape, _open_run(rank - 1, problem.shape[-1]), *strides, *rest])
+
+
+@class_of.register
+def _of_pad(problem: Pad) -> Problem:
+    rank, changed = len(problem.shape), problem.changed_axes
+    shape, out = ([argument(first + axis, _MIDDLING_EDGE) for axis in range(rank)] for first in (0, rank))
+    if changed < rank and problem.mode != "constant":
+        shape[-1] = _open_run(rank - 1, problem.shape[-1])
+    before = [_any_offset(2 * rank + axis) if axis < changed else 0 for axis in range(rank)]
+    return problem.with_extents([*shape, *out[:changed], *shape[changed:], *before])

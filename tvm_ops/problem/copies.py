@@ -39,8 +39,16 @@ class StridedCopy(Problem):
         return (Operand("y", self.shape, self.dtype),)
 
     @property
+    def volume(self) -> Extent:
+        return self.outputs[0].elements
+
+    @property
     def extents(self) -> tuple[Extent, ...]:
         return (*self.shape, *self.strides, self.start, self.elements)
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.outputs[0].nbytes
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         *axes, start, elements = extents
@@ -71,12 +79,22 @@ class Pad(Problem):
             raise ValueError("shape, out and before must be of one rank, which is at least 1")
 
     @property
+    def changed_axes(self) -> int:
+        """How many axes there are up to the last that is padded or cropped."""
+        axes = enumerate(zip(self.shape, self.out, self.before, strict=True), 1)
+        return max((count for count, (size, out, before) in axes if (size, 0) != (out, before)), default=0)
+
+    @property
     def inputs(self) -> tuple[Operand, ...]:
         return (Operand("x", self.shape, self.dtype),)
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("y", self.out, self.dtype),)
+
+    @property
+    def volume(self) -> Extent:
+        return self.outputs[0].elements
 
     @property
     def extents(self) -> tuple[Extent, ...]:

@@ -42,6 +42,17 @@ class Resize(Problem):
         if not all(0 <= scale < 2**31 for scale in self.scales):
             raise ValueError(f"a volume cannot be scaled by {self.scales}")
 
+    def keeps(self, axis: int) -> bool:
+        """Whether D, H or W stays as it is."""
+        return bool(
+            self.size[axis] == self.out[axis] and (self.scales[axis] in (0, 1) or self.size[axis] == 1)
+        )
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The cells of x that one of y blends, along D, H and W."""
+        return tuple(2 if self.mode == "linear" and not self.keeps(axis) else 1 for axis in range(3))
+
     @property
     def inputs(self) -> tuple[Operand, ...]:
         return (self._volume("grad_y", self.out) if self.backward else self._volume("x", self.size),)

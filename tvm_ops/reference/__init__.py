@@ -3,7 +3,17 @@
 Arrays here are logical (NCDHW, OIDHW) whatever their operand's layout; `to_memory` and `from_memory` convert.
 """
 
-from tvm_ops.reference import channelwise, concat, conv, elementwise, normalize, pool  # noqa: F401  (each registers its problems)
+from tvm_ops.reference import (  # noqa: F401  (each registers its problems)
+    across_channels,
+    channelwise,
+    concat,
+    conv,
+    copies,
+    elementwise,
+    normalize,
+    pool,
+    resize,
+)
 from tvm_ops.reference.base import evaluate, make_inputs, sample
 from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch
 from tvm_ops.reference.layouts import blank, from_memory, to_memory

@@ -32,7 +32,7 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
-    "gelu_slope": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "gelu_slope": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(math.tau),
     "gelu_tanh_slope": _gelu_tanh_slope,
     "silu_slope": lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x)),
     "sigmoid_slope": lambda x: _sigmoid(x) * _sigmoid(-x),

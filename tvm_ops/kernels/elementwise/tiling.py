@@ -34,7 +34,9 @@ class Runs:
         self.vector_rows = lanes // self.columns if self.short else 1
         self.lanes = self.vector_rows * self.columns if self.short else lanes
         # Whether rows follow one another without a part of a vector between them, as streaming needs.
-        self.whole_vectors = is_open(self.columns) or self.rows == 1 or self.columns * self.vector_rows % lanes == 0
+        self.whole_vectors = (
+            is_open(self.columns) or self.rows == 1 or self.columns * self.vector_rows % lanes == 0
+        )
         row_vectors, steps = ceil_div(self.columns, self.lanes), ceil_div(self.rows, self.vector_rows)
         self.task_vectors = smaller(row_vectors, _TASK_VECTORS)
         self.task_steps = smaller(steps, larger(1, _TASK_VECTORS // row_vectors))

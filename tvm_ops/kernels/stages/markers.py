@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
+from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import Extent, Size, is_open, surely
 
 Expr = Any  # a TVM expression, or a Python number that converts to one
@@ -70,6 +71,11 @@ def put(cell: Expr, value: Expr, valid: Expr = True, streamed: Expr = False) -> 
 def outgrows(nbytes: Extent, capacity: int) -> Expr:
     """The `streamed` of a plan that streams: at an open size, only while the result is that large."""
     return index(nbytes) > capacity if is_open(nbytes) else True
+
+
+def in_whole_lines(row_bytes: Extent, nbytes: Extent, capacity: int) -> Expr:
+    """The `streamed` of a result that is written a row at a time."""
+    return tirx.And(tirx.EQ(index(row_bytes) % LINE_BYTES, index(0)), index(nbytes) > capacity)
 
 
 def only_if(needed: Expr, value: Expr) -> Expr:

@@ -1,0 +1,60 @@
+"""The schedule of softmax, layer normalisation and argmax. Each stage is one pass over a tile in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tvm_ops.schedules.loops import (
+    TRANSPOSED_ROWS,
+    extent_of,
+    in_vectors,
+    loops_of,
+    transposed,
+    zero_before,
+)
+
+if TYPE_CHECKING:
+    from tvm.s_tir import Schedule
+
+    from tvm_ops.kernels.across_channels.tile import Tile, Turned
+    from tvm_ops.kernels.stages.axes import Stage
+    from tvm_ops.kernels.stages.launch import Launch
+
+
+def schedule_tile(launch: Launch, tile: Tile) -> None:
+    schedule = launch.schedule
+    for stage in tile.straight:
+        loops = loops_of(schedule, stage)
+        vectors, lane = schedule.split(loops.position, [None, tile.lanes])
+        if stage.over:
+            schedule.reorder(vectors, loops.channel, lane)
+        schedule.vectorize(lane)
+        if stage.over:
+            zero_before(schedule, stage, loops.channel)
+    for stage in tile.interleaving:
+        # Unrolled, each vector's shuffle is a constant.
+        in_vectors(schedule, loops_of(schedule, stage).cell, tile.lanes, tile.channels)
+    for turned in tile.turned:
+        _schedule_turned(schedule, turned, tile.lanes)
+
+
+def _schedule_turned(schedule: Schedule, turned: Turned, register: int) -> None:
+    """The outermost loop follows the positions in a copy, which keeps its memory traffic in order."""
+    loops = loops_of(schedule, turned.stage)
+    quads, rows = schedule.split(loops[turned.rows], [None, TRANSPOSED_ROWS])
+    lanes = int(min(register, extent_of(schedule, loops[turned.lanes])))
+    vectors, lane = schedule.split(loops[turned.lanes], [None, lanes])
+    outer = (loops.run, quads) if turned.stage.over else (quads, loops.run)
+    schedule.reorder(vectors, *outer, rows, lane)
+    transposed(schedule, rows, lane)
+    if turned.stage.over:
+        zero_before(schedule, turned.stage, quads)
+
+
+def schedule_merging(launch: Launch, sums: Sequence[Stage]) -> None:
+    for stage in sums:
+        loops = loops_of(launch.schedule, stage)
+        launch.schedule.reorder(loops.item, loops.tile, loops.member)
+        launch.schedule.vectorize(loops.member)
+        zero_before(launch.schedule, stage, loops.item)

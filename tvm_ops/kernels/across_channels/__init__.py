@@ -1,0 +1,1 @@
+"""Operators that reduce over the channels at each position."""

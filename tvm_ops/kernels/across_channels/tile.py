@@ -1,0 +1,137 @@
+"""A task's positions with all of their channels, held in cache with the positions contiguous.
+
+Vectors then run across positions, so a reduction over channels is plain arithmetic on whole vectors, for any
+layout and any count of channels. Only the copies in and out know the layout.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import te
+
+from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
+from tvm_ops.kernels.stages.views import View
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.channelwise import Channelwise
+from tvm_ops.problem.sizes import ceil_div
+
+QUAD = 4  # channels or positions that are transposed together
+
+
+@dataclass(frozen=True)
+class Turned:
+    """A stage whose `lanes` axis reads with a stride, where its `rows` axis reads contiguously."""
+
+    stage: Stage
+    rows: str
+    lanes: str
+
+
+class Tile:
+    """Collects a task's stages. An item's last tile may be part empty, and is then copied cell by cell."""
+
+    def __init__(self, problem: Channelwise, width: int, lanes: int, dtype: str) -> None:
+        self.channels, self.positions = problem.channels, problem.positions
+        self.width, self.lanes, self.dtype = width, lanes, dtype
+        self.task = Task(item=problem.batch, tile=ceil_div(self.positions, width))
+        self._first = self.task.tile * width
+        self._whole = self._first + width <= index(self.positions)
+        self._ragged = index(self.positions) < self._first + width
+        # Where vectors do go along the channels, the last run of them overlaps the one before.
+        self.run = min(lanes, 1 << self.channels.bit_length() - 1)
+        self.runs = ceil_div(self.channels, self.run)
+        self.results: list[Stage] = []
+        self.straight: list[Stage] = []
+        self.turned: list[Turned] = []
+        self.interleaving: list[Stage] = []
+
+    def cells(self, name: str, body: Callable[[At], Expr]) -> Stage:
+        return self._straight(stage(name, {"channel": self.channels, "position": self.width}, body))
+
+    def by_position(self, name: str, body: Callable[[At], Expr]) -> Stage:
+        return self._straight(stage(name, {"position": self.width}, body))
+
+    def over_channels(self, name: str, term: Callable[[At], Expr], reducer: Any = te.sum) -> Stage:
+        over = {"channel": self.channels}
+        return self._straight(stage(name, {"position": self.width}, term, over, reducer=reducer))
+
+    def over_positions(self, name: str, term: Callable[[At], Expr]) -> Stage:
+        """Sums, indexed (run, member)."""
+
+        def member(at: At) -> Expr:
+            return term(at.moved(channel=self.channel_of(at)))
+
+        sums = stage(name, {"run": self.runs, "member": self.run}, member, {"position": self.width})
+        self.turned.append(Turned(sums, "position", "member"))
+        return sums
+
+    def channel_of(self, at: At, run: int = 0) -> Expr:
+        run = run or self.run
+        return te.min(at.run * run, index(self.channels - run)) + at.member
+
+    def load(self, operand: Operand) -> Stage:
+        """It is zero past the last position."""
+        view, name = self._view(operand), operand.name
+        held = own_memory(name, {"channel": self.channels, "position": self.width}, self.dtype)
+
+        def whole(at: At) -> Expr:
+            return only_if(self._whole, put(held(at), view.read(self._cell(at), self.dtype)))
+
+        def ragged(at: At) -> Expr:
+            return only_if(self._ragged, put(held(at), view.read(self._cell(at), self.dtype, self.live(at))))
+
+        if view.strided.planar or self.channels <= QUAD:
+            self.results.append(self.cells(f"{name}_whole", whole))
+        else:
+            axes = {"run": ceil_div(self.channels, QUAD), "member": QUAD, "position": self.width}
+            copy = stage(f"{name}_whole", axes, lambda at: whole(at.moved(channel=self.channel_of(at, QUAD))))
+            self._add_turned(Turned(copy, "member", "position"))
+        self.results.append(stage(f"{name}_ragged", held.axes, ragged))
+        return held
+
+    def store(self, operand: Operand, values: Stage, streamed: Expr = False) -> None:
+        view, name, channels = self._view(operand), operand.name, operand.shape[1]
+
+        def whole(at: At, streamed: Expr = streamed) -> Expr:
+            return only_if(self._whole, view.write(self._cell(at), values(at), streamed=streamed))
+
+        def ragged(at: At) -> Expr:
+            return only_if(all_of(self._ragged, self.live(at)), view.write(self._cell(at), values(at)))
+
+        def interleaved(at: At) -> Expr:
+            position = at.vector * self.lanes + at.cell // channels
+            return whole(At(position=position, channel=at.cell % channels))
+
+        def turned(at: At) -> Expr:
+            return whole(at.moved(channel=self.channel_of(at)), channels % self.lanes == 0 and streamed)
+
+        cells = {"channel": channels, "position": self.width}
+        if view.strided.planar:
+            self.results.append(self._straight(stage(f"{name}_whole", cells, whole)))
+        elif channels <= QUAD:
+            axes = {"vector": self.width // self.lanes, "cell": self.lanes * channels}
+            self.interleaving.append(stage(f"{name}_whole", axes, interleaved))
+            self.results.append(self.interleaving[-1])
+        else:
+            axes = {"position": self.width, "run": self.runs, "member": self.run}
+            self._add_turned(Turned(stage(f"{name}_whole", axes, turned), "position", "member"))
+        self.results.append(stage(f"{name}_ragged", cells, ragged))
+
+    def _straight(self, made: Stage) -> Stage:
+        self.straight.append(made)
+        return made
+
+    def _add_turned(self, turned: Turned) -> None:
+        self.turned.append(turned)
+        self.results.append(turned.stage)
+
+    def _view(self, operand: Operand) -> View:
+        return View.of(replace(operand, shape=(*operand.shape[:2], 1, 1, self.positions)))
+
+    def _cell(self, at: At) -> tuple[Expr, ...]:
+        return (self.task.item, at.channel, 0, 0, self._first + at.position)
+
+    def live(self, at: At) -> Expr:
+        return self._first + at.position < index(self.positions)

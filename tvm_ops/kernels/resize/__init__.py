@@ -1,0 +1,1 @@
+"""Resampling a volume, and its gradient."""

@@ -1,0 +1,61 @@
+"""Resizing as a matrix for each axis, by ONNX's definition."""
+
+from fractions import Fraction
+from math import ceil, floor
+
+import numpy as np
+
+from tvm_ops.problem.resize import Resize
+from tvm_ops.reference.base import Arrays, evaluate
+
+_HALF = Fraction(1, 2)
+_ROUNDINGS = {
+    "floor": floor,
+    "ceil": ceil,
+    "round_prefer_floor": lambda at: ceil(at - _HALF),
+    "round_prefer_ceil": lambda at: floor(at + _HALF),
+}
+
+
+def _coordinate(problem: Resize, size: int, out: int, scale: float, cell: int) -> Fraction:
+    kind = problem.coordinates
+    if problem.single and problem.mode == "linear" and size == out:
+        return Fraction(cell)
+    if kind == "pytorch_half_pixel" and out == 1:
+        return Fraction(0)
+    step = 1 / Fraction(scale) if scale else Fraction(size, out)
+    if kind == "align_corners":
+        length = out if problem.single else size / step
+        step = Fraction(size - 1) / (length - 1) if length > 1 else Fraction(0)
+    half = _HALF if "half_pixel" in kind else 0
+    scaled = float(
+        np.float32(float(cell + half)) * np.float32(float(step)) if problem.single else (cell + half) * step
+    )
+    shift = (size - out * step) / 2 if kind == "half_pixel_symmetric" else 0
+    return Fraction(float(Fraction(scaled) - half) + float(shift))
+
+
+def _matrix(problem: Resize, axis: int) -> np.ndarray:
+    """Indexed by the cell of y, and then that of x."""
+    size, out = problem.size[axis], problem.out[axis]
+    matrix = np.zeros((out, size))
+    for cell in range(out):
+        at = min(max(_coordinate(problem, size, out, problem.scales[axis], cell), Fraction(0)), size - 1)
+        if problem.mode == "linear":
+            matrix[cell] = np.maximum(0, 1 - abs(np.arange(size) - float(at)))
+        else:
+            matrix[cell, _ROUNDINGS[problem.mode](at)] = 1
+    return matrix
+
+
+@evaluate.register
+def _resize(problem: Resize, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    found = inputs[0] if "int" in problem.dtype else inputs[0].astype(np.float64)
+    for axis in range(3):
+        matrix = _matrix(problem, axis)
+        if problem.mode != "linear" and not problem.backward:
+            found = found.take(matrix.argmax(1), axis + 2)
+        else:
+            product = np.tensordot(found, matrix, (axis + 2, 0 if problem.backward else 1))
+            found = np.moveaxis(product, -1, axis + 2)
+    return (found,)
