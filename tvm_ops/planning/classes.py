@@ -204,8 +204,8 @@ def _open_run(slot: int, count: int) -> Extent:
 
 @class_of.register
 def _of_resize(problem: Resize) -> Problem:
-    sizes = [argument(slot, _MIDDLING_EDGE) for slot in (1, 2, 3)]
-    outs = [argument(slot, 2 * _MIDDLING_EDGE) for slot in (4, 5, 6)]
+    sizes: list[Extent] = [argument(slot, _MIDDLING_EDGE) for slot in (1, 2, 3)]
+    outs: list[Extent] = [argument(slot, 2 * _MIDDLING_EDGE) for slot in (4, 5, 6)]
     for axis in filter(problem.keeps, range(3)):
         sizes[axis] = outs[axis] = sizes[axis] if problem.scales[axis] in (0, 1) else 1
     channels = problem.channels
