@@ -96,7 +96,10 @@ def test_inference(form, x):
     agrees(fast, model, x)
     with torch.inference_mode():
         ran = kernels(fast, x)
-    assert len(ran) == 8 and {"instance_norm + leaky_relu", "batch_norm + add + relu", "cat"} < set(ran)
+    assert [each.replace("_convolution", "conv3d").replace("_transpose", "") for each in ran] == [
+        "conv3d", "instance_norm + leaky_relu", "conv3d + batch_norm + add + relu", "max_pool3d", "conv3d",
+        "cat + conv3d",
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, torch.jit.script], ids=["module", "script"])

@@ -5,11 +5,11 @@ import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tvm_ops.graph.network import Operator, Shape, Triple, check_per_channel
+from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape, Triple, check_per_channel
 from tvm_ops.graph.program import Buffer
 from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.fusion import Epilogue
+from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.sizes import surely
 
 if TYPE_CHECKING:
@@ -67,18 +67,33 @@ class Convolution(Operator):
         )  # fmt: skip
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node = task.head
-        x, weight, bias = into.stored(node.inputs[0]), into.stored(node.inputs[1]), (*node.inputs, None)[2]
-        filters, vectors = node.shape[1], []
+        node, (source, weight, bias) = task.head, (*task.head.inputs, None)[:3]
+        pieces = into.pieces(source) if into.is_loaded(source) else []
+        first, *others = [each for piece in pieces for each in piece.buffers] or [into.stored(source)]
+        x = Operand("x", into.nodes[source].shape, node.dtype, CHANNELS_LAST) if pieces else first.operand
+        ending = []
         if task.folded:
-            vectors = task.folded.operator.folded(into, task.folded, bias)
+            ending = task.folded.operator.folded(into, task.folded, bias)
         elif bias is not None:
-            vectors = [into.vector(bias, filters, node.dtype)]
-        y = Operand("y", node.shape, into.best_dtype(task), into.best_layout(task))
+            ending = [into.vector(bias, node.shape[1], node.dtype)]
         activation = task.activation.operator.activation if task.activation else None
-        epilogue = Epilogue(node.dtype if vectors else None, bool(task.folded), activation)
-        problem = self.problem(x.operand, weight.operand, y, epilogue=epilogue)
-        return into.step(problem, x, weight, *vectors, algorithm=self.algorithm)[0]
+        epilogue = Epilogue(
+            node.dtype if ending else None, bool(task.folded), activation, task.residual, task.moment_groups
+        )
+        layout = CHANNELS_LAST if task.moment_groups else into.best_layout(task)
+        if task.added is not None:
+            ending.append(into.volume(task.added))
+            layout = ending[-1].operand.layout
+        wide = pieces or task.moment_groups or task.added is not None
+        y = Operand("y", node.shape, node.dtype if wide else into.best_dtype(task), layout)
+        prologue, taps = Prologue(tuple(piece.part for piece in pieces)), into.stored(weight)
+        problem = self.problem(x, taps.operand, y, prologue=prologue, epilogue=epilogue)
+        result, *moments = into.step(
+            problem, first, taps, *ending, *others, algorithm=self.algorithm, loads=pieces
+        )
+        if moments:
+            into.moments[task.result] = (task.moment_groups, moments[0], moments[1])
+        return result
 
 
 @functools.lru_cache(1024)

@@ -9,9 +9,10 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.fusion import Task, fuse
 from tvm_ops.graph.memory_plan import reuse_buffers
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Input, Node, computed_in
-from tvm_ops.graph.program import Buffer, Program, Step, Table
+from tvm_ops.graph.program import Buffer, Piece, Program, Step, Table
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.channelwise import Reorder
+from tvm_ops.problem.fusion import Part
 
 
 class Output(NamedTuple):
@@ -27,6 +28,8 @@ class Lowering:
         self.nodes = nodes
         self._program = Program({}, [], [], [])
         self._stored: dict[int, Buffer] = {}
+        self._pieces: dict[int, list[Piece]] = {}
+        self.moments: dict[int, tuple[int, Buffer, Buffer]] = {}  # by value: groups, mean and variance
         self._converted: dict[tuple[int, str, str], Buffer] = {}
         self._serving: tuple[int, ...] = ()
         self._outputs = {output.value: output for output in outputs}
@@ -40,7 +43,11 @@ class Lowering:
                 self._leaving[task.result] = layouts.pop() if len(layouts) == 1 else CHANNELS_LAST
         for task in tasks:
             self._serving = tuple(task.values)
-            self._stored[task.result] = task.head.operator.lower(self, task)
+            if task.loaded:
+                *others, last = task.head.operator.pieces(self, task)
+                self._pieces[task.result] = [*others, last._replace(values=(*last.values, *task.values))]
+            else:
+                self._stored[task.result] = task.head.operator.lower(self, task)
         for output in outputs:
             self._serving = (output.value,)
             self._program.outputs.append(self._leave(output))
@@ -68,6 +75,15 @@ class Lowering:
         if key not in self._converted:
             self._converted[key] = self._copy(found, *key[1:])
         return self._converted[key]
+
+    def is_loaded(self, value: int) -> bool:
+        return value in self._pieces
+
+    def pieces(self, value: int) -> list[Piece]:
+        """Any value as the source of a convolution with a prologue."""
+        if value in self._pieces:
+            return self._pieces[value]
+        return [Piece(Part(self.nodes[value].shape[1]), (self.volume(value, CHANNELS_LAST),))]
 
     def layout(self, value: int, layout: str) -> str:
         """One name for both layouts where they are the same in memory, so that they share kernels."""
@@ -102,11 +118,17 @@ class Lowering:
         return buffer
 
     def step(
-        self, problem: Problem, *reads: Buffer, algorithm: str = "auto", in_place: bool = False
+        self,
+        problem: Problem,
+        *reads: Buffer,
+        algorithm: str = "auto",
+        in_place: bool = False,
+        loads: Sequence[Piece] = (),
     ) -> tuple[Buffer, ...]:
         """Adds a kernel, and returns new buffers for its outputs."""
         writes = tuple(map(Buffer, problem.outputs))
-        self._program.steps.append(Step(problem, algorithm, reads, writes, self._serving, in_place))
+        values = (*(value for piece in loads for value in piece.values), *self._serving)
+        self._program.steps.append(Step(problem, algorithm, reads, writes, values, in_place))
         return writes
 
     def _leave(self, output: Output) -> Buffer:

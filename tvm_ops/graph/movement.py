@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.program import Buffer, Piece
 from tvm_ops.problem.concat import Concat
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ class Concatenation(Operator):
         if any(part[0] != batch or list(part[2:]) != size for part in parts):
             raise ValueError(f"volumes of shapes {parts} differ in more than their channels")
         return (batch, sum(part[1] for part in parts), *size)
+
+    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
+        return [piece for part in task.head.inputs for piece in into.pieces(part)]
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         node: Any = task.head

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tvm_ops.graph.network import Node, Operator, Shape, check_per_channel
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.network import CHANNELS_LAST, Node, Operator, Shape, check_per_channel
+from tvm_ops.graph.program import Buffer, Piece
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Lrn
+from tvm_ops.problem.fusion import Normalization, Part
 from tvm_ops.problem.normalize import Normalize
 
 if TYPE_CHECKING:
@@ -59,23 +60,36 @@ class VolumeNorm(Operator):
         fields = {"statistics": self.statistics, "eps": self.eps, **_formats(x), **ending}
         return Normalize(x.shape[0], x.shape[1], x.shape[2:], self.groups, **fields)
 
+    def _vectors(self, into: "Lowering", node: Node) -> list[Buffer]:
+        """gamma and beta, then any mean and variance that are given or that a convolution has gathered."""
+        (x, gamma, beta, *given), channels = node.inputs, node.shape[1]
+        found = [into.vector(gamma, channels, node.dtype, 1.0), into.vector(beta, channels, node.dtype)]
+        if self.statistics == "item" and x in into.moments and into.moments[x][0] == self.groups:
+            return [*found, *into.moments[x][1:]]
+        return found + [into.vector(each, self.groups, node.dtype) for each in given]
+
+    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
+        node, normalization = task.head, Normalization(self.groups, self.eps, self.statistics == "item")
+        part = Part(
+            node.shape[1], normalization, task.activation.operator.activation if task.activation else None
+        )
+        return [Piece(part, (into.volume(node.inputs[0], CHANNELS_LAST), *self._vectors(into, node)))]
+
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         node, bend = task.head, task.activation
-        x, channels, dtype = into.volume(node.inputs[0]), node.shape[1], node.dtype
+        x, reads = into.volume(node.inputs[0]), self._vectors(into, node)
+        if task.pooled:
+            (x,) = into.step(task.pooled.operator.problem(x.operand, task.pooled.shape), x)
         learnt = bend.inputs[1:] if bend else ()
         problem = self.problem(
             x.operand,
+            statistics="given_by_item" if self.statistics == "item" and reads[2:] else self.statistics,
             slope=bend.operator.activation.slope if bend and not learnt else None,
             learnt_slopes=bool(learnt),
-            residual=None if task.added is None else "before" if task.added_first else "after",
+            residual=task.residual,
         )
-        reads = [
-            into.vector(node.inputs[1], channels, dtype, 1.0),
-            into.vector(node.inputs[2], channels, dtype),
-            *[into.vector(each, self.groups, dtype) for each in node.inputs[3:]],
-            *[into.vector(each, channels, dtype) for each in learnt],
-            *([] if task.added is None else [into.volume(task.added, x.operand.layout)]),
-        ]
+        reads += [into.vector(each, node.shape[1], node.dtype) for each in learnt]
+        reads += [] if task.added is None else [into.volume(task.added, x.operand.layout)]
         return into.step(problem, x, *reads, in_place=True)[0]
 
 

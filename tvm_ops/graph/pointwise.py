@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tvm_ops.graph.network import Operator, Shape
-from tvm_ops.graph.program import Buffer
-from tvm_ops.problem.fusion import Activation
+from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape
+from tvm_ops.graph.program import Buffer, Piece
+from tvm_ops.problem.fusion import Activation, Part
 from tvm_ops.problem.normalize import Normalize
 
 if TYPE_CHECKING:
@@ -19,6 +19,10 @@ class Activate(Operator):
 
     def shape(self, x: Shape) -> Shape:
         return x
+
+    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
+        part = Part(task.head.shape[1], activation=self.activation)
+        return [Piece(part, (into.volume(task.head.inputs[0], CHANNELS_LAST),))]
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         if self.activation.slope is None:
@@ -53,7 +57,8 @@ class Sum(Operator):
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         first = into.volume(task.head.inputs[0])
         second = into.volume(task.head.inputs[1], first.operand.layout)
-        return _unnormalized(into, first, second, residual="before")
+        slope = task.activation.operator.activation.slope if task.activation else None
+        return _unnormalized(into, first, second, residual="before", slope=slope)
 
 
 def _unnormalized(into: "Lowering", x: Buffer, *rest: Buffer, **ending: Any) -> Buffer:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.fusion import Part
 
 
 @dataclass(eq=False)
@@ -14,6 +15,14 @@ class Buffer:
     """A dense array. Buffers are told apart by identity."""
 
     operand: Operand
+
+
+class Piece(NamedTuple):
+    """Some channels of a value that is never stored: a convolution computes them from these buffers."""
+
+    part: Part
+    buffers: tuple[Buffer, ...]  # the array, and any gamma, beta, mean and variance
+    values: tuple[int, ...] = ()  # the nodes that it stands for
 
 
 class Step(NamedTuple):
