@@ -1,16 +1,18 @@
 """Groups nodes into tasks, each of which makes at most one pass over memory. Sizes play no part in it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.movement import Concatenation, Padding, Resampling
 from tvm_ops.graph.network import Input, Node
 from tvm_ops.graph.normalization import VolumeNorm
-from tvm_ops.graph.pointwise import Activate, Prelu, Sum
+from tvm_ops.graph.pointwise import WHOLE, Activate, Pointwise, Prelu, Sum
 from tvm_ops.graph.pooling import WindowPooling
+from tvm_ops.problem.formula import source
 
+_MOST_WORDS, _MOST_INPUTS = 64, 8  # of one formula
 _MOST_PARTS = 4  # of a concatenation that is read in place; each is more code in the convolution's kernel
 
 
@@ -42,9 +44,9 @@ def users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[
     """For each value that the outputs depend on, the nodes that read it."""
     users: dict[int, list[int]] = {value: [] for value in outputs}
     for value in reversed(range(len(nodes))):
-        for source in nodes[value].inputs if value in users else ():
-            if source is not None:
-                users.setdefault(source, []).append(value)
+        for read in nodes[value].inputs if value in users else ():
+            if read is not None:
+                users.setdefault(read, []).append(value)
     return users
 
 
@@ -83,8 +85,8 @@ class _Fuser:
         elif isinstance(operator, VolumeNorm):
             self._end(task, lambda each: _is_straight(each) or isinstance(each, Prelu))
             self._pool_first(task)
-        elif isinstance(operator, Sum) and not self.basic:
-            self._activate(task, _is_straight)
+        elif isinstance(operator, Pointwise):
+            self._chain(task)
 
     def _sole_user(self, value: int, kind: Any = object) -> Any:
         users = self.users[value]
@@ -119,6 +121,17 @@ class _Fuser:
             task.values.append(user)
         return user is not None
 
+    def _chain(self, task: Task) -> None:
+        words, inputs = len(task.head.operator.terms()[0]), len(task.head.inputs)
+        while (user := self._sole_user(task.result, Pointwise)) is not None:
+            node = self.nodes[user]
+            formula, spans = node.operator.terms()
+            at = node.inputs.index(task.result)
+            words, inputs = len(formula) + (words - 1) * formula.count(*source(at)), inputs + len(spans) - 1
+            if spans[at] != WHOLE or words > _MOST_WORDS or inputs > _MOST_INPUTS:
+                return
+            task.values.append(user)
+
     def _gather_moments(self, task: Task) -> None:
         for user in self.users[task.result] if len(task.values) == 1 and task.head.shape[1] > 1 else ():
             operator = self.nodes[user].operator
@@ -126,8 +139,8 @@ class _Fuser:
                 task.moment_groups = operator.groups
 
     def _has_moments(self, norm: Node) -> bool:
-        source = self.task_of.get(norm.inputs[0])
-        gathered = source is not None and source.moment_groups == norm.operator.groups
+        maker = self.task_of.get(norm.inputs[0])
+        gathered = maker is not None and maker.moment_groups == norm.operator.groups
         return norm.operator.statistics == "given" or (norm.operator.statistics == "item" and gathered)
 
     def _pool_first(self, task: Task) -> None:
@@ -152,8 +165,10 @@ class _Fuser:
             possible = plain and bent and self._has_moments(node)
         elif isinstance(operator, Concatenation):
             possible = len(node.inputs) <= _MOST_PARTS
+        elif isinstance(operator, Resampling):
+            possible = bool(operator.repeats(self.nodes[node.inputs[0]].shape))
         else:  # overlapping tiles load each cell several times, which is too often for a curve
-            possible = _is_straight(operator)
+            possible = _is_straight(operator) and len(task.values) == 1
         return possible and all(self._loads(user, task) for user in task.users)
 
     def _loads(self, user: Task, task: Task) -> bool:
@@ -162,7 +177,20 @@ class _Fuser:
             wide = self.nodes[node.inputs[1]].dtype == "float32"
             return wide and task.result != user.added and task.result not in node.inputs[1:]
         nested = isinstance(task.head.operator, Concatenation)
-        return user.loaded and isinstance(node.operator, Concatenation) and not nested
+        return user.loaded and isinstance(node.operator, Concatenation | Resampling) and not nested
+
+
+def without_zero_padding(nodes: Sequence[Node]) -> list[Node]:
+    """Each convolution does for itself any padding with zeros that comes just before it."""
+    found = list(nodes)
+    for value, node in enumerate(nodes):
+        convolves = isinstance(node.operator, Convolution) and not node.operator.transposed
+        if convolves and isinstance(pad := nodes[node.inputs[0]].operator, Padding) and pad.adds_zeros:
+            before: Any = tuple(map(int.__add__, pad.before, node.operator.before))
+            after: Any = tuple(map(int.__add__, pad.after, node.operator.after))
+            operator, x = replace(node.operator, before=before, after=after), nodes[node.inputs[0]].inputs[0]
+            found[value] = node._replace(operator=operator, inputs=(x, *node.inputs[1:]))
+    return found
 
 
 def fuse(nodes: Sequence[Node], outputs: Collection[int], basic: bool = False) -> list[Task]:

@@ -1,11 +1,14 @@
 """Nodes that move cells."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape
+from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape, Triple
 from tvm_ops.graph.program import Buffer, Piece
 from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.copies import Pad
+from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.sizes import is_open, surely
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
@@ -30,3 +33,84 @@ class Concatenation(Operator):
         parts = [into.volume(part, CHANNELS_LAST) for part in node.inputs]
         channels = tuple(part.operand.shape[1] for part in parts)
         return into.step(Concat(node.shape[0], channels, node.shape[2:], node.dtype), *parts)[0]
+
+
+@dataclass(frozen=True)
+class Resampling(Operator):
+    """To `size`. The other fields are those of Resize."""
+
+    size: Triple
+    mode: str = "linear"
+    coordinates: str = "half_pixel"
+    scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    single: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        return (*x[:2], *self.size)
+
+    def repeats(self, x: Shape) -> Any:
+        """How often it repeats each cell on each axis, if that is all it does."""
+        centred = self.mode.startswith("round") and "half_pixel" in self.coordinates
+        if not centred and (self.mode, self.coordinates) != ("floor", "asymmetric"):
+            return None
+        found = tuple(
+            next((times for times in (1, 2, 4, 8) if out == cells * times and scale in (0, times)), 0)
+            for cells, out, scale in zip(x[2:], self.size, self.scales, strict=True)
+        )
+        return found if all(found) else None
+
+    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
+        (x,) = task.head.inputs
+        repeats = self.repeats(into.nodes[x].shape)
+
+        def upsampled(part: Any) -> Any:
+            return replace(
+                part, upsampling=tuple(a * b for a, b in zip(part.upsampling, repeats, strict=True))
+            )
+
+        return [piece._replace(part=upsampled(piece.part)) for piece in into.pieces(x)]
+
+    def problem(self, x: Any) -> Resize:
+        return Resize(
+            x.shape[0], x.shape[1], x.shape[2:], self.size, self.mode, self.coordinates,
+            scales=self.scales, single=self.single, layout=x.layout, dtype=x.dtype,
+        )  # fmt: skip
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        x = into.volume(task.head.inputs[0])
+        return into.step(self.problem(x.operand), x)[0]
+
+
+@dataclass(frozen=True)
+class Padding(Operator):
+    """Of the spatial axes, in one of Pad's modes. A negative amount crops."""
+
+    before: Triple
+    after: Triple
+    mode: str = "constant"
+    value: float = 0.0
+
+    def shape(self, x: Shape) -> Shape:
+        size = [
+            first + cells + last for first, cells, last in zip(self.before, x[2:], self.after, strict=True)
+        ]
+        if any(surely(cells, 0) for cells in size):
+            raise ValueError(
+                f"padding of {self.before} and {self.after} leaves nothing of a volume of {x[2:]}"
+            )
+        return (*x[:2], *size)
+
+    @property
+    def adds_zeros(self) -> bool:
+        amounts = (*self.before, *self.after)
+        return (self.mode, self.value) == ("constant", 0) and all(not is_open(n) and n >= 0 for n in amounts)
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        x = into.volume(task.head.inputs[0])
+        y, before = (replace(x.operand, shape=shape) for shape in (task.head.shape, (0, 0, *self.before)))
+        problem = Pad(
+            x.operand.memory_shape, y.memory_shape, before.memory_shape, self.mode, self.value, y.dtype
+        )
+        (result,) = into.step(problem, x)
+        result.operand = y  # the same memory, as a volume
+        return result

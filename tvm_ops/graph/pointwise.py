@@ -1,21 +1,60 @@
-"""Nodes that treat each cell by itself."""
+"""Nodes that treat each cell by itself. A chain of them is one formula, and so one pass."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape
 from tvm_ops.graph.program import Buffer, Piece
+from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import Formula, activated, applied, constant, source, substituted
 from tvm_ops.problem.fusion import Activation, Part
-from tvm_ops.problem.normalize import Normalize
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
     from tvm_ops.graph.lowering import Lowering
 
+WHOLE = "NCDHW"
+
+
+class Pointwise(Operator):
+    @abstractmethod
+    def terms(self) -> tuple[Formula, tuple[str, ...]]:
+        """Its formula, and the axes that each input has in full."""
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        formulas: dict[int, Formula] = {}
+        reads: list[tuple[int, str]] = []
+        for value in task.values:
+            (formula, spans), inputs = into.nodes[value].operator.terms(), []
+            for read in zip(into.nodes[value].inputs, spans, strict=True):
+                if read[0] not in formulas and read not in reads:
+                    reads.append(read)
+                inputs.append(formulas.get(read[0]) or source(reads.index(read)))
+            formulas[value] = substituted(formula, inputs)
+        shape: Any = task.head.shape
+        volumes = [into.stored(value).operand.layout for value, span in reads if span == WHOLE]
+        layout = CHANNELS_LAST if CHANNELS_LAST in volumes or not volumes else volumes[0]
+        layout, dtype = into.layout(task.result, layout), task.head.dtype
+        buffers = [
+            into.volume(value, layout)
+            if len(into.nodes[value].shape) == 5
+            else into.vector(value, shape[1], dtype)
+            for value, _ in reads
+        ]
+        problem = Elementwise(
+            shape[0], shape[1], shape[2:], formulas[task.result], tuple(span for _, span in reads),
+            layout=layout, dtypes=(dtype,) * len(reads) if dtype != "float32" else (), out_dtype=dtype,
+        )  # fmt: skip
+        return into.step(problem, *buffers, in_place=reads[0][1] == WHOLE)[0]
+
 
 @dataclass(frozen=True)
-class Activate(Operator):
+class Activate(Pointwise):
     activation: Activation
+
+    def terms(self) -> tuple[Formula, tuple[str, ...]]:
+        return activated(source(0), self.activation), (WHOLE,)
 
     def shape(self, x: Shape) -> Shape:
         return x
@@ -24,50 +63,53 @@ class Activate(Operator):
         part = Part(task.head.shape[1], activation=self.activation)
         return [Piece(part, (into.volume(task.head.inputs[0], CHANNELS_LAST),))]
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        if self.activation.slope is None:
-            raise ValueError(f"there is no kernel for {self.activation.kind}")
-        return _unnormalized(into, into.volume(task.head.inputs[0]), slope=self.activation.slope)
-
 
 @dataclass(frozen=True)
-class Prelu(Operator):
+class Prelu(Pointwise):
     """Of x and its slopes: one for each channel, or one for all."""
+
+    def terms(self) -> tuple[Formula, tuple[str, ...]]:
+        x = source(0)
+        return applied("where", applied("less", x, constant(0)), applied("mul", x, source(1)), x), (
+            WHOLE,
+            "C",
+        )
 
     def shape(self, x: Shape, slopes: Shape) -> Shape:
         if slopes not in ((1,), (x[1],)):
             raise ValueError(f"{x[1]} channels cannot take slopes of shape {slopes}")
         return x
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x, slopes = task.head.inputs
-        vector = into.vector(slopes, task.head.shape[1], task.head.dtype)
-        return _unnormalized(into, into.volume(x), vector, learnt_slopes=True)
-
 
 @dataclass(frozen=True)
-class Sum(Operator):
-    """Of two volumes of one shape."""
+class Sum(Pointwise):
+    """Of two volumes of one shape, which a convolution or a normalisation can take as its residual."""
+
+    def terms(self) -> tuple[Formula, tuple[str, ...]]:
+        return applied("add", source(0), source(1)), (WHOLE, WHOLE)
 
     def shape(self, first: Shape, second: Shape) -> Shape:
         if first != second:
             raise ValueError(f"cannot add volumes of shapes {first} and {second}")
         return first
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        first = into.volume(task.head.inputs[0])
-        second = into.volume(task.head.inputs[1], first.operand.layout)
-        slope = task.activation.operator.activation.slope if task.activation else None
-        return _unnormalized(into, first, second, residual="before", slope=slope)
 
+@dataclass(frozen=True)
+class Calculate(Pointwise):
+    """Any formula. Each input has five axes: those that its span names in full, and one cell on the rest."""
 
-def _unnormalized(into: "Lowering", x: Buffer, *rest: Buffer, **ending: Any) -> Buffer:
-    """A normalisation's ending alone, after a mean of 0 and a variance of 1."""
-    shape: Any = x.operand.shape
-    channels, dtype = shape[1], x.operand.dtype
-    problem = Normalize(
-        shape[0], channels, shape[2:], channels, "given", 0.0,
-        layout=x.operand.layout, dtype=dtype, out_dtype=dtype, **ending,
-    )  # fmt: skip
-    one, zero = (into.vector(None, channels, dtype, value) for value in (1.0, 0.0))
-    return into.step(problem, x, one, zero, zero, one, *rest, in_place=True)[0]
+    formula: Formula
+    spans: tuple[str, ...]
+
+    def terms(self) -> tuple[Formula, tuple[str, ...]]:
+        return self.formula, self.spans
+
+    def shape(self, *inputs: Shape) -> Shape:
+        pairs = list(zip(inputs, self.spans, strict=True))
+        result = [
+            next((shape[at] for shape, span in pairs if axis in span), 1) for at, axis in enumerate(WHOLE)
+        ]
+        for shape, span in pairs:
+            if list(shape) != [n if axis in span else 1 for axis, n in zip(WHOLE, result, strict=True)]:
+                raise ValueError(f"cannot broadcast shapes {inputs}")
+        return tuple(result)

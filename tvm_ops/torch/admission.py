@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tvm_ops.graph.across_channels import ChannelNorm
 from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.torch.exactness import algorithm_for
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
 # These are quicker than PyTorch's on any volume. The rest pay only beside one of them.
-_WORTH_STARTING = (VolumeNorm, ResponseNorm, WindowPooling, AdaptivePooling)
+_WORTH_STARTING = (VolumeNorm, ChannelNorm, ResponseNorm, WindowPooling, AdaptivePooling)
 
 
 class Admitted(NamedTuple):
@@ -53,9 +55,10 @@ def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
     if not any(each in backlog for each in volumes):
         _check_worth(call, shape)
     dtype = result_dtype(call)
-    if call.in_place and dtype != volumes[0].dtype:
-        raise DeclinedError("it rounds its result into another type")
-    layout = result_layout(name, call, list(map(backlog.disguises.strides, volumes)), shape)
+    if call.in_place and (dtype, shape) != (volumes[0].dtype, volumes[0].shape):
+        raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
+    strides = list(map(backlog.disguises.strides, volumes))
+    layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, strides, shape)
     if (
         isinstance(call.operator, Convolution)
         and (family := algorithm_for(call.operator, given[1])) != "auto"

@@ -17,7 +17,7 @@ from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.torch import internals
 from tvm_ops.torch.contraction import Contraction, Layer, kernels_of
 from tvm_ops.torch.launch import conformed, launch, solvers_for
-from tvm_ops.torch.reference import pulled_back, widened
+from tvm_ops.torch.reference import gradient_from_result, pulled_back, widened
 from tvm_ops.torch.rules import BentNorm, Rule, rule_for
 from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d, volume_operand, weight_operand
 from tvm_ops.torch.trail import Ran
@@ -58,13 +58,17 @@ class Convolving:
 
 
 class Applying:
-    """One call of an operator that has a rule. It computes in its first input's layout."""
+    """One call of an operator that has a rule. It computes in `layout`, or else in its first input's."""
 
-    def __init__(self, operator: Any, inputs: tuple[Any, ...], dtype: torch.dtype) -> None:
+    def __init__(
+        self, operator: Any, inputs: tuple[Any, ...], dtype: torch.dtype, layout: str | None = None
+    ) -> None:
         x = volume_operand(inputs[0])
         shapes = tuple(None if each is None else tuple(map(int, each.shape)) for each in inputs)
         self.operator, self.inputs, self.dtype = operator, inputs, dtype
-        self.rule = rule_for(operator, replace(x, dtype=computed_in(x.dtype)), shapes)
+        self.rule = rule_for(
+            operator, replace(x, dtype=computed_in(x.dtype), layout=layout or x.layout), shapes
+        )
 
     @property
     def kernels(self) -> list[tuple[Problem, str]]:
@@ -110,12 +114,12 @@ class _Ruled(Function):
         y, *extra = rule.results(functools.partial(launch, ran=ran), inputs)
         ctx.operator, ctx.rule, ctx.ran = operator, rule, ran
         ctx.shapes = [None if each is None else (each.shape, each.dtype) for each in inputs]
-        ctx.save_for_backward(*inputs * rule.saves_inputs, *extra)
         ctx.mark_non_differentiable(*extra)
         ctx.set_materialize_grads(False)
         if y.dtype != dtype:
             rounded = Operand("y", shape_in_3d(y.shape), dtype_name(dtype), rule.forward.outputs[0].layout)
             y = conformed(y, form_of(rounded, y.dim() - 2))
+        ctx.save_for_backward(*inputs * rule.saves_inputs, *extra, *[y] * rule.saves_result)
         return y, *extra
 
     @staticmethod
@@ -125,9 +129,11 @@ class _Ruled(Function):
         if grad is None:
             grads = []
         elif torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad):
-            # What saves no input is linear, so any values do.
-            inputs = saved[:count] or [torch.zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes]
-            grads = pulled_back(functools.partial(widened, ctx.operator), inputs, needed, grad)
+            if rule.saves_result:
+                grads = [gradient_from_result(ctx.operator, grad, saved[-1])]
+            else:  # what saves nothing is linear, so any values do
+                inputs = saved[:count] or [torch.zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes]
+                grads = pulled_back(functools.partial(widened, ctx.operator), inputs, needed, grad)
         else:
             run = functools.partial(launch, ran=ctx.ran, backward=True)
             grads = rule.gradients(run, grad, saved[:count], saved[count:])

@@ -16,13 +16,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tvm_ops.graph.across_channels import ChannelNorm, ChannelSoftmax
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.movement import Concatenation, Padding, Resampling
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
-from tvm_ops.graph.pointwise import Activate, Prelu, Sum
+from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Prelu, Sum
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.arguments import MAX_STEP
+from tvm_ops.problem.formula import applied, source
 from tvm_ops.problem.fusion import Activation
+from tvm_ops.torch.tensors import shape_in_3d
+
+_RESIZE_MODES = {
+    "nearest": ("floor", "asymmetric"),
+    "nearest-exact": ("round_prefer_ceil", "half_pixel"),
+    "trilinear": ("linear", "half_pixel"),
+}
+_PAD_MODES = {"constant": "constant", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
 
 
 class DeclinedError(Exception):
@@ -36,6 +46,7 @@ class Call:
     volumes: int = 1  # how many of the operands, which come first
     in_place: bool = False
     running: tuple[Any, ...] = ()  # a mean and a variance to update, and the momentum
+    channels_come_last: bool = False  # in the shapes of its volume and of its result
 
 
 def _require(condition: Any, reason: str = "its arguments are unusual, or PyTorch refuses them") -> None:
@@ -180,8 +191,84 @@ def _activation(input, inplace, kind, alpha=0.0):
     return Call(Activate(Activation(kind, _real(alpha))), (input,), in_place=bool(inplace))
 
 
-def _relu(name, input, inplace=False):
+def _plain_activation(name, input, inplace=False):
     return _activation(input, inplace, name)
+
+
+def _elu(name, input, alpha=1.0, scale=1, input_scale=1, inplace=False):
+    _require(scale == input_scale == 1)
+    return _activation(input, inplace, name, alpha)
+
+
+def _gelu(name, input, approximate="none"):
+    _require(approximate in ("none", "tanh"))
+    return _activation(input, False, name if approximate == "none" else "gelu_tanh")
+
+
+def _softmax(name, input, dim, dtype=None, _stacklevel=None):
+    _require(_integer(dim) in (1, -1 - _rank(input)), "it works along another axis than the channels")
+    _require(dtype is None, "it changes the type")
+    return Call(ChannelSoftmax(name == "log_softmax"), (input,))
+
+
+def _layer_norm(_, input, normalized_shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True):
+    last = input.dim() == 5 and list(normalized_shape) == [input.shape[-1]]
+    _require(last and _real(eps) > 0, "it does not work on the channels of a volume")
+    return Call(ChannelNorm(float(eps)), (input, weight, bias), channels_come_last=True)
+
+
+def _interpolate(
+    _,
+    input,
+    size=None,
+    scale_factor=None,
+    mode="nearest",
+    align_corners=None,
+    recompute_scale_factor=None,
+    antialias=False,
+):
+    _require(_rank(input) == 3 and mode in _RESIZE_MODES and not antialias, "we have no kernel for its mode")
+    _require((size is None) != (scale_factor is None) and (align_corners is None or mode == "trilinear"))
+    scales = (0.0, 0.0, 0.0)
+    if size is None:
+        factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * 3
+        size = [
+            math.floor(cells * _real(factor)) for cells, factor in zip(input.shape[2:], factors, strict=True)
+        ]
+        # PyTorch's shortcuts for equal and doubled sizes ignore a scale that is not exactly their ratio.
+        exact = all(out == cells * k for out, cells, k in zip(size, input.shape[2:], factors, strict=True))
+        _require(exact or recompute_scale_factor, "its scale does not give a whole number of cells")
+        scales = scales if recompute_scale_factor or align_corners else tuple(map(float, factors))
+    else:
+        _require(not recompute_scale_factor and (not isinstance(size, tuple | list) or len(size) == 3))
+    rounding, coordinates = ("linear", "align_corners") if align_corners else _RESIZE_MODES[mode]
+    size = tuple(map(_integer, size if isinstance(size, tuple | list) else [size] * 3))
+    _require(min(size) > 0 and input.dtype != torch.float64)
+    return Call(Resampling(size, rounding, coordinates, scales, True), (input,))
+
+
+def _upsample_nearest(_, input, output_size, scale_factors=None):
+    return _interpolate(_, input, output_size, scale_factors)
+
+
+def _upsample_trilinear(_, input, output_size, align_corners, scale_factors=None):
+    return _interpolate(_, input, output_size, scale_factors, "trilinear", align_corners)
+
+
+def _pad(_, input, pad, mode="constant", value=None):
+    rank, amounts = _rank(input), list(map(_integer, pad))
+    _require(mode in _PAD_MODES and len(amounts) % 2 == 0 and 0 < len(amounts) <= 2 * rank)
+    amounts = [*amounts, 0, 0, 0, 0][:6]
+    before, after = tuple(amounts[4::-2]), tuple(amounts[5::-2])
+    sizes = (1,) * (3 - rank) + input.shape[2:]
+    if mode == "constant":
+        _require(all(min(a, 0) + min(b, 0) + n > 0 for a, b, n in zip(before, after, sizes, strict=True)))
+    else:
+        within = mode == "replicate" or all(
+            max(a, b) < n for a, b, n in zip(before, after, sizes, strict=True)
+        )
+        _require(within and not value and len(pad) == 2 * rank and min(amounts) >= 0)
+    return Call(Padding(before, after, _PAD_MODES[mode], _real(value or 0)), (input,))
 
 
 def _leaky_relu(name, input, negative_slope=0.01, inplace=False):
@@ -194,10 +281,20 @@ def _prelu(_, input, weight):
     return Call(Prelu(), (input, weight))
 
 
-def _add(_, input, other, alpha=1):
-    alike = isinstance(other, Tensor) and _rank(input) and input.shape == other.shape
-    _require(alike and type(alpha) is int and alpha == 1, "it scales or broadcasts")
-    return Call(Sum(), (input, other), 2)
+def _arithmetic(name, input, other, alpha=None):
+    volumes = isinstance(other, Tensor) and _rank(input) == other.dim() - 2
+    _require(
+        volumes and (alpha is None or (name != "mul" and type(alpha) is int and alpha == 1)),
+        "it takes a number",
+    )
+    if name == "add" and input.shape == other.shape:
+        return Call(Sum(), (input, other), 2)
+    shapes = [shape_in_3d(each.shape) for each in (input, other)]
+    spans = tuple(
+        "".join(axis for axis, cells, *both in zip(WHOLE, shape, *shapes, strict=True) if cells == max(both))
+        for shape in shapes
+    )
+    return Call(Calculate(applied(name, source(0), source(1)), spans), (input, other), 2)
 
 
 def _cat(_, tensors, dim=0):
@@ -237,7 +334,12 @@ READERS: dict[str, Callable[..., Call]] = {
     **{name.replace("#", rank): reader for name, reader in _RANKED.items() for rank in "123"},
     "convolution": _convolution, "_convolution": _convolution, "local_response_norm": _response_norm,
     "group_norm": _group_norm, "instance_norm": _channel_norm, "batch_norm": _channel_norm,
-    "relu": _relu, "leaky_relu": _leaky_relu, "prelu": _prelu, "add": _add, "cat": _cat, "concat": _cat,
+    **dict.fromkeys(("relu", "silu", "sigmoid", "tanh"), _plain_activation),
+    "leaky_relu": _leaky_relu, "prelu": _prelu, "elu": _elu, "gelu": _gelu,
+    "softmax": _softmax, "log_softmax": _softmax, "layer_norm": _layer_norm,
+    "add": _arithmetic, "sub": _arithmetic, "mul": _arithmetic, "cat": _cat, "concat": _cat, "pad": _pad,
+    "interpolate": _interpolate, "upsample_nearest3d": _upsample_nearest,
+    "upsample_trilinear3d": _upsample_trilinear,
     "dropout": _dropout, "dropout3d": _dropout, "feature_dropout": _dropout,
     "contiguous": _contiguous, "float": _float, "to": _to, "type_as": _to,
 }  # fmt: skip

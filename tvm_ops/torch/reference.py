@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tvm_ops.graph.across_channels import ChannelNorm, ChannelSoftmax
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.movement import Concatenation, Padding, Resampling
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
-from tvm_ops.graph.pointwise import Activate, Prelu, Sum
+from tvm_ops.graph.pointwise import Activate, Calculate, Prelu, Sum
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.problem.formula import folded
 
 
 def _ranked(name: str, x: Tensor) -> Any:
@@ -97,6 +99,48 @@ def _(operator: Sum, first: Tensor, second: Tensor) -> Tensor:
 @in_pytorch.register
 def _(operator: Concatenation, *parts: Tensor) -> Tensor:
     return torch.cat(parts, 1)
+
+
+@in_pytorch.register
+def _(operator: Calculate, first: Tensor, second: Tensor) -> Tensor:
+    return folded(
+        operator.formula, (first, second), torch.tensor, lambda name, *of: getattr(torch, name)(*of)
+    )
+
+
+@in_pytorch.register
+def _(operator: ChannelSoftmax, x: Tensor) -> Tensor:
+    return x.log_softmax(1) if operator.log else x.softmax(1)
+
+
+@in_pytorch.register
+def _(operator: ChannelNorm, x: Tensor, gamma: Any, beta: Any) -> Tensor:
+    return functional.layer_norm(x.movedim(1, -1), x.shape[1:2], gamma, beta, operator.eps).movedim(-1, 1)
+
+
+@in_pytorch.register
+def _(operator: Resampling, x: Tensor) -> Tensor:
+    if operator.mode == "linear":
+        aligned = operator.coordinates == "align_corners"
+        return functional.interpolate(x, operator.size, mode="trilinear", align_corners=aligned)
+    return functional.interpolate(
+        x, operator.size, mode="nearest" if operator.mode == "floor" else "nearest-exact"
+    )
+
+
+@in_pytorch.register
+def _(operator: Padding, x: Tensor) -> Tensor:
+    mode = {"edge": "replicate", "wrap": "circular"}.get(operator.mode, operator.mode)
+    return functional.pad(x, _pads(*_on_axes(x, operator.before, operator.after)), mode, operator.value)
+
+
+def gradient_from_result(operator: Any, grad: Tensor, y: Tensor) -> Tensor:
+    """For the operators of which autograd keeps only the result."""
+    if isinstance(operator, ChannelSoftmax):
+        return grad - y.exp() * grad.sum(1, True) if operator.log else y * (grad - (grad * y).sum(1, True))
+    if operator.activation.kind == "relu":
+        return torch.where(y <= 0, 0, grad)
+    return grad * y * (1 - y) if operator.activation.kind == "sigmoid" else grad * (1 - y * y)
 
 
 def widened(operator: Any, *inputs: Tensor | None) -> Tensor:

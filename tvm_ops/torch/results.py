@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.movement import Padding, Resampling
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
@@ -42,6 +43,10 @@ def _smallest(operator: Any) -> Any:
         return Convolution(transposed=operator.transposed)
     if isinstance(operator, WindowPooling):
         return WindowPooling(operator.kind, _ONES, _ONES)
+    if isinstance(operator, Resampling):
+        return Resampling((2, 2, 2), operator.mode, operator.coordinates)
+    if isinstance(operator, Padding):
+        return Padding((0, 0, 0), (0, 0, 1), operator.mode)
     if isinstance(operator, AdaptivePooling):
         return replace(operator, size=tuple(min(cells, 2) for cells in operator.size if cells))
     return replace(operator, groups=2) if isinstance(operator, VolumeNorm) else operator
@@ -77,14 +82,14 @@ def result_layout(name: str, call: Call, strides: Sequence[tuple[int, ...]], sha
     plain = all(each[1] > 1 and max(each[2:]) > 1 for each in (shape, *(x.shape for x, _ in volumes)))
     if last and plain and len(shape) > 3 and name in _KEEPING_CHANNELS_LAST:
         return CHANNELS_LAST
-    if last and name == "instance_norm":
+    if last and name in ("instance_norm", "softmax", "log_softmax"):
         return PLANAR
     raise DeclinedError("we cannot tell the strides that PyTorch gives its result")
 
 
 _KEEPING_CHANNELS_LAST = {
-    "group_norm", "batch_norm", "relu", "leaky_relu", "prelu", "add", "cat", "concat", "max_pool2d",
-    "max_pool3d", "avg_pool2d",
+    "group_norm", "batch_norm", "relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "sigmoid", "tanh",
+    "add", "sub", "mul", "cat", "concat", "max_pool2d", "max_pool3d", "avg_pool2d", "interpolate",
 }  # fmt: skip
 
 

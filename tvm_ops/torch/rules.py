@@ -8,13 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.across_channels import ChannelNorm, ChannelSoftmax
+from tvm_ops.graph.movement import Concatenation, Resampling
 from tvm_ops.graph.network import Shape
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
-from tvm_ops.graph.pointwise import Activate
+from tvm_ops.graph.pointwise import WHOLE, Activate
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.concat import Concat
+from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import activation_gradient, applied, constant, source
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.torch.reference import in_pytorch
@@ -23,11 +26,12 @@ Launch = Callable[..., list[Tensor]]  # of a problem and its inputs
 
 
 class Rule(ABC):
-    """`inputs` are the operator's. `extra` are the forward kernel's outputs after the first."""
+    """`inputs` are the operator's. `extra` are the forward kernel's further outputs, or a saved result."""
 
     forward: Any
     backward: Any
-    saves_inputs = True  # as PyTorch's own does, so that both allow the same edits before the backward pass
+    # As PyTorch's own operator does, so that both allow the same edits before the backward pass.
+    saves_inputs, saves_result = True, False
 
     @abstractmethod
     def __init__(self, operator: Any, x: Operand, shapes: tuple[Shape | None, ...]) -> None:
@@ -67,20 +71,43 @@ class _PoolRule(Rule):
         return launch(self.backward, grad, *(inputs if self.forward.kind == "lp" else extra))
 
 
-class _ResponseRule(Rule):
-    def __init__(self, operator: ResponseNorm, x: Operand, shapes: tuple[Shape | None, ...]) -> None:
+class _PairedRule(Rule):
+    """The problem has a `backward` form, which takes the gradient and all that was saved."""
+
+    def __init__(self, operator: Any, x: Operand, shapes: tuple[Shape | None, ...]) -> None:
         self.forward = operator.problem(x)
         self.backward = replace(self.forward, backward=True)
 
     def gradients(self, launch: Launch, grad: Tensor, inputs: Sequence[Any], extra: Sequence[Tensor]) -> Any:
-        return launch(self.backward, grad, *inputs)
+        return launch(self.backward, grad, *inputs, *extra)
 
 
-class _NormRule(Rule):
-    def __init__(self, operator: VolumeNorm, x: Operand, shapes: tuple[Shape | None, ...]) -> None:
-        self.forward = operator.problem(x)
-        self.backward = replace(self.forward, backward=True)
+class _SoftmaxRule(_PairedRule):
+    saves_inputs, saves_result = False, True
 
+
+class _ResamplingRule(_PairedRule):
+    saves_inputs = False
+
+
+class _ActivationRule(_PairedRule):
+    def __init__(self, operator: Activate, x: Any, shapes: tuple[Shape | None, ...]) -> None:
+        activation, (grad, saved), one = operator.activation, map(source, (0, 1)), constant(1)
+        self.saves_result = activation.kind in ("relu", "sigmoid", "tanh")
+        self.saves_inputs = not self.saves_result
+        gradient = activation_gradient(grad, saved, activation)
+        if activation.kind == "sigmoid":
+            gradient = applied("mul", grad, applied("mul", saved, applied("sub", one, saved)))
+        elif activation.kind == "tanh":
+            gradient = applied("mul", grad, applied("sub", one, applied("mul", saved, saved)))
+        self.forward = Elementwise(
+            x.shape[0], x.shape[1], x.shape[2:], *operator.terms(),
+            layout=x.layout, dtypes=(x.dtype,), out_dtype=x.dtype,
+        )  # fmt: skip
+        self.backward = replace(self.forward, formula=gradient, spans=(WHOLE,) * 2, dtypes=(x.dtype,) * 2)
+
+
+class _NormRule(_PairedRule):
     @staticmethod
     def _with_affine(inputs: Sequence[Any]) -> list[Tensor]:
         x, gamma, beta, *given = inputs
@@ -92,6 +119,11 @@ class _NormRule(Rule):
 
     def gradients(self, launch: Launch, grad: Tensor, inputs: Sequence[Any], extra: Sequence[Tensor]) -> Any:
         return launch(self.backward, grad, *self._with_affine(inputs), *extra)
+
+
+class _ChannelNormRule(_NormRule):
+    def gradients(self, launch: Launch, grad: Tensor, inputs: Sequence[Any], extra: Sequence[Tensor]) -> Any:
+        return launch(self.backward, grad, *self._with_affine(inputs)[:2])
 
 
 class _ConcatRule(Rule):
@@ -108,9 +140,13 @@ class _ConcatRule(Rule):
 RULES: dict[type, type[Rule]] = {
     WindowPooling: _PoolRule,
     AdaptivePooling: _PoolRule,
-    ResponseNorm: _ResponseRule,
+    ResponseNorm: _PairedRule,
     VolumeNorm: _NormRule,
     BentNorm: _NormRule,
+    ChannelNorm: _ChannelNormRule,
+    ChannelSoftmax: _SoftmaxRule,
+    Resampling: _ResamplingRule,
+    Activate: _ActivationRule,
     Concatenation: _ConcatRule,
 }
 

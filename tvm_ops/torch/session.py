@@ -128,6 +128,11 @@ class Session(TorchFunctionMode):
             raise DeclinedError("we have no such kernel")
         if unread and unread.takes(name, call):
             return x
+        if call.channels_come_last:  # a view cannot wait, so this runs at once on one
+            if x in backlog or not is_readable(x, backlog) or not backlog.may_grow():
+                raise DeclinedError("it does not work on the channels of a volume")
+            call.operands = (x.movedim(-1, 1), *call.operands[1:])
+            return run_at_once(admit(name, call, backlog), backlog)[0].movedim(1, -1)
         admitted = admit(name, call, backlog)
         if needs_grad(*call.operands) or call.running or not backlog.may_grow():
             result, self._unread = run_at_once(admitted, backlog)

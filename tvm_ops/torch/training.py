@@ -96,7 +96,7 @@ def _job(admitted: Admitted, backlog: Backlog) -> Any:
         )
     if isinstance(operator, Concatenation) and CHANNELS_LAST not in map(layout_of, inputs):
         raise DeclinedError("its tensors are not channels last")
-    return Applying(operator, inputs, admitted.dtype)
+    return Applying(operator, inputs, admitted.dtype, CHANNELS_LAST if call.channels_come_last else None)
 
 
 def _update_running(
