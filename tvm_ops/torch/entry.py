@@ -1,45 +1,52 @@
 """How a call of a model comes to run in a session."""
 
-import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tvm_ops.torch import exactness, internals
 from tvm_ops.torch.session import Session, listening
 from tvm_ops.torch.tensors import tensors_in
-from tvm_ops.torch.trail import Ran, last_runs, listener
+from tvm_ops.torch.trail import Ran, listener
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, watching a 1D or 2D network costs more than its layers can gain
 
-_surveys = WeakIdKeyDictionary()
 
+class Notes:
+    """What we know of a model. Its layers are looked at once, since they only decide whether we watch."""
 
-def survey(model: nn.Module) -> tuple[bool, bool]:
-    """Whether it has a 3D convolution's weight, and whether it holds a module from torch.compile."""
-    if (found := _surveys.get(model)) is None:
+    def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         with internals.without_modes():
-            convolves = any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in modules) or any(
+            self.convolves = any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in modules) or any(
                 not nn.parameter.is_lazy(each) and each.dim() == 5 for each in model.parameters()
             )
-        found = _surveys[model] = convolves, any("_orig_mod" in each._modules for each in modules)
+        self.holds_compiled = any("_orig_mod" in each._modules for each in modules)
+        self.last_run: list[Ran] | None = None
+
+
+_notes: dict[int, Notes] = {}  # by id, since a model may define equality
+
+
+def notes_on(model: nn.Module) -> Notes:
+    if (found := _notes.get(id(model))) is None:
+        found = _notes[id(model)] = Notes(model)
+        weakref.finalize(model, _notes.pop, id(model), None).atexit = False
     return found
 
 
-def _why_not_watch(model: nn.Module | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    if internals.is_function_watched():
-        return "another function mode is watching PyTorch's functions"
-    convolves, compiled = (True, False) if model is None else survey(model)
-    if compiled:
+def _why_not_watch(notes: Notes | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    if notes and not notes.convolves:
+        shapes = [each.shape for each in tensors_in((*args, *kwargs.values())) if not each.is_nested]
+        if shapes and all([len(shape) < 5 and shape.numel() < _SMALL_IMAGE_CELLS for shape in shapes]):
+            return "it has no 3D convolution and its input is small, so there is too little to gain"
+    if notes and notes.holds_compiled:
         return "it holds a module from torch.compile"
-    if not convolves and (tensors := tensors_in((args, kwargs))):
-        with internals.without_modes():
-            if all(each.dim() < 5 and each.numel() < _SMALL_IMAGE_CELLS for each in tensors):
-                return "it has no 3D convolution and its input is small, so there is too little to gain"
-    return None
+    return (
+        "another function mode is watching PyTorch's functions" if internals.is_function_watched() else None
+    )
 
 
 def enter(
@@ -50,16 +57,19 @@ def enter(
     algorithm: str = "auto",
 ) -> Any:
     """function(*args, **kwargs) on our kernels, with what ran booked to `model`."""
-    with contextlib.nullcontext() if algorithm == "auto" else exactness.algorithm(algorithm):
-        if session := listening():
-            result, trail = function(*args, **kwargs), session.trail
-        elif reason := _why_not_watch(model, args, kwargs):
-            result, trail = function(*args, **kwargs), [Ran("model", (), (), reason)]
-        else:
-            trail = (own := Session()).trail
-            result = own.run(function, args, kwargs)
-    if model is not None and (trail or session):
-        last_runs[model] = trail
+    if algorithm != "auto":
+        with exactness.algorithm(algorithm):
+            return enter(model, function, args, kwargs)
+    notes = None if model is None else notes_on(model)
+    if session := listening():
+        result, trail = function(*args, **kwargs), session.trail
+    elif reason := _why_not_watch(notes, args, kwargs):
+        result, trail = function(*args, **kwargs), [Ran("model", (), (), reason)]
+    else:
+        trail = (own := Session()).trail
+        result = own.run(function, args, kwargs)
+    if notes and (trail or session):
+        notes.last_run = trail
     if not session and (heard := listener.get()) is not None:
         heard += trail
     return result

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tvm_ops.torch.entry import enter, survey
+from tvm_ops.torch.entry import enter, notes_on
 from tvm_ops.torch.session import listening
 
 _enabled = False
@@ -19,7 +19,7 @@ def _watch_modules() -> None:
 
     @functools.wraps(call)
     def watched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _enabled or torch.compiler.is_compiling() or listening() or not survey(self)[0]:
+        if not _enabled or torch.compiler.is_compiling() or listening() or not notes_on(self).convolves:
             return call(self, *args, **kwargs)
         return enter(self, call, (self, *args), kwargs)
 

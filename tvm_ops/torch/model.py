@@ -87,7 +87,7 @@ def _script_method(name: str) -> property:
 @functools.cache
 def _optimized_class(original: Any, scripts: tuple[str, ...] | None, algorithm: str) -> Any:
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return original.__call__(self, *args, **kwargs)
+        return original.__call__(self, *args, **kwargs)  # looked up late, since tracers replace it
 
     members: dict[str, Any] = {"__call__": _entering(call, algorithm)}
     if scripts is not None:

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from tvm_ops.torch.entry import notes_on
 from tvm_ops.torch.model import optimize
-from tvm_ops.torch.trail import Ran, last_runs, listener
+from tvm_ops.torch.trail import Ran, listener
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
         finally:
             listener.reset(token)
     else:
-        wrapped = isinstance(model, nn.parallel.DistributedDataParallel) and model not in last_runs
-        ran = last_runs.get(model.module if wrapped else model)
+        wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
+        ran = notes_on(model).last_run or (notes_on(model.module).last_run if wrapped else None)
     if ran is None:
         raise ValueError(
             "report needs a model from optimize() that has run, or else example inputs: report(model, x)"

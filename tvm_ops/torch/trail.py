@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 
 @dataclass(slots=True)
 class Ran:
@@ -21,4 +19,3 @@ class Ran:
 
 
 listener: ContextVar[list[Ran] | None] = ContextVar("listener", default=None)  # every call adds to it
-last_runs = WeakIdKeyDictionary()  # by model
