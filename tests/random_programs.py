@@ -103,7 +103,7 @@ THEIRS = [
     lambda m, a, b: a[:1].expand(SHAPE),
     lambda m, a, b: a.detach(),
     lambda m, a, b: a.clone(),
-    lambda m, a, b: a.as_subclass(Tagged) if not a.requires_grad and a.stride() else a,
+    lambda m, a, b: a.as_subclass(Tagged),
     lambda m, a, b: a if a.flatten()[5] > b.flatten()[7] + 0.01 else -b,
     lambda m, a, b: a * (1 + a.stride(1) % 5),
     lambda m, a, b: F.dropout(a, 0.3, m.training),

@@ -96,6 +96,23 @@ def test_higher_derivatives_of_a_layer_that_is_used_twice(x):
     close(penalty_gradients(optimize(model)), penalty_gradients(model))
 
 
+def test_a_kept_feature_has_a_contiguous_gradient(x):
+    model, kept = nn.Sequential(conv(), conv()), []
+    model[0].register_forward_hook(lambda module, given, y: kept.append(y))
+    got, want = (torch.autograd.grad(each(x).sum(), kept[-1])[0] for each in (optimize(model), model))
+    close(got.view(-1), want.view(-1))
+
+
+def test_a_compiled_function_inside_a_model(x):
+    def breaks(y):
+        y = y + 1
+        torch._dynamo.graph_break()
+        return (y * 2).reshape(-1)
+
+    compiled = torch.compile(breaks, backend="eager")
+    alike(lambda model, x: compiled(model.a(x)), x)
+
+
 def test_forward_mode_and_batched_gradients(x):
     model = Custom(lambda model, x: model.norm(model.a(x)) + x).requires_grad_(False)
     weight, fast = model.a.weight, optimize(model)

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,21 +15,22 @@ from tvm_ops.torch.tensors import form_of, needs_grad, strides_in, volume_operan
 from tvm_ops.torch.trail import Ran
 
 
+@dataclass(slots=True)
+class _Mark:
+    revealed: bool = False
+
+
 class _Alias(Function):
     """Unlike a view, its result does not keep its input alive."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mark: _Mark) -> Tensor:
+        ctx.mark = mark
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
-def alias(x: Tensor) -> Tensor:
-    """For autograd to save in place of x, which may then die without ever being revealed."""
-    return _Alias.apply(x) if needs_grad(x) else x.detach()
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.contiguous() if ctx.mark.revealed else grad, None  # whoever has seen x may see this
 
 
 class Disguises:
@@ -37,6 +38,7 @@ class Disguises:
 
     def __init__(self, trail: list[Ran]) -> None:
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._marks: dict[int, _Mark] = {}
         self._trail = trail
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -45,13 +47,17 @@ class Disguises:
     def add(self, tensor: Tensor) -> bool:
         """Returns whether it needs a disguise."""
         if needed := tensor.stride() != strides_in(PLANAR, tensor.shape):
-            self._tensors[id(tensor)] = tensor
+            self._tensors[id(tensor)], self._marks[id(tensor)] = tensor, _Mark()
         return needed
 
     def hand_over(self, tensor: Tensor, view: Tensor) -> None:
         """To the only view of it, with which a subclass has wrapped it."""
-        self._tensors[id(view)] = view
+        self._tensors[id(view)], self._marks[id(view)] = view, self._marks.pop(id(tensor))
         del self._tensors[id(tensor)]
+
+    def alias(self, x: Tensor) -> Tensor:
+        """For autograd to save in place of x, which may then die without ever being revealed."""
+        return _Alias.apply(x, self._marks[id(x)] if x in self else _Mark()) if needs_grad(x) else x.detach()
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return strides_in(PLANAR, tensor.shape) if tensor in self else tensor.stride()
@@ -72,6 +78,7 @@ class Disguises:
                 tensor._base.data = copy
             tensor.data = copy
         del self._tensors[id(tensor)]
+        self._marks.pop(id(tensor)).revealed = True
         ran.seconds, ran.reason = (
             time.perf_counter() - start,
             None if ran.algorithms else "it is a small copy",

@@ -10,6 +10,7 @@ from tvm_ops.torch import exactness, internals
 from tvm_ops.torch.session import Session, listening
 from tvm_ops.torch.tensors import tensors_in
 from tvm_ops.torch.trail import Ran, listener
+from tvm_ops.torch.unannounced import announce_all
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, watching a 1D or 2D network costs more than its layers can gain
 
@@ -66,6 +67,7 @@ def enter(
     elif reason := _why_not_watch(notes, args, kwargs):
         result, trail = function(*args, **kwargs), [Ran("model", (), (), reason)]
     else:
+        announce_all()
         trail = (own := Session()).trail
         result = own.run(function, args, kwargs)
     if notes and (trail or session):

@@ -57,6 +57,13 @@ def is_saving_hooked() -> bool:
         return True
 
 
+def skip_in_dynamo(function: Any) -> None:
+    """Only its own frame. This imports TorchDynamo."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
 def wrapper(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A tensor with no memory."""
     return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")

@@ -63,4 +63,4 @@ def role_of(function: Any) -> Role:
         reader = functional_norm
     elif is_operator and name.startswith("adaptive_max_pool"):  # this spelling returns indices too
         reader = None
-    return Role(name, name in _QUERIES, name in _ANY_LAYOUT, in_place, reader)
+    return Role(name, name in _QUERIES and not in_place, name in _ANY_LAYOUT, in_place, reader)

@@ -4,6 +4,8 @@ Without gradients our operators wait in a segment, until something else could re
 operand. With them each runs at once. Either way results stay channels last for as long as nothing can tell.
 """
 
+import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +19,6 @@ from tvm_ops.graph.network import PLANAR
 from tvm_ops.torch import deferred, internals, script
 from tvm_ops.torch.admission import admit, is_readable
 from tvm_ops.torch.backlog import Backlog
-from tvm_ops.torch.disguise import alias
 from tvm_ops.torch.reading import Call, DeclinedError
 from tvm_ops.torch.roles import Role, role_of
 from tvm_ops.torch.tensors import PLAIN, needs_grad, tensors_in
@@ -26,6 +27,7 @@ from tvm_ops.torch.training import Unread, run_at_once
 
 _LENDING = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage"}
 _CALLING_BACK = {"backward", "grad", "apply_", "map_"}  # they run Python that we do not see
+_MOST_ROWS = 1 << 16
 _SCRIPT = Role("TorchScript")
 
 
@@ -51,6 +53,8 @@ class Session(TorchFunctionMode):
         self._wrapped: list[Tensor] | None = None  # our disguised results, while a subclass handles a call
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if "torch._dynamo" in sys.modules:
+            _keep_from_dynamo()
         outer, _current.session = _current.session, self
         try:
             with self:
@@ -83,6 +87,8 @@ class Session(TorchFunctionMode):
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
         unread, self._unread = self._unread, None
+        if len(self.trail) > _MOST_ROWS:  # a method may hold a whole training loop
+            del self.trail[: _MOST_ROWS // 2]
         if reason := internals.why_stand_aside():
             backlog.settle()
             return self._timed(role, func, args, kwargs, (), reason)
@@ -103,9 +109,17 @@ class Session(TorchFunctionMode):
                     reason = str(error)
                 if role.takes_any_layout and self._may_stay_disguised(tensors, kwargs):
                     return self._in_any_layout(role, func, args, kwargs, tensors, reason)
-            backlog.reveal(tensors, role.name in _CALLING_BACK)
+            if role.name in _CALLING_BACK:
+                backlog.settle()
+            backlog.reveal(tensors)
         backlog.has_lent |= role.name in _LENDING
         return self._timed(role, func, args, kwargs, tensors, reason)
+
+    def reveal(self, tensor: Tensor) -> None:
+        """Before a function that tells no mode makes an alias of it."""
+        if self._wrapped is None and tensor in self._backlog.disguises:
+            with self._backlog.lock, internals.without_modes():
+                self._backlog.reveal([tensor])
 
     def _timed(
         self, role: Role, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], reason: str
@@ -167,6 +181,7 @@ class Session(TorchFunctionMode):
             self._timed(role, func, args, kwargs, tensors, reason)
             return tensors[0]
         if needs_grad(*tensors):
+            alias = backlog.disguises.alias
             args = [alias(each) if isinstance(each, Tensor) and each in backlog else each for each in args]
         result = self._timed(role, func, args, kwargs, tensors, reason)
         return result if any(result is each for each in tensors) else self._disguised(result)
@@ -201,15 +216,8 @@ class Session(TorchFunctionMode):
             self._wrapped, backlog.in_script = outer, False
 
 
-def _announced(call: Callable[..., Any]) -> Callable[..., Any]:
-    def announcing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not listening():
-            return call(self, *args, **kwargs)
-        return torch.overrides.handle_torch_function(self, tensors_in((args, kwargs)), *args, **kwargs)
-
-    return announcing
-
-
-# TorchScript tells no function mode of its calls, though it reads and writes tensors like any other code.
-for _kind in internals.SCRIPT_CALLABLES:
-    _kind.__call__ = _announced(_kind.__call__)
+@functools.cache
+def _keep_from_dynamo() -> None:
+    """A model may call a compiled function. TorchDynamo may trace through our mode, but not compile it."""
+    internals.skip_in_dynamo(Session.__torch_function__)
+    Session._handle = torch.compiler.disable(Session._handle)  # type: ignore[method-assign]

@@ -19,7 +19,6 @@ from tvm_ops.torch import internals
 from tvm_ops.torch.admission import Admitted
 from tvm_ops.torch.availability import UnavailableError, give_up
 from tvm_ops.torch.backlog import Backlog
-from tvm_ops.torch.disguise import alias
 from tvm_ops.torch.eager import Applying, Convolving, bend
 from tvm_ops.torch.exactness import is_flat, keeps_flat
 from tvm_ops.torch.launch import solvers_for
@@ -85,7 +84,9 @@ def _job(admitted: Admitted, backlog: Backlog) -> Any:
             raise DeclinedError("hooks, such as a checkpoint's, watch what it saves")
     backlog.compute()
     inputs = tuple(
-        alias(each) if each is not None and (type(each) not in PLAIN or each in backlog) else each
+        backlog.disguises.alias(each)
+        if each is not None and (type(each) not in PLAIN or each in backlog)
+        else each
         for each in call.operands
     )
     if convolves:

@@ -1,0 +1,39 @@
+"""Calls that read or alias tensors, but that PyTorch tells no function mode of. Here they tell a session."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tvm_ops.torch import internals
+from tvm_ops.torch.session import listening
+from tvm_ops.torch.tensors import tensors_in
+
+
+def _announced(call: Callable[..., Any]) -> Callable[..., Any]:
+    def announcing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not listening():
+            return call(self, *args, **kwargs)
+        return torch.overrides.handle_torch_function(self, tensors_in((args, kwargs)), *args, **kwargs)
+
+    return announcing
+
+
+def _revealing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def revealing(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (session := listening()):
+            session.reveal(self)
+        return method(self, *args, **kwargs)
+
+    return revealing
+
+
+@functools.cache
+def announce_all() -> None:
+    """For the rest of the process. Outside a session the wrappers do nothing."""
+    for kind in internals.SCRIPT_CALLABLES:
+        kind.__call__ = _announced(kind.__call__)
+    Tensor.as_subclass = _revealing(Tensor.as_subclass)
