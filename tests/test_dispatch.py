@@ -113,3 +113,14 @@ def test_the_pool_is_bounded():
     del held
     gc.collect()
     assert 0 < memory.idle_bytes() <= memory.POOL_BYTES
+
+
+def test_a_later_process_needs_no_planner_for_a_new_size(python):
+    script = """
+        import os, sys
+        tvm_ops.max_pool3d(np.ones((1, 1, 4, 4, int(os.environ["WIDTH"])), np.float32), 2)
+        slow = ("planner", "kernels.registry", "planning.records")
+        print([name for name in sys.modules if name.endswith(slow)])
+    """
+    python(script, WIDTH=4, PYTHONHASHSEED=1)
+    assert python(script, WIDTH=6, PYTHONHASHSEED=2).stdout == "[]\n"

@@ -65,7 +65,8 @@ def test_many_cold_processes_then_a_warm_one_with_no_compiler(home, python, tmp_
         command = [sys.executable, "-W", "error", "-c", {"import numpy as np, tvm_ops; " + POOLS!r}]
         assert [process.wait() for process in [subprocess.Popen(command) for _ in range(3)]] == [0] * 3
     """)
-    assert sorted(path.suffix for path in (home / "kernels").iterdir()) == [".launcher", ".plan", ".so"]
+    kept = sorted(path.suffix for path in (home / "kernels").iterdir() if path.suffix != ".answer")
+    assert kept == [".launcher", ".plan", ".so"]
     python(
         f"{POOLS}; import sys; assert not {{'tvm', 'tvm_ffi'}} & set(sys.modules)", PATH=tmp_path, CC="none"
     )

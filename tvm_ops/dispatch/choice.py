@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_ops.dispatch import fingerprint
+from tvm_ops.dispatch.remembered import remembered
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
@@ -83,10 +84,13 @@ def choose_for(
 ) -> Choice:
     """A size with a record has a kernel of its own, and any other that of its class. The machine need not be
     this one."""
-    from tvm_ops.planning import records
     from tvm_ops.planning.classes import class_of
 
-    match = records.find(problem, machine, threads, algorithm)
+    match = None
+    if list(problem.extents) in _recorded_extents(machine):
+        from tvm_ops.planning import records
+
+        match = records.find(problem, machine, threads, algorithm)
     if not match:
         return choose_for_class(class_of(problem), machine, threads, algorithm)
     if may_offload and match.prefers_dnnl and not why_not_dnnl(problem, algorithm):
@@ -94,20 +98,26 @@ def choose_for(
     return Choice("tvm", match.plan, match.source, problem)
 
 
+@remembered
+def _recorded_extents(machine: Machine) -> list[tuple[object, ...]]:
+    from tvm_ops.planning import records
+
+    return list(records.recorded_extents(machine))
+
+
 def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> Choice:
     """Guided by a record of one of its sizes, else by the cost model."""
-    from tvm_ops.planning import records
     from tvm_ops.planning.classes import at_middling_volume
 
     if algorithm == LITERAL:  # rare enough for one kernel to serve every volume
         kind = at_middling_volume(kind)
-    return _choose_for_class(kind, machine, threads, algorithm, records.version(machine))
+    plan, source = _plan_of_class(kind, machine, threads, algorithm)
+    return Choice("tvm", Plan.of(*plan), source, kind)
 
 
-@functools.lru_cache(MAX_KERNELS)
-def _choose_for_class(
-    kind: Problem, machine: Machine, threads: int, algorithm: str, _records: object
-) -> Choice:
+@remembered
+def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> tuple[Any, str]:
+    """The search has a cache entry of its own, which outlasts a change of other records or code."""
     from tvm_ops.kernels import registry
     from tvm_ops.planning import planner, records
 
@@ -115,15 +125,13 @@ def _choose_for_class(
     modules = (type(each).__module__ for each in registry.algorithms_for(kind))
     code = fingerprint.of_modules(planner.__name__, *modules)
     key = repr((kind, machine.name, threads, algorithm, code, planner.WEIGHTS, match and match.plan))
+    source = f"{match.source}, made at another size" if match else "the cost model"
     if found := cache.read(key, ".plan"):
-        plan = Plan.of(*json.loads(found[1]))
-    else:
-        subject = (machine, threads, algorithm)
-        plan = (
-            planner.guided_plan(kind, match.plan, *subject) if match else planner.default_plan(kind, *subject)
-        )
-        cache.write(key, ".plan", json.dumps([plan.algorithm, plan.knobs]).encode())
-    return Choice("tvm", plan, f"{match.source}, made at another size" if match else "the cost model", kind)
+        return json.loads(found[1]), source
+    subject = (machine, threads, algorithm)
+    plan = planner.guided_plan(kind, match.plan, *subject) if match else planner.default_plan(kind, *subject)
+    cache.write(key, ".plan", json.dumps([plan.algorithm, plan.knobs]).encode())
+    return [plan.algorithm, plan.knobs], source
 
 
 def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
@@ -132,10 +140,15 @@ def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
     return "oneDNN has no Winograd kernel for CPUs" if algorithm == "winograd" else dnnl.declines(problem)
 
 
-def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
+@remembered
+def _code_of_algorithm(name: str) -> str:
     from tvm_ops.kernels.registry import ALGORITHMS
 
-    code = fingerprint.of_modules("tvm_ops.compiler.build", type(ALGORITHMS[plan.algorithm]).__module__)
+    return fingerprint.of_modules("tvm_ops.compiler.build", type(ALGORITHMS[name]).__module__)
+
+
+def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
+    code = _code_of_algorithm(plan.algorithm)
     return repr((problem, plan, machine.name, fingerprint.version_of("apache-tvm"), code))
 
 
@@ -173,5 +186,6 @@ def _compiled(problem: Problem, plan: Plan, machine: Machine) -> bytes:
 
 
 def forget_choices() -> None:
-    _choose_for_class.cache_clear()
+    _plan_of_class.cache_clear()
+    _recorded_extents.cache_clear()
     _loaded.clear()

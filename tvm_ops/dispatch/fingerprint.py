@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import os
 import re
 from pathlib import Path
 
-from tvm_ops import schedules
+from tvm_ops import autotune_logs, schedules
 
 # A checkout keeps the schedules outside the package.
 _FOLDERS = {schedules.__name__: Path(schedules.__path__[0]), "tvm_ops": Path(__file__).parents[1]}
@@ -42,6 +43,20 @@ def sources(*modules: str) -> set[Path]:
 @functools.cache
 def of_modules(*modules: str) -> str:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(sources(*modules)))).hexdigest()
+
+
+@functools.cache
+def of_package() -> str:
+    """Of all our code, the cost model's weights and the shipped records. It is quicker than `of_modules`."""
+    digest = hashlib.sha256()
+    for root in (*_FOLDERS.values(), autotune_logs.__path__[0]):
+        for folder, folders, names in os.walk(root):
+            folders[:] = sorted(set(folders) - {"__pycache__"})
+            for name in sorted(names):
+                if name.endswith((".py", ".c", ".h", ".json", ".jsonl")) and not name.startswith("."):
+                    with open(f"{folder}/{name}", "rb") as file:
+                        digest.update(b"%s\0%s\0" % (os.fsencode(file.name), file.read()))
+    return digest.hexdigest()
 
 
 @functools.cache

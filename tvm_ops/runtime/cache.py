@@ -145,7 +145,7 @@ def _spare_folder(instead_of: Path) -> Path:
 def _entries(place: Path) -> list[tuple[str, os.stat_result]]:
     entries = []
     for entry in os.scandir(place) if place.is_dir() else ():
-        if entry.name.endswith((".so", ".plan", ".objects", ".partial", LAUNCHER)):
+        if entry.name.endswith((".so", ".plan", ".answer", ".objects", ".partial", LAUNCHER)):
             with contextlib.suppress(FileNotFoundError):
                 entries.append((entry.name, entry.stat()))
     return entries

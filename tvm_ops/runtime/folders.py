@@ -16,6 +16,10 @@ def data_folder() -> Path:
     return _home() or platformdirs.user_data_path("tvm-ops")
 
 
+def records_file() -> Path:
+    return data_folder() / "records.jsonl"
+
+
 def cache_folder() -> Path:
     import platformdirs
 

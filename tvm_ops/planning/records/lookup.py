@@ -19,7 +19,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.plan import Plan
-from tvm_ops.runtime.folders import data_folder
+from tvm_ops.runtime.folders import records_file
 
 _Index = dict[tuple[Problem, str], list[tuple[int, Record]]]
 
@@ -32,7 +32,7 @@ class Match:
 
 
 def user_file() -> Path:
-    return data_folder() / "records.jsonl"
+    return records_file()
 
 
 @functools.cache
@@ -65,9 +65,10 @@ def guide(kind: Problem, machine: Machine, threads: int, family: str = "auto") -
     return None
 
 
-def version(machine: Machine) -> tuple[object, ...]:
-    """Differs whenever the records for that machine do."""
-    return tuple((path, _version_of(path)) for _, path in _files(machine))
+def recorded_extents(machine: Machine) -> set[tuple[object, ...]]:
+    """`find` has nothing for a problem with any others."""
+    indices = (_index(path, _version_of(path)) for _, path in _files(machine))
+    return {tuple(each.problem.extents) for index in indices for layer in index.values() for _, each in layer}
 
 
 def _files(machine: Machine) -> tuple[tuple[str, Path], ...]:
