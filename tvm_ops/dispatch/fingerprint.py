@@ -49,7 +49,7 @@ def of_modules(*modules: str) -> str:
 def of_package() -> str:
     """Of all our code, the cost model's weights and the shipped records. It is quicker than `of_modules`."""
     digest = hashlib.sha256()
-    for root in (*_FOLDERS.values(), autotune_logs.__path__[0]):
+    for root in (*map(str, _FOLDERS.values()), autotune_logs.__path__[0]):
         for folder, folders, names in os.walk(root):
             folders[:] = sorted(set(folders) - {"__pycache__"})
             for name in sorted(names):

@@ -67,7 +67,8 @@ class Convolution(Operator):
         )  # fmt: skip
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node, (source, weight, bias) = task.head, (*task.head.inputs, None)[:3]
+        node = task.head
+        (source, weight), bias = node.inputs[:2], (*node.inputs, None)[2]
         pieces = into.pieces(source) if into.is_loaded(source) else []
         first, *others = [each for piece in pieces for each in piece.buffers] or [into.stored(source)]
         x = Operand("x", into.nodes[source].shape, node.dtype, CHANNELS_LAST) if pieces else first.operand
