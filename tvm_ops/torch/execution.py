@@ -97,8 +97,8 @@ class _Piecemeal:
             node, tensor = self.nodes[source], self.tensors[source]
             if node.inputs and not layout_of(tensor):
                 tensor = tensor.contiguous()
-            layout = layout_of(tensor) if node.inputs else node.operator.layout
-            numbers[source] = graph.input(node.shape, dtype_name(tensor.dtype), layout or PLANAR)
+            layout = (layout_of(tensor) or PLANAR) if node.inputs else node.operator.layout
+            numbers[source] = graph.input(node.shape, dtype_name(tensor.dtype), layout)
             inputs[numbers[source]] = tensor
         for value in task.values:
             node = self.nodes[value]
