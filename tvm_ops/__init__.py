@@ -40,7 +40,7 @@ from tvm_ops.runtime.threads import get_num_threads, set_num_threads
 # Imported on first use, since a program that only runs operators should not pay for them.
 _LAZY_FUNCTIONS = {
     "tune": "tuning",
-    "export": "deploy.exporting",
+    "export": "models.exporting",
     "load_bundle": "deploy.loading",
     "load_model": "models.loading",
 }

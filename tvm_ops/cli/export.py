@@ -1,21 +1,25 @@
-"""Build a workload file's kernels into one shared library, with a C header beside it."""
+"""Build an ONNX model, or a workload file's kernels, into one shared library, with a C header beside it."""
 
 import argparse
 from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a workload file")
+    parser.add_argument("file", type=Path, metavar="FILE", help="an ONNX model or a workload file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="libNAME.so")
     parser.add_argument(
         "--isa", nargs="+", action="extend", help="only these of avx512, avx2 and generic (default: all)"
     )
     parser.add_argument("--any-size", action="store_true", help="take batch and spatial sizes as arguments")
+    parser.add_argument(
+        "--size", nargs="+", type=int, metavar="N", help="of a model's input, to plan for too"
+    )
     parser.add_argument("--threads", type=int, help="that plans are chosen for (default: as many as here)")
 
 
 def run(args: argparse.Namespace) -> None:
-    from tvm_ops.deploy.exporting import export, header_path
+    from tvm_ops.deploy.linking import header_path
+    from tvm_ops.models.exporting import export
 
     path = export(
         args.file,
@@ -23,5 +27,6 @@ def run(args: argparse.Namespace) -> None:
         isa=args.isa and ",".join(args.isa),
         threads=args.threads,
         any_size=args.any_size,
+        size=args.size,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.2f} MB) and {header_path(path)}")

@@ -1,28 +1,78 @@
-"""Print a bundle's manifest, without running any of its code."""
+"""Describe a bundle, a model library or an ONNX model, without running any of it."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("library", type=Path, metavar="libNAME.so")
+    parser.add_argument("library", type=Path, metavar="FILE", help="libNAME.so or MODEL.onnx")
     parser.add_argument("--json", action="store_true", help="the whole manifest, as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    from tvm_ops.deploy import manifest as manifests
+    from tvm_ops.deploy import manifest as bundles
+    from tvm_ops.models import manifest as models
+    from tvm_ops.models.layers import is_onnx
 
-    manifest, _ = manifests.read(args.library)
-    if args.json:
-        print(json.dumps(manifest.to_json(), indent=1))
-        return
-    print(f"{manifest.name}: bundle format {manifest.format}, made by {manifest.made_by}")
-    print(f"Instruction sets: {', '.join(manifest.isas)}. Threads planned for: {manifest.threads}.")
+    path = args.library
+    if is_onnx(path):
+        fields, show = _onnx_fields(path), _show_model
+    elif models.is_library(path) and models.holds_model(path):
+        with path.open("rb") as file:
+            fields, show = models.read(path, file)[0].to_json(), _show_model
+    else:
+        manifest, _ = bundles.read(path)
+        fields, show = manifest.to_json(), lambda fields: _show_bundle(manifest)
+    print(json.dumps(fields, indent=1)) if args.json else show(fields)
+
+
+def _onnx_fields(path: Path) -> dict[str, Any]:
+    """Those of a model library's manifest that do not depend on its kernels."""
+    from tvm_ops.onnx.reading import read_model
+
+    source = read_model(path)
+    return {
+        "inputs": [port._asdict() for port in source.inputs],
+        "outputs": [port._asdict() for port in source.outputs],
+        "weight_bytes": sum(array.nbytes for array in source.constants.values()),
+        "steps": [label._asdict() for label in source.labels],
+    }
+
+
+def _show_model(fields: dict[str, Any]) -> None:
+    from tvm_ops.graph.open_program import Port
+
+    if "format" in fields:
+        _show_heading("model library", *map(fields.get, ("name", "format", "made_by", "isas", "threads")))
+    for role in ("input", "output"):
+        for port in fields[f"{role}s"]:
+            print(f"{role.capitalize()} {Port(**port)}")
+    print(f"{fields['weight_bytes'] / 2**20:.2f} MB of weights, in {len(fields['steps'])} steps:\n")
+    for step in fields["steps"]:
+        print(f"{step['name']!a} {step['operation']}")
+        for each in step.get("kernels", ()):
+            volumes = (
+                "where no other serves: " if each["least"] is None else f"from {each['least']} positions: "
+            )
+            _show_kernel(each["isa"], volumes, each["algorithm"], each["knobs"], each["source"])
+
+
+def _show_bundle(manifest: Any) -> None:
+    _show_heading("bundle", manifest.name, manifest.format, manifest.made_by, manifest.isas, manifest.threads)
     for function in manifest.functions:
         print(f"\n{function.name}\n  {json.dumps(function.layer)}")
         for variant in function.variants:
-            plan = variant.code.plan
-            knobs = " ".join(f"{knob}={value}" for knob, value in plan.settings)
-            volumes = f"from {variant.least} positions: " if variant.kind else ""
-            print(f"  {variant.machine:12} {volumes}{plan.algorithm} {knobs} (from {variant.code.source})")
+            volumes, code = f"from {variant.least} positions: " if variant.kind else "", variant.code
+            _show_kernel(variant.machine, volumes, code.plan.algorithm, code.plan.knobs, code.source)
+
+
+def _show_heading(kind: str, name: Any, version: Any, made_by: Any, isas: Any, threads: Any) -> None:
+    print(f"{name}: {kind} format {version}, made by {made_by}")
+    print(f"Instruction sets: {', '.join(isas)}. Threads planned for: {threads}.")
+
+
+def _show_kernel(machine: str, volumes: str, algorithm: str, knobs: dict[str, Any], source: str) -> None:
+    settings = " ".join(f"{knob}={value}" for knob, value in knobs.items())
+    print(f"  {machine:12} {volumes}{algorithm} {settings} (from {source})")

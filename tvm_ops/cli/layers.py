@@ -1,4 +1,4 @@
-"""The arguments that pick layers from a workload file."""
+"""The arguments that pick layers from a workload file or a model."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,10 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=SUITE,
         metavar="FILE",
-        help="a workload file (default: the built-in suite)",
+        help="a workload file or an ONNX model (default: the built-in suite)",
+    )
+    parser.add_argument(
+        "--size", nargs="+", type=int, metavar="N", help="the spatial size of a model's input"
     )
     parser.add_argument(
         "--only", nargs="+", metavar="NAME", help="only the layers with these names or families"
@@ -33,7 +36,16 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_layers(args: argparse.Namespace) -> list[Layer]:
-    layers = layers_of(args.file)
+    from tvm_ops.models.layers import is_onnx, layers_at
+
+    if args.file.suffix == ".so":
+        raise ValueError(
+            f"{args.file} is built already: give the ONNX file or the workload file it came from"
+        )
+    is_model = is_onnx(args.file)
+    if args.layouts if is_model else args.size:
+        raise ValueError("--size goes with a model, and --layouts with a workload file")
+    layers = layers_at(args.file, args.size) if is_model else layers_of(args.file)
     if not layers:
         raise ValueError(f"{args.file} holds no layers")
     if args.only:

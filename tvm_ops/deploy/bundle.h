@@ -4,16 +4,6 @@
 
 #pragma GCC visibility push(hidden)
 
-/* The flags of machine/table.py. */
-enum {
-    CPU_AVX = 1 << 0, CPU_AVX2 = 1 << 1, CPU_FMA = 1 << 2, CPU_F16C = 1 << 3, CPU_BMI1 = 1 << 4,
-    CPU_BMI2 = 1 << 5, CPU_MOVBE = 1 << 6, CPU_ABM = 1 << 7, CPU_AVX_VNNI = 1 << 8, CPU_AVX512F = 1 << 9,
-    CPU_AVX512BW = 1 << 10, CPU_AVX512CD = 1 << 11, CPU_AVX512DQ = 1 << 12, CPU_AVX512VL = 1 << 13,
-    CPU_AVX512_VNNI = 1 << 14, CPU_AVX512_BF16 = 1 << 15,
-};
-
-typedef struct { const char *name; int isa; int flags; } Machine;
-
 enum { MAX_RANK = 6 };
 
 /* The last block of a blocked layout ends with `fill` unused lanes. */
@@ -41,9 +31,6 @@ typedef struct {
 } Function;
 
 extern const int64_t bundle_parallel_from_work;
-extern const Machine bundle_machines[];
-extern const char *const bundle_isas[]; /* best first, ending with NULL */
-extern const char bundle_held[];        /* the instruction sets of this bundle, as text */
 
 const char *bundle_last_error(void);
 const char *bundle_isa(const Function *function);

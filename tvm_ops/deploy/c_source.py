@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
-from tvm_ops.deploy.manifest import Built, Function, Manifest, unsealed
+from tvm_ops.deploy.manifest import Built, Function, Manifest
 from tvm_ops.deploy.size_classes import C_HELPERS, c_condition, c_text
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
-from tvm_ops.machine.table import ISAS, MACHINES
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand, Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling
@@ -197,29 +196,13 @@ def header(manifest: Manifest) -> str:
     return template.substitute(name=manifest.name, NAME=manifest.name.upper(), functions=sizes + functions)
 
 
-def machine_tables(isas: Sequence[str]) -> str:
-    usable = "".join(
-        f"    {{{json.dumps(machine.name)}, {ISAS.index(machine.isa)}, "
-        f"{' | '.join(f'CPU_{flag.upper()}' for flag in sorted(machine.cpu_flags)) or 0}}},\n"
-        for machine in MACHINES.values()
-    )
-    return f"""
-const Machine bundle_machines[] = {{
-{usable}}};
-const char *const bundle_isas[] = {{{", ".join(map(json.dumps, ISAS))}, 0}};
-const char bundle_held[] = {json.dumps(", ".join(isas))};
-"""
-
-
 def definitions(manifest: Manifest) -> str:
     """To follow the kernels' declarations in one file."""
     name = manifest.name
     return f"""
 #include "bundle.h"
 {C_HELPERS}
-__attribute__((used)) static const char manifest[] = {{{",".join(map(str, unsealed(manifest)))}}};
 const int64_t bundle_parallel_from_work = {PARALLEL_FROM_WORK};
-{machine_tables(manifest.isas)}
 {"".join(_Source(each, manifest.any_size).definition() for each in manifest.functions)}
 const char *{name}_last_error(void) {{ return bundle_last_error(); }}
 const char *{name}_isa(void) {{ return bundle_isa(&{manifest.functions[0].name}_table); }}

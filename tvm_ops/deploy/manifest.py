@@ -1,30 +1,19 @@
-"""A bundle's manifest, which is read from the file's bytes so that none of its code runs.
+"""What a bundle says about itself."""
 
-The library's read-only data holds MARKER, a SHA-256 in hexadecimal, the manifest as JSON, and a zero.
-The digest covers the segments that are loaded, so it survives `strip`.
-"""
-
-import hashlib
-import json
 import os
-import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tvm_ops.deploy import sealed
 from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.workloads.layer import problem_of
 
 FORMAT = 2  # in format 1, kernels took no extents
-MARKER = b"tvm-ops bundle manifest:"
+KIND = sealed.Kind("bundle", b"tvm-ops bundle manifest:", FORMAT)
 MAX_FILE_BYTES = 1 << 30
-_BLANK_DIGEST = b"0" * 64
-_ELF_X86_64 = b"\x7fELF\x02\x01"
-_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where the segment and section tables are, and their sizes
-_SEGMENT = struct.Struct("<I4xQ16xQ")  # type, offset, bytes in the file
-_LOADED = 1
 
 
 @dataclass(frozen=True)
@@ -143,60 +132,14 @@ def _function_of(fields: dict[str, Any]) -> Function:
     return Function(name, dict(fields["layer"]), which, problem, algorithm, variants)
 
 
-def unsealed(manifest: Manifest) -> bytes:
-    """What to link into a library, which `seal` then completes."""
-    return MARKER + _BLANK_DIGEST + json.dumps(manifest.to_json()).encode() + b"\0"
-
-
-def seal(library: bytes) -> bytes:
-    start = library.index(MARKER) + len(MARKER)
-    end = start + len(_BLANK_DIGEST)
-    blank = library[:start] + _BLANK_DIGEST + library[end:]
-    digest = hashlib.sha256()
-    for first, last in _loaded_spans(blank):
-        digest.update(blank[max(first, _ELF_HEADER.size) : last])  # `strip` rewrites the header
-    return library[:start] + digest.hexdigest().encode() + library[end:]
-
-
-def _loaded_spans(library: bytes) -> list[tuple[int, int]]:
-    """Raises EOFError if the file ends before its segments or sections do."""
-    try:
-        segments, sections, step, count, section_step, section_count = _ELF_HEADER.unpack_from(library)
-        rows = [_SEGMENT.unpack_from(library, segments + index * step) for index in range(count)]
-    except (struct.error, OverflowError):
-        raise EOFError from None
-    spans = [(offset, offset + size) for kind, offset, size in rows if kind == _LOADED]
-    if max([sections + section_step * section_count, *(last for _, last in spans)]) > len(library):
-        raise EOFError
-    return spans
-
-
 def read(path: str | os.PathLike[str]) -> tuple[Manifest, bytes]:
     """The manifest and the checked bytes of the library. Raises ValueError for any but a whole bundle."""
     with Path(path).open("rb") as file:
-        library = file.read(len(_ELF_X86_64))
-        if library != _ELF_X86_64 or os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+        library = file.read(len(sealed.ELF_X86_64))
+        if library != sealed.ELF_X86_64 or os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
             raise ValueError(f"{path} is not a tvm-ops bundle: expected a 64-bit shared library under 1 GiB")
         library += file.read()
-    try:
-        _loaded_spans(library)
-    except EOFError:
-        raise ValueError(f"{path} is cut short, at {len(library)} bytes: copy or export it again") from None
-    if MARKER not in library:
-        raise ValueError(f"{path} is not a tvm-ops bundle: it is a library with no manifest")
-    damaged = f"{path} is damaged or was altered after its export: copy or export it again"
-    try:
-        fields = json.loads(library.partition(MARKER)[2][len(_BLANK_DIGEST) :].partition(b"\0")[0])
-        version = arguments.integer("format", fields["format"])
-    except (LookupError, RecursionError, TypeError, ValueError):
-        raise ValueError(damaged) from None
-    if version > FORMAT:
-        raise ValueError(
-            f"{path} has bundle format {version}, newer than the format {FORMAT} that this release of "
-            "tvm-ops reads: upgrade tvm-ops"
-        )
-    if seal(library) != library:
-        raise ValueError(damaged)
+    fields = KIND.fields(path, library)
     try:
         return Manifest.from_json(fields), library
     except ValueError as error:

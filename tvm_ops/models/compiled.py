@@ -1,13 +1,14 @@
 """A model whose kernels come from the cache, or are compiled when a size first needs them."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tvm_ops.dispatch.solver import prepared_calls
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.graph.running import MOST_KEPT_BYTES, Runner
-from tvm_ops.models.model import Model, Shapes, Sized
+from tvm_ops.models.model import Model, Row, Shapes, Sized
 from tvm_ops.runtime.arrays import address_of
 
 _MOST_SIZES = 16
@@ -43,16 +44,14 @@ class _Sized(Sized):
         self._constants = {value: address_of(array) for value, array in source.constants.items()}
         self.workspace_bytes = self._runner.workspace_bytes
 
-    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Sequence[float]:
+    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Callable[[], Iterable[Row]]:
         addresses = self._constants | dict(enumerate(inputs))
         seconds = self._runner.run(addresses, self._tables, outputs, workspace, self._packed)
         for forms in self._packed.values():
             for older in list(forms)[:-1]:
                 forms.pop(older, None)
-        return seconds
+        return functools.partial(self._rows, seconds)
 
-    def steps(self) -> list[tuple[str, str, tuple[int, ...], str]]:
-        return [
-            (*label, solver.problem.outputs[0].shape, solver.choice.plan.algorithm)
-            for label, solver in zip(self._source.labels, self._runner.solvers, strict=True)
-        ]
+    def _rows(self, seconds: Sequence[float]) -> Iterator[Row]:
+        for label, solver, each in zip(self._source.labels, self._runner.solvers, seconds, strict=True):
+            yield Row(*label, solver.problem.outputs[0].shape, solver.choice.plan.algorithm, each * 1e3)

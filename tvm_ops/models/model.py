@@ -1,7 +1,7 @@
 """A model as a function of arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +45,8 @@ class Sized(ABC):
     workspace_bytes: int
 
     @abstractmethod
-    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Sequence[float]:
-        """On addresses. Returns each step's seconds."""
-
-    @abstractmethod
-    def steps(self) -> list[tuple[str, str, tuple[int, ...], str]]:
-        """The rows of a report, but for their times."""
+    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Callable[[], Iterable[Row]]:
+        """On addresses. What it returns describes the run."""
 
 
 class Model(ABC):
@@ -60,7 +56,7 @@ class Model(ABC):
         self.inputs, self.outputs = inputs, outputs
         self._workspaces = Workspaces()
         self._shapes: Shapes | None = None
-        self._last: tuple[Sized, Sequence[float]] | None = None
+        self._last: Callable[[], Iterable[Row]] | None = None
 
     @abstractmethod
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
@@ -76,16 +72,14 @@ class Model(ABC):
         with self._workspaces.lease(sized.workspace_bytes) as workspace:
             forms = zip(sized.output_shapes, self.outputs, strict=True)
             outputs = [Form(shape, port.dtype).empty() for shape, port in forms]
-            seconds = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
-        self._last = (sized, seconds)
+            self._last = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def report(self) -> Report:
         """Each kernel of the last call, with its time."""
         if not self._last:
             raise ValueError("report() describes the last call, and the model has not been called")
-        sized, seconds = self._last
-        return Report(Row(*step, each * 1e3) for step, each in zip(sized.steps(), seconds, strict=True))
+        return Report(self._last())
 
     def __repr__(self) -> str:
         return f"Model({', '.join(map(str, self.inputs))}) -> {', '.join(map(str, self.outputs))}"

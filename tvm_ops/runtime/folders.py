@@ -1,6 +1,7 @@
 """Where the user's files live, and how they are written."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -27,14 +28,19 @@ def cache_folder() -> Path:
     return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Leaves the old file or the whole new one, however the process ends."""
+def write_atomically(
+    path: Path, data: bytes | bytearray, mode: int = 0o666, *, when_written: Callable[[], None] = lambda: None
+) -> None:
+    """Leaves the old file or the whole new one, however the process ends or `when_written` fails."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
+        when_written()
         partial.replace(path)
     except OSError as error:
+        if error.filename not in (None, str(partial), partial):
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         if partial.exists():

@@ -1,0 +1,100 @@
+"""Input sizes that a model takes, found by trying many at once."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.graph.open_program import OpenProgram
+from tvm_ops.problem.sizes import Extent, evaluator
+
+# The lengths that are tried on each axis: all short ones, and some around each further power of two.
+_LENGTHS = np.array(
+    sorted({*range(1, 1100), *((1 << bits) + by for bits in range(11, 31) for by in range(64))}), float
+)
+_DRAWS = 3000
+USUAL_VOLUMES = tuple(edge**3 for edge in (64, 96, 128, 192, 256))  # of an input
+
+
+class Samples:
+    """Rows of a program's arguments, as floats: those cannot wrap round, and are exact where it counts."""
+
+    def __init__(self, rows: Any) -> None:
+        self.rows = np.asarray(rows, float)
+        operators: Any = {
+            "quotient": lambda a, b: np.floor_divide(a, np.maximum(b, 1)),
+            "smaller": np.minimum,
+        }
+        self._evaluate: Callable[[Extent], Any] = functools.cache(evaluator(list(self.rows.T), operators))
+
+    def values(self, extent: Extent) -> np.ndarray:
+        return np.broadcast_to(self._evaluate(extent), len(self.rows))
+
+    def where(self, conditions: Iterable[Extent]) -> np.ndarray:
+        """In which rows none of these is negative."""
+        found = np.ones(len(self.rows), bool)
+        for condition in conditions:
+            found &= self.values(condition) >= 0
+        return found
+
+    def at(self, row: int, extents: Iterable[Extent]) -> list[int]:
+        return [int(self.values(extent)[row]) for extent in extents]
+
+
+class Sampler:
+    def __init__(self, source: OpenProgram) -> None:
+        self._source = source
+        axes = [(axis, size) for port in source.inputs for axis, size in enumerate(port.shape)]
+        self._fixed = np.array([size if isinstance(size, int) else 1 for _, size in axes], float)
+        # The open axes at one place in several inputs mostly have to agree.
+        self._groups: dict[int, list[int]] = collections.defaultdict(list)
+        for slot, (axis, size) in enumerate(axes):
+            if not isinstance(size, int):
+                self._groups[axis].append(slot)
+        self._edges = [slots for axis, slots in self._groups.items() if axis]
+
+    def usual(self, volumes: Sequence[int] = USUAL_VOLUMES) -> np.ndarray:
+        """For each volume the nearest row of one item with equal edges, of those that it takes if any."""
+        rows = self._swept(self._fixed, [slot for slots in self._edges for slot in slots])
+        rows = taken if len(taken := self._taken(rows)) else rows
+        own = rows[:, : len(self._source.inputs[0].shape)]
+        channels = next((size for size in self._source.inputs[0].shape[1:] if isinstance(size, int)), 1)
+        positions = own.prod(axis=1) / channels
+        return rows[[np.abs(np.log(positions / volume)).argmin() for volume in volumes]]
+
+    def varied(self, known: np.ndarray) -> np.ndarray:
+        """Rows of every kind that the model takes, given some `known` ones. Those with no short edge come
+        first, since their classes are the most general."""
+        base, random = known[0], np.random.default_rng(0)
+        # With no size that it is known to take, every size has to be provided for.
+        taken = self._taken if len(self._taken(known[:1])) else self._with_cells
+        found, drawn = [known], np.tile(base, (_DRAWS, 1))
+        for slots in self._groups.values():
+            found += [taken(self._swept(base, [slot])) for slot in slots if len(slots) > 1]
+            found.append(swept := taken(self._swept(base, slots)))
+            # Evenly in the logarithm of the rank, so that the shortest lengths meet each other often.
+            ranks = np.exp(random.uniform(0, np.log(len(swept) + 1), _DRAWS)).astype(int) - 1
+            drawn[:, slots] = swept[ranks][:, slots] if len(swept) else base[slots]
+        rows = np.unique(np.concatenate([*found, taken(drawn)]), axis=0)
+        edges = rows[:, [slot for slots in self._edges for slot in slots]]
+        shortest = edges.min(axis=1, initial=np.inf)
+        return rows[np.lexsort((edges.max(axis=1, initial=0), -shortest))]
+
+    def _swept(self, base: np.ndarray, slots: list[int]) -> np.ndarray:
+        rows = np.tile(base, (len(_LENGTHS), 1))
+        rows[:, slots] = _LENGTHS[:, None]
+        return rows
+
+    def _taken(self, rows: np.ndarray) -> np.ndarray:
+        samples, met = Samples(rows), np.ones(len(rows), bool)
+        for left, right, equal, _ in self._source.requirements:
+            met &= (np.equal if equal else np.less_equal)(samples.values(left), samples.values(right))
+        return rows[met]
+
+    def _with_cells(self, rows: np.ndarray) -> np.ndarray:
+        samples, met = Samples(rows), np.ones(len(rows), bool)
+        for left, right, equal, _ in self._source.requirements:
+            met &= equal or samples.values(left) <= samples.values(right)
+        return rows[met]

@@ -1,0 +1,202 @@
+"""A model as the C tables of model.h. Whatever comes from its file reaches them only as a string literal."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any, NamedTuple
+
+from tvm_ops.deploy.linking import c_string
+from tvm_ops.deploy.manifest import Built
+from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
+from tvm_ops.graph.memory_plan import lifetimes
+from tvm_ops.graph.open_program import Label, OpenProgram, Port
+from tvm_ops.graph.program import Buffer, Step
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.models.manifest import Manifest
+from tvm_ops.models.packing import MOST_PACKED_BYTES
+from tvm_ops.models.variants import Variant
+from tvm_ops.problem.base import ITEM_BYTES
+from tvm_ops.problem.sizes import Atom, Extent, is_open, surely
+from tvm_ops.runtime.memory import ALIGNMENT
+
+_LARGEST = 2**63 - 1
+
+
+class Compiled(NamedTuple):
+    machine: str
+    variant: Variant
+    best: Built
+    literal: Built | None
+
+
+class _Numbers:
+    """Gives each extent its place in a list of formulas, in which nothing is worked out twice."""
+
+    def __init__(self, inputs: Sequence[Port]) -> None:
+        self.formulas: dict[str, int] = {}
+        self._axes = [(number, axis) for number, port in enumerate(inputs) for axis in range(len(port.shape))]
+        self.of, self._of_atom = functools.cache(self._extent), functools.cache(self._atom)
+
+    def list_of(self, extents: Iterable[Extent]) -> str:
+        return _list(map(self.of, extents))
+
+    def _formula(self, kind: str, first: int, second: int = 0) -> int:
+        return self.formulas.setdefault(f"{{{kind}, {first}, {second}}}", len(self.formulas))
+
+    def _extent(self, extent: Extent) -> int:
+        if not is_open(extent):
+            if abs(extent) > _LARGEST:
+                raise ValueError("the model's sizes need more than 64 bits")
+            return self._formula("CONSTANT", int(extent))
+        terms = []
+        for atoms, factor in sorted(extent.terms.items()):
+            factors = [*map(self._of_atom, atoms), *([self.of(factor)] if factor != 1 or not atoms else [])]
+            terms.append(functools.reduce(functools.partial(self._formula, "PRODUCT"), factors))
+        return functools.reduce(functools.partial(self._formula, "SUM"), terms)
+
+    def _atom(self, atom: Atom) -> int:
+        if atom.operator == "argument":
+            return self._formula("ARGUMENT", *self._axes[atom.operands[0]])
+        if atom.operator == "assumed":
+            return self.of(atom.operands[0])
+        return self._formula(atom.operator.upper(), *map(self.of, atom.operands))
+
+
+def _array(kind: str, rows: Iterable[Any]) -> str:
+    text = ",\n".join(map(str, rows))
+    return f"({kind} const[]){{{text}}}" if text else "0"
+
+
+def _list(items: Iterable[int]) -> str:
+    items = list(items)
+    return f"{{{len(items)}, (const int[]){{{', '.join(map(str, items)) or 0}}}}}"
+
+
+def _port(port: Port) -> str:
+    sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in port.shape) or 0
+    shape = f"{{{len(port.shape)}, {{{sizes}}}}}"
+    return f"{{{c_string(port.name)}, {c_string(port.dtype)}, {ITEM_BYTES[port.dtype]}, {shape}}}"
+
+
+class Tables:
+    """`compiled` holds each step's kernels in the order to try them. `weights` is the library's data."""
+
+    def __init__(self, source: OpenProgram, compiled: Sequence[Sequence[Compiled]]) -> None:
+        self._source, self._compiled = source, compiled
+        self._numbers, self._kernels = _Numbers(source.inputs), dict[str, str]()
+        self.weights = bytearray()
+        program = source.program
+        homes = {buffer: f"OUTPUT, {number}" for number, buffer in enumerate(program.outputs)}
+        arrays = dict(zip((table.buffer for table in program.tables), source.tables(), strict=True))
+        for value, buffer in program.inputs.items():
+            if value in source.constants:
+                arrays[buffer] = source.constants[value]
+            else:
+                homes[buffer] = f"INPUT, {value}"
+        used = {buffer: None for step in program.steps for buffer in (*step.reads, *step.writes)}
+        offsets: dict[bytes, int] = {}
+        for buffer in filter(arrays.__contains__, used):
+            if (content := arrays[buffer].tobytes()) not in offsets:
+                offsets[content] = len(self.weights)
+                self.weights += content + bytes(-len(content) % ALIGNMENT)
+            homes[buffer] = f"STORED, {offsets[content]}"
+        lives = lifetimes(program)
+        self._places: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(used)}
+        self._buffers = [
+            "{{{}, {}, {}, {}}}".format(
+                homes.get(buffer, "WORKING, 0"),
+                self._numbers.of(buffer.operand.nbytes),
+                *lives.get(buffer, (0, 0)),
+            )
+            for buffer in used
+        ]
+
+    def _kernel(self, built: Built | None, step: Step) -> str:
+        if not built:
+            return "0"
+        symbol, count = built.symbol, len(step.reads) + len(step.writes)
+        packs = any(operand.name == "weight" for operand in step.problem.inputs)
+        self._kernels[symbol] = f"""
+static int {symbol}_spread(void *scratch, int threads, const int64_t *extents, void **operands) {{
+    return {symbol}_run(scratch, threads, extents, {", ".join(f"operands[{n}]" for n in range(count))});
+}}
+static const Kernel {symbol} = {{
+    {c_string(built.plan.algorithm)}, {symbol}_measure, {f"{symbol}_pack" if packs else 0}, {symbol}_spread
+}};"""
+        return f"&{symbol}"
+
+    def _step(self, step: Step, label: Label, compiled: Sequence[Compiled]) -> str:
+        numbers, problem, variants = self._numbers, step.problem, []
+        for machine, (kind, least), best, literal in compiled:
+            open_ones = {each: None for each in kind.conditions(problem.extents) if not surely(0, each)}
+            variants.append(
+                f"{{{list(MACHINES).index(machine)}, {numbers.list_of(open_ones)}, {least}, "
+                f"{self._kernel(best, step)}, {self._kernel(literal, step)}}}"
+            )
+        names = [operand.name for operand in problem.inputs]
+        by_volume = any(each.variant.least for each in compiled)
+        return f"""{{
+    .name = {c_string(label.name)}, .operation = {c_string(label.operation)},
+    .extents = {numbers.list_of(problem.extents)}, .shape = {numbers.list_of(problem.outputs[0].shape)},
+    .operands = {_list(self._places[buffer] for buffer in (*step.reads, *step.writes))},
+    .volume = {numbers.of(problem.volume if by_volume else 0)},
+    .weight = {names.index("weight") if "weight" in names else -1},
+    .variant_count = {len(variants)}, .variants = {_array("Variant", variants)},
+}}"""
+
+    def definitions(self, name: str) -> str:
+        """To follow the kernels' declarations in one file."""
+        source, numbers = self._source, self._numbers
+        steps = list(map(self._step, source.program.steps, source.labels, self._compiled))
+        requirements = [
+            f"{{{numbers.of(left)}, {numbers.of(right)}, {int(equal)}, {c_string(failure)}}}"
+            for left, right, equal, failure in source.requirements
+        ]
+        shapes = list(map(numbers.list_of, source.output_shapes))
+        machines = {list(MACHINES).index(each.machine) for each in self._compiled[0]}
+        names, texts = (
+            _array("const char *", (c_string(shown(port)[:200]) for port in source.inputs))
+            for shown in (lambda port: ascii(port.name), str)
+        )
+        given = (
+            "const Shape *shapes, const void *const *inputs, void *const *outputs, void *room, size_t bytes"
+        )
+        passed = "shapes, inputs, outputs, room, bytes, threads"
+        return f"""
+#include "model.h"
+{"".join(self._kernels.values())}
+Kept tvm_ops_kept[{len(steps)}];
+const Model tvm_ops_model = {{
+    .input_count = {len(source.inputs)}, .inputs = {_array("Port", map(_port, source.inputs))},
+    .output_count = {len(source.outputs)}, .outputs = {_array("Port", map(_port, source.outputs))},
+    .input_names = {names}, .input_texts = {texts}, .output_shapes = {_array("List", shapes)},
+    .formula_count = {len(numbers.formulas)}, .formulas = {_array("Formula", numbers.formulas)},
+    .requirement_count = {len(requirements)}, .requirements = {_array("Requirement", requirements)},
+    .buffer_count = {len(self._buffers)}, .buffers = {_array("Buffer", self._buffers)},
+    .step_count = {len(steps)}, .steps = {_array("Step", steps)},
+    .machines = {_list(sorted(machines))}, .weights = tvm_ops_data,
+    .parallel_from_work = {PARALLEL_FROM_WORK}, .most_kept_bytes = {MOST_PACKED_BYTES},
+}};
+const Port *{name}_input(unsigned n) {{ return n < {len(source.inputs)} ? tvm_ops_model.inputs + n : 0; }}
+const Port *{name}_output(unsigned n) {{ return n < {len(source.outputs)} ? tvm_ops_model.outputs + n : 0; }}
+int {name}_measure(const Shape *shapes, int threads, Shape *found, size_t *bytes) {{
+    return tvm_ops_model_ask(shapes, threads, found, bytes);
+}}
+int {name}_run({given}, int threads) {{ return tvm_ops_model_call({passed}, 0); }}
+int {name}_profile({given}, int threads, Timing *steps) {{ return tvm_ops_model_call({passed}, steps); }}
+const char *{name}_last_error(void) {{ return tvm_ops_model_error(); }}
+const char *{name}_isa(void) {{ return tvm_ops_model_instructions(); }}
+"""
+
+
+def header(manifest: Manifest) -> str:
+    lines = (
+        f"   {role} {number}: " + re.sub(r"[^\w\[\]:,.' +-]", "_", str(port))[:200]
+        for role, ports in (("Input", manifest.inputs), ("Output", manifest.outputs))
+        for number, port in enumerate(ports)
+    )
+    counts = {role: len(getattr(manifest, role)) for role in ("inputs", "outputs", "steps")}
+    template = Template(Path(__file__).with_name("header.template.h").read_text())
+    return template.substitute(counts, name=manifest.name, NAME=manifest.name.upper(), ports="\n".join(lines))
