@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+import tempfile
 import time
 from random import Random
 
 import numpy as np
+from any_size import CFunction, random_layer
 from guarded import check, runnable_machines
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,6 +15,7 @@ from random_problems import random_case
 
 import tvm_ops
 from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.base import LAYOUTS
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling
@@ -32,6 +35,14 @@ def random_problem(seed, names):
             problem, plan, sizes = case
             return check(problem, plan, machine, sizes=sizes)
     raise AssertionError(f"none of {names} serves any problem on this CPU")
+
+
+def random_bundle(seed):
+    layer = random_layer(random := Random(seed))
+    with tempfile.TemporaryDirectory() as folder:
+        isa = random.choice([host_machine().isa, "generic"])
+        path = tvm_ops.export([layer], f"{folder}/libnet.so", isa=isa, any_size=True, progress=False)
+        CFunction(path, f"net_{layer.op}_1_{layer.passes[0]}", layer).check(random, 30)
 
 
 def random_program(seed):
@@ -127,6 +138,7 @@ def main():
     parser.add_argument("--algorithms", nargs="+", choices=list(ALGORITHMS), default=list(ALGORITHMS))
     parser.add_argument("--no-large", action="store_true", help="skip the inputs that need 11 GB of memory")
     parser.add_argument("--programs", type=int, default=5000, help="how many random PyTorch programs")
+    parser.add_argument("--bundles", type=int, default=100, help="how many random layers to export")
     options, start, results = parser.parse_args(), time.monotonic(), []
 
     def progress(label):
@@ -136,6 +148,9 @@ def main():
         results.append(passes(f"seed {seed}", random_problem, seed, options.algorithms))
         if len(results) % 50 == 0 or len(results) == options.problems:
             progress(f"{len(results)} random problems")
+    for seed in range(options.first, options.first + options.bundles):
+        results.append(passes(f"bundle {seed}", random_bundle, seed))
+    progress(f"{options.bundles} random bundles")
     for seed in range(options.first, options.first + options.programs):
         results.append(passes(f"program {seed}", random_program, seed))
         if (done := seed + 1 - options.first) % 500 == 0 or done == options.programs:

@@ -202,8 +202,9 @@ def test_everything_with_no_gcc_and_no_libgomp(home, python, tmp_path):
         for backend in ["tvm", "dnnl"] if {bool(tvm_ops.dnnl.version())} else ["tvm"]:
             assert (tvm_ops.conv3d(x, weight, layout="NDHWC", backend=backend) == 16).all()
         assert tvm_ops.tune([{LAYER}], trials=1, dnnl=False)[0].winner
-        with tvm_ops.load_bundle(tvm_ops.export([{LAYER}], "libnet.so", isa="generic"), strict=True):
-            assert (tvm_ops.conv3d(x, weight, layout="NDHWC") == 16).all()
+        bundle = tvm_ops.export([{LAYER}], "libnet.so", isa="generic", any_size=True)
+        with tvm_ops.load_bundle(bundle, strict=True):
+            assert (tvm_ops.conv3d(x[:, :5].copy(), weight, layout="NDHWC") == 16).all()
         assert "/libgomp.so" not in open("/proc/self/maps").read()
     """
     python(script, PATH=os.devnull, CC="", LD_LIBRARY_PATH=tmp_path)

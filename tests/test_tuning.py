@@ -91,8 +91,8 @@ def test_bad_options_are_named(options, message):
 def fake_kernel(folder, name, body):
     source = folder / f"{name}.c"
     source.write_text(
-        "#include <unistd.h>\nconst long tvm_ops_sizes[3]; int tvm_ops_pack(void) { return 0; }\n"
-        f"int tvm_ops_run(void *s, int threads, float *x, float *w, float *y) {{ {body}; return 0; }}"
+        "#include <unistd.h>\nvoid tvm_ops_measure(void) {} int tvm_ops_pack(void) { return 0; }\n"
+        f"int tvm_ops_run(void *s, int threads, long *e, float *x, float *w, float *y) {{ {body}; return 0; }}"
     )
     build_library([source], source.with_suffix(".so"))
     return str(source.with_suffix(".so"))

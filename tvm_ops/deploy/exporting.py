@@ -45,7 +45,7 @@ def export(
         function: [
             (machine, least, kind)
             for machine in machines_for(layer.problem(which), isas)
-            for least, kind in (_classes(layer, which, machine) if any_size else [(0, layer.problem(which))])
+            for least, kind in (classes_of(layer, which, machine) if any_size else [(0, layer.problem(which))])
         ]
         for function, (layer, which) in passes.items()
     }
@@ -87,7 +87,11 @@ def export(
     return library.path
 
 
-def _classes(layer: Layer, which: str, machine: Machine) -> list[tuple[int, Problem]]:
+def classes_of(layer: Layer, which: str, machine: Machine) -> list[tuple[int, Problem]]:
     """A CPU without AVX2 is slow anyway, and gets one class of volume."""
     sized, count = c_source.at_any_size(layer, which)
-    return classes_for(sized, count) if machine.has_fma else classes_for(sized, count, [len(VOLUMES) - 2])
+    levels = range(len(VOLUMES)) if machine.has_fma else [len(VOLUMES) - 2]
+    try:
+        return classes_for(sized, count, levels, layer.problem(which))
+    except ValueError as error:
+        raise ValueError(f"{layer.name or layer.op!r} cannot take any size, since {error}") from None

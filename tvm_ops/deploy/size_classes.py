@@ -1,20 +1,24 @@
 """The classes that a problem can meet as its sizes vary, and the C that tells them apart."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tvm_ops.planning.classes import TYPICAL_VOLUMES, VOLUMES, class_of
-from tvm_ops.problem.base import Problem
+from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
+from tvm_ops.planning.classes import MANY_ITEMS, TYPICAL_VOLUMES, VOLUMES, class_of
+from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.sizes import Extent, Size, evaluator, is_open, surely
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.sizes import Extent, Size, evaluator, is_open, surely, usual
 
 _EDGE = 256  # of the samples: many strides divide it, and its cube's indices fit 32 bits
 _LONG_EDGE = 2**31 - 2**12  # with which they do not
 _REMAINDERS = 64  # tried on each edge. "same" padding and overhanging windows follow a size's remainder.
-_MOST_CLASSES = 24  # of one problem, past which they are not told apart by volume too
+_MOST_CLASSES = 24  # of one problem, past which the smaller volumes share one
+_MOST_SHAPES = 64  # classes that differ in more than volume
 C_HELPERS = """
 static inline int64_t quotient(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -22,63 +26,79 @@ static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 
 def classes_for(
-    sized: Problem, arguments: int, levels: Sequence[int] = range(len(VOLUMES))
+    sized: Problem,
+    arguments: int,
+    levels: Sequence[int] = range(len(VOLUMES)),
+    example: Problem | None = None,
 ) -> list[tuple[int, Problem]]:
     """Each class with its least volume, in the order to try them.
 
     The extents of `sized` are sizes in that many `arguments`: a batch and then edges. `levels` are the places
-    in VOLUMES to plan for; the lowest of them serves all below.
+    in VOLUMES to plan for; the lowest of them serves all below. An `example` with unit axes adds its class.
     """
-    samples = _samples(sized, arguments)
-    levels = sorted(levels if len(samples) * len(levels) <= _MOST_CLASSES else levels[-1:], reverse=True)
+    batch = MANY_ITEMS if usual(sized.extents[0]) >= MANY_ITEMS else 1
+    samples = _samples(sized, batch, [_EDGE] * (arguments - 1))
+    levels = sorted(levels, reverse=True)[: max(1, _MOST_CLASSES // max(1, len(samples)))]
     found: dict[Problem, int] = {}
+    if example and not any(map(class_of(example).holds, samples)):
+        found[class_of(example)] = 0
     for level in levels:
         for sample in samples:
             found[class_of(_shrunk(sample, TYPICAL_VOLUMES[level]))] = VOLUMES[level] * (level != levels[-1])
-    if isinstance(sized, Pooling):
-        found |= {
-            class_of(each): 0 for each in _samples(sized, arguments, [1, *[_LONG_EDGE] * (arguments - 1)])
-        }
-    return sorted(((least, kind) for kind, least in found.items()), key=lambda entry: -entry[0])
+    for sample in _samples(sized, batch, [_LONG_EDGE] * (arguments - 1)) if isinstance(sized, Pooling) else ():
+        found.setdefault(class_of(sample), 0)
+    return [(least, kind) for kind, least in found.items()]
 
 
-def _samples(sized: Problem, arguments: int, base: Sequence[int] = ()) -> list[Problem]:
-    """One of each class that an edge's remainder leads to, and of each combination of those."""
-    base = base or [1, *[_EDGE] * (arguments - 1)]
+def _samples(sized: Problem, batch: int, edges: Sequence[int]) -> list[Problem]:
+    """One of each class that the edges' remainders lead to. One whose class assumes more comes first."""
 
-    def at(*offsets: int) -> Problem | None:
-        problem = _substituted(
-            sized, evaluator([base[0], *(edge + by for edge, by in zip(base[1:], offsets, strict=True))])
+    def at(sizes: Iterable[Sequence[int]]) -> Iterator[tuple[Sequence[int], Problem]]:
+        problems = ((size, _substituted(sized, evaluator([batch, *size]))) for size in sizes)
+        return ((size, problem) for size, problem in problems if min(problem.extents) > 0)
+
+    @functools.cache
+    def kind_of(problem: Problem) -> Problem:
+        return class_of(problem if _LONG_EDGE in edges else _shrunk(problem, TYPICAL_VOLUMES[-1]))
+
+    def telling(edge: int) -> list[int]:
+        sizes = ([*edges[:edge], edges[edge] + by, *edges[edge + 1 :]] for by in range(_REMAINDERS))
+        found = {(*map(kind_of, _by_axis(problem)),): size[edge] for size, problem in at(sizes)}
+        return list(found.values())
+
+    lengths = list(map(telling, range(len(edges))))
+    if (count := math.prod(map(len, lengths))) > _MOST_SHAPES:
+        raise ValueError(
+            f"its padding follows the size in {count} ways, each a kernel of its own: give it in numbers"
         )
-        return problem if min(problem.extents) > 0 else None
+    samples = {kind_of(problem): problem for _, problem in at(itertools.product(*lengths))}
+    return [samples[kind] for kind in sorted(samples, key=lambda kind: sum(map(kind.holds, samples.values())))]
 
-    def distinct(offsets: Iterator[tuple[int, ...]]) -> dict[Problem, tuple[int, ...]]:
-        found: dict[Problem, tuple[int, ...]] = {}
-        for each in offsets:
-            if problem := at(*each):
-                found.setdefault(
-                    class_of(_shrunk(problem, TYPICAL_VOLUMES[-1]) if base[-1] == _EDGE else problem), each
-                )
-        return found
 
-    edges = range(arguments - 1)
-    telling = [
-        [
-            each[edge]
-            for each in distinct(
-                tuple(by * (other == edge) for other in edges) for by in range(_REMAINDERS)
-            ).values()
-        ]
-        for edge in edges
-    ]
-    return [problem for each in distinct(itertools.product(*telling)).values() if (problem := at(*each))]
+def _by_axis(problem: Problem) -> list[Problem]:
+    """Each axis alone, since what one axis makes a class assume can hide what another would."""
+    if not isinstance(problem, Conv | Pool):
+        return [problem]
+    return [dataclasses.replace(problem, axes=(Axis(), Axis(), axis)) for axis in problem.axes]
 
 
 def _shrunk(problem: Problem, volume: int) -> Problem:
-    """With about that many windows, and the same cells to spare."""
+    """With about that volume, and the same cells to spare."""
+
+    def edge_among(lengths: Iterable[int]) -> int:
+        return max(2, round((volume / problem.extents[0]) ** (1 / max(1, sum(each > 1 for each in lengths)))))
+
+    if isinstance(problem, AdaptivePool):
+        edge, pairs = edge_among(problem.size), zip(problem.size, problem.out, strict=True)
+        # A small whole factor would make a class of its own.
+        sizes = [
+            edge + (edge % out == 0 and edge <= MOST_OPEN_TAPS * out) if size > MOST_OPEN_TAPS * out else size
+            for size, out in pairs
+        ]
+        return problem.with_extents([problem.batch, *sizes, *problem.out])
     if not isinstance(problem, Conv | Pool):
         return problem
-    edge = max(2, round(volume ** (1 / max(1, sum(axis.out > 1 for axis in problem.axes)))))
+    edge = edge_among(axis.out for axis in problem.axes)
     # No axis may lose all its cells, as a deconvolution's would.
     cuts = [
         min(axis.out - edge, (axis.size - 1) // axis.stride) if axis.out > 1 else 0 for axis in problem.axes
