@@ -1,7 +1,6 @@
 """Bundles whose kernels take sizes, from Python and from C."""
 
 import json
-import lzma
 import subprocess
 from pathlib import Path
 from random import Random

@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tvm_ops.cli import main
+from tvm_ops.dispatch.choice import choose_for
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner, records
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records import Record, lookup
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
@@ -32,6 +34,7 @@ VERSION_1 = (
     b'"before": [1, 1, 1]}, "x_layout": "NDHWC", "y_layout": "NDHWC"}}'
 )
 PROBLEM = Conv("forward", 2, 64, 32, (Axis(32, 32, 3, 1, 1, 1),) * 3, x_layout="NDHWC", y_layout="NDHWC")
+OTHER_SIZE = PROBLEM.with_extents([1, 41, 37, 50, 41, 37, 50, 64])
 AVX2 = MACHINES["avx2"]
 PLAN = planner.default_plan(PROBLEM, AVX2, 2, "direct")
 
@@ -180,10 +183,40 @@ def test_a_record_serves_other_endings_but_no_other_shape_or_isa(shipped):
     assert records.find(PROBLEM, MACHINES["avx512"], 2) is None
 
 
-def test_a_plan_that_this_release_cannot_build_is_passed_over(shipped):
-    stale = [Plan("retired", PLAN.settings), Plan.of(PLAN.algorithm, PLAN.knobs | {"retired": 1})]
-    records.append(records.user_file(), [record(plan=each) for each in stale])
-    assert records.find(PROBLEM, AVX2, 2) is None
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"plan": Plan("retired", PLAN.settings)}, "has no algorithm 'retired'"),
+        ({"plan": Plan.of(PLAN.algorithm, PLAN.knobs | {"retired": 1})}, "has the unknown knob 'retired'"),
+        ({"plan": Plan.of(PLAN.algorithm, PLAN.knobs | {"rows": 99})}, "does not take rows=99"),
+        ({"plan": Plan.of(PLAN.algorithm, PLAN.knobs | {"rows": 12, "columns": 4})}, "too large"),
+        ({"machine": "neon"}, "knows no machine 'neon'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_record_that_cannot_be_used_gets_one_warning_that_says_why(shipped, changes, reason):
+    records.append(records.user_file(), [record(**changes)])
+    with pytest.warns(UserWarning, match=f"records.jsonl line 1 cannot be used, since .*{reason}") as told:
+        for problem in (PROBLEM, OTHER_SIZE, dataclasses.replace(PROBLEM, epilogue=Epilogue("float32"))):
+            assert choose_for(problem, AVX2, 2, "auto").source == "the cost model"
+    assert len(told) == 1
+
+
+def test_a_record_guides_the_other_sizes_of_its_class(shipped):
+    untuned = choose_for(OTHER_SIZE, AVX2, 2, "auto")
+    tuned = Plan.of(PLAN.algorithm, PLAN.knobs | {"rows": 2, "columns": 3})
+    records.append(records.user_file(), [record(plan=tuned)])
+    fused = dataclasses.replace(OTHER_SIZE, epilogue=Epilogue(moment_groups=32))
+    for problem in (OTHER_SIZE, fused):
+        choice = choose_for(problem, AVX2, 2, "auto")
+        assert choice.source.endswith("line 1, made at another size") and choice.compiled_for == class_of(
+            problem
+        )
+        assert choice.plan.algorithm == "direct" != untuned.plan.algorithm
+        assert (choice.plan.knobs["rows"], choice.plan.knobs["columns"]) == (2, 3)
+    assert choose_for(PROBLEM, AVX2, 2, "auto").plan == tuned
+    for stranger in (PROBLEM.with_extents([1, *[5] * 6, 64]), dataclasses.replace(OTHER_SIZE, channels=48)):
+        assert choose_for(stranger, AVX2, 2, "auto").source == "the cost model"
 
 
 def test_the_best_of_one_family_does_not_serve_auto(shipped):

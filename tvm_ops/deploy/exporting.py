@@ -45,7 +45,9 @@ def export(
         function: [
             (machine, least, kind)
             for machine in machines_for(layer.problem(which), isas)
-            for least, kind in (classes_of(layer, which, machine) if any_size else [(0, layer.problem(which))])
+            for least, kind in (
+                classes_of(layer, which, machine) if any_size else [(0, layer.problem(which))]
+            )
         ]
         for function, (layer, which) in passes.items()
     }

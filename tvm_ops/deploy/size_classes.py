@@ -45,7 +45,9 @@ def classes_for(
     for level in levels:
         for sample in samples:
             found[class_of(_shrunk(sample, TYPICAL_VOLUMES[level]))] = VOLUMES[level] * (level != levels[-1])
-    for sample in _samples(sized, batch, [_LONG_EDGE] * (arguments - 1)) if isinstance(sized, Pooling) else ():
+    for sample in (
+        _samples(sized, batch, [_LONG_EDGE] * (arguments - 1)) if isinstance(sized, Pooling) else ()
+    ):
         found.setdefault(class_of(sample), 0)
     return [(least, kind) for kind, least in found.items()]
 
@@ -72,7 +74,9 @@ def _samples(sized: Problem, batch: int, edges: Sequence[int]) -> list[Problem]:
             f"its padding follows the size in {count} ways, each a kernel of its own: give it in numbers"
         )
     samples = {kind_of(problem): problem for _, problem in at(itertools.product(*lengths))}
-    return [samples[kind] for kind in sorted(samples, key=lambda kind: sum(map(kind.holds, samples.values())))]
+    return [
+        samples[kind] for kind in sorted(samples, key=lambda kind: sum(map(kind.holds, samples.values())))
+    ]
 
 
 def _by_axis(problem: Problem) -> list[Problem]:

@@ -1,0 +1,66 @@
+"""What earlier releases stored. The samples are as those releases wrote them: never make one again.
+
+Release 0.1 saved layers.json, tuned it on AVX2, and exported it for the generic target with every.h.
+"""
+
+import json
+import lzma
+import warnings
+from pathlib import Path
+
+import pytest
+
+from tvm_ops.deploy import c_source
+from tvm_ops.deploy import manifest as manifests
+from tvm_ops.dispatch.choice import choose_for
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning import records
+from tvm_ops.workloads.files import layers_of
+
+FROZEN = Path(__file__).parent / "frozen"
+EVERY = FROZEN / "every_algorithm"
+PROBLEMS = [problem for layer in layers_of(EVERY / "layers.json") for problem in layer.problems.values()]
+WITH_NO_COMPILER = """
+    import dataclasses, sys
+    from tvm_ops import reference
+    from tvm_ops.dispatch.solver import run_problem
+    from tvm_ops.workloads.files import layers_of
+
+    tvm_ops.load_bundle("libfrozen.so", strict=True)
+    for layer in layers_of("layers.json"):
+        for problem in layer.problems.values():
+            inputs = reference.make_inputs(problem)
+            results = run_problem(problem, list(map(reference.to_memory, problem.inputs, inputs)))
+            reference.assert_matches(problem, inputs, list(map(reference.from_memory, problem.outputs, results)))
+    assert "tvm" not in sys.modules
+"""
+
+
+def unpacked(sample, folder):
+    (folder / "libfrozen.so").write_bytes(lzma.decompress(sample.read_bytes()))
+    return folder / "libfrozen.so"
+
+
+@pytest.mark.parametrize("sample", sorted(EVERY.glob("records_*")), ids=lambda path: path.stem)
+def test_each_record_is_chosen_with_its_knobs(home, sample):
+    home.mkdir()
+    records.user_file().write_bytes(sample.read_bytes())
+    lines = map(json.loads, sample.read_text().splitlines())
+    for number, (problem, line) in enumerate(zip(PROBLEMS, lines, strict=True), 1):
+        with warnings.catch_warnings(action="error"):
+            choice = choose_for(problem, MACHINES["avx2"], 2, "auto")
+        assert choice.source == f"user record, {records.user_file()} line {number}"
+        renamed = {"stream": "streamed", "chunks": "filter_tasks"}
+        knobs = {renamed.get(knob, knob): value for knob, value in line["knobs"].items()}
+        assert choice.plan.algorithm == line["algorithm"] and knobs.items() <= choice.plan.knobs.items()
+
+
+def test_a_bundle_of_format_1_runs_its_workload_file_with_no_compiler(python, home, tmp_path):
+    unpacked(EVERY / "bundle_format_1.so.xz", tmp_path)
+    (tmp_path / "layers.json").write_bytes((EVERY / "layers.json").read_bytes())
+    python(WITH_NO_COMPILER, PATH="", CC="no-such-compiler")
+
+
+def test_a_bundle_of_fixed_sizes_keeps_its_header(tmp_path):
+    manifest, _ = manifests.read(unpacked(EVERY / "bundle_format_1.so.xz", tmp_path))
+    assert c_source.header(manifest) == (EVERY / "every.h").read_text()
