@@ -16,8 +16,10 @@ from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.sizes import Extent, ceil_div
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
-# For each model, the factor on each cause of cycles. `python -m tvm_ops.tuning.fit` writes them.
-WEIGHTS: dict[str, dict[str, float]] = json.loads(WEIGHTS_FILE.read_text())
+Weights = dict[str, dict[str, float]]  # for each model, the factor on each cause of cycles
+# By instruction set. `python -m tvm_ops.tuning.fit` writes them.
+WEIGHTS: dict[str, Weights] = json.loads(WEIGHTS_FILE.read_text())
+BASE_ISA = "avx2"  # whose weights serve one that has none
 _STARTS = 6
 _POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
 _CLEAR_GAIN = 0.95
@@ -37,7 +39,7 @@ def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: in
     estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
     if estimate is None:
         return math.inf
-    weights = WEIGHTS.get(estimate.model, {})
+    weights = WEIGHTS.get(machine.isa, WEIGHTS[BASE_ISA]).get(estimate.model, {})
     total = sum(cycles * weights.get(cause, 1.0) for cause, cycles in estimate.cycles.items())
     return total * busiest_share(estimate.tasks, threads)
 
@@ -133,6 +135,15 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
     plan = refitted if search.predicted(refitted) < _CLEAR_GAIN * search.predicted(kept) else kept
     usable = search.predicted(plan) < math.inf and keeps_busy(kind, plan, machine, threads)
     return plan if usable else default_plan(kind, machine, threads, family)
+
+
+def completed(problem: Problem, plan: Plan, machine: Machine, threads: int) -> Plan:
+    """A stored plan, with the first value of each knob that its algorithm has gained since."""
+    algorithm = ALGORITHMS.get(plan.algorithm)
+    if algorithm is None or algorithm not in algorithms_for(problem) or algorithm.declines(problem, machine):
+        return plan
+    choices = algorithm.choices(problem, machine, max(threads, 1))
+    return Plan.of(plan.algorithm, {knob: values[0] for knob, values in choices.items()} | plan.knobs)
 
 
 def objection(problem: Problem, plan: Plan, machine: Machine, threads: int) -> str | None:

@@ -1,11 +1,13 @@
-"""Fits the cost model's weights to the trials that `tvm-ops tune --trial-log` wrote.
+"""Fits an instruction set's cost-model weights to the trials that `tvm-ops tune --trial-log` wrote.
 
 python -m tvm_ops.tuning.fit TRIALS.jsonl
 """
 
 import argparse
 import json
+import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,61 +15,126 @@ import numpy as np
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import planner, records
+from tvm_ops.planning.planner import Weights
 
-_STEPS = 40
+_STEPS = 20
 _NOISE = 0.08  # of a timing, in log time. Larger residuals count less, since a disturbed run is only slow.
-_PRIOR = 0.5  # how far a weight's log is expected to move from its first-principles value of zero
+_PRIOR = 0.25  # how far a weight's log is expected to move from its start
 _LEVEL_SHARE = 0.3  # what plans are ranked by is their ratio within a problem, so its level counts less
+_FOLDS = 6
 
 
-def fit(trials: Sequence[records.Record]) -> tuple[dict[str, dict[str, float]], float]:
-    """The weights, and the median error of a predicted ratio between plans of one problem, in log time."""
-    rows, seconds, batches = [], [], []
-    for trial in trials:
-        estimate = ALGORITHMS[trial.plan.algorithm].estimate(
-            trial.problem, MACHINES[trial.machine], trial.plan.knobs
-        )
+@dataclass(frozen=True)
+class Sample:
+    """A trial, and the cycles of its busiest thread by model and cause."""
+
+    trial: records.Record
+    cycles: dict[tuple[str, str], float]
+
+    def predicted(self, weights: Weights) -> float:
+        return sum(n * weights.get(model, {}).get(cause, 1.0) for (model, cause), n in self.cycles.items())
+
+
+def samples_of(trials: Sequence[records.Record]) -> list[Sample]:
+    """Of the trials whose algorithms have weights. Of plans that do the same work, the least disturbed."""
+    found = {}
+    for trial in sorted(trials, key=lambda trial: trial.cost, reverse=True):
+        machine = MACHINES[trial.machine]
+        plan = planner.completed(trial.problem, trial.plan, machine, trial.threads)
+        if planner.objection(trial.problem, plan, machine, trial.threads):
+            continue
+        estimate = ALGORITHMS[plan.algorithm].estimate(trial.problem, machine, plan.knobs)
         if estimate and estimate.model:
             share = planner.busiest_share(estimate.tasks, trial.threads)
-            rows.append(
-                {(estimate.model, cause): cycles * share for cause, cycles in estimate.cycles.items()}
-            )
-            seconds.append(trial.cost)
-            batches.append((trial.subject, trial.name))
-    terms, causes = (
-        sorted({term for row in rows for term in row}),
-        sorted({cause for row in rows for _, cause in row}),
-    )
-    cycles = np.array([[row.get(term, 0.0) for term in terms] for row in rows])
+            cycles = {(estimate.model, cause): count * share for cause, count in estimate.cycles.items()}
+            found[trial.subject, trial.name, *cycles.items()] = Sample(trial, cycles)
+    return sorted(found.values(), key=lambda sample: sample.trial.name)
+
+
+def fit(samples: Sequence[Sample], start: Weights) -> Weights:
+    """A weight that the samples say little about stays near that of `start`, or else near one."""
+    known = {(model, cause) for model in start for cause in start[model]}
+    terms = sorted(known.union(*(sample.cycles for sample in samples)))
+    causes = sorted({cause for _, cause in terms})
+    first = np.array([start.get(model, {}).get(cause, 1.0) for model, cause in terms])
+    cycles = np.array([[sample.cycles.get(term, 0.0) for term in terms] for sample in samples]) * first
+    seconds = np.array([sample.trial.cost for sample in samples])
     # A weight's log is a part that all models share for its cause, plus a part of its own.
     parts = np.hstack([[[cause == other for other in causes] for _, cause in terms], np.eye(len(terms))])
-    numbers = {batch: number for number, batch in enumerate(dict.fromkeys(batches))}
-    members = np.eye(len(numbers))[[numbers[batch] for batch in batches]]
+    numbers: dict[object, int] = {}
+    batches = [numbers.setdefault((each.trial.subject, each.trial.name), len(numbers)) for each in samples]
+    members = np.eye(len(numbers))[batches]
 
-    def centred(values: np.ndarray, level_share: float = _LEVEL_SHARE) -> np.ndarray:
-        values = values - values.mean(axis=0)  # the clock rate is unknown
-        return values - (1 - level_share) * members @ ((members / members.sum(axis=0)).T @ values)
+    def centred(values: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        values = values - trust @ values / trust.sum()  # the clock rate is unknown
+        shares = members.T * trust
+        return values - (1 - _LEVEL_SHARE) * members @ (shares / shares.sum(axis=1, keepdims=True) @ values)
 
-    logs = np.zeros(parts.shape[1])
+    logs, trust = np.zeros(parts.shape[1]), np.ones(len(samples))
     for _ in range(_STEPS):
         scaled = cycles * np.exp(parts @ logs)
-        errors = np.log(scaled.sum(axis=1) / seconds)
-        residuals, slopes = centred(errors), centred(scaled / scaled.sum(axis=1, keepdims=True) @ parts)
-        trusted = slopes.T / (_NOISE * np.maximum(_NOISE, abs(residuals)))
-        curvature = trusted @ slopes + np.eye(len(logs)) / _PRIOR**2
-        logs -= 0.5 * np.linalg.solve(curvature, trusted @ residuals + logs / _PRIOR**2)
-    weights: dict[str, dict[str, float]] = {}
-    for (model, cause), weight in zip(terms, np.exp(parts @ logs), strict=True):
+        residuals = centred(np.log(scaled.sum(axis=1) / seconds), trust)
+        slopes = centred(scaled / scaled.sum(axis=1, keepdims=True), trust) @ parts
+        trust = 1 / (_NOISE**2 + residuals**2)
+        curvature = slopes.T * trust @ slopes + np.eye(len(logs)) / _PRIOR**2
+        logs -= 0.5 * np.linalg.solve(curvature, slopes.T * trust @ residuals + logs / _PRIOR**2)
+    weights: Weights = {}
+    for (model, cause), weight in zip(terms, first * np.exp(parts @ logs), strict=True):
         weights.setdefault(model, {})[cause] = float(f"{weight:.3g}")
-    return weights, float(np.median(abs(centred(errors, 0))))
+    return weights
+
+
+def regrets(samples: Sequence[Sample], weights: Weights) -> list[float]:
+    """For each problem, the time of the timed plan that these weights choose over that of the best."""
+    problems: dict[object, list[Sample]] = {}
+    for sample in samples:
+        problems.setdefault(sample.trial.subject, []).append(sample)
+    return [
+        min(timed, key=lambda each: each.predicted(weights)).trial.cost
+        / min(each.trial.cost for each in timed)
+        for timed in problems.values()
+    ]
+
+
+def folds(samples: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
+    """Samples to fit to, and others to judge by. All passes and layouts of a layer are on one side."""
+    numbers: dict[object, int] = {}
+    layers = (each.trial.problem.extents + (each.trial.problem.flops,) for each in samples)
+    places = [numbers.setdefault(layer, len(numbers)) % _FOLDS for layer in layers]
+    pairs = list(zip(samples, places, strict=True))
+    return [
+        ([each for each, at in pairs if at != fold], [each for each, at in pairs if at == fold])
+        for fold in (set(places) if len(numbers) > 1 else ())
+    ]
+
+
+def start_for(isa: str) -> Weights:
+    """The base instruction set starts from first principles, and the others from it."""
+    return {} if isa == planner.BASE_ISA else planner.WEIGHTS[planner.BASE_ISA]
+
+
+def _summary(found: list[float]) -> str:
+    return (
+        f"mean {statistics.geometric_mean(found):.3f}, worst {max(found):.2f}" if found else "too few layers"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trials", type=Path)
-    weights, error = fit(list(records.read(parser.parse_args().trials).values()))
-    planner.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
-    print(f"Wrote {planner.WEIGHTS_FILE}. Median error within a problem: {error:.1%}")
+    parser.add_argument("trials", type=Path, nargs="+")
+    trials = [trial for path in parser.parse_args().trials for trial in records.read(path).values()]
+    for isa in sorted({MACHINES[trial.machine].isa for trial in trials}):
+        if not (samples := samples_of([each for each in trials if MACHINES[each.machine].isa == isa])):
+            continue
+        start = start_for(isa)
+        held_out = [each for seen, unseen in folds(samples) for each in regrets(unseen, fit(seen, start))]
+        planner.WEIGHTS[isa] = fit(samples, start)
+        print(f"{isa}, {len(samples)} trials. The time of the chosen plan over that of the best timed:")
+        print(f"  before fitting    {_summary(regrets(samples, start))}")
+        print(f"  held-out layers   {_summary(held_out)}")
+        print(f"  fitted layers     {_summary(regrets(samples, planner.WEIGHTS[isa]))}")
+    planner.WEIGHTS_FILE.write_text(json.dumps(planner.WEIGHTS, indent=1) + "\n")
+    print(f"Wrote {planner.WEIGHTS_FILE}")
 
 
 if __name__ == "__main__":
