@@ -15,7 +15,7 @@ from tvm_ops.cli import main
 from tvm_ops.dispatch.choice import choose_for
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import cpu_name
-from tvm_ops.machine.table import ISAS, MACHINES
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records import Record, lookup
@@ -249,12 +249,15 @@ def test_merge_keeps_every_machine_and_the_faster_of_two_alike(tmp_path, capsys)
     assert "missing" in capsys.readouterr().err
 
 
-def test_every_shipped_record_still_suits_its_problem():
+def test_a_knob_that_a_record_lacks_takes_its_first_value(shipped):
+    records.append(shipped, [record(plan=Plan(PLAN.algorithm, PLAN.settings[1:]))])
+    knob, choices = PLAN.settings[0][0], ALGORITHMS[PLAN.algorithm].choices(PROBLEM, AVX2, 2)
+    assert records.find(PROBLEM, AVX2, 2).plan.knobs == PLAN.knobs | {knob: choices[knob][0]}
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+def test_every_shipped_record_is_chosen_for_its_problem(home, isa):
     with warnings.catch_warnings(action="error"):
-        shipped = [each for isa in ISAS for each in records.latest(records.shipped_file(isa)).values()]
-    stale = [
-        each.name
-        for each in shipped
-        if not planner.suits(each.problem, each.plan, MACHINES[each.machine], each.threads)
-    ]
-    assert not stale
+        shipped = records.latest(records.shipped_file(isa)).values()
+        matches = [records.find(each.problem, MACHINES[each.machine], each.threads) for each in shipped]
+    assert len(shipped) > 50 and all(matches)

@@ -46,11 +46,13 @@ def find(
     """The closest record of this very size whose plan suits: the user's own first, then those shipped."""
     cpu = cpu or cpu_name()
     for source, record in _closest(problem, machine, threads, family, cpu):
-        usable = essence(record.problem) == essence(problem) and _is_usable(source, record, problem, machine)
-        if usable and planner.keeps_busy(problem, record.plan, machine, threads):
+        if essence(record.problem) != essence(problem):
+            continue
+        plan = _usable_plan(source, record, problem, machine)
+        if plan and planner.keeps_busy(problem, plan, machine, threads):
             # A plan carries over to another CPU, but the outcome of a race with oneDNN does not.
             won_here = record.backend == "dnnl" and (record.cpu, record.machine) == (cpu, machine.name)
-            return Match(record.plan, won_here and family == "auto", source)
+            return Match(plan, won_here and family == "auto", source)
     return None
 
 
@@ -58,10 +60,10 @@ def guide(kind: Problem, machine: Machine, threads: int, family: str = "auto") -
     """The closest record of any size in the class `kind`, with any prologue and epilogue."""
     wanted = _unfused(kind)
     for source, record in _closest(kind, machine, threads, family, cpu_name()):
-        if _unfused(class_of(record.problem)) == wanted and _is_usable(
-            source, record, record.problem, machine
-        ):
-            return Match(record.plan, False, source)
+        if _unfused(class_of(record.problem)) != wanted:
+            continue
+        if plan := _usable_plan(source, record, record.problem, machine):
+            return Match(plan, False, source)
     return None
 
 
@@ -103,10 +105,11 @@ def _closest(
 
 
 @functools.lru_cache(4096)
-def _is_usable(source: str, record: Record, problem: Problem, machine: Machine) -> bool:
-    if reason := planner.objection(problem, record.plan, machine, record.threads):
+def _usable_plan(source: str, record: Record, problem: Problem, machine: Machine) -> Plan | None:
+    plan = planner.completed(problem, record.plan, machine, record.threads)
+    if reason := planner.objection(problem, plan, machine, record.threads):
         _warn_once(source, record, reason)
-    return not reason
+    return None if reason else plan
 
 
 @functools.cache
