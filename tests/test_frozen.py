@@ -1,27 +1,31 @@
 """What earlier releases stored. The samples are as those releases wrote them: never make one again.
 
 Release 0.1 saved layers.json, tuned it on AVX2, and exported it for the generic target with every.h.
+The samples of format 2 are the first of theirs.
 """
 
+import dataclasses
 import json
 import lzma
 import warnings
 from pathlib import Path
+from random import Random
 
 import pytest
+from any_size import CFunction
 
 from tvm_ops.deploy import c_source
 from tvm_ops.deploy import manifest as manifests
 from tvm_ops.dispatch.choice import choose_for
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import records
-from tvm_ops.workloads.files import layers_of
+from tvm_ops.workloads.files import layers_of, to_text
 
 FROZEN = Path(__file__).parent / "frozen"
 EVERY = FROZEN / "every_algorithm"
 PROBLEMS = [problem for layer in layers_of(EVERY / "layers.json") for problem in layer.problems.values()]
 WITH_NO_COMPILER = """
-    import dataclasses, sys
+    import sys
     from tvm_ops import reference
     from tvm_ops.dispatch.solver import run_problem
     from tvm_ops.workloads.files import layers_of
@@ -31,7 +35,8 @@ WITH_NO_COMPILER = """
         for problem in layer.problems.values():
             inputs = reference.make_inputs(problem)
             results = run_problem(problem, list(map(reference.to_memory, problem.inputs, inputs)))
-            reference.assert_matches(problem, inputs, list(map(reference.from_memory, problem.outputs, results)))
+            outputs = list(map(reference.from_memory, problem.outputs, results))
+            reference.assert_matches(problem, inputs, outputs)
     assert "tvm" not in sys.modules
 """
 
@@ -64,3 +69,18 @@ def test_a_bundle_of_format_1_runs_its_workload_file_with_no_compiler(python, ho
 def test_a_bundle_of_fixed_sizes_keeps_its_header(tmp_path):
     manifest, _ = manifests.read(unpacked(EVERY / "bundle_format_1.so.xz", tmp_path))
     assert c_source.header(manifest) == (EVERY / "every.h").read_text()
+
+
+def test_a_bundle_of_format_2_takes_any_size_with_no_compiler(python, home, tmp_path):
+    path = unpacked(FROZEN / "any_size_format_2.so.xz", tmp_path)
+    functions = {each.name: layers_of(each.layer)[0] for each in manifests.read(path)[0].functions}
+    assert len(functions) == 3
+    resized = [
+        dataclasses.replace(layer, batch=batch, size=edge)
+        for layer in functions.values()
+        for batch, edge in ((1, 3), (3, 22))
+    ]
+    (tmp_path / "layers.json").write_text(to_text(resized))
+    python(WITH_NO_COMPILER, PATH="", CC="no-such-compiler")
+    for name, layer in functions.items():
+        CFunction(path, name, layer).check(Random(1), 3)

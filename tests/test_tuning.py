@@ -92,7 +92,7 @@ def fake_kernel(folder, name, body):
     source = folder / f"{name}.c"
     source.write_text(
         "#include <unistd.h>\nvoid tvm_ops_measure(void) {} int tvm_ops_pack(void) { return 0; }\n"
-        f"int tvm_ops_run(void *s, int threads, long *e, float *x, float *w, float *y) {{ {body}; return 0; }}"
+        f"int tvm_ops_run(void *s, int n, long *e, float *x, float *w, float *y) {{ {body}; return 0; }}"
     )
     build_library([source], source.with_suffix(".so"))
     return str(source.with_suffix(".so"))

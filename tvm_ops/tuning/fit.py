@@ -99,7 +99,7 @@ def regrets(samples: Sequence[Sample], weights: Weights) -> list[float]:
 def folds(samples: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
     """Samples to fit to, and others to judge by. All passes and layouts of a layer are on one side."""
     numbers: dict[object, int] = {}
-    layers = (each.trial.problem.extents + (each.trial.problem.flops,) for each in samples)
+    layers = ((each.trial.problem.extents, each.trial.problem.flops) for each in samples)
     places = [numbers.setdefault(layer, len(numbers)) % _FOLDS for layer in layers]
     pairs = list(zip(samples, places, strict=True))
     return [
