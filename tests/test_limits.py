@@ -15,7 +15,7 @@ import tvm_ops
 from tvm_ops import cli
 from tvm_ops.compiler import worker
 from tvm_ops.planning import records
-from tvm_ops.runtime import cgroups, limits, openmp, threads
+from tvm_ops.runtime import cgroups, launcher, limits, openmp, threads
 
 GIB = 1 << 30
 HUGE = {"name": "huge", "op": "conv3d", "in_channels": 32, "out_channels": 32, "size": 2048, "kernel": 3}
@@ -59,10 +59,19 @@ def container(tmp_path, monkeypatch):
         (V1, {"cpu/cpu.cfs_quota_us": "20000", "cpu/cpu.cfs_period_us": "100000"}, 1),
     ],
 )
-def test_a_cpu_quota(container, monkeypatch, version, files, cpus):
+def test_a_cpu_quota(container, monkeypatch, tmp_path, version, files, cpus):
     container(version, files)
     monkeypatch.setattr(limits, "memory_bytes", lambda: 64 * GIB)
     assert (tvm_ops.get_num_threads(), worker.worker_count()) == (cpus, min(cpus, worker.MAX_WORKERS))
+
+    (tmp_path / "main.c").write_text(
+        '#include "deploy/quota.c"\nint omp_get_max_threads(void) { return 64; }\n'
+        "int main(void) { return default_threads(); }"
+    )
+    folders = ["-I", tvm_ops.__path__[0], "-I", launcher.FOLDER, f'-DPROCESS="{tmp_path}"']
+    subprocess.run(["gcc", "-Wall", "-Werror", *folders, "main.c"], cwd=tmp_path, check=True)
+    assert subprocess.call([tmp_path / "a.out"]) == cpus
+    assert subprocess.call([tmp_path / "a.out"], env={"OMP_NUM_THREADS": "64"}) == 64
 
 
 @pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "OMP_THREAD_LIMIT", None])

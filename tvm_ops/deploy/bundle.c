@@ -99,7 +99,7 @@ static int plan_call(const Function *function, const int64_t *size, int threads,
 
     call->variant->best.measure(call->extents, call->best);
     if (call->variant->literal.run) call->variant->literal.measure(call->extents, call->literal);
-    call->threads = call->best[WORK] < bundle_parallel_from_work ? 1 : threads ? threads : omp_get_max_threads();
+    call->threads = call->best[WORK] < bundle_parallel_from_work ? 1 : threads ? threads : default_threads();
     /* A weight that was packed for another class of size is packed again, into scratch. */
     size_t best = working_bytes(call->best, call->threads) + (function->size_count ? call->best[PACKED] : 0);
     size_t rerun = working_bytes(call->literal, call->threads) + call->literal[PACKED];

@@ -21,5 +21,7 @@ extern const char cpu_isas_held[];   /* those of this library, as text */
 int cpu_runs(int machine);
 /* Why none of the library's machines will do. */
 void cpu_explain(char *text, size_t room);
+/* For a call that names no count. In quota.c. */
+int default_threads(void);
 
 #pragma GCC visibility pop

@@ -19,6 +19,7 @@ from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.runtime.threads import MAX_THREADS, get_num_threads
 
 _FOLDER = Path(__file__).parent
+_SOURCES = (_FOLDER / "cpu.c", _FOLDER / "quota.c")
 
 
 class Library:
@@ -68,7 +69,7 @@ class Library:
             for name, content in (compiled | others).items():
                 (folder / name).write_bytes(content)
             toolchain.build_library(
-                [runner, _FOLDER / "cpu.c", *launcher.SOURCES, *(folder / name for name in compiled)],
+                [runner, *_SOURCES, *launcher.SOURCES, *(folder / name for name in compiled)],
                 folder / "library.so",
                 compiling=["-I", runner.parent, "-I", _FOLDER, "-I", launcher.FOLDER],
                 needs=[openmp.SONAME],

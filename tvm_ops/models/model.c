@@ -200,7 +200,7 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
         gather(&step->extents, plan->numbers, extents);
         choice->variant->best->measure(extents, choice->best);
         if (choice->variant->literal) choice->variant->literal->measure(extents, choice->literal);
-        choice->threads = choice->best[WORK] < model->parallel_from_work ? 1 : threads ? threads : omp_get_max_threads();
+        choice->threads = choice->best[WORK] < model->parallel_from_work ? 1 : threads ? threads : default_threads();
         int64_t best = scratch_bytes(choice->best, choice->threads) + choice->best[PACKED];
         int64_t literal = scratch_bytes(choice->literal, choice->threads) + choice->literal[PACKED];
         Block *block = plan->order[used++] = &plan->blocks[model->buffer_count + i];
