@@ -44,4 +44,6 @@ def stage_in(schedule: Schedule, staged: Staged, under: Loop | None, item_bytes:
         schedule.reorder(vectors, *slices, *rows, width, lanes)
         plain = place(schedule, staged.unturned, rows[-1])
         in_vectors(schedule, plain.cell_w, staged.width_lanes, _UNROLLED_VECTORS)
+        if staged.interleaved:  # so that each channel's phase is a constant
+            schedule.unroll(plain.channel)
         transposed(schedule, width, lanes)

@@ -6,6 +6,7 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner
 from tvm_ops.planning.records import Record
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning.fit import fit
 
@@ -24,6 +25,12 @@ def test_a_dense_layer_gets_winograd_and_a_pointwise_one_does_not(contraction, i
     assert planner.default_plan(pointwise, MACHINES[isa], 2).algorithm.startswith("direct")
     with pytest.raises(ValueError, match="windows do not overlap"):
         planner.default_plan(pointwise, MACHINES[isa], 2, "winograd")
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_a_long_strided_stem_takes_its_phases_as_channels(isa):
+    stem = conv("forward", 1, 32, [Axis(150, 75, kernel=7, stride=2, before=3)] * 3)
+    assert planner.default_plan(stem, MACHINES[isa], 2).algorithm == "winograd_phases"
 
 
 @pytest.mark.parametrize("contraction", CONTRACTIONS)

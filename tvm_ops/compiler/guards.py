@@ -5,13 +5,14 @@ from tvm import ir, sym, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
 from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses
-from tvm_ops.kernels.stages.markers import AFTER, ONLY_IF, PREFETCH, PUT
+from tvm_ops.kernels.stages.markers import AFTER, FETCHING, ONLY_IF, PREFETCH, PUT
 
 _SHORT_LOOP = 4  # turns. LLVM unrolls such a loop, if its length stays constant.
 
 
 def _lower_store(store: Node) -> Node:
     needed: list[Node] = []
+    fetches: list[Node] = []
     stores: list[Node] = []
 
     def take_marker(call: Node) -> Node:
@@ -21,6 +22,10 @@ def _lower_store(store: Node) -> Node:
             return call.args[2]
         if name == AFTER:
             return call.args[2]
+        if name == FETCHING:
+            _, cell, wanted, value = call.args
+            fetches.append(guarded(conjuncts(wanted), prefetch(cell)))
+            return value
         if name == PREFETCH:
             stores.append(prefetch(call.args[1]))
         if name == PUT:
@@ -29,7 +34,8 @@ def _lower_store(store: Node) -> Node:
         return call
 
     value = tvm_ffi.structural_map(store.value, (ir.Call, take_marker))
-    return guarded(needed, _merged(stores or [tirx.BufferStore(store.buffer, value, store.indices)]))
+    stores = stores or [tirx.BufferStore(store.buffer, value, store.indices)]
+    return guarded(needed, _merged(fetches + stores))
 
 
 def _split_guard(statement: Node) -> tuple[list[Node], Node]:

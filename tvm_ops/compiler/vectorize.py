@@ -163,8 +163,8 @@ class _Loop:
             return guarded(uniform, self.statement(statement.then_case, [*mask, *varying]))
         if isinstance(statement, tirx.BufferStore):
             return self.store(statement, mask)
-        if isinstance(statement, tirx.Evaluate):  # what the simplifier leaves of a dead store
-            return statement
+        if isinstance(statement, tirx.Evaluate):  # a prefetch, or what the simplifier leaves of a dead store
+            return substitute(statement, self.lane, 0)
         raise NotImplementedError(f"cannot vectorise {statement}")
 
     def store(self, store: Node, mask: Sequence[Node]) -> Node:

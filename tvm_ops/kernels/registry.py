@@ -15,7 +15,7 @@ from tvm_ops.kernels.reorder.algorithm import TiledReorder
 from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
-from tvm_ops.kernels.winograd.algorithm import Winograd
+from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
 from tvm_ops.problem.base import Problem
 
 _LISTED: tuple[Algorithm[Any], ...] = (
@@ -23,6 +23,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     DirectRows(),
     Depthwise(),
     Winograd(),
+    PhasedWinograd(),
     Literal(),
     TiledPool(),
     GlobalAverage(),

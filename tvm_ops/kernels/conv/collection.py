@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from tvm_ops.kernels.conv.geometry import Geometry
+from tvm_ops.kernels.conv.phases import view_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, memory, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -25,7 +26,7 @@ class Collection:
     def __init__(self, problem: Conv, geometry: Geometry, split: Split, reports: bool) -> None:
         self.problem, self.split, self.geometry, self.reports = problem, split, geometry, reports
         x, y = (problem.y, problem.x) if geometry.swapped else (problem.x, problem.y)
-        self.x, self.y, self.weight = View.of(x, geometry.x), View.of(y, geometry.y), flat(problem.weight)
+        self.x, self.y, self.weight = view_of(x, geometry), View.of(y, geometry.y), flat(problem.weight)
         self.task = Task(**split.grid)
         self.blocks = {"round": split.rounds, "block": split.round_blocks}
         self.chunk = {"vector": split.chunk_filters // split.lanes, "source_channel": split.chunk_channels}
@@ -84,6 +85,7 @@ class Collection:
         cell = self.weight(
             offset=self.geometry.weight_offset(at.group, channel, filter_, at.each("tap"), lowered)
         )
-        valid = all_of(valid, channel < split.channels, filter_ < split.filters)
+        exists = self.geometry.has_weight(channel, at.each("tap"))
+        valid = all_of(valid, channel < split.channels, filter_ < split.filters, *exists)
         written = put(cell, encode(value, self.problem.weight_dtype), valid)
         return written + report_non_finite(value, valid) if self.reports else written

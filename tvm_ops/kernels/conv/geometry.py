@@ -2,11 +2,12 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm_ops.problem.base import Axis
+from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, ceil_div, is_open, surely
 from tvm_ops.problem.strides import Strided
@@ -121,6 +122,7 @@ class Geometry:
     true_channel: int = 0
     transposed: bool = False
     swapped: bool = False  # x and y have changed places
+    interleaved: "Geometry | None" = None  # the one whose phases this one takes as channels
 
     @functools.cached_property
     def sweeps(self) -> tuple[Sweep, ...]:
@@ -180,6 +182,33 @@ class Geometry:
             self, axes=axes, channels=self.filters, filters=self.channels, x=self.y, y=self.x, swapped=True,
             filter_stride=self.channel_digits[0][1], channel_digits=((self.filters, self.filter_stride),),
         )  # fmt: skip
+
+    def split_into_phases(self) -> "Geometry":
+        """Each phase of a stride as a channel of its own: a layer at stride 1 with a shorter kernel, whose
+        last taps may be missing in some phases. Its x is not in memory, but is gathered along W."""
+        strides, cells = [axis.stride for axis in self.axes[1:]], []
+        for axis in self.axes[1:]:
+            taps = ceil_div(axis.kernel, axis.stride)
+            cells.append(Axis(axis.out + taps - 1, axis.out, taps))
+        shape = (self.x.shape[0], self.channels * math.prod(strides), *(axis.size for axis in cells))
+        return replace(
+            self, axes=(self.axes[0], *cells), channels=shape[1], interleaved=self,
+            x=Strided.of(Operand("x", shape, "float32", "NCDHW")),
+            channel_digits=(*self.channel_digits, *zip(strides, self.tap_strides, strict=True)),
+            tap_strides=tuple(map(operator.mul, strides, self.tap_strides)),
+        )  # fmt: skip
+
+    def phases_of(self, channel: Any) -> list[Any]:
+        """Of a channel of a geometry that was split into phases, along D, H and W."""
+        count = len(self.channel_digits)
+        return [self._digit(channel, place) for place in range(count - 3, count)]
+
+    def has_weight(self, channel: Any, taps: Sequence[Any]) -> list[Any]:
+        """Conditions that must all hold."""
+        if not self.interleaved:
+            return []
+        places = zip(self.interleaved.axes[1:], taps, self.phases_of(channel), strict=True)
+        return [tap * a.stride + phase < a.kernel for a, tap, phase in places if a.kernel % a.stride]
 
     def bias_index(self, target_channel: Any) -> Any:
         return self._digit(target_channel, self.true_channel) if self.transposed else target_channel
@@ -259,9 +288,9 @@ def _normal(axis: Axis) -> Axis:
 
 
 @functools.lru_cache(maxsize=256)
-def geometry_of(problem: Conv, swapped: bool = False) -> Geometry:
-    if swapped:
-        return geometry_of(problem).swap()
+def geometry_of(problem: Conv, swapped: bool = False, phased: bool = False) -> Geometry:
+    if swapped or phased:
+        return geometry_of(problem).swap() if swapped else geometry_of(problem).split_into_phases()
     weight = problem.weight
     stride = {letter: math.prod(weight.memory_shape[at + 1 :]) for at, letter in enumerate(weight.layout)}
     geometry = Geometry(

@@ -8,7 +8,7 @@ from tvm_ops.kernels.conv.prologue import source_of
 from tvm_ops.kernels.stages.activations import activated
 from tvm_ops.kernels.stages.axes import Stage, Task
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, lowered, outgrows
+from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, outgrows
 from tvm_ops.kernels.stages.packing import read_word
 from tvm_ops.kernels.stages.views import View, decode, flat
 from tvm_ops.kernels.stages.word import Word
@@ -17,9 +17,11 @@ from tvm_ops.problem.conv import Conv
 
 
 class GatherOperands:
-    def __init__(self, problem: Conv, machine: Machine, streamed: bool, moments: Moments | None) -> None:
-        self.problem, self.geometry, self.moments = problem, geometry_of(problem), moments
-        self.source, self._preparing = source_of(problem, self.geometry.source)
+    def __init__(
+        self, problem: Conv, machine: Machine, streamed: bool, moments: Moments | None, phased: bool = False
+    ) -> None:
+        self.problem, self.geometry, self.moments = problem, geometry_of(problem, phased=phased), moments
+        self.source, self._preparing = source_of(problem, self.geometry)
         self.target, self.weight = View.of(problem.target, self.geometry.target), flat(problem.weight)
         self._streamed = outgrows(problem.target.nbytes, machine.last_level_bytes) if streamed else False
         self._others = {
@@ -38,8 +40,9 @@ class GatherOperands:
     ) -> Expr:
         """The weights of word `number` of the source channels."""
 
-        def stored(source: Expr) -> tuple[Expr, bool]:
-            return self.weight(offset=self.geometry.weight_offset(group, source, target, taps, lowered)), True
+        def stored(source: Expr) -> tuple[Expr, Expr]:
+            offset = self.geometry.weight_offset(group, source, target, taps, lowered)
+            return self.weight(offset=offset), all_of(*self.geometry.has_weight(source, taps))
 
         return read_word(
             word, number, self.geometry.source_channels, self.problem.weight_dtype, stored, linear

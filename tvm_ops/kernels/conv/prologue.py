@@ -1,20 +1,22 @@
 """A convolution's source as its prologue makes it, with no copy."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm import te, tirx
 
+from tvm_ops.kernels.conv.geometry import Geometry
+from tvm_ops.kernels.conv.phases import view_of
 from tvm_ops.kernels.stages.activations import activated
 from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, lowered, put
-from tvm_ops.kernels.stages.views import View, flat
+from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, put
+from tvm_ops.kernels.stages.views import Box, View, flat
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Normalization, Part
-from tvm_ops.problem.sizes import Extent
-from tvm_ops.problem.strides import Strided
+from tvm_ops.problem.sizes import Extent, ceil_div
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,42 @@ class _Array:
     view: View
     affine: Stage | None
 
+    def stored(self, at: Sequence[Expr]) -> Expr:
+        return self.view.cell((*at[:2], *map(operator.floordiv, at[2:], self.part.upsampling)))
+
     def cell(self, at: Sequence[Expr]) -> Expr:
-        n, channel, *cells = at
-        value = self.view.cell(
-            (n, channel, *(at // by for at, by in zip(cells, self.part.upsampling, strict=True)))
-        )
+        (n, channel, *_), value = at, self.stored(at)
         if self.affine:
             scale, shift = (self.affine(item=n, term=term, channel=channel) for term in (0, 1))
             value = value * scale + shift
         return activated(value, self.part.activation)
+
+    def shrunk(self, box: Box) -> Box:
+        """What a box of the upsampled volume takes up in the array."""
+        factors = self.part.upsampling
+
+        def start(at: At) -> Sequence[Expr]:
+            n, c, *cell = box.start(at.moved(cell_d=at.cell_d * factors[0], cell_h=at.cell_h * factors[1]))
+            return (n, c, *map(operator.floordiv, cell, factors))
+
+        cells = (ceil_div(cells - 1, by) + 1 for cells, by in zip(box.extents[2:], factors, strict=True))
+        return Box((*box.extents[:2], *cells), start)
 
 
 @dataclass(frozen=True)
 class _Joined(View):
     parts: Sequence[_Array]
 
-    @property
-    def arrays(self) -> list[tuple[View, tuple[int, int, int]]]:
-        return [(array.view, array.part.upsampling) for array in self.parts]
+    def behind(self, box: Box) -> list[tuple[View, Box]]:
+        return [(array.view, array.shrunk(box)) for array in self.parts]
+
+    def holders(self, at: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
+        (n, channel, *cells), found = at, []
+        for array in self.parts:
+            inside = all_of(channel >= 0, channel < lowered(array.part.channels)) if self.parts[1:] else True
+            found.append((array.stored((n, channel, *cells)), inside))
+            channel = channel - lowered(array.part.channels)
+        return found
 
     def cell(self, at: Sequence[Expr]) -> Expr:
         """Where a part's channels are whole vectors, the simplifier makes the choice once for all lanes."""
@@ -54,11 +74,11 @@ class _Joined(View):
         return value
 
 
-def source_of(problem: Conv, strided: Strided) -> tuple[View, list[Launch]]:
+def source_of(problem: Conv, geometry: Geometry) -> tuple[View, list[Launch]]:
     """The source, and any launch that must come before it is read."""
     if not problem.prologue.parts:
-        return View.of(problem.source, strided), []
-    arrays, tables = [], []
+        return view_of(problem.source, geometry), []
+    arrays, tables, strided = [], [], geometry.source
     for part, (operand, *given) in zip(problem.prologue.parts, problem.part_operands, strict=True):
         size = (cells // by for cells, by in zip(strided.shape[2:], part.upsampling, strict=True))
         view = View.of(replace(operand, shape=(problem.batch, part.channels, *size)))

@@ -12,7 +12,7 @@ from tvm_ops.problem.sizes import Extent, Size, is_open, surely
 Expr = Any  # a TVM expression, or a Python number that converts to one
 
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
-PREFETCH, AFTER = "tvm_ops.prefetch", "tvm_ops.after"
+PREFETCH, AFTER, FETCHING = "tvm_ops.prefetch", "tvm_ops.after", "tvm_ops.fetching"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 SIZE_OF_VARIABLE: dict[str, Size] = {}  # by name. The compiler binds each at the start of its kernel.
 

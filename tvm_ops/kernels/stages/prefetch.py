@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, each, flatten, stage, unflatten
-from tvm_ops.kernels.stages.markers import AFTER, PREFETCH, Expr, dtype_of, lowered, only_if
-from tvm_ops.kernels.stages.views import View
+from tvm_ops.kernels.stages.markers import AFTER, FETCHING, PREFETCH, Expr, all_of, dtype_of, lowered, only_if
+from tvm_ops.kernels.stages.views import Box, View
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import ceil_div
@@ -36,18 +36,13 @@ def prefetches(
 
     `start` gives the coordinates of the axes `box` and `cell_n` to `cell_w`, at the box's first channel.
     """
-    return [_of_array(*array, outer, slots, boxes, box, start) for array in view.arrays]
+    return [_of_array(*array, outer, slots, boxes) for array in view.behind(Box(box, start))]
 
 
-def _of_array(
-    view: View, repeats: Sequence[int], outer: Axes, slots: Axes, boxes: int, box: Sequence[int],
-    start: Callable[[At], Sequence[Expr]],
-) -> Stage:  # fmt: skip
+def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int) -> Stage:
     volume, line = view.strided, LINE_BYTES // ITEM_BYTES[view.dtype]
-    items, channels = box[0], min(box[1], volume.shape[1])
-    depth, height, width = (
-        ceil_div(cells - 1, times) + 1 for cells, times in zip(box[2:], repeats, strict=True)
-    )
+    items, channels, depth, height, width = box.extents
+    channels = min(channels, volume.shape[1])
     if 2 * channels > volume.block:  # whole rows of each run of channels
         runs, run_step, length = ceil_div(channels, volume.block), volume.strides[1], width * volume.block
     else:
@@ -61,8 +56,7 @@ def _of_array(
     def fetch(at: At) -> Expr:
         number = flatten([at[axis] for axis in slots], list(slots.values()))
         which, n, d, h, run, piece = unflatten(number, grid)
-        n, c, *cell = start(at.moved(box=which, **each("cell", (n, d * repeats[0], h * repeats[1], 0))))
-        row = volume.offset((n, c, *(at // times for at, times in zip(cell, repeats, strict=True))), lowered)
+        row = volume.offset(box.start(at.moved(box=which, **each("cell", (n, d, h, 0)))), lowered)
         offset = row + run * lowered(run_step) + (piece * piece_lines + at.piece_line) * line
         return only_if(number < math.prod(grid), prefetch(view.memory(offset=offset)))
 
@@ -75,4 +69,11 @@ def after(fetches: Sequence[Stage], at: At, value: Expr) -> Expr:
     """`value`, made a consumer of its slot's prefetches so that a schedule can place them beside it."""
     for fetch in fetches:
         value = tirx.call_pure_extern(dtype_of(value), AFTER, fetch(at, piece=0, piece_line=0), value)
+    return value
+
+
+def fetching(view: View, cell: Sequence[Expr], wanted: Expr, value: Expr) -> Expr:
+    """`value`, whose statement also fetches the line of the view's (n, c, d, h, w) where `wanted` holds."""
+    for stored, holds in view.holders(cell):
+        value = tirx.call_pure_extern(dtype_of(value), FETCHING, stored, all_of(wanted, holds), value)
     return value

@@ -33,6 +33,7 @@ class Staged:
     unturned: Stage | None
     width_lanes: int
     channel_lanes: int
+    interleaved: bool
 
 
 def staged(
@@ -72,4 +73,4 @@ def staged(
         unturned = stage(f"{name}_unturned", region.outer | cells | channel | row, load, whole_from="cell_w")
         own["cell_w"] = round_up(width, 4)
     copy = stage(name, region.outer | own, unturned or load, whole_from=next(iter(own)))
-    return Staged(region, copy, unturned, width_lanes, channel_lanes)
+    return Staged(region, copy, unturned, width_lanes, channel_lanes, view.interleaved)

@@ -1,11 +1,12 @@
 """Reads and writes an operand through its layout's index map and its storage type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.axes import Stage, memory
+from tvm_ops.kernels.stages.axes import At, Stage, memory
 from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, lowered, put
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.strides import Strided
@@ -42,6 +43,13 @@ def encode(value: Expr, dtype: str) -> Expr:
     return value.astype(dtype)
 
 
+class Box(NamedTuple):
+    """`start` gives the (n, c, d, h, w) of the row at the axes `cell_n`, `cell_d` and `cell_h`."""
+
+    extents: Sequence[int]
+    start: Callable[[At], Sequence[Expr]]
+
+
 @dataclass(frozen=True)
 class View:
     """A volume in memory, addressed as (n, c, d, h, w) whatever its layout."""
@@ -49,15 +57,19 @@ class View:
     memory: Stage
     dtype: str
     strided: Strided
+    interleaved: ClassVar[bool] = False  # whether its channels take turns along the spatial axes
 
     @staticmethod
     def of(operand: Operand, strided: Strided | None = None) -> "View":
         return View(flat(operand), operand.dtype, strided or Strided.of(operand))
 
-    @property
-    def arrays(self) -> list[tuple["View", tuple[int, int, int]]]:
-        """The arrays behind it, each with the times that its cells are repeated along D, H and W."""
-        return [(self, (1, 1, 1))]
+    def behind(self, box: Box) -> list[tuple["View", Box]]:
+        """The arrays that hold a box's cells, each with the box that they take up there."""
+        return [(self, box)]
+
+    def holders(self, at: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
+        """The cells of memory that may hold a cell, each with whether it does."""
+        return [(self.cell(at), True)]
 
     def cell(self, at: Sequence[Expr]) -> Expr:
         return self.memory(offset=self.strided.offset(at, lowered))

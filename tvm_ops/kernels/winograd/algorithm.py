@@ -12,6 +12,7 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
 
 _TILES = (4, 2, 3, 1, 6, 5)
+_FEW_CHANNELS = 4  # the narrowest vector
 
 
 class Winograd(Algorithm[Conv]):
@@ -19,20 +20,21 @@ class Winograd(Algorithm[Conv]):
     solves = Conv
     family = "winograd"
     fitted = (*TILE_KNOBS, "run")
+    phased = False
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         if reason := why_not_fused(problem):
             return reason
         if any(axis.stride > 1 and axis.dilation > 1 for axis in geometry_of(problem).axes):
             return "an axis has both a stride and a dilation"
-        if not all(transform_of(sweep, 1) for sweep in geometry_of(problem).sweeps[1:]):
+        if not all(transform_of(sweep, 1) for sweep in geometry_of(problem, phased=self.phased).sweeps[1:]):
             return "the kernel or the stride is too long for a tile"
         if all(axis.kernel <= axis.stride for axis in problem.axes):
             return "windows do not overlap, so there is nothing to share"
         return None
 
     def choices(self, problem: Conv, machine: Machine, threads: int) -> Choices:
-        geometry, found = geometry_of(problem), {}
+        geometry, found = geometry_of(problem, phased=self.phased), {}
         for name, sweep in zip(TILE_KNOBS, geometry.sweeps[1:], strict=True):
             tiles = [
                 tile
@@ -71,8 +73,8 @@ class Winograd(Algorithm[Conv]):
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":
-            return estimate_gradient(WinogradGradientTiling(problem, machine, knobs), machine)
-        return estimate_gather(WinogradTiling(problem, machine, knobs), machine)
+            return estimate_gradient(WinogradGradientTiling(problem, machine, knobs, self.phased), machine)
+        return estimate_gather(WinogradTiling(problem, machine, knobs, self.phased), machine)
 
     def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.winograd.gather import WinogradGather
@@ -80,8 +82,31 @@ class Winograd(Algorithm[Conv]):
         from tvm_ops.schedules.winograd import schedule_gather, schedule_gradient, schedule_pack
 
         if problem.contraction == "weights":
-            schedule_gradient(gradient := WinogradGradient(WinogradGradientTiling(problem, machine, knobs)))
+            schedule_gradient(
+                gradient := WinogradGradient(WinogradGradientTiling(problem, machine, knobs, self.phased))
+            )
             return Program(gradient.collection.launches)
-        schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs)))
+        schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs, self.phased)))
         schedule_pack(gather.weights)
         return Program(gather.operands.around(gather.launch), [gather.weights.launch])
+
+
+class PhasedWinograd(Winograd):
+    """For a strided stem. The transforms hold channels in their lanes, and its phases fill those."""
+
+    name = "winograd_phases"
+    phased = True
+
+    def declines(self, problem: Conv, machine: Machine) -> str | None:
+        geometry = geometry_of(problem)
+        if all(axis.stride == 1 for axis in geometry.axes) or geometry.transposed:
+            return "its source has no phases"
+        if problem.groups > 1 or problem.prologue.parts or any(axis.dilation > 1 for axis in geometry.axes):
+            return "phases are not split with groups, a prologue or a dilation"
+        if problem.sum_dtype == "int32":
+            return "phases are not packed into words"
+        if geometry.channels > _FEW_CHANNELS:
+            return "the channels fill the lanes already"
+        if any(axis.stride > axis.kernel for axis in geometry.axes):
+            return "some phases have no tap"
+        return super().declines(problem, machine)

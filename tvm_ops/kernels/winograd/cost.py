@@ -77,10 +77,9 @@ def _charge_transform(
         ledger.traffic(
             cause, volume, (1, channels, d, h, (tiles - 1) * step + w), blocks * tiling.block_tiles / tiles
         )
-        ledger.charge(
-            "edges",
-            vectors * d * h * w * (0.5 + (channels % lanes > 0) + 3 * (source and tiling.word.size > 1)),
-        )
+        # Words are put together from their parts, and phases lane by lane.
+        assembling = source * (3 * (tiling.word.size > 1) + 2 * lanes * tiling.phased)
+        ledger.charge("edges", vectors * d * h * w * (0.5 + (channels % lanes > 0) + assembling))
     if line * item < LINE_BYTES:
         ledger.charge("half_lines", vectors * points * 0.5)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm_ops.kernels.stages.axes import At, Axes, Coordinates, Stage, each, stage
 from tvm_ops.kernels.stages.markers import Expr
 from tvm_ops.kernels.stages.packing import read_word, settled
-from tvm_ops.kernels.stages.prefetch import prefetches
+from tvm_ops.kernels.stages.prefetch import fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.winograd.separable import Separable, separable
@@ -101,7 +101,13 @@ def transformed(name: str, runs: Runs, view: View, source: bool, first: Expr, ch
             return view.stored(locate(at.moved(channel=channel)))
 
         # Channels past the last meet zero weights, so any value will do.
-        return read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
+        value = read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
+        if not tiling.prefetched or tiling.transforms[2].spread > 1:
+            return value
+        # The weights have since pushed most of this block out of L2, so fetch what the next tile adds.
+        step = tiling.within_run(1, 0, source)
+        ahead = locate(at.moved(cell_w=at.cell_w + step, channel=at.channel * word.size))
+        return fetching(view, ahead, at.cell_w >= matrices[2].shape[1] - step, value)
 
     tiles = runs.outer | run | lines | tile
     steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, costly_read=not patch)

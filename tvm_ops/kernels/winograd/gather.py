@@ -28,7 +28,9 @@ class WinogradGather:
     def __init__(self, tiling: WinogradTiling) -> None:
         self.tiling, self.task = tiling, Task(**tiling.grid)
         task, channels = self.task, tiling.geometry.source_channels
-        self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
+        self.operands = GatherOperands(
+            tiling.problem, tiling.machine, tiling.streamed, self._moments(), tiling.phased
+        )
         self.weights = PackedWeights(tiling, self.operands)
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
         self.source = transformed(

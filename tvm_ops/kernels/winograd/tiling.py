@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.conv.geometry import Geometry, geometry_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.kernels.winograd.transforms import Transform, transform_of
@@ -16,8 +16,8 @@ from tvm_ops.problem.sizes import capped, ceil_div
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 
 
-def transforms_of(problem: Conv, knobs: Knobs) -> list[Transform]:
-    sweeps, even = geometry_of(problem).sweeps[1:], bool(knobs["even"])
+def transforms_of(geometry: Geometry, knobs: Knobs) -> list[Transform]:
+    sweeps, even = geometry.sweeps[1:], bool(knobs["even"])
     found = [
         transform_of(sweep, knobs[name], even) or transform_of(sweep, knobs[name])
         for sweep, name in zip(sweeps, TILE_KNOBS, strict=True)
@@ -32,11 +32,12 @@ class TileBlocks:
     They come in runs along W, which an NCDHW tensor needs in order to be read and written in whole lines.
     """
 
-    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, block_tiles: int) -> None:
-        self.problem, self.machine, self.geometry = problem, machine, geometry_of(problem)
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool, block_tiles: int) -> None:
+        self.problem, self.machine, self.phased = problem, machine, phased
+        self.geometry = geometry_of(problem, phased=phased)
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)
-        self.transforms = transforms_of(problem, knobs)
+        self.transforms = transforms_of(self.geometry, knobs)
         # Transformed integers outgrow a byte.
         self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
         self.words = ceil_div(self.geometry.source_channels, self.word.size)
@@ -83,8 +84,8 @@ class WinogradTiling(TileBlocks):
     """A task transforms one block of tiles, then makes `passes` passes over it, each for `pass_tiles`
     register tiles of filters: their products and output transforms."""
 
-    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
-        super().__init__(problem, machine, knobs, knobs["rows"] * knobs["row_tiles"])
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
+        super().__init__(problem, machine, knobs, phased, knobs["rows"] * knobs["row_tiles"])
         self.rows = min(knobs["rows"], self.block_tiles)
         self.row_tiles = ceil_div(self.block_tiles, self.rows)
         self.pass_tiles = min(knobs["pass_tiles"], self.filter_tiles)
@@ -104,8 +105,8 @@ class WinogradTiling(TileBlocks):
 class WinogradGradientTiling(TileBlocks):
     """The product sums over a block's tiles, in a register tile of `rows` channels."""
 
-    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
-        super().__init__(problem, machine, knobs, knobs["block_tiles"])
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
+        super().__init__(problem, machine, knobs, phased, knobs["block_tiles"])
         geometry = self.geometry
         channels = min(knobs["channels"], geometry.channels)
         self.rows = min(knobs["rows"], channels)
