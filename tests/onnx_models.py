@@ -85,7 +85,8 @@ def interpreted(path, *arrays):
             step.problem.outputs, step.writes, reference.evaluate(step.problem, inputs), strict=True
         )
         memory |= {buffer: reference.to_memory(operand, result) for operand, buffer, result in results}
-    return [memory[buffer].reshape(shape) for buffer, shape in zip(program.outputs, shapes, strict=True)]
+    leaving = zip(program.outputs, shapes, source.outputs, strict=True)
+    return [memory[buffer].reshape(shape).view(port.dtype) for buffer, shape, port in leaving]
 
 
 def assert_close(got, want, bound=2e-5):

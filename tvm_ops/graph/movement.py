@@ -83,31 +83,33 @@ class Resampling(Operator):
 
 @dataclass(frozen=True)
 class Padding(Operator):
-    """Of the spatial axes, in one of Pad's modes. A negative amount crops."""
+    """Of the spatial axes or of all five, in one of Pad's modes. A negative amount crops."""
 
-    before: Triple
-    after: Triple
+    before: Shape
+    after: Shape
     mode: str = "constant"
     value: float = 0.0
 
     def shape(self, x: Shape) -> Shape:
-        size = [
-            first + cells + last for first, cells, last in zip(self.before, x[2:], self.after, strict=True)
-        ]
+        kept = len(x) - len(self.before)
+        size = [sum(cells) for cells in zip(self.before, x[kept:], self.after, strict=True)]
         if any(surely(cells, 0) for cells in size):
             raise ValueError(
                 f"padding of {self.before} and {self.after} leaves nothing of a volume of {x[2:]}"
             )
-        return (*x[:2], *size)
+        return (*x[:kept], *size)
 
     @property
     def adds_zeros(self) -> bool:
         amounts = (*self.before, *self.after)
-        return (self.mode, self.value) == ("constant", 0) and all(not is_open(n) and n >= 0 for n in amounts)
+        zeros = (self.mode, self.value, len(self.before)) == ("constant", 0, 3)
+        return zeros and all(not is_open(n) and n >= 0 for n in amounts)
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         x = into.volume(task.head.inputs[0])
-        y, before = (replace(x.operand, shape=shape) for shape in (task.head.shape, (0, 0, *self.before)))
+        y, before = (
+            replace(x.operand, shape=shape) for shape in (task.head.shape, (0, 0, *self.before)[-5:])
+        )
         problem = Pad(
             x.operand.memory_shape, y.memory_shape, before.memory_shape, self.mode, self.value, y.dtype
         )

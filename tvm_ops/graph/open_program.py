@@ -12,6 +12,11 @@ from tvm_ops.graph.running import make_table
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluated, is_open
 
 
+def stored_as(dtype: str) -> str:
+    """The type that kernels take a port's to be."""
+    return "uint8" if dtype == "bool" else dtype
+
+
 class Port(NamedTuple):
     """An input or an output, dense in C order. An open axis has a name in place of its size."""
 

@@ -11,7 +11,7 @@ from tvm_ops.deploy.linking import c_string
 from tvm_ops.deploy.manifest import Built
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
 from tvm_ops.graph.memory_plan import lifetimes
-from tvm_ops.graph.open_program import Label, OpenProgram, Port
+from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.graph.program import Buffer, Step
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models.manifest import Manifest
@@ -77,7 +77,7 @@ def _list(items: Iterable[int]) -> str:
 def _port(port: Port) -> str:
     sizes = ", ".join(str(size if isinstance(size, int) else -1) for size in port.shape) or 0
     shape = f"{{{len(port.shape)}, {{{sizes}}}}}"
-    return f"{{{c_string(port.name)}, {c_string(port.dtype)}, {ITEM_BYTES[port.dtype]}, {shape}}}"
+    return f"{{{c_string(port.name)}, {c_string(port.dtype)}, {ITEM_BYTES[stored_as(port.dtype)]}, {shape}}}"
 
 
 class Tables:

@@ -1,13 +1,16 @@
 """The graph that a model's nodes are added to, with its constants and what it requires of sizes."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, Operator
 from tvm_ops.graph.open_program import Label, Requirement
+from tvm_ops.graph.rearrangement import Rearrangement, Walk
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import (
     CHANNELS,
@@ -23,9 +26,11 @@ from tvm_ops.onnx.values import (
     volume_shape,
 )
 from tvm_ops.problem.arguments import MAX_ELEMENTS
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open, surely
 
 FLOATS = ("float32", "float16")
+INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)
 LAYOUTS = {PLANAR: PLANAR_ORDER, CHANNELS_LAST: CHANNELS_LAST_ORDER}
 # Sizes are polynomials, so a chain of nodes could double their length with each.
 _MOST_TERMS, _MOST_CHARACTERS = 64, 100_000
@@ -42,6 +47,7 @@ class Builder:
         self.label, self.place = Label("", ""), ""  # of the node that is being read
         self.results = 1  # how many outputs that node has
         self.shared: set[int] = set()  # values that several nodes read, or that leave
+        self.slices: dict[int, tuple[Tensor, int, Extent]] = {}  # one cell of an axis of a tensor
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._spare_bytes = spare_bytes
 
@@ -73,15 +79,27 @@ class Builder:
                 f"it would make a constant of {nbytes:,} bytes, too large for a file of this size"
             )
 
-    def add(self, operator: Operator, *inputs: int | None, shapes: list[Extents] | None = None) -> int:
+    def add(
+        self,
+        operator: Operator,
+        *inputs: int | None,
+        shapes: list[Extents] | None = None,
+        dtype: str = "float32",
+    ) -> int:
         """`shapes` stand in for those of the inputs, which are required to equal them."""
         nodes = self.graph.nodes
         given: Any = shapes or [None if each is None else nodes[each].shape for each in inputs]
         shape = operator.shape(*given)
         self.check_volume(shape)
-        nodes.append(Node(operator, inputs, shape, "float32"))
+        nodes.append(Node(operator, inputs, shape, dtype))
         self.labels[len(nodes) - 1] = self.label
         return len(nodes) - 1
+
+    def redo(self, value: int, *inputs: int | None) -> int:
+        """Its node again, on other inputs."""
+        redone = self.add(self.graph.nodes[value].operator, *inputs)
+        self.labels[redone] = self.labels[value]
+        return redone
 
     def check_volume(self, shape: Extents) -> None:
         if is_open(shape[CHANNELS]):
@@ -94,6 +112,15 @@ class Builder:
 
     def shape_of(self, value: int) -> Extents:
         return self.graph.nodes[value].shape
+
+    def volume_of(self, value: int) -> Extents:
+        """Its shape on five axes, on which a vector goes by channel."""
+        shape = self.shape_of(value)
+        return (1, *shape, 1, 1, 1) if len(shape) == 1 else shape
+
+    def dtype_of(self, value: int) -> str:
+        """The type that it is computed in."""
+        return "float32" if self.graph.nodes[value].dtype in FLOATS else self.graph.nodes[value].dtype
 
     def maker(self, value: Value | int, kind: Any) -> Node | None:
         """The node behind a value, if it is of that kind and nothing else reads it, so it may be redone."""
@@ -145,13 +172,11 @@ class Builder:
         """One that needs no copy, if there is one that also suits a result of that `shape`."""
         shape = value.shape if shape is None else shape
         own = self.own_frame(value) if isinstance(value, Tensor) else None
-        frames = [
-            channels_at(axis, len(shape)) for axis in (min(1, len(shape) - 1), *range(len(shape))[::-1])
-        ]
-        for frame in (own, *frames, (0, 2, 3, 4)[: len(shape)]):
-            suits = frame is not None and len(frame) == len(shape)
-            if suits and not is_open(volume_shape(shape, frame)[CHANNELS]):  # type: ignore[arg-type]
-                return frame  # type: ignore[return-value]
+        rank = len(shape)
+        frames = [channels_at(axis, rank) for axis in (min(1, rank - 1), *reversed(range(rank)))]
+        for frame in (own, *frames, (0, 2, 3, 4)[:rank]):
+            if frame is not None and _suits(frame, shape):
+                return frame
         raise Unsupported("a tensor of five axes that are all open")
 
     def volume(self, value: Value, frame: Frame) -> int:
@@ -163,7 +188,65 @@ class Builder:
             return self.stored(array.transpose(np.argsort(order)), shape, PLANAR)
         if self.shape_of(value.value) == shape and long_axes(value.order, shape) == long_axes(frame, shape):
             return value.value
-        raise Unsupported("moving data between axes")
+        return self._regrouped(value, frame) or self._copied(value, whole_walks(value.shape), (), frame).value
+
+    def along_channels(self, value: Value, axis: int) -> Tensor:
+        """On a volume whose channels are that axis."""
+        if is_open(value.shape[axis]):
+            raise Unsupported("an open axis")
+        frame = self.frame(value)
+        frame = frame if frame[axis] == CHANNELS else channels_at(axis, value.ndim)
+        return Tensor.framed(self.volume(value, frame), value.shape, frame)
+
+    def spatial_frame(self, tensor: Tensor, axes: list[int]) -> Frame:
+        """One in which these axes are among D, H and W."""
+        for frame in (self.frame(tensor), *itertools.permutations(range(5), tensor.ndim)):
+            if all(frame[axis] > CHANNELS for axis in axes) and _suits(frame, tensor.shape):
+                return frame
+        raise Unsupported("so many axes at once")
+
+    def walked(self, tensor: Tensor, walks: Sequence[tuple[Walk, ...]], starts: Extents = ()) -> Tensor:
+        """A copy, each of whose axes is some nested walks over those of the tensor."""
+        for walk in itertools.chain(*walks):
+            self.require(1, walk.count, "an axis would be empty")
+        shape = tuple(math.prod(walk.count for walk in nested) for nested in walks)
+        long = [
+            [walk for walk in nested if walk.count != 1] for nested in (*walks, *whole_walks(tensor.shape))
+        ]
+        if long[: len(walks)] == long[len(walks) :]:
+            return tensor
+        if len(walks) <= 5:
+            return self._copied(tensor, walks, starts, self.frame(tensor, shape))
+        folded = [tuple(itertools.chain(*walks[:-3])), *walks[-3:]]
+        return replace(self._copied(tensor, folded, starts, (0, 2, 3, 4)), shape=shape)
+
+    def _copied(
+        self, tensor: Tensor, walks: Sequence[tuple[Walk, ...]], starts: Extents, frame: Frame
+    ) -> Tensor:
+        nested = tuple(walks[frame.index(axis)] if axis in frame else () for axis in range(5))
+        if (own := self.own_frame(tensor)) is None:
+            source, layout = self.dense(tensor)
+            operator = Rearrangement(nested, starts, tensor.shape, layout)
+        else:
+            source, firsts = tensor.value, dict(zip(own, starts, strict=False))
+            nested = tuple(tuple(walk._replace(axis=own[walk.axis]) for walk in each) for each in nested)
+            operator = Rearrangement(nested, tuple(firsts.get(axis, 0) for axis in range(5)))
+        value = self.add(operator, source, dtype=self.dtype_of(source))
+        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+
+    def _regrouped(self, tensor: Tensor, frame: Frame) -> int | None:
+        """If a copy made the tensor, that copy can write these axes at once."""
+        if not (node := self.maker(tensor, Rearrangement)):
+            return None
+        walks = [walk for axis in tensor.order for walk in node.operator.walks[axis] if walk.count != 1]
+        nested: list[tuple[Walk, ...]] = [()] * 5
+        for axis, size in zip(frame, tensor.shape, strict=True):
+            while math.prod(walk.count for walk in nested[axis]) != size:
+                if not walks:
+                    return None
+                nested[axis] += (walks.pop(0),)
+        operator = replace(node.operator, walks=tuple(nested))
+        return None if walks else self.add(operator, *node.inputs, dtype=node.dtype)
 
     def dense(self, tensor: Tensor) -> tuple[int, str]:
         """A value in the graph, and the layout in which it is this tensor in C order."""
@@ -171,7 +254,17 @@ class Builder:
         for layout, order in LAYOUTS.items():
             if long_axes(order, shape) == long_axes(tensor.order, shape):
                 return tensor.value, layout
-        raise Unsupported("moving data between axes")
+        whole = replace(tensor, shape=tuple(shape[axis] for axis in tensor.order))
+        walks = whole_walks(whole.shape)
+        return self._copied(whole, [walks[0] + walks[1], *walks[2:]], (), (0, 2, 3, 4)).value, PLANAR
+
+
+def whole_walks(shape: Extents) -> list[tuple[Walk, ...]]:
+    return [(Walk(axis, 1, size),) for axis, size in enumerate(shape)]
+
+
+def _suits(frame: Frame, shape: Extents) -> bool:
+    return len(frame) == len(shape) and not is_open(volume_shape(shape, frame)[CHANNELS])
 
 
 def check_simple(*extents: Extent) -> None:

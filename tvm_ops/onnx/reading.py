@@ -9,11 +9,12 @@ import numpy as np
 
 from tvm_ops.graph.lowering import Output, lower
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
-from tvm_ops.graph.open_program import Label, OpenProgram, Port
+from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
-from tvm_ops.onnx.building import FLOATS, Builder
+from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Call, Declared, Document, read_document
 from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import Tensor, Value, channels_at, volume_shape
@@ -23,7 +24,9 @@ from tvm_ops.runtime.arrays import plain_arithmetic
 _TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
 # Constants that are computed at load may take this much, and some times what the file stores.
 _SPARE_BYTES, _SPARE_COPIES = 256 << 20, 8
+_PORT_TYPES = (*FLOATS, *INTEGERS, "bool")
 _READ_ONLY_SHAPES = ("Shape", "Size")
+_TAKE_INTEGERS = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def read_model(path: str | os.PathLike[str]) -> OpenProgram:
@@ -51,8 +54,10 @@ class Reading:
         self._names: dict[Extent, str] = {}  # of the inputs' open axes
         self._slots = 0
         self.values: dict[str, Any] = dict(document.constants)
-        for declared in document.inputs:
-            self._bind(declared.name, self._input(declared))
+        self._inputs = list(map(self._input, document.inputs))  # which are the graph's first values
+        for declared, tensor in zip(document.inputs, self._inputs, strict=True):
+            truths = declared.dtype == "bool"
+            self._bind(declared.name, converted(self._builder, "x0", tensor, "float32") if truths else tensor)
         with np.errstate(all="ignore"), plain_arithmetic():
             for call in document.calls:
                 self._read(call)
@@ -70,8 +75,10 @@ class Reading:
 
     def _input(self, declared: Declared) -> Tensor:
         builder, name, sizes = self._builder, quoted(declared.name), declared.shape
-        if declared.dtype not in FLOATS or sizes is None:
-            raise Unsupported(f"input {name} must be float32 or float16, and declare its number of axes")
+        if declared.dtype not in _PORT_TYPES:
+            raise Unsupported(f"input {name} is {declared.dtype}; expected one of {', '.join(_PORT_TYPES)}")
+        if sizes is None:
+            raise Unsupported(f"input {name} must declare its number of axes")
         shape: list[Extent] = []
         for axis, size in enumerate(sizes):
             slot, typical = self._slots + axis, _TYPICAL_EDGE if axis else _TYPICAL_BATCH
@@ -91,7 +98,7 @@ class Reading:
             builder.check_volume(volume := volume_shape(tuple(shape), frame))
         except ValueError as error:
             raise ValueError(f"input {name} cannot have shape {sizes!s:.200}: {error}") from None
-        value = builder.graph.input(volume, declared.dtype, CHANNELS_LAST if last else PLANAR)
+        value = builder.graph.input(volume, stored_as(declared.dtype), CHANNELS_LAST if last else PLANAR)
         builder.labels[value] = Label(declared.name, "input")
         return Tensor.framed(value, tuple(shape), frame)
 
@@ -139,6 +146,9 @@ class Reading:
         for each in inputs:
             if isinstance(each, Unsupported):
                 raise each
+            integral = isinstance(each, Tensor) and self._builder.dtype_of(each.value) in INTEGERS
+            if integral and call.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
+                raise Unsupported("a tensor of integers")
         if on_tensors and call.operator not in ON_TENSORS:
             raise Unsupported("the values of an input")
         self._builder.results = len(call.outputs)
@@ -165,6 +175,8 @@ class Reading:
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
         program = lower(builder.graph.nodes, leaving)
 
+        dtypes = [each.dtype or made.dtype for each, made in zip(document.outputs, leaving, strict=True)]
+
         def port(declared: Declared, tensor: Tensor, dtype: Any) -> Port:
             given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
             names = (each if isinstance(each, str) else "" for each in given or [""] * tensor.ndim)
@@ -179,8 +191,8 @@ class Reading:
             return Label(labels[0].name, "+".join(each.operation for each in labels))
 
         return OpenProgram(
-            tuple(port(each, self.values[each.name], each.dtype) for each in document.inputs),
-            tuple(map(port, document.outputs, tensors, (each.dtype for each in leaving))),
+            tuple(map(port, document.inputs, self._inputs, (each.dtype for each in document.inputs))),
+            tuple(map(port, document.outputs, tensors, dtypes)),
             tuple(tensor.shape for tensor in tensors),
             tuple(builder.requirements.values()),
             program,
@@ -189,14 +201,17 @@ class Reading:
         )
 
     def _output(self, declared: Declared) -> tuple[Tensor, Output]:
-        builder, value, dtype = self._builder, self.values[declared.name], declared.dtype or "float32"
+        builder, value = self._builder, self.values[declared.name]
+        dtype = declared.dtype or (builder.dtype_of(value.value) if isinstance(value, Tensor) else "float32")
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:
             if isinstance(value, Unsupported):
                 raise value
-            if dtype not in FLOATS:
-                raise Unsupported(f"the type {dtype}")
             tensor = builder.tensor(value)
+            if dtype == "bool":
+                tensor, dtype = converted(builder, "x0", tensor, "uint8"), "uint8"
+            if builder.dtype_of(tensor.value) != ("float32" if dtype in FLOATS else dtype):
+                raise Unsupported(f"{builder.dtype_of(tensor.value)} values to leave as {dtype}")
             return tensor, Output(*builder.dense(tensor), dtype)
         except Unsupported as error:
             raise Unsupported(f"output {quoted(declared.name)} is not supported: it needs {error}") from None

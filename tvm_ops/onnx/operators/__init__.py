@@ -1,15 +1,18 @@
 """Each module registers the readers of some operators."""
 
 from tvm_ops.onnx.operators import (  # noqa: F401
+    across_channels,
     activations,
     arithmetic,
     constants,
     dense,
     joining,
     normalization,
+    padding,
     reductions,
     repeating,
     reshaping,
+    resizing,
     size_arithmetic,
     slicing,
     windows,

@@ -8,20 +8,19 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.reshaping import transposed
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, channels_at, constant
+from tvm_ops.onnx.values import Tensor, Value, constant
 
 
 def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, layout: str) -> Tensor:
     """Along that axis of x. The matrix's own axes are the first two letters of `layout`."""
-    frame = builder.frame(x)
-    frame = frame if frame[axis] == CHANNELS else channels_at(axis, x.ndim)
     filters, channels = (matrix.shape[layout.index(letter)] for letter in "OI")
     builder.require(x.shape[axis], channels, "the sizes of the two factors differ", equal=True)
     if isinstance(x, Tensor):  # an open size that is flattened for a dense layer is now known
         x = Tensor(x.value, (*x.shape[:axis], channels, *x.shape[axis + 1 :]), x.order)
     weight = builder.stored(matrix, (filters, channels, 1, 1, 1), layout)
-    value = builder.add(Convolution(), builder.volume(x, frame), weight, None)
-    return Tensor.framed(value, (*x.shape[:axis], filters, *x.shape[axis + 1 :]), frame)
+    x = builder.along_channels(x, axis)
+    value = builder.add(Convolution(), x.value, weight, None)
+    return Tensor(value, (*x.shape[:axis], filters, *x.shape[axis + 1 :]), x.order)
 
 
 @reads("MatMul")

@@ -1,10 +1,15 @@
 """Concatenation."""
 
+import functools
+import itertools
+
 import numpy as np
 
 from tvm_ops.graph.movement import Concatenation
-from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.graph.rearrangement import Walk
+from tvm_ops.onnx.building import Builder, whole_walks
+from tvm_ops.onnx.operators.arithmetic import combined
+from tvm_ops.onnx.operators.padding import padded
 from tvm_ops.onnx.operators.size_arithmetic import settled
 from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axis_of, channels_at, volume_shape
@@ -18,7 +23,7 @@ def _concat_known(builder: Builder, *parts: np.ndarray, axis: int) -> np.ndarray
 
 
 @reads("Concat")
-def _concat(builder: Builder, *given: Value, axis: int) -> Value:
+def joined(builder: Builder, *given: Value, axis: int) -> Value:
     rank = given[0].ndim
     if any(part.ndim != rank for part in given):
         raise ValueError(f"its inputs have {', '.join(str(part.ndim) for part in given):.80} axes")
@@ -30,10 +35,31 @@ def _concat(builder: Builder, *given: Value, axis: int) -> Value:
     ]
     if len(parts) == 1:
         return parts[0]
-    if is_open(shape[axis]):
-        raise Unsupported("an open axis")
+    if repeated := _repeated(builder, parts, axis):
+        return repeated
+    if is_open(shape[axis]):  # only channels can be joined, and they are never open
+        starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+        ends = ({axis: (start, shape[axis] - end)} for start, end in itertools.pairwise(starts))
+        spread = (padded(builder, part, each, value=-0.0) for part, each in zip(parts, ends, strict=True))
+        return functools.reduce(functools.partial(combined, "Add", builder), spread)
     frame = builder.frame(next(part for part in parts if isinstance(part, Tensor)), tuple(shape))
     frame = frame if frame[axis] == CHANNELS else channels_at(axis, rank)
     shapes = [volume_shape((*shape[:axis], part.shape[axis], *shape[axis + 1 :]), frame) for part in parts]
     value = builder.add(Concatenation(), *(builder.volume(part, frame) for part in parts), shapes=shapes)
     return Tensor.framed(value, tuple(shape), frame)
+
+
+def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
+    """Keras upsamples a fixed size by splitting an axis into its cells, and joining each several times."""
+    cells = [builder.slices.get(part.value) if isinstance(part, Tensor) else None for part in parts]
+    if not cells[0] or is_open(size := (whole := cells[0][0]).shape[cells[0][1]]):
+        return None
+    times, frame = len(parts) // size, builder.own_frame(whole)
+    if cells != [(whole, axis, start) for start in range(min(size, len(parts))) for _ in range(times)]:
+        return None
+    shape = (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
+    if frame is None or parts != [Tensor.framed(part.value, shape, frame) for part in parts]:  # type: ignore[union-attr]
+        return None
+    walks = whole_walks(whole.shape)
+    walks[axis] += (Walk(axis, 0, times),)
+    return builder.walked(whole, walks)

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.building import Builder, whole_walks
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
@@ -103,6 +103,8 @@ def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> 
     if not isinstance(x, Tensor):
         builder.spend(x.nbytes)
         return x.transpose(order)
+    if x.ndim > 5:
+        return builder.walked(x, [whole_walks(x.shape)[axis] for axis in order])
     frame = builder.own_frame(x)
     if frame is None:  # a copy is due, so put the channels where the next operator is likely to want them
         frame = channels_at(order[min(1, x.ndim - 1)], x.ndim)

@@ -208,7 +208,7 @@ def _product(
     return functools.reduce(functools.partial(binary, "Mul", builder), items).reshape([1] * bool(keepdims))
 
 
-def converted(builder: Builder, x: np.ndarray, dtype: str) -> np.ndarray:
+def cast(builder: Builder, x: np.ndarray, dtype: str) -> np.ndarray:
     if x.dtype == object:
         if dtype == "bool":
             return binary("Sub", builder, np.array(1), binary("Equal", builder, x, np.array(0)))

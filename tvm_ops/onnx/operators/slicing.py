@@ -6,20 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.onnx.building import Builder
+from tvm_ops.graph.rearrangement import Walk
+from tvm_ops.onnx.building import Builder, whole_walks
 from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.operators.joining import joined
+from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
-from tvm_ops.onnx.registry import folds
-from tvm_ops.onnx.values import Value, axes_of, axis_of, constant, extents, integers
-from tvm_ops.problem.sizes import Extent, ceil_div, is_open, larger, smaller
+from tvm_ops.onnx.registry import folds, reads
+from tvm_ops.onnx.values import Tensor, Value, axes_of, axis_of, constant, extents, integers
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
 
+_MOST_PICKS = 32  # each is a kernel's run
 Run = tuple[Extent, int, Extent]  # the first cell, the step and the count
 
 
 def picked(builder: Builder, x: Any, runs: Mapping[int, Run]) -> Value:
     """Along the axes that `runs` names."""
-    if any(is_open(part) for run in runs.values() for part in run):
-        raise Unsupported("a constant and open bounds")
+    if isinstance(x, Tensor) or any(is_open(part) for run in runs.values() for part in run):
+        x, walks = builder.tensor(x), whole_walks(x.shape)
+        for axis, (_, step, count) in runs.items():
+            walks[axis] = (Walk(axis, 1 if count == 1 else step, count),)
+        y = builder.walked(x, walks, tuple(runs.get(axis, (0,))[0] for axis in range(x.ndim)))
+        for axis, (start, _, count) in runs.items() if len(runs) == 1 and y is not x else ():
+            builder.slices |= {y.value: (x, axis, start)} if count == 1 else {}
+        return y
     for axis, (start, step, count) in runs.items():
         x = x[(slice(None),) * axis + (slice(start, None, step),)][
             (slice(None),) * axis + (slice(max(count, 0)),)
@@ -31,7 +41,7 @@ def _clamped(builder: Builder, index: Extent, size: Extent, least: int, most: Ex
     return smaller(larger(index + is_less(builder, index, 0) * size, least), most)
 
 
-@folds("Slice")
+@reads("Slice")
 def _slice(
     builder: Builder,
     x: Value,
@@ -52,11 +62,12 @@ def _slice(
             _clamped(builder, first, size, 0, size - back),
             _clamped(builder, last, size, -back, size - back),
         )
+        step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
         runs[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
     return picked(builder, x, runs)
 
 
-@folds("Split")
+@reads("Split")
 def _split(
     builder: Builder, x: Value, sizes: Value | None = None, *,
     axis: int = 0, num_outputs: int | None = None, split: list[int] | None = None,
@@ -83,3 +94,19 @@ def _gather_known(builder: Builder, x: np.ndarray, indices: Value, *, axis: int 
     builder.spend(x.nbytes // max(x.shape[axis], 1) * indices.size)
     taken = x.take(indices.ravel(), axis)
     return settled(taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])))
+
+
+@reads("Gather")
+def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis, given = axis_of(axis, x.ndim), extents(indices, "an index")
+    cells = [index + is_less(builder, index, 0) * x.shape[axis] for index in given]
+    steps = {later - earlier for earlier, later in itertools.pairwise(cells)} or {1}
+    even = len(steps) == 1 and not any(map(is_open, steps))
+    if not cells or (not even and len(cells) > _MOST_PICKS):
+        raise Unsupported(f"no indices, or more than {_MOST_PICKS} that are not evenly spaced")
+    for cell in (cells[0], cells[-1]) if even else cells:
+        builder.require(0, cell, "an index is out of range")
+        builder.require(cell, x.shape[axis] - 1, "an index is out of range")
+    runs = [(cells[0], *steps, len(cells))] if even else [(cell, 1, 1) for cell in cells]
+    y = joined(builder, *(picked(builder, x, {axis: run}) for run in runs), axis=axis)
+    return reshaped(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

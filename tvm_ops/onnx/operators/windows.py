@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.exactness import counts
+from tvm_ops.graph.movement import Padding
 from tvm_ops.graph.pooling import WindowPooling
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
@@ -45,15 +46,18 @@ class _Window:
             raise ValueError(f"{name} must be {self.rank} numbers from {least} to {most}, not {given!s:.80}")
         return in_3d(tuple(given or ()), least)
 
-    def pad_as(self, auto_pad: AutoPad) -> None:
-        """For a sliding window. Afterwards `before` may be open."""
+    def pad_as(self, auto_pad: AutoPad, fill: float | None) -> None:
+        """For a sliding window, to which padding is as good as cells that hold `fill`."""
         if auto_pad == "VALID":
             self.before = self.after = (0, 0, 0)
         elif auto_pad != "NOTSET":
             pads = map(functools.partial(_same, auto_pad), self.size, self.reach, self.stride)
             self.before, self.after = zip(*pads, strict=True)
-        if any(map(is_open, self.before)):
-            raise Unsupported(f"auto_pad={auto_pad!r} on open sizes")
+        if any(map(is_open, self.before)):  # which a kernel's padding cannot be
+            if fill is None:
+                raise Unsupported(f"auto_pad={auto_pad!r} on open sizes, if its padding is not counted")
+            padding = Padding(self.before, self.after, value=fill)
+            self.x, self.before, self.after = self._builder.add(padding, self.x), (0, 0, 0), (0, 0, 0)
 
     def convolved(self, operator: Convolution, weight: int, bias: Value | None) -> Tensor:
         if max(self.kernel) > 1 and counts(self._builder.constants[weight].ravel()):
@@ -97,7 +101,7 @@ def _conv(
 ) -> Tensor:  # fmt: skip
     stored = _weight(builder, weight, x, kernel_shape, group)
     window = _Window(builder, x, weight.shape[2:], strides, dilations, pads)
-    window.pad_as(auto_pad)
+    window.pad_as(auto_pad, 0.0)
     operator = Convolution(window.stride, window.before, window.after, window.dilation, group)
     return window.convolved(operator, stored, bias)
 
@@ -139,7 +143,7 @@ def _pool(
         max(ends) >= reach for *ends, reach in zip(window.before, window.after, window.reach, strict=True)
     ):
         raise ValueError(f"pads {pads} must be smaller than the window")
-    window.pad_as(auto_pad)
+    window.pad_as(auto_pad, {"max": -math.inf, "lp": 0.0}.get(kind, 0.0 if count_include_pad else None))
     return window.result(
         WindowPooling(
             kind, window.kernel, window.stride, window.before, window.after, window.dilation,

@@ -1,0 +1,74 @@
+"""Nodes that copy cells to other places, on any of the five axes."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tvm_ops.graph.network import Operator, Shape
+from tvm_ops.graph.program import Buffer
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.copies import StridedCopy
+from tvm_ops.problem.sizes import Extent
+
+if TYPE_CHECKING:
+    from tvm_ops.graph.fusion import Task
+    from tvm_ops.graph.lowering import Lowering
+
+
+class Walk(NamedTuple):
+    """`count` cells that lie `step` apart on an axis of the source."""
+
+    axis: int
+    step: int
+    count: Extent  # type: ignore[assignment]
+
+
+def _memory_order(layout: str) -> list[int]:
+    return ["NCDHW".index(letter) for letter in layout]
+
+
+def _strides(shape: Shape, order: Any) -> dict[int, Extent]:
+    return {axis: math.prod(shape[each] for each in order[place + 1 :]) for place, axis in enumerate(order)}
+
+
+def _result_layout(into: "Lowering", task: "Task", x: Operand) -> str:
+    return into.best_layout(task) if x.shape[1] == 1 else into.layout(task.result, x.layout)
+
+
+def _as_volume(task: "Task", layout: str, written: Buffer) -> Buffer:
+    written.operand = replace(written.operand, shape=task.head.shape, layout=layout)
+    return written
+
+
+@dataclass(frozen=True)
+class Rearrangement(Operator):
+    """Each axis of the result is some nested walks, outermost first, from the source's cell at `starts`.
+
+    The source's axes are the volume's, or with `view` those of its memory in `layout`, taken to have that shape.
+    """
+
+    walks: tuple[tuple[Walk, ...], ...]
+    starts: tuple[Extent, ...] = ()
+    view: Shape | None = None
+    layout: str | None = None
+
+    def shape(self, x: Shape) -> Shape:
+        return tuple(math.prod(walk.count for walk in nested) for nested in self.walks)
+
+    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+        x = into.volume(task.head.inputs[0], self.layout, task.head.dtype)
+        if self.view is None:
+            strides = _strides(x.operand.shape, _memory_order(x.operand.layout))
+            layout = _result_layout(into, task, x.operand)
+        else:
+            strides, layout = _strides(self.view, range(len(self.view))), into.best_layout(task)
+        loops: list[tuple[Extent, Extent]] = []  # counts and strides
+        for axis, step, count in (walk for each in _memory_order(layout) for walk in self.walks[each]):
+            if count != 1:
+                stride = step * strides[axis]
+                joined = loops.pop()[0] if loops and loops[-1][1] == stride * count else 1
+                loops.append((joined * count, stride))
+        counts, steps = zip(*loops or [(1, 1)], strict=True)
+        start = sum(first * strides[axis] for axis, first in enumerate(self.starts))
+        problem = StridedCopy(x.operand.elements, counts, steps, start, task.head.dtype)
+        return _as_volume(task, layout, into.step(problem, x)[0])

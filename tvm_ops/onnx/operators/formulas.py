@@ -1,0 +1,164 @@
+"""Joins a chain of elementwise nodes into one formula, and knows an activation that an exporter spelt out."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tvm_ops.graph.conversion import Conversion
+from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Sum
+from tvm_ops.graph.rearrangement import Walk
+from tvm_ops.graph.totals import Total
+from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.operators.reshaping import reshaped
+from tvm_ops.onnx.operators.size_arithmetic import Ratio
+from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape
+from tvm_ops.problem import formula
+from tvm_ops.problem.formula import Formula, source
+from tvm_ops.problem.fusion import Activation
+from tvm_ops.problem.sizes import Extent, is_open
+
+_MOST_WORDS, _MOST_INPUTS = 64, 8  # of one kernel
+
+
+def parsed(text: str, **numbers: float) -> Formula:
+    """From words in postfix order, in which these names stand for numbers."""
+    words = tuple(repr(numbers[word]) if word in numbers else word for word in text.split())
+    return formula.substituted(words, list(map(source, range(_MOST_INPUTS))))
+
+
+def _canonical(words: Formula) -> Any:
+    """The same for formulas of one input that differ in the order of terms, or by float32's rounding."""
+
+    def operate(operator: str, *operands: Any) -> Any:
+        if operator == "div" and isinstance(operands[1], float) and operands[1]:
+            operator, operands = "mul", (operands[0], 1 / operands[1])
+        if operator == "pow" and operands[1] in (2.0, 3.0):
+            operator, operands = "mul", (operands[0],) * int(operands[1])
+        if operator not in ("add", "mul"):
+            return (operator, *operands)
+        flat = (each[1:] if isinstance(each, tuple) and each[0] == operator else (each,) for each in operands)
+        terms = (f"{term:.6g}" if isinstance(term, float) else term for terms in flat for term in terms)
+        return (operator, *sorted(terms, key=str))
+
+    return formula.folded(words, ["x"], float, operate)
+
+
+@functools.cache
+def _spellings() -> dict[Any, Activation]:
+    texts = {
+        "silu": "x0 x0 sigmoid mul",
+        "gelu": "0.5 x0 mul x0 root div erf 1 add mul",
+        "gelu_tanh": "0.5 x0 mul x0 x0 3 pow 0.044715 mul add scale mul tanh 1 add mul",
+    }
+    numbers = {"root": math.sqrt(2), "scale": math.sqrt(2 / math.pi)}
+    return {_canonical(parsed(text, **numbers)): Activation(kind) for kind, text in texts.items()}
+
+
+def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
+    """An open size is taken not to be 1."""
+    rank, found = max(map(len, shapes)), []
+    for axis in range(rank):
+        sizes = [shape[axis - rank] for shape in shapes if len(shape) >= rank - axis]
+        found.append(builder.agreed([size for size in sizes if size != 1] or [1], axis))
+    return tuple(found)
+
+
+def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[list[int], Tensor, Extents]:
+    """As volumes whose axes match. Also a tensor that lies as the result will, and the shape of its volume."""
+    operands = [reshaped(each, (1,) * (len(shape) - each.ndim) + each.shape) for each in operands]
+    leader = max(operands, key=lambda each: (isinstance(each, Tensor), -each.shape.count(1)))
+    if isinstance(leader, Tensor):
+        volume = builder.shape_of(leader.value)
+        views = {isinstance(x, Tensor) and (builder.shape_of(x.value), x.order, x.shape) for x in operands}
+        if len(views) == 1:
+            return [each.value for each in operands if isinstance(each, Tensor)], leader, volume
+    frame = builder.frame(leader, shape)
+    values = [builder.volume(each, frame) for each in operands]
+    return values, Tensor.framed(0, shape, frame), volume_shape(shape, frame)
+
+
+def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
+    """A formula whose inputs are these, broadcast against each other."""
+    operands = tuple(_with_sizes_counted(builder, each) for each in operands)
+    shape = broadcast(builder, [each.shape for each in operands])
+    arrays = [n for n, each in enumerate(operands) if isinstance(each, Tensor) or each.size != 1] or [0]
+    values, result, volume = _aligned(builder, [operands[n] for n in arrays], shape)
+    leaves = [
+        source(arrays.index(n)) if n in arrays else formula.constant(scalar(each, "an operand"))
+        for n, each in enumerate(operands)
+    ]
+    words = formula.substituted(words, leaves)
+    joined, inputs = _joined(builder, words, values, volume)
+    if len(joined) <= _MOST_WORDS and len(inputs) <= _MOST_INPUTS:
+        words, values = joined, inputs
+    shapes = [
+        tuple(1 if own == 1 else size for own, size in zip(builder.volume_of(each), volume, strict=True))
+        for each in values
+    ]
+    spans = tuple(
+        "".join(axis for axis, own, size in zip(WHOLE, each, volume, strict=True) if own != 1 or size == 1)
+        for each in shapes
+    )
+    operator: Any = Calculate(words, spans)
+    if len(values) == 1 and _canonical(words) in _spellings():
+        operator = Activate(_spellings()[_canonical(words)])
+    elif words == parsed("x0 x1 add") and shapes[0] == shapes[1]:
+        operator = Sum()
+    values = [_as_vector(builder, each, volume) for each in values]
+    return replace(result, value=builder.add(operator, *values, shapes=shapes), shape=shape)
+
+
+def _with_sizes_counted(builder: Builder, value: Value) -> Value:
+    """A number that depends on open sizes, such as a variance's divisor, as a tensor."""
+    if isinstance(value, Tensor) or value.dtype != object or value.size != 1:
+        return value
+    above, below = (_counted(builder, each) for each in Ratio.of(value.item()))
+    return reshaped(calculated(builder, parsed("x0 x1 div"), above, below), value.shape)
+
+
+def _counted(builder: Builder, extent: Extent) -> Value:
+    """Kernels take sizes only as extents, so one sums that many ones."""
+    if not is_open(extent):
+        return np.array(extent, np.float32)
+    one = builder.tensor(np.ones((1,) * 5, np.float32))
+    ones = builder.walked(one, [(), (), (), (), (Walk(0, 0, extent),)])
+    return Tensor(builder.add(Total(), ones.value), ())
+
+
+def _as_vector(builder: Builder, value: int, volume: Extents) -> int:
+    """A constant that goes by channel, which then needs no layout."""
+    if value in builder.constants and builder.shape_of(value) == (1, volume[1], 1, 1, 1) != volume:
+        return builder.stored(builder.constants[value].astype("f").ravel(), volume[1:2])
+    return value
+
+
+def converted(builder: Builder, text: str, x: Tensor, dtype: str) -> Tensor:
+    """A formula of a tensor of any type, as one of another."""
+    return replace(x, value=builder.add(Conversion(parsed(text)), x.value, dtype=dtype))
+
+
+def _joined(
+    builder: Builder, words: Formula, values: list[int], volume: Extents
+) -> tuple[Formula, list[int]]:
+    """With the formulas that made its inputs. An activation before a sum is left to the graph's fusion."""
+    inputs: list[int] = []
+
+    def leaf(value: int) -> Formula:
+        inputs.extend([value] * (value not in inputs))
+        return source(inputs.index(value))
+
+    def inlined(value: int) -> Formula:
+        node = builder.maker(value, (Calculate, Activate))
+        if not node or node.shape != volume:
+            return leaf(value)
+        if isinstance(node.operator, Calculate):
+            return formula.substituted(node.operator.formula, list(map(leaf, node.inputs)))
+        if node.inputs[0] in values:
+            return formula.activated(leaf(node.inputs[0]), node.operator.activation)
+        return leaf(value)
+
+    return formula.substituted(words, list(map(inlined, values))), inputs

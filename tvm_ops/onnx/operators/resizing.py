@@ -1,0 +1,88 @@
+"""Resize."""
+
+import math
+from typing import Any, Literal
+
+from tvm_ops.graph.movement import Resampling
+from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.operators.size_arithmetic import Ratio
+from tvm_ops.onnx.registry import reads
+from tvm_ops.onnx.values import Tensor, Value, axes_of, extents
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open
+
+Target = tuple[Extent, float]  # an axis's new size, and its scale, or 0 for the ratio of the two sizes
+
+
+def _by_scale(builder: Builder, size: Extent, scale: Any) -> Target:
+    if isinstance(scale, Ratio):
+        out = scale.numerator if scale.denominator == size else size * scale.numerator // scale.denominator
+        failure = "a scale that depends on open sizes must give a whole number of cells"
+        builder.require(out * scale.denominator, size * scale.numerator, failure, equal=True)
+        return out, 0.0
+    if not isinstance(scale, float) or not 1 / MAX_EXTENT <= scale <= MAX_EXTENT:
+        raise ValueError(f"a scale must be a positive float, not {scale!s:.40}")
+    numerator, denominator = scale.as_integer_ratio()
+    return size * numerator // denominator, scale
+
+
+def _keeping_ratio(policy: str, sizes: list[Extent], outs: list[Extent]) -> list[Target]:
+    if any(map(is_open, (*sizes, *outs))):
+        raise Unsupported("keep_aspect_ratio_policy on open sizes")
+    scale = (min if policy == "not_larger" else max)(
+        out / size for size, out in zip(sizes, outs, strict=True)
+    )
+    return [(math.floor(scale * size + 0.5), scale) for size in sizes]
+
+
+def _resampled(
+    builder: Builder, x: Tensor, targets: dict[int, Target], mode: str, coordinates: str
+) -> Tensor:
+    """Along at most three axes."""
+    frame = builder.spatial_frame(x, list(targets))
+    volume = builder.volume(x, frame)
+    on_volume = {frame[axis]: target for axis, target in targets.items()}
+    kept = [(size, 0.0) for size in builder.shape_of(volume)]
+    size, scales = zip(*(on_volume.get(axis, kept[axis]) for axis in (2, 3, 4)), strict=True)
+    shape = tuple(targets.get(axis, (own,))[0] for axis, own in enumerate(x.shape))
+    return Tensor.framed(builder.add(Resampling(size, mode, coordinates, scales), volume), shape, frame)
+
+
+@reads("Resize")
+def _resize(
+    builder: Builder, x: Value, roi: Value | None = None, scales: Value | None = None,
+    sizes: Value | None = None, *, antialias: Literal[0] = 0, axes: list[int] | None = None,
+    coordinate_transformation_mode: Literal[
+        "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"
+    ] = "half_pixel",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear"] = "nearest",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+) -> Value:  # fmt: skip
+    along = list(range(x.ndim)) if axes is None else axes_of(axes, x.ndim)
+    given = [each for each in (scales, sizes) if each is not None and each.shape != (0,)]
+    if len(given) != 1 or given[0].shape != (len(along),):
+        raise ValueError(f"it needs either scales or sizes, with {len(along)} numbers")
+    own = [x.shape[axis] for axis in along]
+    if given[0] is sizes:
+        outs = extents(given[0], "a size")
+        stretched = keep_aspect_ratio_policy == "stretch"
+        found = (
+            [(out, 0.0) for out in outs] if stretched else _keeping_ratio(keep_aspect_ratio_policy, own, outs)
+        )
+    elif isinstance(given[0], Tensor):
+        raise Unsupported("scales that depend on the values of an input")
+    else:
+        found = [_by_scale(builder, *pair) for pair in zip(own, given[0].tolist(), strict=True)]
+    if coordinate_transformation_mode == "align_corners":  # which goes by whole cells, whatever the scale
+        found = [(out, 0.0) for out, _ in found]
+    changed = [
+        (axis, (out, scale))
+        for axis, size, (out, scale) in sorted(zip(along, own, found, strict=True), key=lambda row: -row[0])
+        if out != size or scale not in (0, 1)
+    ]
+    rounding, coordinates = nearest_mode if mode == "nearest" else mode, coordinate_transformation_mode
+    for first in range(0, len(changed), 3):
+        x = _resampled(builder, builder.tensor(x), dict(changed[first : first + 3]), rounding, coordinates)
+    return x
