@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tvm_ops.graph.movement import Resampling
 from tvm_ops.graph.network import Operator, Shape
 from tvm_ops.graph.program import Buffer
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.copies import StridedCopy
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import Extent, is_open
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
@@ -44,7 +45,7 @@ def _as_volume(task: "Task", layout: str, written: Buffer) -> Buffer:
 class Rearrangement(Operator):
     """Each axis of the result is some nested walks, outermost first, from the source's cell at `starts`.
 
-    The source's axes are the volume's, or with `view` those of its memory in `layout`, taken to have that shape.
+    The source's axes are the volume's, or those of `view`, a shape for its memory in `layout`.
     """
 
     walks: tuple[tuple[Walk, ...], ...]
@@ -54,6 +55,19 @@ class Rearrangement(Operator):
 
     def shape(self, x: Shape) -> Shape:
         return tuple(math.prod(walk.count for walk in nested) for nested in self.walks)
+
+    def as_upsampling(self, x: Shape) -> Resampling | None:
+        """If it only repeats each cell of the volume, which a convolution can do as it loads."""
+        if self.view is not None or any(start != 0 for start in self.starts):
+            return None
+        for axis, nested in enumerate(self.walks):
+            long = [walk for walk in nested if walk.count != 1]
+            while axis > 1 and long and long[-1].step == 0 and not is_open(long[-1].count):
+                long.pop()
+            if long != [Walk(axis, 1, x[axis])] * (x[axis] != 1):
+                return None
+        size: Any = self.shape(x)[2:]
+        return Resampling(size, "floor", "asymmetric")
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         x = into.volume(task.head.inputs[0], self.layout, task.head.dtype)

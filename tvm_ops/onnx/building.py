@@ -95,9 +95,9 @@ class Builder:
         self.labels[len(nodes) - 1] = self.label
         return len(nodes) - 1
 
-    def redo(self, value: int, *inputs: int | None) -> int:
-        """Its node again, on other inputs."""
-        redone = self.add(self.graph.nodes[value].operator, *inputs)
+    def redo(self, value: int, *inputs: int | None, operator: Operator | None = None) -> int:
+        """Its node again, on other inputs or with other options."""
+        redone = self.add(operator or self.graph.nodes[value].operator, *inputs)
         self.labels[redone] = self.labels[value]
         return redone
 
@@ -188,7 +188,7 @@ class Builder:
             return self.stored(array.transpose(np.argsort(order)), shape, PLANAR)
         if self.shape_of(value.value) == shape and long_axes(value.order, shape) == long_axes(frame, shape):
             return value.value
-        return self._regrouped(value, frame) or self._copied(value, whole_walks(value.shape), (), frame).value
+        return self._copied(value, whole_walks(value.shape), (), frame).value
 
     def along_channels(self, value: Value, axis: int) -> Tensor:
         """On a volume whose channels are that axis."""
@@ -224,29 +224,56 @@ class Builder:
         self, tensor: Tensor, walks: Sequence[tuple[Walk, ...]], starts: Extents, frame: Frame
     ) -> Tensor:
         nested = tuple(walks[frame.index(axis)] if axis in frame else () for axis in range(5))
-        if (own := self.own_frame(tensor)) is None:
+        composed = all(start == 0 for start in starts) and self._composed(tensor, nested)
+        value = composed or self._rearranged(tensor, nested, starts)
+        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+
+    def _rearranged(self, tensor: Tensor, nested: tuple[tuple[Walk, ...], ...], starts: Extents) -> int:
+        long = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+        frame = self.own_frame(replace(tensor, shape=tuple(tensor.shape[axis] for axis in long)))
+        if frame is None:
             source, layout = self.dense(tensor)
             operator = Rearrangement(nested, starts, tensor.shape, layout)
         else:
-            source, firsts = tensor.value, dict(zip(own, starts, strict=False))
-            nested = tuple(tuple(walk._replace(axis=own[walk.axis]) for walk in each) for each in nested)
-            operator = Rearrangement(nested, tuple(firsts.get(axis, 0) for axis in range(5)))
-        value = self.add(operator, source, dtype=self.dtype_of(source))
-        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+            source, own = tensor.value, dict(zip(long, frame, strict=True))
+            firsts = {own[axis]: start for axis, start in enumerate(starts) if axis in own}
 
-    def _regrouped(self, tensor: Tensor, frame: Frame) -> int | None:
-        """If a copy made the tensor, that copy can write these axes at once."""
+            def on_volume(walk: Walk) -> Walk:
+                return walk._replace(axis=own[walk.axis]) if walk.axis in own else Walk(0, 0, walk.count)
+
+            nested = tuple(tuple(map(on_volume, each)) for each in nested)
+            operator = Rearrangement(nested, tuple(firsts.get(axis, 0) for axis in range(5)))
+        return self.add(operator, source, dtype=self.dtype_of(source))
+
+    def _composed(self, tensor: Tensor, nested: Sequence[tuple[Walk, ...]]) -> int | None:
+        """If a copy made the tensor, that copy can take these walks over its whole axes at once."""
         if not (node := self.maker(tensor, Rearrangement)):
             return None
-        walks = [walk for axis in tensor.order for walk in node.operator.walks[axis] if walk.count != 1]
-        nested: list[tuple[Walk, ...]] = [()] * 5
-        for axis, size in zip(frame, tensor.shape, strict=True):
-            while math.prod(walk.count for walk in nested[axis]) != size:
-                if not walks:
+        earlier = [walk for axis in tensor.order for walk in node.operator.walks[axis] if walk.count != 1]
+        meanings: dict[Walk, tuple[Walk, ...]] = {}
+        for (whole,) in whole_walks(tensor.shape):
+            meanings[whole] = ()
+            while math.prod(walk.count for walk in meanings[whole]) != whole.count:
+                if not earlier:
                     return None
-                nested[axis] += (walks.pop(0),)
-        operator = replace(node.operator, walks=tuple(nested))
-        return None if walks else self.add(operator, *node.inputs, dtype=node.dtype)
+                meanings[whole] += (earlier.pop(0),)
+        for walk in itertools.chain(*nested):
+            if walk.step == 0 or walk.count == 1:
+                meanings[walk] = (Walk(0, 0, walk.count),)
+        if earlier or not meanings.keys() >= {*itertools.chain(*nested)}:
+            return None
+        walks = tuple(tuple(part for walk in each for part in meanings[walk]) for each in nested)
+        return self.add(replace(node.operator, walks=walks), *node.inputs, dtype=node.dtype)
+
+    def finished_nodes(self) -> list[Node]:
+        """Only now can a copy be told from the first part of a longer one."""
+
+        def finished(node: Node) -> Node:
+            copies = isinstance(node.operator, Rearrangement) and node.dtype == "float32"
+            found = copies and node.operator.as_upsampling(self.shape_of(node.inputs[0]))
+            return node._replace(operator=found) if found else node
+
+        return list(map(finished, self.graph.nodes))
 
     def dense(self, tensor: Tensor) -> tuple[int, str]:
         """A value in the graph, and the layout in which it is this tensor in C order."""

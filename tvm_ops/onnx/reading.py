@@ -173,7 +173,7 @@ class Reading:
     def program(self) -> OpenProgram:
         builder, document = self._builder, self._document
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
-        program = lower(builder.graph.nodes, leaving)
+        program = lower(builder.finished_nodes(), leaving)
 
         dtypes = [each.dtype or made.dtype for each, made in zip(document.outputs, leaving, strict=True)]
 

@@ -13,7 +13,7 @@ from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Sum
 from tvm_ops.graph.rearrangement import Walk
 from tvm_ops.graph.totals import Total
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.operators.reshaping import reshaped
+from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
 from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape
 from tvm_ops.problem import formula
@@ -44,7 +44,8 @@ def _canonical(words: Formula) -> Any:
         terms = (f"{term:.6g}" if isinstance(term, float) else term for terms in flat for term in terms)
         return (operator, *sorted(terms, key=str))
 
-    return formula.folded(words, ["x"], float, operate)
+    inputs: list[Any] = ["x"]
+    return formula.folded(words, inputs, float, operate)
 
 
 @functools.cache
@@ -68,7 +69,7 @@ def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
 
 
 def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[list[int], Tensor, Extents]:
-    """As volumes whose axes match. Also a tensor that lies as the result will, and the shape of its volume."""
+    """As volumes whose axes match. Also a tensor that lies as the result will, and its volume's shape."""
     operands = [reshaped(each, (1,) * (len(shape) - each.ndim) + each.shape) for each in operands]
     leader = max(operands, key=lambda each: (isinstance(each, Tensor), -each.shape.count(1)))
     if isinstance(leader, Tensor):
@@ -85,6 +86,11 @@ def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
     """A formula whose inputs are these, broadcast against each other."""
     operands = tuple(_with_sizes_counted(builder, each) for each in operands)
     shape = broadcast(builder, [each.shape for each in operands])
+    if len(shape) > 5:
+        shapes = [(1,) * (len(shape) - each.ndim) + each.shape for each in operands]
+        runs = five_runs(shape, [tuple(each[axis] == 1 for each in shapes) for axis in range(len(shape))])
+        merged = (reshaped(x, merged_shape(each, runs)) for x, each in zip(operands, shapes, strict=True))
+        return replace(calculated(builder, words, *merged), shape=shape)
     arrays = [n for n, each in enumerate(operands) if isinstance(each, Tensor) or each.size != 1] or [0]
     values, result, volume = _aligned(builder, [operands[n] for n in arrays], shape)
     leaves = [

@@ -33,8 +33,8 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
 
 @reads("Pad")
 def _pad(
-    builder: Builder, x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None, *,
-    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    builder: Builder, x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None,
+    *, mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Value:  # fmt: skip
     amounts = extents(pads, "a padding")
     along = range(x.ndim) if axes is None else axes_of(integers(axes, "a list of axes"), x.ndim)

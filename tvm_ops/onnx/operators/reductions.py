@@ -13,7 +13,7 @@ from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.dense import mixed_channels
 from tvm_ops.onnx.operators.formulas import calculated, parsed
-from tvm_ops.onnx.operators.reshaping import reshaped
+from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio, known
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axes_of, axis_of, integers
@@ -22,6 +22,11 @@ from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axes_of, axis_of, integ
 def _pooled(kind: Any, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     """The mean or the maximum, with its axes kept."""
     axes = [axis for axis in axes if x.shape[axis] != 1]
+    if x.ndim > 5:
+        runs = five_runs(x.shape, [axis in axes for axis in range(x.ndim)])
+        merged = replace(x, shape=merged_shape(x.shape, runs))
+        y = _pooled(kind, builder, merged, [place for place, run in enumerate(runs) if run[0] in axes])
+        return replace(y, shape=tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
     frame = builder.own_frame(x) or ()
     if kind == "avg" and (across := [axis for axis in axes if frame[axis : axis + 1] == (CHANNELS,)]):
         count = x.shape[across[0]]

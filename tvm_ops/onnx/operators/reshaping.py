@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm_ops.onnx.building import Builder, whole_walks
@@ -28,6 +29,21 @@ def reshaped(x: Value, shape: Extents | list[Extent]) -> Value:
     if any(map(is_open, shape)):
         raise Unsupported("a constant in a shape that depends on open sizes")
     return x.reshape(shape)
+
+
+def five_runs(shape: Extents, roles: Sequence[object]) -> list[list[int]]:
+    """At most five runs of axes that can stand for them all. Only neighbours with one role are merged."""
+    runs = [[axis] for axis, size in enumerate(shape) if size != 1]
+    while len(runs) > 5:
+        alike = (at for at in range(len(runs) - 1) if roles[runs[at][0]] == roles[runs[at + 1][0]])
+        if (at := next(alike, None)) is None:
+            raise Unsupported(f"{len(runs)} axes that cannot be merged into five")
+        runs[at : at + 2] = [runs[at] + runs[at + 1]]
+    return runs
+
+
+def merged_shape(shape: Extents, runs: list[list[int]]) -> Extents:
+    return tuple(math.prod(shape[axis] for axis in run) for run in runs)
 
 
 def _remaining(sizes: Extents, taken: Extent) -> Extent:

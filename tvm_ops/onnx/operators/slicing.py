@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.rearrangement import Walk
 from tvm_ops.onnx.building import Builder, whole_walks
 from tvm_ops.onnx.errors import Unsupported
@@ -13,17 +15,36 @@ from tvm_ops.onnx.operators.joining import joined
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import Tensor, Value, axes_of, axis_of, constant, extents, integers
+from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axes_of, axis_of, constant, extents, integers
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
 
 _MOST_PICKS = 32  # each is a kernel's run
 Run = tuple[Extent, int, Extent]  # the first cell, the step and the count
 
 
+def _cropped_deconvolution(builder: Builder, x: Tensor, runs: Mapping[int, Run]) -> Tensor | None:
+    """Keras converters crop a deconvolution's result to "same", where it could drop those cells itself."""
+    node, frame = builder.maker(x, Convolution), builder.own_frame(x)
+    if not node or not node.operator.transposed or frame is None:
+        return None
+    before, after, shape = list(node.operator.before), list(node.operator.after), list(x.shape)
+    for axis, (start, step, count) in runs.items():
+        rest = shape[axis] - start - count
+        if frame[axis] <= CHANNELS or step != 1 or is_open(start) or is_open(rest):
+            return None
+        before[frame[axis] - 2] += start
+        after[frame[axis] - 2] += rest
+        shape[axis] = count
+    operator = replace(node.operator, before=tuple(before), after=tuple(after))
+    return Tensor.framed(builder.redo(x.value, *node.inputs, operator=operator), tuple(shape), frame)
+
+
 def picked(builder: Builder, x: Any, runs: Mapping[int, Run]) -> Value:
     """Along the axes that `runs` names."""
     if isinstance(x, Tensor) or any(is_open(part) for run in runs.values() for part in run):
         x, walks = builder.tensor(x), whole_walks(x.shape)
+        if cropped := _cropped_deconvolution(builder, x, runs):
+            return cropped
         for axis, (_, step, count) in runs.items():
             walks[axis] = (Walk(axis, 1 if count == 1 else step, count),)
         y = builder.walked(x, walks, tuple(runs.get(axis, (0,))[0] for axis in range(x.ndim)))
@@ -107,6 +128,6 @@ def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Val
     for cell in (cells[0], cells[-1]) if even else cells:
         builder.require(0, cell, "an index is out of range")
         builder.require(cell, x.shape[axis] - 1, "an index is out of range")
-    runs = [(cells[0], *steps, len(cells))] if even else [(cell, 1, 1) for cell in cells]
+    runs = [(cells[0], min(steps), len(cells))] if even else [(cell, 1, 1) for cell in cells]
     y = joined(builder, *(picked(builder, x, {axis: run}) for run in runs), axis=axis)
     return reshaped(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
