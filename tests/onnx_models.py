@@ -70,8 +70,11 @@ def expected(path, *arrays):
 
 
 def interpreted(path, *arrays):
+    return interpret(read_model(path), *arrays)
+
+
+def interpret(source, *arrays):
     """The model's outputs, with each step done by its problem's reference."""
-    source = read_model(path)
     program, shapes = source.at([array.shape for array in arrays])
     given = source.constants | dict(enumerate(arrays))
     memory = {buffer: given[value] for value, buffer in program.inputs.items()}

@@ -53,11 +53,11 @@ class Sampler:
         for slot, (axis, size) in enumerate(axes):
             if not isinstance(size, int):
                 self._groups[axis].append(slot)
-        self._edges = [slots for axis, slots in self._groups.items() if axis]
+        self._edges = [slot for axis, slots in self._groups.items() if axis for slot in slots]
 
     def usual(self, volumes: Sequence[int] = USUAL_VOLUMES) -> np.ndarray:
         """For each volume the nearest row of one item with equal edges, of those that it takes if any."""
-        rows = self._swept(self._fixed, [slot for slots in self._edges for slot in slots])
+        rows = self._swept(self._fixed, self._edges)
         rows = taken if len(taken := self._taken(rows)) else rows
         own = rows[:, : len(self._source.inputs[0].shape)]
         channels = next((size for size in self._source.inputs[0].shape[1:] if isinstance(size, int)), 1)
@@ -78,9 +78,21 @@ class Sampler:
             ranks = np.exp(random.uniform(0, np.log(len(swept) + 1), _DRAWS)).astype(int) - 1
             drawn[:, slots] = swept[ranks][:, slots] if len(swept) else base[slots]
         rows = np.unique(np.concatenate([*found, taken(drawn)]), axis=0)
-        edges = rows[:, [slot for slots in self._edges for slot in slots]]
+        edges = rows[:, self._edges]
         shortest = edges.min(axis=1, initial=np.inf)
         return rows[np.lexsort((edges.max(axis=1, initial=0), -shortest))]
+
+    def neighbour(self, shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]] | None:
+        """Shapes of the inputs that the model takes, and that differ from these a little on each open axis
+        where any can. None if none can."""
+        row = given = np.array([size for shape in shapes for size in shape], float)
+        for slots in (*self._groups.values(), self._edges):
+            rows = np.tile(row, (len(_LENGTHS), 1))
+            rows[:, slots] += _LENGTHS[:, None]
+            if (row[slots] == given[slots]).all() and len(taken := self._taken(rows)):
+                row = taken[0]
+        sizes = iter(row.astype(int).tolist())
+        return None if row is given else [tuple(next(sizes) for _ in shape) for shape in shapes]
 
     def _swept(self, base: np.ndarray, slots: list[int]) -> np.ndarray:
         rows = np.tile(base, (len(_LENGTHS), 1))

@@ -8,7 +8,8 @@ if not importlib.util.find_spec("torch"):
 from tvm_ops.torch import library  # noqa: F401  (it defines the operators)
 from tvm_ops.torch.everywhere import disable, enable
 from tvm_ops.torch.exactness import algorithm
+from tvm_ops.torch.exporting import export
 from tvm_ops.torch.model import backend, optimize
 from tvm_ops.torch.reporting import report
 
-__all__ = ["algorithm", "backend", "disable", "enable", "optimize", "report"]
+__all__ = ["algorithm", "backend", "disable", "enable", "export", "optimize", "report"]
