@@ -16,7 +16,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import tvm_ops.torch
-from tvm_ops.torch import optimize, report
+from tvm_ops.dispatch.solver import prepared_calls
+from tvm_ops.torch import huge_pages, optimize, report
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -50,6 +51,11 @@ def adds_to_an_activation(model, x):
     return y
 
 
+def drops_an_activation_in_place(model, x):
+    torch.manual_seed(0)
+    return F.dropout(F.leaky_relu(model.a(x)), inplace=True)
+
+
 def updates_statistics_twice(model, x):
     return model.batch(x) + model.batch(x + 10)
 
@@ -74,6 +80,7 @@ def holds_a_weak_reference(model, x):
     [
         doubles_a_contiguous_crop,
         adds_to_an_activation,
+        drops_an_activation_in_place,
         updates_statistics_twice,
         uses_another_thread,
         holds_a_weak_reference,
@@ -168,25 +175,64 @@ def test_global_hooks_fire_for_every_module_and_leave_no_trace(x):
 def test_counts_of_a_mask_are_exact():
     cells = torch.stack(torch.meshgrid(*[torch.arange(16) - 7.5] * 3, indexing="ij"))
     mask = (cells.square().sum(0) > 25).float().expand(1, 16, 16, 16, 16).contiguous()
-    for weight in (torch.ones(16, 16, 3, 3, 3), torch.full((16, 16, 3, 3, 3), 1 / 432)):
+    ones = torch.ones(16, 16, 3, 3, 3)
+    for weight in (ones, ones / 432, ones * torch.tensor([0.27, 0.46, 0.27])):
         model = Custom(lambda model, x, weight=weight: F.conv3d(x, weight) > 0)
         assert torch.equal((fast := optimize(model))(mask), model(mask)) and kernels(fast) == ["conv3d"]
 
 
 @pytest.mark.parametrize(
-    "padding", [{}, {"padding": 1, "padding_mode": "replicate"}], ids=["none", "replicate"]
+    ("padding", "grad"),
+    [({}, False), ({"padding": 1, "padding_mode": "replicate"}, False), ({}, True)],
+    ids=["none", "replicate", "training"],
 )
-def test_a_flat_field_stays_flat(padding):
+def test_a_flat_field_stays_flat(padding, grad):
     torch.manual_seed(0)
     blocks = [
         (nn.Conv3d(16, 16, 3, **padding), nn.InstanceNorm3d(16, affine=True), nn.LeakyReLU())
-        for _ in range(3)
+        for _ in range(4)
     ]
     for _, norm, _ in blocks:
         nn.init.normal_(norm.bias)
-    model, x = nn.Sequential(*sum(blocks, ())), torch.full((1, 16, 16, 16, 16), 1.7)
-    with torch.no_grad():
+    model = nn.Sequential(*sum(blocks, ())).requires_grad_(False)
+    for level in (1.7, 0.0):
+        x = torch.full((1, 16, 24, 24, 24), level, requires_grad=grad)
         torch.testing.assert_close(optimize(model)(x), model(x), rtol=0, atol=1e-3)
+
+
+def test_python_state_and_a_size_that_the_model_refuses(x):
+    def counts_and_joins(model, x):
+        model.calls += 1
+        return torch.cat([F.interpolate(F.max_pool3d(model.a(x), 2), scale_factor=2), x], 1)
+
+    model = Custom(counts_and_joins).requires_grad_(False)
+    model.calls, fast = 0, optimize(model)
+    fast(x)
+    programs = len(prepared_calls)
+    fast(x)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        fast(x[..., :5])
+    assert model.calls == 3 and len(prepared_calls) <= programs + 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x.transpose(1, 3) + x[0, :, 0, :, :1, None].permute(1, 2, 0, 3),
+        lambda x: x.transpose(0, 4) / x.transpose(0, 4).exp(),
+        lambda x: x.transpose(3, 4) @ x,
+        lambda x: F.softmax(x.transpose(2, 4), -1),
+    ],
+    ids=["add", "div", "matmul", "softmax"],
+)
+def test_a_result_on_huge_pages_is_as_pytorch_makes_it(body, x, monkeypatch):
+    advised, model = [], Custom(lambda model, x: body(x))
+    monkeypatch.setattr(huge_pages, "LEAST_CELLS", 1)
+    monkeypatch.setattr(huge_pages, "_madvise", lambda start, nbytes, advice: advised.append(nbytes))
+    got, want = optimize(model)(x), model(x)
+    assert torch.equal(got, want) and got.stride() == want.stride()
+    assert advised == [want.nbytes] == [got.untyped_storage().nbytes()]
+    assert optimize(model)(x.requires_grad_()).requires_grad
 
 
 def test_direct_can_be_asked_for():

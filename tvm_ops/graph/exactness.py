@@ -6,12 +6,14 @@ _SAMPLE = 16  # a learnt weight shows itself within its first few values
 
 
 def counts(weight: np.ndarray) -> bool:
-    """Whether a flat weight is all whole numbers, or all of one size as a box filter's is.
+    """Whether a flat weight is all whole numbers, all of one size, or never negative as a blur's is.
 
     Such a filter counts the cells of a mask, and its users compare the result with zero.
     """
-    sizes = {abs(float(each)) for each in weight[:_SAMPLE].tolist()} - {0.0}
-    if len(sizes) > 1 and not all(each.is_integer() for each in sizes):
+    first = [float(each) for each in weight[:_SAMPLE].tolist()]
+    sizes = set(map(abs, first)) - {0.0}
+    if len(sizes) > 1 and min(first) < 0 and not all(each.is_integer() for each in sizes):
         return False
-    magnitudes = np.abs(weight[weight != 0].astype(np.float32))
-    return bool((magnitudes == np.rint(magnitudes)).all() or (magnitudes == magnitudes[0]).all())
+    values = weight[weight != 0].astype(np.float32)
+    magnitudes = np.abs(values)
+    return bool((values > 0).all() or (values == np.rint(values)).all() or (magnitudes == magnitudes[0]).all())

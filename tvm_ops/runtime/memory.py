@@ -18,14 +18,14 @@ POOLED_FROM_BYTES = 64 << 10  # malloc recycles smaller buffers well enough
 POOL_BYTES = 512 << 20
 POOL_BUFFERS = 256
 _CHECKED_FROM_BYTES = 64 << 20  # whose page faults take far longer than the check
-_MADV_HUGEPAGE = 14  # some builds of Python leave it out of mmap
+MADV_HUGEPAGE = 14  # some builds of Python leave it out of mmap
 
 
 def region(nbytes: int) -> mmap.mmap:
     """Outside the pool, on huge pages if there are any."""
     mapped = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
-        mapped.madvise(_MADV_HUGEPAGE)
+        mapped.madvise(MADV_HUGEPAGE)
     return mapped
 
 

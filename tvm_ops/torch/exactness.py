@@ -49,10 +49,11 @@ def keeps_flat(convolution: Convolution, weight: Tensor) -> bool:
 
 
 def is_flat(x: Tensor) -> bool:
-    """Whether some item of the batch is nearly constant in each channel, and not zero."""
+    """Whether some item of the batch is nearly constant in each channel. A bias makes zero such a field."""
     cells = x.detach().flatten(2)
-    for sample in (cells[..., :: max(1, cells.shape[2] // 7)], cells):  # a few cells nearly always say no
+    for count in (7, 1021, cells.shape[2]):  # a few cells nearly always say no
+        sample = cells[..., :: max(1, cells.shape[2] // count)]
         variance, mean = torch.var_mean(sample.float(), 2, correction=0)
-        if not (variance.sum(1) < _FLAT_SPREAD**2 * mean.square().sum(1)).any():
+        if not (variance.sum(1) <= _FLAT_SPREAD**2 * mean.square().sum(1)).any():
             return False
     return True

@@ -19,6 +19,7 @@ from tvm_ops.graph.network import PLANAR
 from tvm_ops.torch import deferred, internals, script
 from tvm_ops.torch.admission import admit, is_readable
 from tvm_ops.torch.backlog import Backlog
+from tvm_ops.torch.huge_pages import large_result
 from tvm_ops.torch.reading import Call, DeclinedError
 from tvm_ops.torch.roles import Role, role_of
 from tvm_ops.torch.tensors import PLAIN, needs_grad, tensors_in
@@ -125,7 +126,8 @@ class Session(TorchFunctionMode):
         self, role: Role, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], reason: str
     ) -> Any:
         start = time.perf_counter()
-        result = func(*args, **kwargs)
+        result = None if role.in_place else large_result(role.name, args, kwargs, tensors)
+        result = func(*args, **kwargs) if result is None else result
         seconds = time.perf_counter() - start
         if isinstance(result, Tensor | tuple | list | dict):
             with internals.without_subclasses():

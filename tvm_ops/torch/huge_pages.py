@@ -1,0 +1,67 @@
+"""Puts the large results of PyTorch's own functions on huge pages.
+
+malloc maps each large tensor afresh, and faulting it in 4 KiB at a time takes several times as long as a sum
+or a softmax does. Attention makes such tensors by the gigabyte.
+"""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tvm_ops.runtime.memory import MADV_HUGEPAGE
+from tvm_ops.torch.tensors import PLAIN, needs_grad
+
+LEAST_CELLS = 8 << 20  # of float32; malloc recycles smaller blocks
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+_Plan = tuple[Sequence[int], tuple[Any, ...]]  # the result's shape, and the arguments of torch's function
+
+
+def _arithmetic(input: Tensor, other: Tensor) -> _Plan:
+    return np.broadcast_shapes(input.shape, other.shape), (input, other)
+
+
+def _matmul(input: Tensor, other: Tensor) -> _Plan:
+    batched = input.dim() > 2 and input.shape[:-2] == other.shape[:-2]  # else the result may be transposed
+    return (*input.shape[:-1], other.shape[-1]) if batched else (), (input, other)
+
+
+def _softmax(input: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> _Plan:
+    return input.shape if dtype is None and type(dim) is int else (), (input, dim)
+
+
+_PLANS: dict[str, Callable[..., _Plan]] = {
+    **dict.fromkeys(("add", "sub", "mul", "div"), _arithmetic), "matmul": _matmul, "softmax": _softmax,
+}  # fmt: skip
+
+
+def large_result(name: str, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Tensor | None:
+    """The result of a function that is not in place, or None if PyTorch should be called as it was."""
+    if name not in _PLANS or not tensors or not all(map(_is_ordinary, tensors)):
+        return None
+    if math.prod([each.numel() for each in tensors]) < LEAST_CELLS:
+        return None
+    if needs_grad(*tensors) or torch.is_autocast_enabled("cpu"):
+        return None
+    try:
+        shape, arguments = _PLANS[name](*args, **kwargs)
+    except (AttributeError, TypeError, ValueError):
+        return None
+    if math.prod(shape) < LEAST_CELLS:
+        return None
+    out = torch.empty(math.prod(shape), dtype=torch.float32, device="cpu")
+    _madvise(out.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, out.nbytes, MADV_HUGEPAGE)
+    # Emptied, it keeps its memory, and PyTorch gives it the strides of a new result.
+    return getattr(torch, name)(*arguments, out=out.resize_(0))
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    dense = type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and tensor.dtype == torch.float32
