@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tvm_ops
+from tvm_ops.graph import memory_plan
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output, lower
 from tvm_ops.graph.memory_plan import lifetimes, place
@@ -16,6 +17,7 @@ from tvm_ops.graph.pointwise import Activate, Sum
 from tvm_ops.graph.pooling import WindowPooling
 from tvm_ops.graph.program import Buffer
 from tvm_ops.graph.running import Runner
+from tvm_ops.problem.across_channels import Softmax
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.runtime import memory
@@ -89,3 +91,21 @@ def test_buffers_that_live_together_do_not_overlap():
             used[offsets[each] : offsets[each] + each.operand.nbytes] += 1
         assert used.sum() == sum(each.operand.nbytes for each in alive) and used.max() <= 1
     assert total < 8 * 5000
+
+
+def test_an_output_serves_as_workspace_until_it_is_written(monkeypatch):
+    apart = Runner(residual_block(SHAPE), 2).workspace_bytes
+    monkeypatch.setattr(memory_plan, "_LENT_FROM_BYTES", 1)
+    assert Runner(residual_block(SHAPE), 2).workspace_bytes < apart
+    test_a_block_gives_the_values_of_its_operators()
+
+
+def test_a_new_process_reads_any_kind_of_problem_and_lists_the_api(python):
+    problem = Softmax(1, 2, (3, 4, 5), "NCDHW")
+    python(f"""
+        import sys
+        from tvm_ops.problem.base import Problem
+        assert repr(Problem.from_json({problem.to_json()})) == {repr(problem)!r}
+        assert "tvm_ops.ops" not in sys.modules
+        assert {{"conv3d", "tune", "record"}} <= {{*dir(tvm_ops)}} & {{*tvm_ops.__all__}}
+    """)

@@ -1,65 +1,38 @@
 """Fast 3D convolution, deconvolution and pooling for x86 CPUs. docs/api.md lists what is public."""
 
-# ruff: noqa: F401, I001
-import importlib
-from typing import Any
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-# fmt: off
-from tvm_ops.dispatch import record
-from tvm_ops.ops.call import explain, operators as _operators
-from tvm_ops.ops.channelwise import lrn, lrn_backward, reorder
-from tvm_ops.ops.constant import constant
-from tvm_ops.ops.conv import (
-    conv1d, conv1d_backward, conv1d_backward_data, conv1d_backward_weights,
-    conv2d, conv2d_backward, conv2d_backward_data, conv2d_backward_weights,
-    conv3d, conv3d_backward, conv3d_backward_data, conv3d_backward_weights,
-)
-from tvm_ops.ops.deconv import (
-    deconv1d, deconv1d_backward, deconv1d_backward_data, deconv1d_backward_weights,
-    deconv2d, deconv2d_backward, deconv2d_backward_data, deconv2d_backward_weights,
-    deconv3d, deconv3d_backward, deconv3d_backward_data, deconv3d_backward_weights,
-)
-from tvm_ops.ops.adaptive_pool import (
-    adaptive_avg_pool1d, adaptive_avg_pool1d_backward,
-    adaptive_avg_pool2d, adaptive_avg_pool2d_backward,
-    adaptive_avg_pool3d, adaptive_avg_pool3d_backward,
-    adaptive_max_pool1d, adaptive_max_pool1d_backward,
-    adaptive_max_pool2d, adaptive_max_pool2d_backward,
-    adaptive_max_pool3d, adaptive_max_pool3d_backward,
-)
-from tvm_ops.ops.lp_pool import (
-    lp_pool1d, lp_pool1d_backward, lp_pool2d, lp_pool2d_backward, lp_pool3d, lp_pool3d_backward,
-)
-from tvm_ops.ops.pool import (
-    avg_pool1d, avg_pool1d_backward, avg_pool2d, avg_pool2d_backward, avg_pool3d, avg_pool3d_backward,
-    max_pool1d, max_pool1d_backward, max_pool2d, max_pool2d_backward, max_pool3d, max_pool3d_backward,
-)
-from tvm_ops.runtime.threads import get_num_threads, set_num_threads
-# fmt: on
+if TYPE_CHECKING:
+    from tvm_ops.ops.public import *  # noqa: F403
 
-# Imported on first use, since a program that only runs operators should not pay for them.
+# All is imported on first use: a program that runs a model needs no operators, nor the other way round.
 _LAZY_FUNCTIONS = {
     "tune": "tuning",
     "export": "models.exporting",
     "load_bundle": "deploy.loading",
     "load_model": "models.loading",
 }
-_LAZY_MODULES = ("compat", "dask", "dnnl", "torch")
-
-__all__ = [
-    *_operators,
-    *_LAZY_FUNCTIONS,
-    "constant",
-    "explain",
-    "get_num_threads",
-    "record",
-    "set_num_threads",
-]
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_FUNCTIONS:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY_FUNCTIONS[name]}"), name)
-    if name in _LAZY_MODULES:
+    if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _add_operators()
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    _add_operators()
+    return [*globals(), *_LAZY_FUNCTIONS]
+
+
+def _add_operators() -> None:
+    public = importlib.import_module(f"{__name__}.ops.public")
+    for name in public.__all__:
+        globals().setdefault(name, getattr(public, name))
+    globals()["__all__"] = [*public.__all__, *_LAZY_FUNCTIONS]

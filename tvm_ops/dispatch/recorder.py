@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.runtime.folders import write_atomically
-from tvm_ops.workloads.files import to_text
 from tvm_ops.workloads.layer import Layer
 
 
@@ -36,6 +35,8 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a workload file."""
+        from tvm_ops.workloads.files import to_text
+
         write_atomically(Path(path), to_text(self).encode())
 
 

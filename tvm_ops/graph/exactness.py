@@ -16,4 +16,6 @@ def counts(weight: np.ndarray) -> bool:
         return False
     values = weight[weight != 0].astype(np.float32)
     magnitudes = np.abs(values)
-    return bool((values > 0).all() or (values == np.rint(values)).all() or (magnitudes == magnitudes[0]).all())
+    return bool(
+        (values > 0).all() or (values == np.rint(values)).all() or (magnitudes == magnitudes[0]).all()
+    )

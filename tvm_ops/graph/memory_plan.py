@@ -1,5 +1,6 @@
 """Which buffers share memory."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime.memory import ALIGNMENT
 
 Lifetime = tuple[int, int]  # the first and the last step that use a buffer
+Home = tuple[int, int]  # an output's number, or one more than the last for the workspace; and an offset
+_LENT_FROM_BYTES = 1 << 20
 
 
 def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
@@ -35,8 +38,11 @@ def reuse_buffers(program: Program) -> Program:
     return replace(program, steps=steps)
 
 
-def place(lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the bytes of the workspace. The largest go first, each as low as it fits."""
+def place(lives: Mapping[Buffer, Lifetime], room: float = math.inf) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset, and the bytes that they span. The largest go first, each as low as it fits.
+
+    Those that do not fit within `room` bytes are left out.
+    """
     sizes = {buffer: round_up(buffer.operand.nbytes, ALIGNMENT) for buffer in lives}
     offsets: dict[Buffer, int] = {}
     placed: list[tuple[int, int, int, int]] = []  # bytes from and to, and steps from and to
@@ -46,6 +52,22 @@ def place(lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, int], int]:
             if offset + sizes[buffer] <= start:
                 break
             offset = max(offset, end)
-        offsets[buffer] = offset
-        placed.append((offset, offset + sizes[buffer], first, last))
+        if offset + sizes[buffer] <= room:
+            offsets[buffer] = offset
+            placed.append((offset, offset + sizes[buffer], first, last))
     return offsets, max((each[1] for each in placed), default=0)
+
+
+def homes(program: Program, lives: Mapping[Buffer, Lifetime]) -> tuple[dict[Buffer, Home], int]:
+    """Where each buffer lies, and the bytes of the workspace.
+
+    A large output serves as workspace until it is first written, which saves memory and its page faults.
+    """
+    found: dict[Buffer, Home] = {}
+    for region, output in enumerate(program.outputs):
+        if output.operand.nbytes >= _LENT_FROM_BYTES:
+            written = next(number for number, step in enumerate(program.steps) if output in step.writes)
+            earlier = {each: life for each, life in lives.items() if life[1] < written and each not in found}
+            found |= {each: (region, at) for each, at in place(earlier, output.operand.nbytes)[0].items()}
+    offsets, nbytes = place({each: life for each, life in lives.items() if each not in found})
+    return found | {each: (len(program.outputs), at) for each, at in offsets.items()}, nbytes

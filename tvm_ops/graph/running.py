@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops import dispatch
-from tvm_ops.graph.memory_plan import lifetimes, place
+from tvm_ops.graph.memory_plan import homes, lifetimes
 from tvm_ops.graph.program import Buffer, Program, Table
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime.arrays import numpy_dtype
@@ -51,13 +51,13 @@ class Runner:
                     lives[rooms[number]] = (number, number)
                     if buffer in value_of:
                         self.weights[number] = value_of[buffer]
-        offsets, self.workspace_bytes = place(lives)
-        self._offsets = list(offsets.values())
-        self._rooms = {number: offsets[room] for number, room in rooms.items()}
+        placed, self.workspace_bytes = homes(program, lives)
+        self._homes = list(placed.values())
         tables = [table.buffer for table in program.tables]
-        order = (*program.inputs.values(), *tables, *program.outputs, *offsets)
+        order = (*program.inputs.values(), *tables, *program.outputs, *placed)
         slots = {buffer: slot for slot, buffer in enumerate(order)}
         self._slots = [[slots[buffer] for buffer in (*step.reads, *step.writes)] for step in steps]
+        self._rooms = {number: slots[room] for number, room in rooms.items()}
         self._fixed = [None if table.sources else make_table(table, ()) for table in program.tables]
 
     def tables(self, inputs: Mapping[int, int]) -> list[np.ndarray]:
@@ -80,20 +80,22 @@ class Runner:
         workspace: int,
         packed: Mapping[int, Any],
     ) -> list[float]:
-        """Returns each step's seconds. `inputs` and `packed` go by value, and `workspace` is aligned to 64.
+        """Returns each step's seconds. `inputs` and `packed` go by value.
 
+        `workspace` and large outputs are aligned to 64, and no output shares memory with an input.
         `packed` holds a dict for each weight that is to keep its packed forms, which its owner clears if the
         weight changes. Other weights are packed into the workspace.
         """
+        regions = (*outputs, workspace)
         addresses = [
             *[inputs[value] for value in self.program.inputs],
             *[table.ctypes.data for table in tables],
             *outputs,
-            *[workspace + offset for offset in self._offsets],
+            *[regions[region] + offset for region, offset in self._homes],
         ]
         seconds, start = [], time.perf_counter()
         for number, solver in enumerate(self.solvers):
-            kept, room = packed.get(self.weights.get(number, -1)), workspace + self._rooms.get(number, 0)
+            kept, room = packed.get(self.weights.get(number, -1)), addresses[self._rooms.get(number, 0)]
             solver.run([addresses[slot] for slot in self._slots[number]], kept, room)
             seconds.append((now := time.perf_counter()) - start)
             start = now

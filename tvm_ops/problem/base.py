@@ -1,7 +1,10 @@
 """What every problem has in common: operands, a JSON form and a measure of its work."""
 
 import dataclasses
+import importlib
 import math
+import os
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -180,6 +183,9 @@ class Problem(ABC):
             columns = dict(values["axes"])
             rows = zip(*columns.values(), strict=True)
             values["axes"] = tuple(Axis(**dict(zip(columns, row, strict=True))) for row in rows)
+        if values["op"] not in Problem.by_op:  # a process imports only the kinds that it has met
+            for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+                importlib.import_module(f"{__package__}.{module.name}")
         return Problem.by_op[values.pop("op")].from_fields(values)
 
     @classmethod

@@ -34,7 +34,7 @@ _AFFINE = "Tensor? weight=None, Tensor? bias=None, float eps=1e-05, float? slope
 @functools.lru_cache(4096)
 def _layer(op: str, shape: tuple[int, ...], dtype: str, **fields: Any) -> Any:
     """It checks the options as tvm_ops's own functions do."""
-    kind: Any = Layer.by_op[op]
+    kind: Any = Layer.kinds()[op]
     return kind(op=op, batch=shape[0], in_channels=shape[1], size=shape[2:], dtype=dtype, **fields)
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.problem import arguments, concat, normalize  # noqa: F401  (they register problems)
-from tvm_ops.workloads import channelwise, conv, pool  # noqa: F401  (they register operators)
+from tvm_ops.problem import arguments
 from tvm_ops.workloads.layer import Layer
 
 FORMAT = 1

@@ -1,7 +1,7 @@
 """An operator with its shapes and options: one entry of a workload file.
 
 A call builds a Layer too and runs that layer's Problem, so a file describes exactly what calls run.
-To add an operator, subclass Layer with `ops` and import the subclass in files.py.
+To add an operator, subclass Layer with `ops` and import its module in `Layer.kinds`.
 """
 
 import dataclasses
@@ -94,6 +94,13 @@ class Layer(ABC):
         return {field.name: value for field, value in values.items() if value != field.default}
 
     @staticmethod
+    def kinds() -> dict[str, type["Layer"]]:
+        """By operator. Their modules are imported late, since a model's first call needs none of them."""
+        from tvm_ops.workloads import channelwise, conv, pool  # noqa: F401
+
+        return Layer.by_op
+
+    @staticmethod
     def from_json(entry: Any) -> "Layer":
         """Raises ValueError or TypeError, naming the key at fault. Keys may be in any letter case."""
         if not isinstance(entry, dict):
@@ -103,7 +110,7 @@ class Layer(ABC):
             raise ValueError(f"a key is given twice among {', '.join(map(repr, entry))}")
         if "op" not in values:
             raise ValueError(f"the key 'op' is missing from {arguments.shown(list(entry))}")
-        values["op"] = arguments.one_of("op", values["op"], Layer.by_op)
+        values["op"] = arguments.one_of("op", values["op"], Layer.kinds())
         kind = Layer.by_op[values["op"]]
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
         for key in values:
