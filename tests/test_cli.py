@@ -43,6 +43,18 @@ def test_bench_reports_each_pass_beside_its_peers(workload, tmp_path, capsys):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_counts_tasks_and_bytes_for_many_cores(tmp_path, capsys):
+    dense = {"op": "conv3d", "in_channels": 32, "out_channels": 32, "size": 64, "kernel": 3, "padding": 1}
+    layers = [dense | {"passes": ["forward", "weights"]}, LAYERS[1] | {"size": 2, "passes": "forward"}]
+    (tmp_path / "layers.json").write_text(json.dumps(layers))
+    assert main(["bench", f"{tmp_path}/layers.json", "--cores", "32", "--json"]) == 0
+    forward, weights, tiny = json.loads(capsys.readouterr().out)["rows"]
+    for row in (forward, weights):
+        assert row["tasks"][0] >= 32 and row["busy"] > 0.8
+        assert 1 < row["mbytes"] * 1e6 / (2 * 32 * 64**3 * 4) < 1.5
+    assert tiny["busy"] == 1 / 32 and tiny["mbytes"] * 1e6 == pytest.approx(8 * (8 + 1) * 4)
+
+
 def test_pytorch_runs_the_same_pass_of_every_layer_of_the_suite():
     import torch
 
@@ -79,6 +91,7 @@ def test_clearing_the_cache_keeps_the_records(home, capsys):
     [
         (["bench", "missing.json"], "missing.json"),
         (["bench", "--only", "unet.46"], "unet.64"),
+        (["bench", "--cores", "0"], "--cores"),
         (["tune", "--passes", "backward"], "weights"),
         (["tune", "--layouts", "NHWDC"], "NDHWC"),
         (["tune", "--records", "."], "directory"),

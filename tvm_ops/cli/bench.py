@@ -6,14 +6,25 @@ import importlib.util
 import json
 import sys
 from pathlib import Path
+from typing import TextIO
 
 from tvm_ops.cli.layers import add_layer_arguments, chosen_layers
+from tvm_ops.problem import arguments
 from tvm_ops.workloads.files import layers_of
+from tvm_ops.workloads.layer import Layer
+
+_MOST_CORES = 1024
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(parser)
     parser.add_argument("--no-peers", action="store_true", help="leave out oneDNN and PyTorch")
+    parser.add_argument(
+        "--cores",
+        type=int,
+        metavar="N",
+        help="time nothing, but count each pass's tasks and bytes on N cores",
+    )
     parser.add_argument(
         "--json",
         nargs="?",
@@ -37,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
 
     passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]
     _check_outputs(args)
+    table = sys.stderr if args.json == "-" else sys.stdout
+    if args.cores is not None:
+        return _count(args, passes, table)
     for layer, which in passes:
         check_room(layer.problem(which), f"timing {label(layer)} {which}")
     if args.threads is not None:
@@ -46,7 +60,6 @@ def run(args: argparse.Namespace) -> None:
         [(layer.problem(which), layer.algorithm_of(which)) for layer, which in passes], threads, progress=True
     )
     peak = measure_peak(machine, threads)
-    table = sys.stderr if args.json == "-" else sys.stdout
     caption = (
         f"{cpu_name()}, {machine.isa}, {threads} threads: {peak.gflops:.0f} GFLOP/s, {peak.gbytes:.0f} GB/s"
     )
@@ -58,12 +71,28 @@ def run(args: argparse.Namespace) -> None:
         print(report.line(rows[-1], width), file=table, flush=True)
     if not args.no_peers:
         print(*report.means(rows, width), sep="\n", file=table)
-    if args.json:
-        figures = {"cpu": cpu_name(), "isa": machine.isa, "threads": threads, "peak": peak, "rows": rows}
-        text = json.dumps(figures, default=dataclasses.asdict, indent=1)
-        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
+    _write_json(args.json, cpu=cpu_name(), isa=machine.isa, threads=threads, peak=peak, rows=rows)
     if args.plot:
         report.plot(rows, caption, Path(args.plot))
+
+
+def _count(args: argparse.Namespace, passes: list[tuple[Layer, str]], table: TextIO) -> None:
+    from tvm_ops.bench import cores
+    from tvm_ops.compiler.worker import in_parallel
+    from tvm_ops.machine.detection import host_machine
+
+    if args.plot or args.threads is not None:
+        raise ValueError("--cores times nothing, so it takes neither --plot nor --threads")
+    machine, threads = host_machine(), arguments.integer("--cores", args.cores, 1, _MOST_CORES)
+    rows = in_parallel(cores.count, [(layer, which, machine, threads) for layer, which in passes], False)
+    print(cores.table(rows, threads), file=table)
+    _write_json(args.json, isa=machine.isa, threads=threads, rows=rows)
+
+
+def _write_json(path: str | None, **figures: object) -> None:
+    if path:
+        text = json.dumps(figures, default=dataclasses.asdict, indent=1)
+        print(text) if path == "-" else Path(path).write_text(text + "\n")
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
