@@ -8,7 +8,7 @@ from tvm_ops.planning import planner
 from tvm_ops.planning.records import Record
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Plan
-from tvm_ops.tuning.fit import fit
+from tvm_ops.tuning.fit import fit, samples_of
 
 AVX2 = MACHINES["avx2"]
 
@@ -58,6 +58,5 @@ def test_the_fit_finds_a_cause_that_costs_more_than_the_model_says():
                 cycles = sum(estimate.cycles.values()) + 2 * estimate.cycles["stalls"]
                 seconds = cycles * planner.busiest_share(estimate.tasks, 2) / 3e9
                 trials.append(Record(problem, "a CPU", "avx2", 2, plan, seconds))
-    weights, error = fit(trials)
+    weights = fit(samples_of(trials), {})
     assert weights["direct"]["stalls"] / weights["direct"]["fma"] == pytest.approx(3, rel=0.15)
-    assert error < 0.02

@@ -6,6 +6,7 @@ import math
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,14 +15,17 @@ import tvm_ops
 from tvm_ops import cli, reference
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.planning import planner, records
+from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.toolchain import build_library
-from tvm_ops.tuning import building, crowding, selection, stand, trials
-from tvm_ops.tuning.metaschedule import Searcher
+from tvm_ops.tuning import building, crowding, examiner, selection, stand
+from tvm_ops.tuning.allotment import Claim, allot
+from tvm_ops.tuning.learning import Learner
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
+from tvm_ops.tuning.search import search
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.specimen import Specimen
-from tvm_ops.tuning.trials import Budget, Trials
+from tvm_ops.tuning.trials import Limits, Trials
 from tvm_ops.workloads.files import layers_of, to_text
 
 LAYER = {
@@ -40,7 +44,7 @@ def test_a_tuned_plan_is_stored_used_and_not_tuned_twice(home, tmp_path, capsys)
     assert "user record" not in explain().source
     (result,) = tvm_ops.tune([LAYER], trials=3, trial_log=tmp_path / "trials.jsonl")
     assert (result.trials, result.failures) == (3, ())
-    assert result.after_seconds <= result.before_seconds and result.dnnl_seconds
+    assert result.before_seconds and result.after_seconds and result.dnnl_seconds
     assert "small forward NDHWC" in capsys.readouterr().out
     (record,) = records.read(records.user_file()).values()
     tried = {trial.plan for trial in records.read(tmp_path / "trials.jsonl").values()}
@@ -77,6 +81,8 @@ def test_an_ended_run_keeps_its_records_and_resumes(tmp_path, ending):
     ("options", "message"),
     [
         ({"seconds": 0}, "seconds"),
+        ({"budget": -1}, "budget"),
+        ({"budget": math.inf}, "budget"),
         ({"trials": 0}, "trials"),
         ({"threads": -1}, "threads"),
         ({"layouts": "NCHDW"}, "layout"),
@@ -143,9 +149,9 @@ def test_a_layer_that_cannot_be_tuned_is_named_and_stops_no_other(tmp_path):
 class ScriptedMachine:
     """A runner and builder in one, whose times are `speed(plan)` times the prediction."""
 
-    def __init__(self, monkeypatch, folder, budget, speed=lambda plan: 1.0, dnnl_seconds=None):
+    def __init__(self, monkeypatch, folder, limits, speed=lambda plan: 1.0, dnnl_seconds=None):
         self.space = Space(dataclasses.replace(PROBLEM, channels=64, filters=64), host_machine(), 2, "auto")
-        self.trials = Trials(self.space, self.space.default, budget, self, folder)
+        self.trials = Trials(self.space, self.space.default, limits, self, folder)
         self.plans, self.speed, self.dnnl_seconds = {}, speed, dnnl_seconds
         self.wrong = self.crashing = self.unbuildable = lambda plan: False
         self.crowded = lambda: False
@@ -170,13 +176,12 @@ class ScriptedMachine:
         return self.dnnl_seconds is not None
 
     def tune(self):
-        self.searcher = Searcher()
-        self.searcher.search(self.trials)
+        search(self.trials, Learner())
         return self.trials.final(with_dnnl=True)
 
 
 def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 24))
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 24))
     space = machine.space
     nearby = [
         plan for plan in space.around([]) if plan.algorithm == space.default.algorithm and space.suits(plan)
@@ -187,24 +192,79 @@ def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path):
     )
     machine.speed = lambda plan: 0.4 if hidden in plan.settings else 1.0
     assert hidden in machine.tune().plan.settings
-    assert len(machine.trials.tried) == 24 == machine.searcher.model.data_size
-    assert machine.searcher.model.booster is not None
+    assert len(machine.trials.tried) == 24
+
+
+def test_xgboost_carries_what_it_learnt_to_another_layer():
+    def timed(edge):
+        space = Space(layers_of(LAYER | {"size": edge})[0].problem("forward"), host_machine(), 2, "auto")
+        plans = [
+            Plan.of("winograd", plan.knobs | {"prefetched": at % 2})
+            for at, plan in enumerate(space.around([])[:40])
+            if plan.algorithm == "winograd"
+        ]
+        # Here the cost model is right but for one thing: prefetching takes half as long again.
+        return space, {
+            plan: 1e-9 * space.predicted(plan) * (1 + plan.knobs["prefetched"] / 2) for plan in plans
+        }
+
+    (taught, times), (other, truth) = timed(20), timed(28)
+    learner = Learner(
+        records.Record(taught.problem, "a CPU", taught.machine.name, 2, *trial) for trial in times.items()
+    )
+    alone, corrected = (
+        each.expected(other.problem, other.machine, 2, [*truth]) for each in (Learner(), learner)
+    )
+    errors = [np.std([each[plan] - math.log(truth[plan]) for plan in truth]) for each in (alone, corrected)]
+    assert errors[0] > 0.1 and errors[1] < errors[0] / 3
+
+
+def test_a_budget_goes_to_the_passes_that_hold_the_time():
+    claims = [Claim(weight, overhead=2) for weight in (0.4, 0.1, 0.1, 0.0001)]
+    first, second, third, least = allot(claims, 60)
+    assert first > second == third > least == 0 and first + second + third + 3 * 2 == pytest.approx(60)
+    assert allot(claims, 5) == [3, 0, 0, 0] and allot(claims, 1) == [0] * 4
+
+
+def test_a_budget_counts_each_call_and_ends_with_the_networks_time(tmp_path, monkeypatch, capsys):
+    pools = [
+        {"name": f"pool{k}", "op": "avg_pool3d", "in_channels": 8, "size": 8, "kernel": k} for k in (2, 3)
+    ]
+    seconds = {
+        layer.problem("forward"): each for layer, each in zip(layers_of(pools), (1e-7, 0.01), strict=True)
+    }
+
+    def ask(runner, question, timeout, kernels, **details):
+        if question != "measure":
+            return stand.answer(question, kernels, details)
+        return {
+            "seconds": [[seconds[Problem.from_json(details["problem"])], 0]] * len(kernels),
+            "crowded": False,
+        }
+
+    monkeypatch.setattr(LocalRunner, "ask", ask)
+    (tmp_path / "layers.json").write_text(json.dumps([*pools, pools[1], pools[1]]))
+    options = ["--passes", "forward", "--trials", "1", "--no-dnnl", "--records", f"{tmp_path}/records"]
+    assert cli.main(["tune", f"{tmp_path}/layers.json", "--budget", "300", *options]) == 0
+    printed = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in printed[1:3]] == ["pool3", "pool2"]
+    assert printed[-1] == "All passes: 30.00 ms before, 30.00 ms after (1.00x)."
 
 
 def test_a_spent_budget_still_times_the_incumbent_and_no_second_batch(monkeypatch, tmp_path):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(0, None))
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(0, None))
     assert machine.tune().plan == machine.space.default
     assert 2 <= len(machine.trials.tried) <= 8
 
 
 @pytest.mark.parametrize("fault", ["wrong", "crashing", "unbuildable"])
 def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 4))
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 4))
     default = machine.space.default
     machine.speed = lambda plan: 1.0 if plan == default else 0.1
     setattr(machine, fault, lambda plan: plan != default)
     assert machine.tune().plan == default and len(machine.trials.failures) == 3
-    setattr(machine := ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2)), fault, lambda plan: True)
+    setattr(machine := ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2)), fault, lambda plan: True)
     assert machine.tune() is None
 
 
@@ -212,17 +272,25 @@ def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
     ("seconds", "right", "wins"), [(0.5, True, True), (0.5, False, False), (2, True, False)]
 )
 def test_onednn_wins_only_if_faster_and_right(monkeypatch, tmp_path, seconds, right, wins):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2), dnnl_seconds=seconds)
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2), dnnl_seconds=seconds)
     machine.wrong = lambda plan: plan == stand.DNNL and not right
     verdict = machine.tune()
     assert (verdict.dnnl_wins, verdict.dnnl.seconds, verdict.plan) == (wins, seconds, machine.space.default)
 
 
+def test_the_time_before_is_that_of_the_kernel_that_calls_ran(monkeypatch, tmp_path):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 1))
+    search(machine.trials, Learner())
+    machine.plans["class.so"], seconds = machine.space.default, machine.seconds
+    machine.seconds = lambda kernel: seconds(kernel) * (1.25 if kernel == "class.so" else 1)
+    assert machine.trials.final(False, Path("class.so")).before.seconds == 1.25
+
+
 @pytest.fixture
 def wary(monkeypatch):
     """The tuner as users have it, but with no pauses. Other tests must pass on a busy machine."""
-    monkeypatch.delenv(trials.WHEN_BUSY)
-    monkeypatch.setattr(trials, "_PAUSE_SECONDS", 0)
+    monkeypatch.delenv(examiner.WHEN_BUSY)
+    monkeypatch.setattr(examiner, "_PAUSE_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -232,19 +300,25 @@ def wary(monkeypatch):
 def test_a_timing_is_crowded_if_others_ran_while_we_waited(tmp_path, monkeypatch, waited, others, crowded):
     readings = [crowding.Clocks(51, 7 + waited, 20 + others), crowding.Clocks(50, 7, 20)]
     monkeypatch.setattr(crowding, "read_clocks", readings.pop)
-    found = stand.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1, None)
+    found = stand.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1)
     assert found["crowded"] == crowded
 
 
 def test_a_crowded_timing_is_taken_again(monkeypatch, tmp_path, wary):
-    machine, spells = ScriptedMachine(monkeypatch, tmp_path, Budget(600, 2)), [False] * 9 + [True] * 2
+    machine, spells = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2)), [False] * 9 + [True] * 2
     machine.crowded, machine.speed = spells.pop, lambda plan: 3000.0 if spells[-1] else 1.0
-    machine.trials.build([machine.space.default])
-    assert machine.trials.measure(machine.trials.tried[machine.space.default]).seconds == 1.0
+    machine.trials.run([machine.space.default])
+    assert machine.trials.timings[machine.space.default].seconds == 1.0
 
 
-@pytest.mark.parametrize("calm_timings", [0, 2], ids=["from the start", "in the final"])
-def test_a_busy_machine_is_reported_and_stores_nothing(tmp_path, monkeypatch, capsys, wary, calm_timings):
+@pytest.mark.parametrize(
+    ("calm_timings", "budget"),
+    [(0, []), (1, []), (0, ["--budget", "300"])],
+    ids=["from the start", "in the final", "in the survey"],
+)
+def test_a_busy_machine_is_reported_and_stores_nothing(
+    tmp_path, monkeypatch, capsys, wary, calm_timings, budget
+):
     timings = []
 
     def ask(runner, question, timeout, kernels, **details):
@@ -255,7 +329,7 @@ def test_a_busy_machine_is_reported_and_stores_nothing(tmp_path, monkeypatch, ca
 
     monkeypatch.setattr(LocalRunner, "ask", ask)
     (tmp_path / "layers.json").write_text(json.dumps([LAYER]))
-    files = ["--records", f"{tmp_path}/records", "--trial-log", f"{tmp_path}/trials"]
+    files = ["--records", f"{tmp_path}/records", "--trial-log", f"{tmp_path}/trials", *budget]
     assert cli.main(["tune", f"{tmp_path}/layers.json", "--trials", "2", "--no-dnnl", *files]) == 1
     printed = capsys.readouterr()
     assert "the machine was busy" in printed.out and "mean speed-up" not in printed.out

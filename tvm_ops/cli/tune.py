@@ -9,7 +9,12 @@ from tvm_ops.tuning import tune
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(parser)
-    parser.add_argument("--seconds", type=float, default=20.0, help="search time for each pass (default: 20)")
+    parser.add_argument(
+        "--seconds", type=float, help="search time for each pass (default: 20, or the budget's share)"
+    )
+    parser.add_argument(
+        "--budget", type=float, metavar="SECONDS", help="time for all passes, spent where most can be gained"
+    )
     parser.add_argument("--trials", type=int, help="the most candidates for each pass")
     parser.add_argument(
         "--again", action="store_true", help="also tune the passes that already have a record"
@@ -28,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         results = tune(
             chosen_layers(args), seconds=args.seconds, trials=args.trials, threads=args.threads,
             dnnl=not args.no_dnnl, again=args.again, records=args.records, trial_log=args.trial_log,
-            rpc=args.rpc, key=args.key,
+            budget=args.budget, rpc=args.rpc, key=args.key,
         )  # fmt: skip
     except KeyboardInterrupt:
         print(

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.workloads.layer import Layer
 
@@ -15,7 +17,14 @@ class Recording:
     """The distinct layers that ran, in order. `tune` and `export` take it in place of a file."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[Layer, str], None] = {}
+        self._seen: Counter[tuple[Layer, str]] = Counter()
+
+    def calls(self) -> Counter[Problem]:
+        """How often each problem ran."""
+        found: Counter[Problem] = Counter()
+        for (layer, which), count in list(self._seen.items()):
+            found[layer.problem(which)] += count
+        return found
 
     def __iter__(self) -> Iterator[Layer]:
         entries: list[tuple[Layer, set[str]]] = []
@@ -49,7 +58,7 @@ def recording() -> bool:
 
 def note(layer: Layer, which: str) -> None:
     for each in open_recordings[:]:
-        each._seen[layer, which] = None
+        each._seen[layer, which] += 1
 
 
 @contextlib.contextmanager

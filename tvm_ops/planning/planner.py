@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.kernels.algorithm import Algorithm
+from tvm_ops.kernels.algorithm import Algorithm, Estimate
 from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
@@ -37,11 +37,14 @@ def busiest_share(tasks: Extent, threads: int) -> float:
 def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: int) -> float:
     """The time of the busiest thread, or infinity for a plan that must not be used."""
     estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
-    if estimate is None:
-        return math.inf
+    return sum(weighted_cycles(estimate, machine, threads).values()) if estimate else math.inf
+
+
+def weighted_cycles(estimate: Estimate, machine: Machine, threads: int) -> dict[str, float]:
+    """Of the busiest thread, by cause."""
     weights = WEIGHTS.get(machine.isa, WEIGHTS[BASE_ISA]).get(estimate.model, {})
-    total = sum(cycles * weights.get(cause, 1.0) for cause, cycles in estimate.cycles.items())
-    return total * busiest_share(estimate.tasks, threads)
+    share = busiest_share(estimate.tasks, threads)
+    return {cause: cycles * weights.get(cause, 1.0) * share for cause, cycles in estimate.cycles.items()}
 
 
 class _Search:

@@ -1,4 +1,4 @@
-"""Searches for the fastest plans, checks them and stores them. Only a call of `tune` imports TVM."""
+"""Searches for the fastest plans, checks them and stores them. Only tuning on a fleet imports TVM."""
 
 import os
 

@@ -1,6 +1,7 @@
 """The public `tune`."""
 
 import contextlib
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from tvm_ops import dispatch
 from tvm_ops.compiler.worker import check_installed
+from tvm_ops.dispatch.recorder import Recording
 from tvm_ops.planning.records import append, user_file
 from tvm_ops.problem import arguments
 from tvm_ops.runtime.threads import get_num_threads
@@ -17,12 +19,14 @@ from tvm_ops.tuning.specimen import check_room
 from tvm_ops.workloads.files import Workloads, layers_of
 
 _MOST_THREADS = 1024
+_SECONDS = 20.0
 
 
 def tune(
     workloads: Workloads,
     *,
-    seconds: float = 20.0,
+    seconds: float | None = None,
+    budget: float | None = None,
     trials: int | None = None,
     layouts: str | Iterable[str] | None = None,
     threads: int | None = None,
@@ -38,7 +42,8 @@ def tune(
 
     Args:
         workloads: A workload file's path, its entries, or what `record` collected.
-        seconds: How long to search for each pass.
+        seconds: How long to search for each pass. By default 20, or what the budget allows.
+        budget: Seconds for all passes together, spent on those where the network has most to gain.
         trials: The most candidates to try for each pass.
         layouts: Tune each layer in each of these, in place of its own.
         threads: Threads to time with. By default, as many as a call on the measuring machine would use.
@@ -53,15 +58,20 @@ def tune(
     Raises MemoryError at once if some pass cannot fit, and RuntimeError at the end if one had no candidate
     that ran. A pass that other work disturbs is left untuned, with a warning.
     """
-    if not arguments.real("seconds", seconds) > 0:
-        raise ValueError(f"seconds must be above 0, not {seconds}")
+    for name, value in {"seconds": seconds, "budget": budget}.items():
+        if value is not None and not arguments.real(name, value) > 0:
+            raise ValueError(f"{name} must be above 0, not {value}")
+    if budget == math.inf:
+        raise ValueError("budget must be finite")
+    seconds = seconds or (math.inf if budget else _SECONDS)
     trials = None if trials is None else arguments.integer("trials", trials)
     threads = None if threads is None else arguments.integer("threads", threads, 1, _MOST_THREADS)
     if (rpc is None) != (key is None):
         raise ValueError("rpc and key go together: the tracker's HOST:PORT, and the key of its workers")
-    jobs = jobs_of(
-        in_layouts(layers_of(workloads), [layouts] if isinstance(layouts, str) else layouts and [*layouts])
+    layers = in_layouts(
+        layers_of(workloads), [layouts] if isinstance(layouts, str) else layouts and [*layouts]
     )
+    jobs = jobs_of(layers, workloads.calls() if isinstance(workloads, Recording) and not layouts else None)
     if rpc is None:
         threads = threads or get_num_threads()
         for job in jobs:
@@ -73,11 +83,12 @@ def tune(
 
     from tqdm import tqdm
 
+    from tvm_ops.tuning.examiner import WHEN_BUSY
     from tvm_ops.tuning.session import Session
-    from tvm_ops.tuning.trials import WHEN_BUSY, Budget
+    from tvm_ops.tuning.trials import Limits
 
-    budget = Budget(seconds, trials, compilers=None if rpc else threads)
-    session = Session(budget, threads, dnnl, again, records, trial_log, rpc, key)
+    limits = Limits(seconds, trials, compilers=None if rpc else threads)
+    session = Session(limits, budget, threads, dnnl, again, records, trial_log, rpc, key)
     width = max((len(job.name) for job in jobs), default=0)
     show = tqdm.write if progress else lambda text: None
     results = []
@@ -91,7 +102,7 @@ def tune(
                 show(report.row(result, width))
     finally:
         dispatch.forget()
-    show(f"{report.summary(results)}. The records are in {records}")
+    show(f"{report.summary(results)}. The records are in {records}\n{report.total(results)}")
     if busy := sum(result.busy for result in results):
         warnings.warn(
             f"the machine was too busy to time {busy} of {len(results)} passes, and nothing was stored for "
@@ -99,6 +110,6 @@ def tune(
             RuntimeWarning,
             stacklevel=2,
         )
-    if failed := [result for result in results if not result.winner and not result.busy]:
+    if failed := [result for result in results if result.failed]:
         raise RuntimeError(f"no candidate ran for {failed[0].name}: {failed[0].failures[0]}")
     return results

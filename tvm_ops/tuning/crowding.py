@@ -16,7 +16,7 @@ class Clocks(NamedTuple):
     """In seconds, from any origin."""
 
     wall: float
-    waited: float  # by our threads, while they were ready to run
+    waited: float  # by our threads, while they were ready to run, or by their CPUs for the hypervisor
     others: float  # used by other processes, on our CPUs
 
 
@@ -28,8 +28,9 @@ def read_clocks() -> Clocks:
     ours = {f"cpu{number}" for number in openmp.cpus()}
     rows = [row for row in map(str.split, Path("/proc/stat").read_text().splitlines()) if row[0] in ours]
     idle = sum(int(row[4]) + int(row[5]) for row in rows) / os.sysconf("SC_CLK_TCK")
+    stolen = sum(int(row[8]) for row in rows) / os.sysconf("SC_CLK_TCK")
     wall = time.monotonic()
-    return Clocks(wall, waited / 1e9, wall * len(rows) - idle - time.process_time())
+    return Clocks(wall, waited / 1e9 + stolen, wall * len(rows) - idle - time.process_time())
 
 
 def was_crowded(before: Clocks, after: Clocks, threads: int) -> bool:

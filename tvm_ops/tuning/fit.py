@@ -119,10 +119,7 @@ def _summary(found: list[float]) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trials", type=Path, nargs="+")
-    trials = [trial for path in parser.parse_args().trials for trial in records.read(path).values()]
+def refit(trials: Sequence[records.Record]) -> None:
     for isa in sorted({MACHINES[trial.machine].isa for trial in trials}):
         if not (samples := samples_of([each for each in trials if MACHINES[each.machine].isa == isa])):
             continue
@@ -135,6 +132,12 @@ def main() -> None:
         print(f"  fitted layers     {_summary(regrets(samples, planner.WEIGHTS[isa]))}")
     planner.WEIGHTS_FILE.write_text(json.dumps(planner.WEIGHTS, indent=1) + "\n")
     print(f"Wrote {planner.WEIGHTS_FILE}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trials", type=Path, nargs="+")
+    refit([trial for path in parser.parse_args().trials for trial in records.read(path).values()])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """From layers to the distinct problems to tune."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tvm_ops.planning.records import essence
@@ -15,6 +15,7 @@ class Job:
     name: str
     problem: Problem
     family: str
+    calls: int = 1  # in the network
 
 
 def label(layer: Layer) -> str:
@@ -35,12 +36,14 @@ def in_layouts(layers: Iterable[Layer], layouts: Iterable[str] | None) -> list[L
     ]
 
 
-def jobs_of(layers: Iterable[Layer]) -> list[Job]:
-    """One for each set of problems that a single record serves."""
+def jobs_of(layers: Iterable[Layer], calls: Mapping[Problem, int] | None = None) -> list[Job]:
+    """One for each set of problems that a single record serves. A pass that `calls` lacks runs once."""
     jobs: dict[tuple[Problem, str], Job] = {}
+    uncounted = dict(calls or {})
     for layer in layers:
         for which, problem in layer.problems.items():
             name = " ".join([label(layer), which, getattr(layer, "layout", "")]).strip()
             family = layer.algorithm_of(which)
-            jobs.setdefault((essence(problem), family), Job(name, problem, family))
+            job = jobs.get(key := (essence(problem), family), Job(name, problem, family, 0))
+            jobs[key] = dataclasses.replace(job, calls=job.calls + uncounted.pop(problem, 1))
     return list(jobs.values())

@@ -2,8 +2,6 @@
 
 from typing import Any, Protocol
 
-import tvm_ffi
-
 from tvm_ops.runtime.process import CallFailed, Process, ProcessEnded
 from tvm_ops.tuning import stand
 
@@ -12,7 +10,6 @@ class CandidateError(Exception):
     """A candidate crashed, hung or raised an error."""
 
 
-@tvm_ffi.register_error  # so that it keeps its type on the way through MetaSchedule
 class RunnerLost(ConnectionError):
     """The machine that was measuring has gone, through no known fault of a candidate."""
 

@@ -26,8 +26,8 @@ class Space:
         ]
         self.choices = {each.name: each.choices(problem, machine, threads) for each in algorithms}
         self.seeds = {each.name: planner.best_plan_of(each, problem, machine, threads) for each in algorithms}
-        self.predicted = functools.cache(
-            lambda plan: planner.predicted_cycles(problem, plan, machine, threads)
+        self._estimate = functools.cache(
+            lambda plan: ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
         )
         self.suits = functools.cache(lambda plan: planner.suits(problem, plan, machine, threads))
 
@@ -42,9 +42,28 @@ class Space:
         limit = _PRUNED_ABOVE * self.predicted(self.default)
         return sorted((plan for plan in found if self.predicted(plan) < limit), key=self.predicted)
 
-    def departures(self, plan: Plan) -> int:
-        """How many knobs differ from the seed of the plan's algorithm."""
-        return len(set(plan.settings) - set(self.seeds[plan.algorithm].settings))
+    def without_twins(self, plans: Iterable[Plan], taken: Iterable[Plan]) -> list[Plan]:
+        """The first of each set that does the same work, as when a knob is past what the layer can use."""
+        found: dict[object, Plan | None] = dict.fromkeys(map(self._work, taken))
+        for plan in plans:
+            found.setdefault(self._work(plan), plan)
+        return [plan for plan in found.values() if plan]
+
+    def _work(self, plan: Plan) -> object:
+        """Only a fitted model counts closely enough to tell."""
+        algorithm, estimate = ALGORITHMS[plan.algorithm], self._estimate(plan)
+        if not estimate or not estimate.model:
+            return plan
+        unseen = (plan.knobs.get(knob) for knob in algorithm.timed)
+        return plan.algorithm, float(estimate.tasks), *estimate.cycles.items(), *unseen
+
+    def predicted(self, plan: Plan) -> float:
+        estimate = self._estimate(plan)
+        return (
+            sum(planner.weighted_cycles(estimate, self.machine, self.threads).values())
+            if estimate
+            else math.inf
+        )
 
     def leverage(self, algorithm: str, knob: str) -> float:
         """How far a change of this knob in the seed typically moves the prediction, in log time."""
@@ -52,21 +71,6 @@ class Space:
         others = (plan for plan in self._neighbours(seed) if plan.knobs[knob] != seed.knobs[knob])
         moves = [abs(math.log(self.predicted(plan)) - math.log(self.predicted(seed))) for plan in others]
         return statistics.median([*filter(math.isfinite, moves)] or [0.0])
-
-    def features(self, plan: Plan) -> dict[str, float]:
-        """What a learned model may know of a plan. The names mean the same in every problem."""
-        estimate = ALGORITHMS[plan.algorithm].estimate(self.problem, self.machine, plan.knobs)
-        assert estimate is not None
-        total, seed = sum(estimate.cycles.values()), self.seeds[plan.algorithm].knobs
-        return {
-            plan.algorithm: 1.0,
-            "slowdown": math.log(self.predicted(plan) / self.predicted(self.default)),
-            "tasks per thread": estimate.tasks / self.threads,
-            "flops per byte": self.problem.flops / self.problem.nbytes,
-            **{f"share of {cause}": cycles / total for cause, cycles in estimate.cycles.items()},
-            **{f"knob {knob}": value for knob, value in plan.settings},
-            **{f"step in {knob}": value - seed[knob] for knob, value in plan.settings},
-        }
 
     def _neighbours(self, plan: Plan) -> Iterator[Plan]:
         knobs = plan.knobs

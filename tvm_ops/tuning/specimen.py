@@ -1,11 +1,14 @@
 """Seeded arrays to time a problem's kernels on, and the check of what a kernel leaves in them."""
 
 import functools
+from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
 from tvm_ops import reference
 from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.conv import Conv
 from tvm_ops.reference.base import Sample
 from tvm_ops.runtime import limits, memory
 
@@ -28,7 +31,11 @@ class Specimen:
 
     @functools.cached_property
     def _samples(self) -> tuple[Sample, ...]:
-        return reference.sample(self.problem, self._logical)
+        """Without any moments, whose reference would need the whole result."""
+        problem = self.problem
+        if _has_moments(problem):
+            problem = replace(problem, epilogue=replace(problem.epilogue, moment_groups=0))
+        return reference.sample(problem, self._logical)
 
     @property
     def addresses(self) -> list[int]:
@@ -48,7 +55,7 @@ class Specimen:
         The reference covers a sample. The rest must have been written, and agree with other kernels' results.
         """
         for operand, (index, want), got, *others in zip(
-            self.problem.outputs, self._samples, results, *witnesses, strict=True
+            self.problem.outputs, self._samples, results, *witnesses, strict=False
         ):
             bound = reference.error_bound(operand)
             if not np.isfinite(got).all():
@@ -58,7 +65,26 @@ class Specimen:
             limit = 2 * bound * float(np.abs(got).max())
             if any(_largest_difference(got, other) > limit for other in others):
                 return f"{operand.name} differs from the previous plan's"
-        return None
+        return _fault_of_moments(self.problem.outputs[0], *results) if _has_moments(self.problem) else None
+
+
+def _has_moments(problem: Problem) -> TypeGuard[Conv]:
+    return isinstance(problem, Conv) and bool(problem.epilogue.moment_groups)
+
+
+def _fault_of_moments(
+    target: Operand, values: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> str | None:
+    """By the result that they describe. A mean near zero is only as exact as the values in it."""
+    runs = values.astype(np.float64, order="C").reshape(len(mean), -1)
+    largest = max(runs.max(), -runs.min())
+    for name, got, want, scale in (
+        ("mean", mean, runs.mean(axis=1), largest),
+        ("variance", variance, np.array([run.var() for run in runs]), largest**2),
+    ):
+        if not (np.abs(got - want) <= reference.error_bound(target) * scale).all():
+            return f"{name} is not that of {target.name}"
+    return None
 
 
 def _largest_difference(first: np.ndarray, second: np.ndarray) -> float:

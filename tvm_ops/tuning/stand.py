@@ -1,7 +1,6 @@
 """The test stand: what a runner process does with a candidate. A kernel is a library's path, or "dnnl"."""
 
 import functools
-import math
 from typing import Any
 
 from tvm_ops import dnnl
@@ -48,17 +47,12 @@ def dnnl_accepts(kernels: list[str], problem: dict[str, Any]) -> bool:
 
 
 def measure(
-    kernels: list[str],
-    problem: dict[str, Any],
-    threads: int,
-    seconds: float,
-    rounds: int,
-    to_beat: float | None,
+    kernels: list[str], problem: dict[str, Any], threads: int, seconds: float, rounds: int
 ) -> dict[str, Any]:
     """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
     mounted = [_Mounted(name, Problem.from_json(problem), threads) for name in kernels]
     before = crowding.read_clocks()
-    runs = race([each.run for each in mounted], seconds, rounds, _HOPELESS, to_beat or math.inf)
+    runs = race([each.run for each in mounted], seconds, rounds, _HOPELESS)
     packs = [race([each.pack], seconds / 20, 2)[0] if each.pack else 0.0 for each in mounted]
     crowded = crowding.was_crowded(before, crowding.read_clocks(), threads)
     return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}

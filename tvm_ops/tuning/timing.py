@@ -14,12 +14,10 @@ def race(
     seconds: float,
     rounds: int,
     hopeless: float = math.inf,
-    to_beat: float = math.inf,
 ) -> list[float]:
     """The best time of each call. They take turns, so that a change in the machine's load meets them all.
 
-    It lasts `seconds` and at least `rounds`. A call `hopeless` times slower than the leader, or
-    than `to_beat`, drops out.
+    It lasts `seconds` and at least `rounds`. A call `hopeless` times slower than the leader drops out.
     """
     best = [math.inf] * len(calls)
     running = list(range(len(calls)))
@@ -29,6 +27,6 @@ def race(
             repeats = max(1, round(_TURN_SECONDS / best[index]))
             best[index] = min(best[index], timeit.timeit(calls[index], number=repeats) / repeats)
         done += 1
-        limit = max(hopeless * min(to_beat, *best), _SURE_SECONDS if done == 1 else 0.0)
+        limit = max(hopeless * min(best), _SURE_SECONDS if done == 1 else 0.0)
         running = [index for index in running if best[index] <= limit]
     return best
