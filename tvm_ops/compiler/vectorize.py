@@ -32,6 +32,7 @@ from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
 
 _ORDERINGS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _BINARY = (tirx.expr.BinaryOpExpr, tirx.expr.CmpExpr, tirx.And, tirx.Or)
+_WRAPPING = {tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul"}
 _MAX_PIECES = 4  # more vector loads than this to assemble one vector, and scalar loads are as fast
 
 
@@ -105,6 +106,9 @@ class _Loop:
             return add_dot(
                 name.removeprefix(DOT), total, source, weight, self.machine, self.library.definitions
             )
+        if type(expr) in _WRAPPING and dtype_of(expr) in ("int32", "uint32"):
+            operands = self.wide(expr.a, mask), self.wide(expr.b, mask)
+            return self.library.wrapping(_WRAPPING[type(expr)], *operands)
         if isinstance(expr, _BINARY):
             return type(expr)(self.wide(expr.a, mask), self.wide(expr.b, mask))
         if isinstance(expr, tirx.Not | tirx.BitwiseNot):
