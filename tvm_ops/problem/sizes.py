@@ -90,6 +90,9 @@ class Size:
     def __mod__(self, other: Extent) -> Extent:
         return self - self // other * other
 
+    def __rmod__(self, other: Extent) -> Extent:
+        return other - other // self * self
+
     def __truediv__(self, other: Extent) -> float:
         return self.typical / float(other)
 
