@@ -7,6 +7,7 @@ from tvm import ir, tirx
 from tvm_ops.compiler.ir import Node, lanes_of, ramp, shuffle, vector_type
 from tvm_ops.kernels.stages.markers import dtype_of
 from tvm_ops.problem.base import ITEM_BYTES
+from tvm_ops.problem.sizes import ceil_div
 
 _LLVM_TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64"}
 
@@ -29,6 +30,8 @@ def load_pieces(
 ) -> Node:
     """buffer[base + distances], from contiguous loads and one shuffle. Dead lanes touch no memory."""
     lanes, dtype = len(distances), str(buffer.dtype)
+    # Named, or TVM's passes would walk a copy of it for every lane that shares a cell.
+    mask = ir.Var("live", live.ty) if live is not None and len(set(distances)) < lanes else live
 
     def load(piece: range) -> Node:
         cells = ramp(base + piece.start, len(piece))
@@ -39,19 +42,19 @@ def load_pieces(
         wanted = None
         for turn in range(max(map(len, readers))):
             picks = [group[turn] if turn < len(group) else lanes for group in readers]
-            these = live if picks == list(range(lanes)) else shuffle([live, dead], picks)
+            these = mask if picks == list(range(lanes)) else shuffle([mask, dead], picks)
             wanted = these if wanted is None else tirx.Or(wanted, these)
-        if len(piece) == 1:
-            return tirx.if_then_else(wanted, tirx.BufferLoad(buffer, [cells]), tirx.const(0, dtype))
         return tirx.op.masked_load(vector_type(dtype, len(piece)), buffer, cells, wanted)
 
     cells = [cell for piece in pieces for cell in piece]
     loads = [load(piece) for piece in pieces]
-    return (
-        loads[0]
-        if cells == list(distances) and len(loads) == 1
-        else shuffle(loads, [cells.index(d) for d in distances])
-    )
+    if cells == list(distances) and len(loads) == 1:
+        return loads[0]
+    # A shuffle may not widen its operands.
+    filler = tirx.Broadcast(tirx.const(0, dtype), len(pieces[0]))
+    loads += [filler] * ceil_div(max(0, lanes - len(cells)), len(pieces[0]))
+    vector = shuffle(loads, [cells.index(d) for d in distances])
+    return vector if mask is live else tirx.Let(mask, live, vector)
 
 
 def transpose(buffer: Node, base: Node, stride: Node, lanes: int) -> tuple[list[Node], list[Node]]:

@@ -80,6 +80,9 @@ class _Loop:
             for condition, bound in zip(mask, bounds, strict=True)
         ]
 
+    def any_live(self, mask: Sequence[Node]) -> Node:
+        return intrinsics.reduce_mask("or", self.mask_vector(mask))
+
     def mask_vector(self, mask: Sequence[Node]) -> Node:
         vector = self.wide(mask[0])
         return tirx.And(vector, self.mask_vector(mask[1:])) if mask[1:] else vector
@@ -149,12 +152,12 @@ class _Loop:
             if tvm_ffi.structural_equal(original, load):
                 return value
         buffer, found = load.source, self.pattern(load.indices[0])
-        if found and not mask and not any(found[1]):
-            return tirx.BufferLoad(buffer, [found[0]])
+        if found and not any(found[1]):
+            cell, zero = tirx.BufferLoad(buffer, [found[0]]), tirx.const(0, dtype_of(load))
+            return tirx.if_then_else(self.any_live(mask), cell, zero) if mask else cell
         if found and (pieces := _pieces(found[1])) and len(pieces) <= min(_MAX_PIECES, self.lanes // 2):
             base, distances = found
             live = self.mask_vector(mask) if mask else None
-            pieces *= -(-self.lanes // sum(map(len, pieces)))  # a shuffle may not widen its operands
             return intrinsics.load_pieces(buffer, base, distances, pieces, live)
         scalar = tirx.if_then_else(tirx.all(*mask), load, tirx.const(0, dtype_of(load))) if mask else load
         return shuffle([substitute(scalar, self.lane, lane) for lane in range(self.lanes)], range(self.lanes))
@@ -174,7 +177,7 @@ class _Loop:
     def store(self, store: Node, mask: Sequence[Node]) -> Node:
         buffer, index, value = store.buffer, store.indices[0], store.value
         if not uses(index, self.lane) and not uses(value, self.lane):  # a flag that any lane may raise
-            return guarded([intrinsics.reduce_mask("or", self.mask_vector(mask))] if mask else [], store)
+            return guarded([self.any_live(mask)] if mask else [], store)
         value, streamed = value.args[1:] if marker_name(value) == STREAM else (value, None)
         found = self.pattern(index)
         contiguous = found is not None and found[1] == list(range(self.lanes))
