@@ -25,7 +25,7 @@ def resolve_pool(
         arguments.check_mixable(x=x.dtype, grad_output=grad_dtype)
         out_dtype = grad_dtype
     out_dtype = x.dtype if out_dtype is None else arguments.dtype_of("out_dtype", out_dtype, FLOATS)
-    kind: Any = Layer.by_op[op]
+    kind: Any = Layer.kinds()[op]
     layer = kind(op=op, **x.fields, out_dtype=None if out_dtype == x.dtype else out_dtype, **fields)
     y = replace(x, size=layer.out_size, dtype=out_dtype)
     for name in ("grad_output", "indices"):

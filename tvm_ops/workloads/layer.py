@@ -111,7 +111,7 @@ class Layer(ABC):
         if "op" not in values:
             raise ValueError(f"the key 'op' is missing from {arguments.shown(list(entry))}")
         values["op"] = arguments.one_of("op", values["op"], Layer.kinds())
-        kind = Layer.by_op[values["op"]]
+        kind = Layer.kinds()[values["op"]]
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
         for key in values:
             if key not in defaults:
