@@ -84,18 +84,23 @@ def choose_for(
 ) -> Choice:
     """A size with a record has a kernel of its own, and any other that of its class. The machine need not be
     this one."""
-    from tvm_ops.planning.classes import class_of
-
     match = None
     if list(problem.extents) in _recorded_extents(machine):
         from tvm_ops.planning import records
 
         match = records.find(problem, machine, threads, algorithm)
     if not match:
-        return choose_for_class(class_of(problem), machine, threads, algorithm)
+        return choose_for_class(_class_of(problem), machine, threads, algorithm)
     if may_offload and match.prefers_dnnl and not why_not_dnnl(problem, algorithm):
         return Choice("dnnl", ONEDNN, match.source, problem)
     return Choice("tvm", match.plan, match.source, problem)
+
+
+@functools.lru_cache(MAX_KERNELS)
+def _class_of(problem: Problem) -> Problem:
+    from tvm_ops.planning.classes import class_of
+
+    return class_of(problem)
 
 
 @remembered

@@ -8,6 +8,7 @@ from tvm_ops.dispatch.choice import bundles
 from tvm_ops.dispatch.solver import MAX_SOLVERS, prepared_calls
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
+from tvm_ops.torch.collector import collector_paused
 
 T = TypeVar("T")
 
@@ -21,7 +22,8 @@ def loaded(key: Hashable, load: Callable[[], T]) -> T:
     found = prepared_calls.get(key)
     if found is None:
         try:
-            found = load()
+            with collector_paused():
+                found = load()
         except (ImportError, OSError, RuntimeError, ValueError) as error:
             found = str(error)
         prepared_calls[key] = found

@@ -5,11 +5,13 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tvm_ops.torch.collector import collector_paused
 
 Handle = Callable[[Any, Sequence[Any], dict[str, Any]], Any]  # calls a function of PyTorch's
 Values = dict[int, Any]  # by a graph value's number
@@ -46,6 +48,12 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::format": lambda text, *items: text.format(*items),
     "aten::warn": lambda message, level=2: warnings.warn(message, stacklevel=2),
 }
+_BRANCHING = ("prim::If", "prim::Loop")
+_CONVOLVING = (
+    *(f"aten::conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
+    "aten::convolution",
+    "aten::_convolution",
+)
 _CONTAINERS = ("ListType", "DictType")
 
 
@@ -53,15 +61,14 @@ class _UnreadableError(Exception):
     pass
 
 
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
-
-
 def _numbers(values: Any) -> list[int]:
     return [value.unique() for value in values]
+
+
+def _sources_and_results(node: Any) -> tuple[list[int], list[int]]:
+    """By position, since each of PyTorch's iterators ends in a C++ exception, which is slow."""
+    sources = map(node.inputsAt, range(node.inputsSize()))
+    return _numbers(sources), _numbers(map(node.outputsAt, range(node.outputsSize())))
 
 
 def _raise(message: str, kind: str | None = None) -> None:
@@ -98,12 +105,12 @@ class _Block:
         self.free = set(self.outputs)  # what it reads of the blocks around it
         steps = []
         for node in block.nodes():
-            sources, results = _numbers(node.inputs()), _numbers(node.outputs())
+            sources, results = _sources_and_results(node)
             if node.kind() == "prim::Constant" and node.output().type().kind() != "ListType":
                 if node.output().uses():
                     self.constants[results[0]] = node.output().toIValue()
                 continue
-            inner = [_Block(each) for each in node.blocks()]
+            inner = [_Block(each) for each in node.blocks()] if node.kind() in _BRANCHING else []
             read = set(sources).union(*(each.free for each in inner))
             steps.append((self._action(node, inner, len(results)), sources, results, read))
         own = {*self.inputs, *(result for _, _, results, _ in steps for result in results)}
@@ -118,7 +125,7 @@ class _Block:
     @staticmethod
     def _action(node: Any, inner: list["_Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
         """A function that gives the node's outputs."""
-        kind, schema = node.kind(), node.schema()
+        kind = node.kind()
         if kind == "prim::If":
             return lambda handle, values, args: inner[0 if args[0] else 1].run(handle, values, ())
         if kind == "prim::Loop":
@@ -136,10 +143,10 @@ class _Block:
             return lambda handle, values, args: handle(_set_attribute, (args[0], name, args[1]), {}) or ()
         if kind == "prim::TupleConstruct" and not node.output().type().annotation_str.startswith("Tuple"):
             raise _UnreadableError("a named tuple")
-        function = _raise if kind == "prim::RaiseException" else None
+        function, schema = _raise if kind == "prim::RaiseException" else None, node.schema()
         if function := function or _IN_PYTHON.get(kind) or _IN_PYTHON.get(_overload(schema)):
             return lambda handle, values, args: [function(*args)][:results]
-        if inner or "::" not in schema:
+        if "::" not in schema or list(node.blocks()):
             raise _UnreadableError(kind)
         call = _operator(schema)
         if results > 1:
@@ -198,14 +205,12 @@ class ScriptProgram:
         self.is_method, self.obstacle = isinstance(function, torch.ScriptMethod), None
         graph = function.inlined_graph if self.is_method else _inlined(function.graph)
         self._arguments = function.schema.arguments[self.is_method :]
-        nodes = list(_nodes(graph))
-        kinds = {node.kind() for node in nodes}
-        if not any(kind.startswith(("aten::conv", "aten::_convolution")) for kind in kinds):
+        if not any(map(graph.findNode, _CONVOLVING)):
             self.obstacle = "its script has no convolution"
             return
         try:
-            writes = kinds & {name.partition(".")[0] for name in _WRITING}
-            attributes = (node.output() for node in nodes if node.kind() == "prim::GetAttr")
+            writes = any(graph.findNode(name.partition(".")[0]) for name in _WRITING)
+            attributes = (node.output() for node in graph.findAllNodes("prim::GetAttr"))
             if writes and any(_is_written_container(each) for each in attributes):
                 raise _UnreadableError("an attribute that is a list or a dict, and may write to it")
             self._body = _Block(graph)
@@ -251,5 +256,6 @@ def _is_written_container(value: Any) -> bool:
 
 def program_of(function: Any) -> ScriptProgram:
     if "_tvm_ops_program" not in vars(function):
-        function._tvm_ops_program = ScriptProgram(function)
+        with collector_paused():
+            function._tvm_ops_program = ScriptProgram(function)
     return function._tvm_ops_program
