@@ -12,6 +12,7 @@ import torch
 from random_programs import SHAPE
 from test_torch_models import Custom, agrees, close, conv, kernels, trains_alike
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
@@ -75,9 +76,32 @@ def holds_a_weak_reference(model, x):
     return model.b(watch()).view(-1) + y.reshape(-1)
 
 
+def makes_a_parameter_and_a_capsule(model, x):
+    parameter = nn.Parameter(model.a(x))
+    assert type(parameter) is nn.Parameter
+    return model.b(x).view(-1) * parameter.view(-1) + torch.from_dlpack(torch.to_dlpack(model.a(x))).view(-1)
+
+
+def starts_a_transform_and_a_mode(model, x):
+    slope = torch.func.grad(lambda y: y.view(-1).sin().sum())(model.a(x).detach())
+    y = model.b(slope)
+    with FakeTensorMode():
+        torch.ones(3)
+    return y
+
+
+def edits_a_weight_through_numpy(model, x):
+    array, y = model.a.bias.detach().numpy(), model.a(x)
+    array += 1
+    return y
+
+
 @pytest.mark.parametrize(
     "body",
     [
+        makes_a_parameter_and_a_capsule,
+        starts_a_transform_and_a_mode,
+        edits_a_weight_through_numpy,
         doubles_a_contiguous_crop,
         adds_to_an_activation,
         drops_an_activation_in_place,
@@ -90,6 +114,12 @@ def test_training_and_inference(body, x):
     alike(body, x)
 
 
+def test_c_code_is_never_handed_a_null_pointer(x):
+    model = Custom(lambda model, x: torch._C._to_dlpack(model.a(x)))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        optimize(model)(x)
+
+
 def test_higher_derivatives_of_a_layer_that_is_used_twice(x):
     def penalty_gradients(model):
         given = x.clone().requires_grad_()
@@ -98,7 +128,7 @@ def test_higher_derivatives_of_a_layer_that_is_used_twice(x):
         )
         return first, torch.autograd.grad(sum(each.square().sum() for each in first), [*model.parameters()])
 
-    norm = nn.GroupNorm(2, 4)
+    norm = nn.InstanceNorm3d(4, affine=True)
     model = nn.Sequential(norm, conv(), norm)
     close(penalty_gradients(optimize(model)), penalty_gradients(model))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tvm_ops.torch import arena, deferred, internals
-from tvm_ops.torch.admission import Admitted
+from tvm_ops.torch.admission import Admitted, is_readable
 from tvm_ops.torch.disguise import Disguises
 from tvm_ops.torch.reading import DeclinedError
 from tvm_ops.torch.segment import Segment
@@ -21,7 +21,7 @@ class Backlog:
     def __init__(self, trail: list[Ran]) -> None:
         self.trail, self.disguises = trail, Disguises(trail)
         self.lock = threading.RLock()  # another thread may demand a result
-        self.has_lent = False  # whether NumPy may have been given memory of ours
+        self._lent: set[int] = set()  # the storages that NumPy may have been given in this call
         self.in_script = False  # where no Python runs between operators
         self._segment: Segment | None = None
         self._forwarding: list[int] = []  # the ids of results that could not become ordinary tensors
@@ -47,11 +47,15 @@ class Backlog:
         self._segment = self._segment or Segment(self._demand, self._is_lent)
         return self._segment.add(admitted)
 
-    def _is_lent(self, storage: Any) -> bool:
-        """Memory that PyTorch shares with NumPy cannot be resized. Nor can our own."""
-        if self.in_script or storage.resizable():
-            return False
-        return self.has_lent or not arena.holds(storage.data_ptr())
+    def lend(self, tensors: Sequence[Tensor]) -> None:
+        with internals.without_modes():
+            self._lent |= {each.untyped_storage().data_ptr() for each in tensors if is_readable(each, self)}
+
+    def _is_lent(self, storage: Any, is_parameter: bool) -> bool:
+        """Memory that PyTorch shares with NumPy cannot be resized. Nor can our own, or a loaded parameter's."""
+        if storage.data_ptr() in self._lent:
+            return True
+        return not (self.in_script or is_parameter or storage.resizable() or arena.holds(storage.data_ptr()))
 
     def compute(self, demanded: Collection[int] = ()) -> None:
         """Results come in disguise, unless their ids are `demanded`."""
@@ -72,11 +76,11 @@ class Backlog:
 
     def _demand(self, tensor: Tensor) -> None:
         """For a use that no session saw coming, as from another thread or from inside the dispatcher."""
-        with self.lock, internals.without_modes():
+        with self.lock, internals.unwatched():
             self.reveal([tensor], computing_all=True)
 
     def settle(self) -> None:
-        with self.lock, internals.without_modes():
+        with self.lock, internals.unwatched():
             self.compute(self._segment.results if self._segment else ())
             self.disguises.reveal_all()
             self._forwarding = [key for key in self._forwarding if not deferred.try_again(key)]

@@ -1,10 +1,12 @@
 """All that we ask of PyTorch beyond its public functions. Each name here exists from release 2.7 on."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C = torch._C
 without_subclasses = _C.DisableTorchFunctionSubclass
@@ -33,6 +35,17 @@ def why_stand_aside() -> str | None:
     if is_dispatch_watched() or _C._is_tracing():
         return "a tracer or a dispatch mode is watching PyTorch's operators"
     return None
+
+
+def unwatched() -> contextlib.ExitStack:
+    """For work that was put off until inside a transform or a mode, whose tensors would have no memory."""
+    guards = contextlib.ExitStack()
+    guards.enter_context(without_modes())
+    if _C._are_functorch_transforms_active():
+        guards.enter_context(_C._DisableFuncTorch())
+    if is_dispatch_watched():
+        guards.enter_context(_disable_current_modes())
+    return guards
 
 
 def is_function_watched() -> bool:
@@ -65,8 +78,10 @@ def skip_in_dynamo(function: Any) -> None:
 
 
 def wrapper(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor with no memory."""
-    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")
+    """A tensor with no memory. C++ that asks for its address gets an error, not a null pointer."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def convolution_format(x: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:

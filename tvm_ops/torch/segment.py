@@ -28,8 +28,8 @@ class _Pending(NamedTuple):
 
 
 class Segment:
-    def __init__(self, demand: Callable[[Tensor], None], is_lent: Callable[[Any], bool]) -> None:
-        """`is_lent` says of a storage whether NumPy may write to it unseen."""
+    def __init__(self, demand: Callable[[Tensor], None], is_lent: Callable[[Any, bool], bool]) -> None:
+        """`is_lent` says of a storage, which may be a parameter's, whether NumPy may write to it unseen."""
         self.graph, self.inference = Graph(), torch.is_inference_mode_enabled()
         self._demand, self._is_lent = demand, is_lent
         self._pending: dict[int, _Pending] = {}  # by the id of a deferred tensor, which may since have died
@@ -77,7 +77,7 @@ class Segment:
         if id(tensor) in self._known:
             return self._known[id(tensor)][0]
         layout, storage, held = layout_of(tensor), tensor.untyped_storage(), tensor.detach()
-        if not layout or (not isinstance(tensor, nn.Parameter) and self._is_lent(storage)):
+        if not layout or self._is_lent(storage, isinstance(tensor, nn.Parameter)):
             layout = layout or PLANAR
             held = self._snapshot(held, layout)
         else:

@@ -113,14 +113,15 @@ class Session(TorchFunctionMode):
             if role.name in _CALLING_BACK:
                 backlog.settle()
             backlog.reveal(tensors)
-        backlog.has_lent |= role.name in _LENDING
+        if role.name in _LENDING:
+            backlog.lend(tensors)
         return self._timed(role, func, args, kwargs, tensors, reason)
 
-    def reveal(self, tensor: Tensor) -> None:
-        """Before a function that tells no mode makes an alias of it."""
-        if self._wrapped is None and tensor in self._backlog.disguises:
-            with self._backlog.lock, internals.without_modes():
-                self._backlog.reveal([tensor])
+    def reveal(self, tensors: Sequence[Tensor]) -> None:
+        """Before a function that tells no mode makes an alias of them."""
+        if self._wrapped is None and any(each in self._backlog for each in tensors):
+            with self._backlog.lock, internals.unwatched():
+                self._backlog.reveal(tensors)
 
     def _timed(
         self, role: Role, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], reason: str

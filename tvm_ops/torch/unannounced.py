@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tvm_ops.torch import internals
 from tvm_ops.torch.session import listening
@@ -23,10 +23,10 @@ def _announced(call: Callable[..., Any]) -> Callable[..., Any]:
 
 def _revealing(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def revealing(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def revealing(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (session := listening()):
-            session.reveal(self)
-        return method(self, *args, **kwargs)
+            session.reveal(tensors_in((args, kwargs)))
+        return method(*args, **kwargs)
 
     return revealing
 
@@ -37,3 +37,5 @@ def announce_all() -> None:
     for kind in internals.SCRIPT_CALLABLES:
         kind.__call__ = _announced(kind.__call__)
     Tensor.as_subclass = _revealing(Tensor.as_subclass)
+    nn.Parameter.__new__ = staticmethod(_revealing(nn.Parameter.__new__))
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _revealing(torch.to_dlpack)
