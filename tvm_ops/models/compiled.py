@@ -1,5 +1,6 @@
 """A model whose kernels come from the cache, or are compiled when a size first needs them."""
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,8 +8,9 @@ from typing import Any
 
 from tvm_ops.dispatch.solver import prepared_calls
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.graph.running import MOST_KEPT_BYTES, Runner
+from tvm_ops.graph.running import Runner
 from tvm_ops.models.model import Model, Row, Shapes, Sized
+from tvm_ops.models.packing import is_worth_keeping
 from tvm_ops.runtime.arrays import address_of
 
 _MOST_SIZES = 16
@@ -18,9 +20,7 @@ class CompiledModel(Model):
     def __init__(self, source: OpenProgram) -> None:
         super().__init__(source.inputs, source.outputs)
         self._source, self._tables = source, source.tables()
-        self._packed: dict[int, dict[Any, Any]] = {
-            value: {} for value, array in source.constants.items() if array.nbytes <= MOST_KEPT_BYTES
-        }
+        self._packed: dict[int, dict[Any, Any]] = collections.defaultdict(dict)  # by weight, its last form
 
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
         # They lie where a change of records or bundles drops them.
@@ -35,12 +35,12 @@ class CompiledModel(Model):
 class _Sized(Sized):
     def __init__(self, source: OpenProgram, tables: Any, packed: Any, shapes: Shapes, threads: int) -> None:
         program, self.output_shapes = source.at(shapes)
-        self._source, self._tables, self._packed, self._runner = (
-            source,
-            tables,
-            packed,
-            Runner(program, threads),
-        )
+        self._source, self._tables, self._runner = source, tables, Runner(program, threads)
+        self._packed = {
+            value: packed[value]
+            for step, value in self._runner.weights.items()
+            if is_worth_keeping(self._runner.solvers[step].packed_bytes, source.constants[value].nbytes)
+        }
         self._constants = {value: address_of(array) for value, array in source.constants.items()}
         self.workspace_bytes = self._runner.workspace_bytes
 
