@@ -12,12 +12,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx.version_converter
 from onnx_models import assert_close, interpreted, volume
 
 import tvm_ops
 
 FOLDER = Path(__file__).parents[1] / "build" / "networks"
-EXPORTS = [("script", 13), ("script", 17), ("script", 20), ("dynamo", 18), ("dynamo", 23)]
+EXPORTS = [("script", 13), ("script", 20), ("dynamo", 18), ("dynamo", 23)]
 
 
 def monai(name, *arguments, **options):
@@ -71,7 +72,7 @@ NETWORKS = {
 
 
 def export(name, x):
-    """Writes each export, and PyTorch's result in float64."""
+    """Writes each export, one converted to the newest opset, and PyTorch's result in float64."""
     import torch
 
     torch.manual_seed(0)
@@ -81,7 +82,7 @@ def export(name, x):
         if tensor.ndim == 1:  # or every normalisation would be the identity
             tensor.uniform_(0.5, 1.5) if key.endswith(("weight", "var")) else tensor.normal_(0, 0.3)
     example, axes = (torch.zeros(2, 1, *[64 if scripted else 32] * 3),), (0, 2, 3, 4)
-    for exporter, opset in EXPORTS[: 3 if scripted else None]:
+    for exporter, opset in EXPORTS[: 2 if scripted else None]:
         options = {"dynamo": False, "dynamic_axes": {"x": {axis: f"axis{axis}" for axis in axes}}}
         if exporter == "dynamo":
             options = {"dynamic_shapes": (dict.fromkeys(axes, torch.export.Dim.AUTO),), "verbose": False}
@@ -91,29 +92,38 @@ def export(name, x):
                 torch.onnx.export(model, example, path, input_names=["x"], opset_version=opset, **options)
         except RuntimeError as error:
             print(f"{path.name}: PyTorch cannot write it: {error!s:.150}")
+    newest = onnx.defs.onnx_opset_version()
+    converted = onnx.version_converter.convert_version(onnx.load(FOLDER / f"{name}-script20.onnx"), newest)
+    onnx.save(converted, FOLDER / f"{name}-converted{newest}.onnx")
     with torch.no_grad():
         np.save(FOLDER / f"{name}.npy", model.double()(torch.from_numpy(x).double()).numpy())
+
+
+def all_right(name, x, kernels):
+    right = True
+    for path in sorted(FOLDER.glob(f"{name}-*.onnx")):
+        try:
+            got = tvm_ops.load_model(path)(x) if kernels else interpreted(path, x)[0]
+            assert_close(got, np.load(FOLDER / f"{name}.npy"), 2e-3 if name == "deepbet" else 1e-4)
+            print(f"{path.name}: right", flush=True)
+        except (AssertionError, ValueError) as error:
+            right = False
+            print(f"{path.name}: {error}", flush=True)
+    return right
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NETWORKS)
     parser.add_argument("--kernels", action="store_true")
-    args, failed = parser.parse_args(), False
+    args, results = parser.parse_args(), []
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name in args.names:
         x = volume(1 if name in ("deepbet", "vnet") else 3, 1, *NETWORKS[name][1])
         if not (FOLDER / f"{name}.npy").exists():
             export(name, x)
-        for path in sorted(FOLDER.glob(f"{name}-*.onnx")):
-            try:
-                got = tvm_ops.load_model(path)(x) if args.kernels else interpreted(path, x)[0]
-                assert_close(got, np.load(FOLDER / f"{name}.npy"), 2e-3 if name == "deepbet" else 1e-4)
-                print(f"{path.name}: right", flush=True)
-            except (AssertionError, ValueError) as error:
-                failed = True
-                print(f"{path.name}: {error}", flush=True)
-    sys.exit(failed)
+        results.append(all_right(name, x, args.kernels))
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

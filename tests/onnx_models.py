@@ -139,7 +139,17 @@ def keras(sketch):
     return (s.MatMul(s.Concat(y, up, axis=-1), s.weight(7, 3)),)
 
 
-NETWORKS = {"unet": unet, "classifier": classifier, "keras": keras}
+def padded(sketch):
+    """Pads to a multiple of four and crops again, so that any size will do."""
+    s, x = sketch, sketch.input("x", OPEN)
+    size, four = s.Shape(x, start=2), [4]
+    missing = s.Mod(s.Sub(four, s.Mod(size, four)), four)
+    y = s.Conv(s.Pad(x, s.Pad(missing, [7, 0])), s.weight(4, 1, 4, 4, 4), strides=[4] * 3)
+    y = s.Reshape(s.InstanceNormalization(s.Reshape(y, [0, 2, -1]), [1.0] * 2, [0.0] * 2), s.Shape(y))
+    return (s.Slice(s.Resize(y, "", [1.0, 1, 4, 4, 4]), [0] * 3, size, [2, 3, 4]),)
+
+
+NETWORKS = {"unet": unet, "classifier": classifier, "keras": keras, "padded": padded}
 
 
 def saved(build, folder, opset=20):

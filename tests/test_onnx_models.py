@@ -33,6 +33,15 @@ def test_one_program_serves_every_size(name, size, tmp_path):
         assert_close(got, want)
 
 
+def test_a_deep_chain_of_same_padding_keeps_its_sizes_simple(tmp_path):
+    s = Sketch()
+    y = s.input("x", OPEN)
+    for _ in range(8):
+        y = s.Conv(y, s.weight(1, 1, 3, 3, 3), strides=[2] * 3, auto_pad="SAME_UPPER")
+    _, shapes = read_model(s.save(tmp_path / "m.onnx", y)).at([(1, 1, 256, 257, 1000)])
+    assert shapes == [(1, 1, 1, 2, 4)]
+
+
 def test_channels_last_graphs_move_no_data(tmp_path):
     assert not any(
         step.problem.op == "reorder" for step in read_model(saved(NETWORKS["keras"], tmp_path)).program.steps

@@ -37,7 +37,8 @@ class Function(nn.Module):
 
 
 def test_a_library_takes_other_sizes_and_the_model_is_left_alone(tmp_path):
-    model = Function(nn.Sequential(nn.BatchNorm3d(1), nn.Dropout(), nn.AvgPool3d(2)))
+    """A last window that passes the end is averaged as in PyTorch, not as in ONNX."""
+    model = Function(nn.Sequential(nn.BatchNorm3d(1), nn.Dropout(), nn.AvgPool3d(2, ceil_mode=True)))
     model.function[1].eval()
     path = tvm_ops.torch.export(model, EXAMPLE, tmp_path / "libnet.so", isa=host_machine().isa)
     assert [each.training for each in model.function] == [True, False, True]

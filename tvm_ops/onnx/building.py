@@ -38,9 +38,9 @@ _MOST_CHANNELS = 2**24  # a vector of them is made at load
 
 
 class Builder:
-    def __init__(self, opset: int, spare_bytes: int) -> None:
+    def __init__(self, opset: int, spare_bytes: int, as_pytorch: bool) -> None:
         """`spare_bytes` bounds the constants that are made from the file's own."""
-        self.opset, self.graph = opset, Graph()
+        self.opset, self.as_pytorch, self.graph = opset, as_pytorch, Graph()
         self.constants: dict[int, np.ndarray] = {}
         self.requirements: dict[tuple[Extent, Extent, bool], Requirement] = {}
         self.labels: dict[int, Label] = {}

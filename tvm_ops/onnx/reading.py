@@ -29,10 +29,13 @@ _READ_ONLY_SHAPES = ("Shape", "Size")
 _TAKE_INTEGERS = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def read_model(path: str | os.PathLike[str]) -> OpenProgram:
-    """Raises ValueError for a model that is malformed, or that needs what no kernel does."""
+def read_model(path: str | os.PathLike[str], as_pytorch: bool = False) -> OpenProgram:
+    """Raises ValueError for a model that is malformed, or that needs what no kernel does.
+
+    With `as_pytorch`, a node means what PyTorch exported as it, where that is not what ONNX specifies.
+    """
     try:
-        return Reading(read_document(Path(path))).program()
+        return Reading(read_document(Path(path)), as_pytorch).program()
     except ValueError as error:
         raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
 
@@ -40,11 +43,11 @@ def read_model(path: str | os.PathLike[str]) -> OpenProgram:
 class Reading:
     """After it is made, `values` holds what each name stands for."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, as_pytorch: bool = False) -> None:
         self._document = document
         arrays = [*document.constants.values(), *(v for c in document.calls for v in c.attributes.values())]
         stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
-        self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored)
+        self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored, as_pytorch)
         self._readers: dict[str, list[Call]] = collections.defaultdict(list)
         for call in document.calls:
             for name in call.inputs if call.operator not in _READ_ONLY_SHAPES else ():

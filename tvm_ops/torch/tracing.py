@@ -44,7 +44,7 @@ def traced(model: nn.Module, example: tuple[Tensor, ...]) -> OpenProgram:
 
 def _read(model: nn.Module, path: Path) -> OpenProgram:
     try:
-        return read_model(path)
+        return read_model(path, as_pytorch=True)
     except ValueError as error:
         raise ValueError(str(error).replace(f"load {path}", f"export {type(model).__name__}")) from None
 

@@ -1,14 +1,28 @@
 """Pad."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
+
+import numpy as np
 
 from tvm_ops.graph.movement import Padding
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.registry import reads
+from tvm_ops.onnx.operators.size_arithmetic import settled
+from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, integers, scalar
-from tvm_ops.problem.sizes import MAX_EXTENT, Extent, larger, smaller
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, assumed, is_open, larger, smaller
 
 Ends = dict[int, tuple[Extent, Extent]]  # before and after, by axis
+
+
+def _in_one_term(builder: Builder, size: Extent) -> Extent:
+    """Padding to a multiple gives a long sum, which each later product of sizes would multiply out."""
+    if not is_open(size) or len(size.terms) <= 2:
+        return size
+    builder.require(1, size, "an axis would be empty")
+    builder.require(size, MAX_EXTENT, "an axis would be too long")
+    step = math.gcd(*size.terms.values())
+    return step * assumed(size // step, size / step, 1, MAX_EXTENT)
 
 
 def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value: float = 0.0) -> Value:
@@ -21,7 +35,8 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
         crops = {axis: (smaller(before, 0), smaller(after, 0)) for axis, (before, after) in ends.items()}
         x = padded(builder, x, crops)
         ends = {axis: (larger(before, 0), larger(after, 0)) for axis, (before, after) in ends.items()}
-    shape = tuple(size + sum(ends.get(axis, ())) for axis, size in enumerate(x.shape))
+    shape = tuple(_in_one_term(builder, size + sum(ends.get(axis, ()))) for axis, size in enumerate(x.shape))
+    ends = {axis: (before, shape[axis] - x.shape[axis] - before) for axis, (before, _) in ends.items()}
     frame = builder.frame(x, shape)
     on_volume = {frame[axis]: pair for axis, pair in ends.items()}
     spatial = all(on_volume.get(axis, (0, 0)) == (0, 0) for axis in (0, 1))
@@ -31,6 +46,17 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
     )
 
 
+def _padded_known(builder: Builder, x: np.ndarray, ends: Ends, mode: Any, value: float) -> np.ndarray:
+    """Keras converters pad lists of sizes."""
+    pairs = [ends.get(axis, (0, 0)) for axis in range(x.ndim)]
+    x = x[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in pairs)]
+    pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    builder.spend(x.itemsize * math.prod(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)))
+    fill = np.array(value if x.dtype.kind == "f" else int(value), x.dtype)
+    return settled(np.pad(x, pairs, mode, **({"constant_values": fill} if mode == "constant" else {})))
+
+
+@folds("Pad")
 @reads("Pad")
 def _pad(
     builder: Builder, x: Value, pads: Value, constant_value: Value | None = None, axes: Value | None = None,
@@ -44,4 +70,6 @@ def _pad(
     fill = (
         0.0 if constant_value is None or mode != "constant" else scalar(constant_value, "a value to pad with")
     )
+    if not isinstance(x, Tensor) and not any(map(is_open, amounts)):
+        return _padded_known(builder, x, ends, mode, fill)
     return padded(builder, x, ends, mode, fill)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ from tvm_ops.onnx.values import (
     integers,
     volume_shape,
 )
-from tvm_ops.problem.sizes import Extent, is_open
+from tvm_ops.problem.sizes import Extent, Size, is_open
 
 
 def reshaped(x: Value, shape: Extents | list[Extent]) -> Value:
@@ -54,7 +55,14 @@ def _remaining(sizes: Extents, taken: Extent) -> Extent:
         factor = round(float(taken) / max(float(cancelled), 1e-9))
         if factor > 0 and cancelled * factor == taken:
             return math.prod(itertools.compress(opened, kept), start=fixed) // factor
-    return math.prod(sizes) // taken
+    whole: Extent = math.prod(sizes)
+    if is_open(whole) and is_open(taken):  # try one product of atoms, such as a batch that was folded in
+        above, below = (max(each.terms, key=lambda atoms: (len(atoms), atoms)) for each in (whole, taken))
+        left = tuple((Counter(above) - Counter(below)).elements())
+        guess = Size({left: 1}) * (whole.terms[above] // taken.terms[below]) if left else 0
+        if guess * taken == whole:
+            return guess
+    return whole // taken
 
 
 @reads("Reshape")

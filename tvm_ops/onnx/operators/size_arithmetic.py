@@ -12,7 +12,7 @@ from tvm_ops.onnx.building import Builder, check_simple
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import folds
 from tvm_ops.onnx.values import Value, axes_of, constant, integers
-from tvm_ops.problem.sizes import Extent, is_open, larger, smaller, surely
+from tvm_ops.problem.sizes import Extent, Size, is_open, larger, smaller, surely
 
 _MOST_OPEN_ELEMENTS = 64
 # A float with a longer fraction would round where a Ratio does not.
@@ -74,11 +74,24 @@ def is_less(builder: Builder, first: Extent, second: Extent) -> Extent:
     return smaller(larger(second - first, 0), 1)
 
 
+def _floor_of(extent: Extent) -> Extent:
+    """No more than it, with each k * (a // k) cancelled against a. So a remainder is seen to be small."""
+    for atoms, factor in extent.terms.items() if is_open(extent) else ():
+        if len(atoms) == 1 and atoms[0].operator == "quotient":
+            dividend, divisor = atoms[0].operands
+            if not is_open(divisor) and factor % divisor == 0:
+                worst = dividend - (divisor - 1) * (factor > 0)
+                extent = extent - Size({atoms: factor}) + factor // divisor * worst
+    return extent
+
+
 def truncated(builder: Builder, dividend: Extent, divisor: Extent) -> Extent:
     """The quotient, rounded towards zero."""
     if surely(divisor, -1):
         dividend, divisor = -dividend, -divisor
     builder.require(1, divisor, "a divisor must be positive")
+    if surely(0, _floor_of(dividend)):
+        return dividend // divisor
     return (dividend + is_less(builder, dividend, 0) * (divisor - 1)) // divisor
 
 

@@ -75,7 +75,9 @@ def _before(auto_pad: AutoPad, total: Extent) -> Extent:
 
 
 def _same(auto_pad: AutoPad, size: Extent, reach: int, stride: int) -> tuple[Extent, Extent]:
-    total = larger((ceil_div(size, stride) - 1) * stride + reach - size, 0)
+    total = (ceil_div(size, stride) - 1) * stride + reach - size
+    if reach < stride:  # else it is never negative, and the result's size stays a plain quotient
+        total = larger(total, 0)
     if is_open(total):
         ends = {_before(auto_pad, max(reach - last, 0)) for last in (1, stride)[divides(stride, size) :]}
         if len(ends) == 1:  # then any padding after, up to the most, gives as many windows
@@ -144,12 +146,14 @@ def _pool(
     ):
         raise ValueError(f"pads {pads} must be smaller than the window")
     window.pad_as(auto_pad, {"max": -math.inf, "lp": 0.0}.get(kind, 0.0 if count_include_pad else None))
+    counted = kind == "avg" and bool(count_include_pad)
     return window.result(
         WindowPooling(
             kind, window.kernel, window.stride, window.before, window.after, window.dilation,
             ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
             # Unlike PyTorch, ONNX also counts the cells of a last window that pass the padding.
-            divisor=math.prod(window.kernel) if kind == "avg" and count_include_pad else None,
+            divisor=math.prod(window.kernel) if counted and not builder.as_pytorch else None,
+            counts_padding=counted,
             power=float(p) if kind == "lp" else None,
         )
     )  # fmt: skip
