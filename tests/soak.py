@@ -1,9 +1,12 @@
-"""Random problems under guard pages, random PyTorch programs, then inputs too large for the test suite."""
+"""Random problems under guard pages, random PyTorch programs, ONNX models, then very large inputs."""
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -20,6 +23,7 @@ from tvm_ops.problem.base import LAYOUTS
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling
 
+HERE = Path(__file__).parent
 SHARES = {Conv: 6, Pooling: 3}  # of each algorithm in the cases, by how much code it has; the rest have 1
 
 
@@ -113,6 +117,19 @@ def the_kernel_covers_the_output():
     assert_all(tvm_ops.deconv3d(ones(200, 50, 1, 1, 1), ones(50, 1, 28, 28, 1)), 50)
 
 
+def with_python(*arguments, **environment):
+    subprocess.run([sys.executable, *arguments], cwd=HERE, env=os.environ | environment, check=True)
+
+
+def onnx_node_tests_on_kernels():
+    with_python("-m", "pytest", "-q", "test_onnx_nodes.py", TVM_OPS_NODE_KERNELS="1")
+
+
+def mutated_onnx_models():
+    with_python("fuzz_onnx.py", "50000", "1000", OPENBLAS_NUM_THREADS="1")
+
+
+ONNX = (onnx_node_tests_on_kernels, mutated_onnx_models)
 LARGE = (
     long_sums,
     a_large_kernel_is_not_unfolded,
@@ -137,6 +154,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first one's seed")
     parser.add_argument("--algorithms", nargs="+", choices=list(ALGORITHMS), default=list(ALGORITHMS))
     parser.add_argument("--no-large", action="store_true", help="skip the inputs that need 11 GB of memory")
+    parser.add_argument("--no-onnx", action="store_true", help="skip ONNX's node tests and mutated models")
     parser.add_argument("--programs", type=int, default=5000, help="how many random PyTorch programs")
     parser.add_argument("--bundles", type=int, default=100, help="how many random layers to export")
     options, start, results = parser.parse_args(), time.monotonic(), []
@@ -155,7 +173,7 @@ def main():
         results.append(passes(f"program {seed}", random_program, seed))
         if (done := seed + 1 - options.first) % 500 == 0 or done == options.programs:
             progress(f"{done} random PyTorch programs")
-    for test in () if options.no_large else LARGE:
+    for test in ONNX * (not options.no_onnx) + LARGE * (not options.no_large):
         results.append(passes(test.__name__, test))
         progress(test.__name__)
     return 0 if all(results) else 1

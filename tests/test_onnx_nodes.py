@@ -5,12 +5,14 @@ The rest become initializers. Each step runs by its problem's reference, or with
 its kernel, which takes minutes to compile. Operators on sizes and constants have every input constant.
 """
 
+import contextlib
 import functools
 import importlib
 import os
 import pkgutil
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,6 +23,7 @@ from onnx_models import interpreted
 
 import tvm_ops
 from tvm_ops.onnx.document import read_document
+from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
@@ -72,9 +75,13 @@ def as_array(value):
     return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
 
 
-def saved(case, inputs, free, path):
+def saved(case, inputs, free, path, opened=False):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
+    for declared in model.graph.input[: free * opened]:
+        for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
+            if axis != 1 and dim.dim_value > 1:
+                dim.dim_param = f"{declared.name}{axis}"
     for declared, array in list(zip(model.graph.input, inputs, strict=True))[free:]:
         model.graph.initializer.append(numpy_helper.from_array(array, declared.name))
     if "layer_normalization" in case.name:  # the other outputs serve training
@@ -106,9 +113,16 @@ def folded(path):
     return [values[output.name] for output in document.outputs]
 
 
+def test_the_manual_lists_the_operators_that_are_read():
+    page = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
+    table = page.partition("| Kind | Operators |")[2].partition("\n\n")[0]
+    listed = ", ".join(row.split(" | ")[1] for row in table.splitlines()[2:])
+    assert set(re.findall(r"\w+", listed)) == {*ON_TENSORS, *ON_KNOWN}
+
+
 @pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS))
 def test_operators_on_tensors(operator, tmp_path):
-    """Those of float32, float16 and bool, with no empty axis."""
+    """Those of float32, float16 and bool, with no empty axis. With open sizes, each is right or refused."""
     ran = 0
     for case, inputs, outputs in cases()[operator]:
         free = len(inputs) if operator in SEVERAL_TENSORS else 1
@@ -123,6 +137,9 @@ def test_operators_on_tensors(operator, tmp_path):
         else:
             check(case, outputs, functools.partial(computed, path, inputs[:free]))
             ran += 1
+            with contextlib.suppress(Unsupported):
+                Reading(read_document(saved(case, inputs, free, path, opened=True)))
+                check(case, outputs, functools.partial(computed, path, inputs[:free]))
     assert ran
 
 
