@@ -13,6 +13,7 @@ from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, integers, scala
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, assumed, is_open, larger, smaller
 
 Ends = dict[int, tuple[Extent, Extent]]  # before and after, by axis
+_REPEATING = ("reflect", "wrap")  # these repeat only what a crop leaves
 
 
 def _in_one_term(builder: Builder, size: Extent) -> Extent:
@@ -31,7 +32,7 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
     for amount in (amount for pair in ends.values() for amount in pair):
         builder.require(-MAX_EXTENT, amount, "a padding is too far below zero")
         builder.require(amount, MAX_EXTENT, "a padding is too long")
-    if mode in ("reflect", "wrap"):  # these repeat only what a crop leaves
+    if mode in _REPEATING:
         crops = {axis: (smaller(before, 0), smaller(after, 0)) for axis, (before, after) in ends.items()}
         x = padded(builder, x, crops)
         ends = {axis: (larger(before, 0), larger(after, 0)) for axis, (before, after) in ends.items()}
@@ -49,11 +50,13 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
 def _padded_known(builder: Builder, x: np.ndarray, ends: Ends, mode: Any, value: float) -> np.ndarray:
     """Keras converters pad lists of sizes."""
     pairs = [ends.get(axis, (0, 0)) for axis in range(x.ndim)]
-    x = x[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in pairs)]
+    crop = tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in pairs)
+    if mode in _REPEATING:
+        x, crop = x[crop], ()
     pairs = [(max(before, 0), max(after, 0)) for before, after in pairs]
     builder.spend(x.itemsize * math.prod(size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)))
     fill = np.array(value if x.dtype.kind == "f" else int(value), x.dtype)
-    return settled(np.pad(x, pairs, mode, **({"constant_values": fill} if mode == "constant" else {})))
+    return settled(np.pad(x, pairs, mode, **({"constant_values": fill} if mode == "constant" else {}))[crop])
 
 
 @folds("Pad")
