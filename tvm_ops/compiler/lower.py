@@ -12,7 +12,7 @@ from tvm_ops.compiler.guards import lower_guards
 from tvm_ops.compiler.intrinsics import Library
 from tvm_ops.compiler.ir import Node, sequence
 from tvm_ops.compiler.vectorize import vectorize
-from tvm_ops.kernels.stages.axes import OWN, Task, unflatten
+from tvm_ops.kernels.stages.axes import OWN, Task, unflatten_unsigned
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import index
 from tvm_ops.machine.table import LINE_BYTES, Machine
@@ -74,7 +74,7 @@ def _one_loop(task: Task, body: Node, declarations: list[Node]) -> Node:
     if not variables:
         return sequence([*declarations, body])
     number, counts = ir.Var("task", "int64"), [count for count in task.grid.values() if count != 1]
-    bindings = [tirx.Bind(*pair) for pair in zip(variables, unflatten(number, counts), strict=True)]
+    bindings = [tirx.Bind(*pair) for pair in zip(variables, unflatten_unsigned(number, counts), strict=True)]
     body = sequence([*bindings, *declarations, body])
     return tirx.For(number, index(0), index(math.prod(counts)), tirx.ForKind.PARALLEL, body)
 

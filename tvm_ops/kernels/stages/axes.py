@@ -120,6 +120,18 @@ def unflatten(number: Expr, extents: Sequence[Extent]) -> list[Expr]:
     ]
 
 
+def unflatten_unsigned(number: Expr, extents: Sequence[Extent]) -> list[Expr]:
+    """The same, where nothing need be proved of the result. TVM cannot tell an open extent's sign, and
+    spends seconds on the cases of a signed division."""
+    rest, found = number.astype("uint64"), []
+    first = next((axis for axis, extent in enumerate(extents) if extent != 1), 0)
+    for extent in reversed(extents[first + 1 :]):
+        divisor = index(extent).astype("uint64")
+        found.insert(0, index(0) if extent == 1 else tirx.truncmod(rest, divisor).astype("int64"))
+        rest = rest if extent == 1 else tirx.truncdiv(rest, divisor)
+    return [*[index(0)] * first, rest.astype("int64"), *found]
+
+
 def chosen(which: Expr, values: Sequence[Expr]) -> Expr:
     """values[which]. Unrolling the axis folds the selection away."""
     found = values[-1]
@@ -142,7 +154,7 @@ class Coordinates:
         """Entry e holds the coordinates of `number` + e."""
 
         def coordinate(at: At) -> Expr:
-            return chosen(at.coordinate, unflatten(number(at) + at.entry, extents))
+            return chosen(at.coordinate, unflatten_unsigned(number(at) + at.entry, extents))
 
         axes = outer | {"entry": entries, "coordinate": len(extents)}
         return Coordinates(stage("coordinates", axes, coordinate, whole_from="entry"), extents)
