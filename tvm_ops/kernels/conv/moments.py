@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage
+from tvm_ops.kernels.stages.elementary import Shared, expanded
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, put
-from tvm_ops.kernels.stages.status import report
+from tvm_ops.kernels.stages.status import report, report_non_finite
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, round_up
@@ -19,11 +20,16 @@ from tvm_ops.problem.status import FLAT_BELOW, Status
 WIDE = "float64"  # so that a variance survives a large mean
 
 
+@expanded
+def _squared(_: Shared, value: Expr) -> Expr:
+    return value * value
+
+
 class Moments:
     """Each block of an item has sums of its own, which a last launch adds in order.
 
     A task adds to those of `count` channels from `first`, up to `end`. `rounded` ones add a few values
-    and their squares in float32 first, and report a result that is too flat for that.
+    and their squares in float32 first, and report a result that is too flat or large for that, or not finite.
     """
 
     def __init__(
@@ -56,7 +62,7 @@ class Moments:
             tirx.Select(inside, value, tirx.const(0, "float32")).astype(self._dtype) for value, inside in sums
         ]
         puts = []
-        for power, terms in enumerate((kept, [value * value for value in kept])):
+        for power, terms in enumerate((kept, map(_squared, kept))):
             cell = self._sums(self._own, power=power, channel=channel)
             puts.append(put(cell, cell + functools.reduce(operator.add, terms).astype(WIDE), valid))
         return puts[0] + puts[1]
@@ -83,6 +89,6 @@ class Moments:
                 variances(offset=offset), variance.astype("float32")
             )
             is_flat = variance < unbiased * tirx.const(FLAT_BELOW, WIDE)
-            return puts + report(Status.FLAT, is_flat) if rounded else puts
+            return puts + report(Status.FLAT, is_flat) + report_non_finite(unbiased) if rounded else puts
 
         return stage("result", {"group": groups}, write)

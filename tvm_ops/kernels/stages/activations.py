@@ -14,14 +14,31 @@ _LOG2_E = 1 / math.log(2)
 
 
 def activated(value: Expr, activation: Activation | None) -> Expr:
-    """NaN stays NaN, since every selection is on "below zero"."""
+    """NaN stays NaN."""
     if activation is None:
         return value
-    zero = tirx.const(0, dtype_of(value))
-    alpha = tirx.const(activation.alpha, dtype_of(value)) if activation.alpha else zero
-    if activation.slope is not None:
-        return tirx.Select(value < zero, value * alpha if activation.slope else zero, value)
-    return _elu(value, alpha) if activation.kind == "elu" else _CURVES[activation.kind](value)
+    if activation.slope == 0:
+        return _relu(value)
+    if activation.slope is None and activation.kind != "elu":
+        return _CURVES[activation.kind](value)
+    sloped = _elu if activation.slope is None else _gently_leaky if 0 < activation.slope < 1 else _leaky
+    return sloped(value, tirx.const(activation.alpha, dtype_of(value)))
+
+
+@expanded
+def _relu(shared: Shared, x: Expr) -> Expr:
+    return tirx.Select(x < shared.number(0), shared.number(0), x)
+
+
+@expanded
+def _leaky(shared: Shared, x: Expr, slope: Expr) -> Expr:
+    return tirx.Select(x < shared.number(0), x * slope, x)
+
+
+@expanded
+def _gently_leaky(shared: Shared, x: Expr, slope: Expr) -> Expr:
+    """One maximum. Of NaN both its operands are NaN."""
+    return tirx.Max(x, shared(x * slope))
 
 
 def _logistic(shared: Shared, x: Expr) -> Expr:

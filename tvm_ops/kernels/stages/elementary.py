@@ -19,9 +19,16 @@ class Shared:
 
     def __init__(self, like: Expr) -> None:
         self.real, times, lanes = dtype_of(like).partition("x")
-        self.info, self.suffix, self._lanes = np.finfo(self.real), times + lanes, int(lanes or 0)
-        self.integer = f"int{self.info.bits}"
+        self.suffix, self._lanes = times + lanes, int(lanes or 0)
         self._bindings: list[tuple[Expr, Expr]] = []
+
+    @property
+    def info(self) -> np.finfo:
+        return np.finfo(self.real)
+
+    @property
+    def integer(self) -> str:
+        return f"int{self.info.bits}"
 
     def __call__(self, value: Expr) -> Expr:
         self._bindings.append((ir.Var("shared", value.ty), value))

@@ -103,6 +103,8 @@ class WinogradGather:
             return self.operands.finish(total >> halvings, place, all_of(valid, inside))
         # The transforms smear a non-finite value over its tile. Tested before an activation can hide it.
         written = self.operands.finish(total, place, all_of(valid, inside))
+        if self.operands.moments:  # which test their own sums
+            return written
         return written + report_non_finite(total, all_of(valid, inside))
 
     def _in_run(self, at: At) -> At:
