@@ -54,7 +54,8 @@ def load_pieces(
     filler = tirx.Broadcast(tirx.const(0, dtype), len(pieces[0]))
     loads += [filler] * ceil_div(max(0, lanes - len(cells)), len(pieces[0]))
     vector = shuffle(loads, [cells.index(d) for d in distances])
-    return vector if mask is live else tirx.Let(mask, live, vector)
+    # TVM bounds whatever is named, and fails on a comparison of vectors unless a shuffle hides it.
+    return vector if mask is live else tirx.Let(mask, shuffle([live, live], range(lanes)), vector)
 
 
 def transpose(buffer: Node, base: Node, stride: Node, lanes: int) -> tuple[list[Node], list[Node]]:
