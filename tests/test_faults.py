@@ -22,6 +22,7 @@ from tvm_ops.compiler import worker
 from tvm_ops.dispatch import choice, fingerprint
 from tvm_ops.dispatch.solver import MAX_SOLVERS
 from tvm_ops.machine import detection as cpu
+from tvm_ops.planning import planner
 from tvm_ops.runtime import cache
 
 POOLS = "assert tvm_ops.avg_pool1d(np.arange(4.0).reshape(1, 1, 4), 2).tolist() == [[[0.5, 2.5]]]"
@@ -135,7 +136,7 @@ def die(*arguments, **options):
     pools()
 
 
-@pytest.mark.parametrize("suffix", [".so", ".plan"])
+@pytest.mark.parametrize("suffix", [".so", ".answer", ".plan"])
 @pytest.mark.parametrize(
     "damage",
     [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[:9] + b"?" + data[10:]],
@@ -144,12 +145,15 @@ def die(*arguments, **options):
 def test_a_damaged_entry_is_made_again(home, damage, suffix):
     pools()
     dispatch.forget()
-    (path,) = (home / "kernels").glob(f"*{suffix}")
-    damaged = damage(path.read_bytes())
-    path.unlink()
-    path.write_bytes(damaged)
+    # A plan is read only where the answer that repeats it is lost.
+    paths = [path for ending in {suffix, ".answer"} for path in (home / "kernels").glob(f"*{ending}")]
+    whole = {path: path.read_bytes() for path in paths}
+    for path, content in whole.items():
+        path.unlink()
+        path.write_bytes(damage(content))
     pools()
-    assert path.read_bytes() != damaged
+    assert suffix in {path.suffix for path in paths}
+    assert all(path.read_bytes() != damage(content) for path, content in whole.items())
 
 
 def test_a_home_that_cannot_be_written_warns_once(home):
@@ -250,14 +254,20 @@ def test_many_calls_keep_no_objects():
     assert blocks[2] - blocks[1] < 100
 
 
-def test_a_thousand_shapes_keep_a_bounded_number_of_libraries_loaded(home, monkeypatch, compiles):
+def test_a_thousand_sizes_share_a_few_kernels(home, compiles):
+    for length in range(64, 1064):
+        assert tvm_ops.avg_pool1d(np.ones((1, 1, length)), 2).sum() == length // 2
+    assert len(compiles) == len(libraries(home)) <= 3
+
+
+def test_a_thousand_layers_keep_a_bounded_number_of_libraries_loaded(home, monkeypatch, compiles):
     pools()
-    # The smallest shape's code stands in for each larger one's, which saves a thousand compilations.
+    # The first layer's code stands in for each later one's, which saves a thousand compilations.
     code = worker.call_in_worker(*compiles[0])
     monkeypatch.setattr(worker, "call_in_worker", lambda *job: code)
-    monkeypatch.setattr(choice, "_default_plan", lambda *arguments: compiles[0][2])
+    monkeypatch.setattr(planner, "default_plan", lambda *arguments: compiles[0][2])
     monkeypatch.setattr(cache, "_trim", lambda *arguments: None)
-    for length in range(5, 1005):
-        tvm_ops.avg_pool1d(np.zeros((1, 1, length)), 2)
+    for divisor in range(5, 1005):
+        tvm_ops.avg_pool1d(np.zeros((1, 1, 4)), 2, divisor_override=divisor)
     loaded = [region for region in psutil.Process().memory_maps() if region.path.startswith(str(home))]
     assert len(libraries(home)) == 1001 and len(loaded) == MAX_SOLVERS

@@ -144,11 +144,12 @@ def test_a_compiler_that_does_not_fit_names_the_limit(home, python):
     python(
         """
         import psutil, pytest, resource
-        tvm_ops.runtime.launcher.load()
+        from tvm_ops import avg_pool1d, runtime
+        runtime.launcher.load()
         cap = psutil.Process().memory_info().vms + (30 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
         with pytest.raises((MemoryError, RuntimeError), match="ulimit -v"):
-            tvm_ops.avg_pool1d(np.zeros((1, 1, 4)), 2)
+            avg_pool1d(np.zeros((1, 1, 4)), 2)
         """,
         OPENBLAS_NUM_THREADS=1,
     )
@@ -184,9 +185,13 @@ def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch, terminal):
     assert bool(capsys.readouterr().err) == terminal
 
 
-@pytest.mark.parametrize("start", [b"\x08\x0a\x12\x07pytorch", b"PK\x03\x04"], ids=["onnx", "torch"])
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [(b"\x08\x0a\x12\x07pytorch", "damaged or no ONNX model"), (b"PK\x03\x04", "is not a text file")],
+    ids=["onnx", "torch"],
+)
 @pytest.mark.parametrize("size", [100, 17 << 20])
-def test_a_model_is_not_taken_for_a_workload_file(tmp_path, capsys, start, size):
+def test_a_model_is_not_taken_for_a_workload_file(tmp_path, capsys, start, cause, size):
     (tmp_path / "model").write_bytes(start + b"\xfe" * size)
     assert cli.main(["export", str(tmp_path / "model"), "-o", str(tmp_path / "libnet.so")]) == 1
-    assert "is not a text file. Expected a workload file" in capsys.readouterr().err
+    assert cause in capsys.readouterr().err

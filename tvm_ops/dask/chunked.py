@@ -16,7 +16,8 @@ from tvm_ops import dispatch
 from tvm_ops.dask.graph import map_windows
 from tvm_ops.dask.pieces import Piece, pieces_of
 from tvm_ops.dispatch.choice import BACKENDS
-from tvm_ops.ops.call import operators, resolved
+from tvm_ops.ops import public
+from tvm_ops.ops.call import resolved
 from tvm_ops.problem import arguments
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis
@@ -41,13 +42,14 @@ def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chu
     if np.isnan(x.shape).any():
         raise ValueError("x has chunks of unknown size; call x.compute_chunk_sizes() first")
     args, kwargs = dask.compute(args, kwargs)  # a weight may be a Dask array too
-    given = inspect.signature(operators[name]).bind(x, *args, **kwargs).arguments
+    operator = getattr(public, name)
+    given = inspect.signature(operator).bind(x, *args, **kwargs).arguments
     for option in ("out", "return_indices"):
         if given.get(option) is not None and given[option] is not False:
             raise ValueError(f"{option} is not supported on a Dask array")
     backend = arguments.one_of("backend", given.get("backend", "auto"), BACKENDS)
     stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-    (request,), arrays = resolved(operators[name], stand_in, *args, **kwargs)
+    (request,), arrays = resolved(operator, stand_in, *args, **kwargs)
     layer, form = request.layer, request.outputs[0]
     layout = arguments.layout_of("layout", given.get("layout", "NCDHW"), layer.rank)
     if layout in CHANNEL_BLOCKS:
