@@ -19,7 +19,7 @@ from peers import normal
 import tvm_ops
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch import choice, fingerprint
+from tvm_ops.dispatch import fingerprint
 from tvm_ops.dispatch.solver import MAX_SOLVERS
 from tvm_ops.machine import detection as cpu
 from tvm_ops.planning import planner
