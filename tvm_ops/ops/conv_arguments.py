@@ -66,7 +66,8 @@ def resolve(
     if "grad_output" in arrays:
         y.check_shape("grad_output", arrays["grad_output"].shape)
     y = y.ordered_like(arrays.get("grad_output", arrays.get("out")))
-    layer = replace(layer, out_layout=y.order)
+    if y.order != layer.layout:
+        layer = replace(layer, out_layout=y.order)
 
     forms = {"x": x.form, "y": y.form, "weight": weight, "bias": Form((out_channels,), weight.dtype)}
     forms |= _per_channel_forms(arrays, layer)

@@ -1,5 +1,6 @@
 """Convolution and deconvolution as layers."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -106,9 +107,7 @@ class ConvLayer(WindowLayer):
     @property
     def axes(self) -> tuple[Axis, ...]:
         window = (self.size, self.kernel, self.stride, self.dilation, self.padding)
-        if self.transposed:
-            return transposed_axes(*window, self._given("output_padding"))
-        return sliding_axes(*window)[0]
+        return _axes_of(self.transposed, self.output_padding or (0,) * self.rank, *window)
 
     @property
     def out_size(self) -> tuple[int, ...]:
@@ -165,9 +164,19 @@ class ConvLayer(WindowLayer):
         if self.transposed:
             order = order.translate(str.maketrans("OI", "IO"))
         extents = dict(zip("OIDHW", (filters, channels // self.groups, *in_3d(self.kernel, 1)), strict=True))
-        wanted = [letter for letter in order if extents[letter] > 1]
-        orders = map("".join, itertools.permutations("OIDHW"))
-        return next(each for each in orders if [letter for letter in each if extents[letter] > 1] == wanted)
+        return _first_order_with("".join(letter for letter in order if extents[letter] > 1))
+
+
+@functools.cache
+def _first_order_with(letters: str) -> str:
+    orders = map("".join, itertools.permutations("OIDHW"))
+    return next(each for each in orders if "".join(letter for letter in each if letter in letters) == letters)
+
+
+@functools.lru_cache(64)
+def _axes_of(transposed: bool, output_padding: Any, *window: Any) -> tuple[Axis, ...]:
+    """Checking one call asks for these twenty times."""
+    return transposed_axes(*window, output_padding) if transposed else sliding_axes(*window)[0]
 
 
 def _activation_of(name: str, value: Any) -> str | tuple[str, float]:
