@@ -93,6 +93,11 @@ def test_buffers_that_live_together_do_not_overlap():
     assert total < 8 * 5000
 
 
+def test_a_large_packed_weight_does_not_lift_a_skip_connection():
+    sizes_and_lives = [(192, (1, 1)), (128, (0, 3)), (128, (2, 3)), (128, (3, 4))]
+    assert place({Buffer(Operand("x", (n,), "uint8")): life for n, life in sizes_and_lives})[1] == 3 * 128
+
+
 def test_an_output_serves_as_workspace_until_it_is_written(monkeypatch):
     apart = Runner(residual_block(SHAPE), 2).workspace_bytes
     monkeypatch.setattr(memory_plan, "_LENT_FROM_BYTES", 1)

@@ -39,14 +39,24 @@ def reuse_buffers(program: Program) -> Program:
 
 
 def place(lives: Mapping[Buffer, Lifetime], room: float = math.inf) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the bytes that they span. The largest go first, each as low as it fits.
+    """Each buffer's offset, and the bytes that they span. Those that do not fit in `room` are left out.
 
-    Those that do not fit within `room` bytes are left out.
+    The largest go first. But a brief one, such as a packed weight, may then lift a skip connection, so the
+    order of bytes times steps is tried too.
     """
     sizes = {buffer: round_up(buffer.operand.nbytes, ALIGNMENT) for buffer in lives}
+    by_size = sorted(lives, key=sizes.__getitem__, reverse=True)
+    by_area = sorted(by_size, key=lambda buffer: -sizes[buffer] * (lives[buffer][1] - lives[buffer][0] + 1))
+    orders = (by_size, by_area) if room == math.inf else (by_size,)
+    return min((_lowest_fits(order, lives, sizes, room) for order in orders), key=lambda found: found[1])
+
+
+def _lowest_fits(
+    order: list[Buffer], lives: Mapping[Buffer, Lifetime], sizes: Mapping[Buffer, int], room: float
+) -> tuple[dict[Buffer, int], int]:
     offsets: dict[Buffer, int] = {}
     placed: list[tuple[int, int, int, int]] = []  # bytes from and to, and steps from and to
-    for buffer in sorted(lives, key=sizes.__getitem__, reverse=True):
+    for buffer in order:
         (first, last), offset = lives[buffer], 0
         for start, end, _, _ in sorted([each for each in placed if each[2] <= last and first <= each[3]]):
             if offset + sizes[buffer] <= start:

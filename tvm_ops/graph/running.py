@@ -14,10 +14,6 @@ from tvm_ops.problem.base import Operand
 from tvm_ops.runtime.arrays import numpy_dtype
 from tvm_ops.workloads.layer import KernelLayer
 
-# Of a weight whose packed form is worth keeping. That form is up to eight times as large, so past this it is
-# read from memory either way, and packing it again takes little longer than checking that it has not changed.
-MOST_KEPT_BYTES = 2 << 20
-
 
 def array_at(address: int, operand: Operand) -> np.ndarray:
     """A flat view of memory that the caller keeps alive."""

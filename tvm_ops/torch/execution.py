@@ -52,7 +52,10 @@ def _run(
     results = [
         form_of(each.operand, rank).pooled() for each, rank in zip(program.outputs, ranks, strict=True)
     ]
-    packed = {value: packed_forms(inputs[value]) for value in runner.weights.values()}
+    packed = {
+        value: packed_forms(inputs[value], runner.solvers[step].packed_bytes)
+        for step, value in runner.weights.items()
+    }
     targets = [each.data_ptr() for each in results]
     seconds = runner.run(addresses, runner.tables(addresses), targets, workspace.ctypes.data, packed)
     timings = []

@@ -63,7 +63,7 @@ def launch(
     (solver,), start = solvers_for((problem, algorithm)), time.perf_counter()
     if dispatch.recording():
         dispatch.note(KernelLayer(computes=problem, algorithm=algorithm), "run")
-    packed = packed_forms(dense[1]) if keep_packed else None
+    packed = packed_forms(dense[1], solver.packed_bytes) if keep_packed else None
     room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
     outputs = [form.pooled() for form in results]
     addresses = [tensor.data_ptr() for tensor in (*dense, *outputs)]

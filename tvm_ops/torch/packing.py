@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tvm_ops.graph.running import MOST_KEPT_BYTES
+# Of a packed form. A larger one comes from memory either way, so packing it again costs little more.
+_MOST_KEPT_BYTES = 4 << 20
 
 # By storage, then by the weight's place in it: a copy of its bytes, and its packed forms.
 _packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any]]]] = (
@@ -14,9 +15,9 @@ _packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any
 )
 
 
-def packed_forms(weight: Tensor) -> dict[Any, Any] | None:
+def packed_forms(weight: Tensor, packed_bytes: int) -> dict[Any, Any] | None:
     """Judged by the weight's bytes: an edit through `.data` or NumPy moves no version counter."""
-    if weight.nbytes > MOST_KEPT_BYTES:
+    if packed_bytes > _MOST_KEPT_BYTES:
         return None
     current = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
     known, place = _packed.setdefault(weight.untyped_storage(), {}), (weight.storage_offset(), weight.nbytes)
