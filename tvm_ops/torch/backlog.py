@@ -52,7 +52,7 @@ class Backlog:
             self._lent |= {each.untyped_storage().data_ptr() for each in tensors if is_readable(each, self)}
 
     def _is_lent(self, storage: Any, is_parameter: bool) -> bool:
-        """Memory that PyTorch shares with NumPy cannot be resized. Nor can our own, or a loaded parameter's."""
+        """Memory shared with NumPy cannot be resized. Nor can our own, or a loaded parameter's."""
         if storage.data_ptr() in self._lent:
             return True
         return not (self.in_script or is_parameter or storage.resizable() or arena.holds(storage.data_ptr()))

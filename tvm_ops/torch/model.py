@@ -98,10 +98,12 @@ def _optimized_class(original: Any, scripts: tuple[str, ...] | None, algorithm: 
                 method := inspect.getattr_static(original, name)
             ):
                 members[name] = _entering(method, algorithm)
+    # The original is the first base, so that a lazy module can still assign its __class__.
+    members |= {name: method for name, method in vars(Optimized).items() if inspect.isfunction(method)}
     members |= {"_tvm_ops_original": original, "_tvm_ops_algorithm": algorithm, "__slots__": ()}
     members |= {"__module__": original.__module__, "__doc__": original.__doc__}
     # Not through the metaclass's __init__, with which TorchScript would compile the class.
-    return type.__new__(type(original), original.__name__, (Optimized, original), members)
+    return type.__new__(type(original), original.__name__, (original, Optimized), members)
 
 
 def optimize(model: Model, *, algorithm: str = "auto") -> Model:

@@ -132,7 +132,8 @@ class Session(TorchFunctionMode):
         seconds = time.perf_counter() - start
         if isinstance(result, Tensor | tuple | list | dict):
             with internals.without_subclasses():
-                shape = result.shape if isinstance(result, Tensor) and not result.is_nested else ()
+                dense = isinstance(result, Tensor) and not result.is_nested
+                shape = Tensor.size(result) if dense else ()  # a lazy parameter's `shape` raises
             self.trail.append(Ran(role.name, shape, list(map(id, tensors)), reason, seconds))
         return result
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 from tvm_ops.torch import internals
 from tvm_ops.torch.session import listening
@@ -38,4 +39,5 @@ def announce_all() -> None:
         kind.__call__ = _announced(kind.__call__)
     Tensor.as_subclass = _revealing(Tensor.as_subclass)
     nn.Parameter.__new__ = staticmethod(_revealing(nn.Parameter.__new__))
+    Variable.__new__ = staticmethod(_revealing(Variable.__new__))
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _revealing(torch.to_dlpack)
