@@ -192,6 +192,8 @@ def check(seed, dtype=torch.float32):
     kind = random.choice([torch.Tensor] * 3 + [Tagged])
     fast = optimize(copy.deepcopy(model))
     (got, told), (want, expected) = (_outcome(each, x, mode, kind) for each in (fast, model))
+    if kind is Tagged and str(expected).startswith("A view was created in no_grad"):
+        return 0  # PyTorch wraps a subclass's result in a view, which it then refuses to edit. We make none.
     assert told == expected
     largest = max((float(each.detach().abs().max()) for each in want), default=0)
     for ours, theirs in zip(got, want, strict=True):

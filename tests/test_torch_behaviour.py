@@ -9,12 +9,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from random_programs import SHAPE
+from random_programs import SHAPE, Tagged
 from test_torch_models import Custom, agrees, close, conv, kernels, trains_alike
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tvm_ops.torch
 from tvm_ops.dispatch.solver import prepared_calls
@@ -78,7 +79,7 @@ def holds_a_weak_reference(model, x):
 
 def makes_a_parameter_and_a_capsule(model, x):
     parameter = nn.Parameter(model.a(x))
-    assert type(parameter) is nn.Parameter
+    assert type(parameter) is nn.Parameter and torch.autograd.Variable(model.a(x)).is_contiguous()
     return model.b(x).view(-1) * parameter.view(-1) + torch.from_dlpack(torch.to_dlpack(model.a(x))).view(-1)
 
 
@@ -189,6 +190,19 @@ def test_a_subclass_sees_each_operator_and_a_list_is_filled(x):
         assert (type(y), y.layers, y.is_contiguous()) == (Counted, 3, True) and frames[0] is y
         close(y, model(x, []))
         assert kernels(fast)[0] == ("conv3d" if grad else "conv3d + relu")
+
+
+def test_a_subclass_reaches_a_kernel_from_a_checkpoint_and_an_operator(x):
+    x = x.as_subclass(Tagged)
+    alike(lambda model, x: checkpoint(model.b, model.a(x), use_reentrant=False), x)
+    weight = conv().weight
+    close(torch.ops.tvm_ops.conv3d(x, weight, padding=1), F.conv3d(x, weight, padding=1))
+
+
+def test_lazy_modules_take_their_shapes(x):
+    for model in (nn.Sequential(nn.LazyConv3d(4, 3, padding=1)), nn.LazyConv3d(4, 3, padding=1)):
+        agrees(fast := optimize(model), model, x)
+        assert kernels(fast) == ["conv3d"]
 
 
 def test_global_hooks_fire_for_every_module_and_leave_no_trace(x):
@@ -339,15 +353,15 @@ def test_bfloat16_has_pytorch_s_types(autocast, x):
 
 def test_enable_covers_models_with_a_3d_convolution(x):
     model, other = nn.Sequential(conv(), nn.ReLU()), nn.Linear(6, 6)
-    want = model(x)
+    want, frozen = model(x), torch.jit.freeze(torch.jit.script(model.eval()))
     tvm_ops.torch.enable()
     try:
         with torch.no_grad():
-            close(model(x), want)
+            close([model(x), frozen(x)], [want] * 2)
             other(x)
     finally:
         tvm_ops.torch.disable()
-    assert kernels(model) == ["conv3d + relu"]
+    assert kernels(model) == kernels(frozen) == ["conv3d + relu"]
     (later := conv())(x)
     for untouched in (other, later):
         with pytest.raises(ValueError, match="that has run"):

@@ -43,7 +43,8 @@ def test_distributed_gradients_equal_one_process_s(python):
         for _ in range(2):
             shared.zero_grad()
             shared(x.split(2)[rank]).square().mean().backward()
-        assert len([row for row in report(shared) if row.backward_ms]) == 3
+        ours = [row.operation for row in report(shared) if row.backward_ms]
+        assert ours == ["conv3d", "instance_norm", "leaky_relu", "conv3d"]
         torch.save([each.grad for each in model.parameters()], f"grads{rank}.pt")
         torch.distributed.destroy_process_group()
 

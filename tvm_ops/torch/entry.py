@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from tvm_ops.torch import exactness, internals
 from tvm_ops.torch.session import Session, listening
@@ -22,10 +23,19 @@ class Notes:
         modules = list(model.modules())
         with internals.without_modes():
             self.convolves = any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in modules) or any(
-                not nn.parameter.is_lazy(each) and each.dim() == 5 for each in model.parameters()
+                not nn.parameter.is_lazy(each) and each.dim() == 5 for each in _weights(model)
             )
         self.holds_compiled = any("_orig_mod" in each._modules for each in modules)
         self.last_run: list[Ran] | None = None
+
+
+def _weights(model: nn.Module) -> list[Tensor]:
+    """Those of a frozen script are constants of its graph."""
+    parameters = list(model.parameters())
+    if parameters or not isinstance(model, ScriptModule) or not model._c._has_method("forward"):
+        return parameters
+    constants = (node.output() for node in model.graph.findAllNodes("prim::Constant"))
+    return [each.toIValue() for each in constants if each.type().kind() == "TensorType"]
 
 
 _notes: dict[int, Notes] = {}  # by id, since a model may define equality

@@ -56,16 +56,26 @@ def launch(
 
     The kernel is booked to `ran`, and its time too if it is part of a `backward` pass.
     """
-    forms, results = _forms(problem, inputs[0].dim() - 2)
-    dense = [conformed(tensor, form) for tensor, form in zip(inputs, forms, strict=True)]
+    dense = _dense(problem, inputs)
     if is_traced(*dense):
         return torch.ops.tvm_ops._launch(json.dumps(problem.to_json()), algorithm, dense)
+    return _run(problem, dense, algorithm, keep_packed, ran, backward)
+
+
+def _dense(problem: Problem, inputs: Sequence[Tensor]) -> list[Tensor]:
+    forms = _forms(problem, inputs[0].dim() - 2)[0]
+    return [conformed(tensor, form) for tensor, form in zip(inputs, forms, strict=True)]
+
+
+def _run(
+    problem: Problem, dense: list[Tensor], algorithm: str, keep_packed: bool, ran: Ran | None, backward: bool
+) -> list[Tensor]:
     (solver,), start = solvers_for((problem, algorithm)), time.perf_counter()
     if dispatch.recording():
         dispatch.note(KernelLayer(computes=problem, algorithm=algorithm), "run")
     packed = packed_forms(dense[1], solver.packed_bytes) if keep_packed else None
     room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
-    outputs = [form.pooled() for form in results]
+    outputs = [form.pooled() for form in _forms(problem, dense[0].dim() - 2)[1]]
     addresses = [tensor.data_ptr() for tensor in (*dense, *outputs)]
     solver.run(addresses, packed, 0 if room is None else room.ctypes.data)
     if ran:
@@ -105,7 +115,8 @@ def _parsed(problem: str) -> Problem:
 
 
 def _launch_real(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return launch(_parsed(problem), *inputs, algorithm=algorithm)
+    """A subclass that only has a __torch_function__ arrives here as it is, and has memory."""
+    return _run(_parsed(problem), _dense(_parsed(problem), inputs), algorithm, False, None, False)
 
 
 def _launch_fake(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
