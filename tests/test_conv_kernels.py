@@ -183,6 +183,8 @@ def test_a_non_finite_value_is_reported_and_then_placed_literally(contraction):
         ("direct_rows", conv("data", 1, 9, [axis(8, 4, 2, before=1)] * 2 + [axis(38, 4, 2, before=1)]), {}),
         ("depthwise", conv("forward", 54, 54, [axis(5)] * 3, groups=54), {}),
         ("depthwise", conv("weights", 20, 20, [axis(5)] * 3, groups=5), {}),
+        ("depthwise_strips", conv("forward", 22, 22, [axis(5)] * 3, groups=22), {"lines": 2, "positions": 2}),
+        ("depthwise_strips", conv("data", 20, 20, [axis(7, 3, 2)] * 3, groups=10), {}),
     ],
 )
 def test_direct_kernels_are_exact_on_small_integers(name, problem, knobs):
@@ -190,6 +192,20 @@ def test_direct_kernels_are_exact_on_small_integers(name, problem, knobs):
     reference.assert_matches(
         problem, inputs, [run(problem, plan_of(name, problem, **knobs), inputs)[1]], exact=True
     )
+
+
+@pytest.mark.parametrize("contraction", ["forward", "weights"])
+def test_the_zeros_beyond_a_strips_row_meet_no_infinity_unreported(contraction):
+    problem = conv(contraction, 6, 6, [axis(3), axis(4), axis(5)], groups=3)
+    kernel, inputs = (
+        compiled(problem, plan_of("depthwise_strips", problem), HOST),
+        reference.make_inputs(problem),
+    )
+    status, outputs = run_guarded(kernel, problem, inputs, True, 2)
+    assert status == 0
+    reference.assert_matches(problem, inputs, outputs)
+    inputs[1][0, 0, 0, 0, 0] = np.inf
+    assert run_guarded(kernel, problem, inputs, True, 2)[0] == 1
 
 
 def test_a_weight_gradient_adds_its_rounds_in_float64():

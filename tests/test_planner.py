@@ -28,6 +28,13 @@ def test_a_dense_layer_gets_winograd_and_a_pointwise_one_does_not(contraction, i
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("contraction", CONTRACTIONS)
+def test_narrow_groups_go_in_strips(contraction, isa):
+    grouped = conv(contraction, 128, 128, [axis(24)] * 3, groups=32)
+    assert planner.default_plan(grouped, MACHINES[isa], 2).algorithm == "depthwise_strips"
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_a_long_strided_stem_takes_its_phases_as_channels(isa):
     stem = conv("forward", 1, 32, [Axis(150, 75, kernel=7, stride=2, before=3)] * 3)
     assert planner.default_plan(stem, MACHINES[isa], 2).algorithm == "winograd_phases"

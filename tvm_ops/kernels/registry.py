@@ -14,6 +14,7 @@ from tvm_ops.kernels.pool.algorithm import TiledPool
 from tvm_ops.kernels.reorder.algorithm import TiledReorder
 from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
+from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
 from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
 from tvm_ops.problem.base import Problem
@@ -22,6 +23,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     Direct(),
     DirectRows(),
     Depthwise(),
+    DepthwiseStrips(),
     Winograd(),
     PhasedWinograd(),
     Literal(),

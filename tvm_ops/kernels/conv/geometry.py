@@ -80,6 +80,10 @@ class Sweep:
             return -self.axis.before
         return (phase + self.axis.before - self.tap(phase, 0) * self.axis.dilation) // self.phases
 
+    def source_cell(self, target: Any, j: Any) -> Any:
+        """The one that tap j reads for a target cell."""
+        return target // self.phases * self.step + self.first(target % self.phases) + j * self.spacing
+
     def taps_of(self, phase: int) -> range:
         if not all(self.has_tap(phase, 0)):
             return range(0)

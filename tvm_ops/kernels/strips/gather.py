@@ -1,0 +1,163 @@
+"""The forward and data contractions, in strips."""
+
+import math
+
+from tvm_ops.kernels.conv.moments import Moments
+from tvm_ops.kernels.conv.operands import GatherOperands
+from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put
+from tvm_ops.kernels.stages.prefetch import after
+from tvm_ops.kernels.stages.status import report_non_finite
+from tvm_ops.kernels.strips.ahead import runs_ahead
+from tvm_ops.kernels.strips.rows import Rows, turned
+from tvm_ops.kernels.strips.tiling import GatherStrips
+
+
+class StripGather:
+    """For each register tile: `sums` over the source's `rows`, their `totals` over turns, and `result`."""
+
+    def __init__(self, tiling: GatherStrips) -> None:
+        self.tiling, self.task = tiling, Task(**tiling.grid)
+        self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
+        weights = each("tap", tiling.geometry.kernel) | {"turn": tiling.turns, "lane": tiling.lanes}
+        self.packed = memory("packed", {"vector": tiling.vectors} | weights, tiling.problem.sum_dtype)
+        self.packing = self._packing(weights)
+
+        tiles = {"band": tiling.bands, "strip": tiling.strips, "vector": tiling.vectors}
+        rows = {"tap_d": tiling.depth.taps, "row": tiling.source_rows}
+        self.rows = Rows(
+            "cells", tiling, self.operands.source, tiles, rows, tiling.cells, self._first_cell,
+            self._source_row, self._has_row,
+        )  # fmt: skip
+        self.fetches = self._fetches(tiles) if tiling.prefetched else []
+        tile = {"line": tiling.lines, "target": tiling.targets, "lane": tiling.lanes}
+        steps = rows | {"tap_w": tiling.width.taps}
+        self.sums = stage("sums", tiles | {"turn": tiling.turns} | tile, self._term, steps, whole_from="turn")
+        self.totals = stage("totals", tiles | tile, self._total, whole_from="line")
+        self.result = stage("result", tiles | tile, self._result)
+        self.launch = self.operands.launch(self.task, self.result)
+
+    def _packing(self, axes: dict[str, int]) -> Launch:
+        tiling, task = self.tiling, Task(vector=self.tiling.vectors)
+        # A zero that stands for no term at all must not meet a non-finite weight.
+        reports = tiling.width.padded and tiling.problem.sum_dtype != "int32"
+
+        def pack(at: At) -> Expr:
+            channel = task.vector * tiling.lanes + at.lane
+            channel = at_most(channel, tiling.channels - 1, tiling.vectors * tiling.lanes - 1)
+            source, target = channel % tiling.turns, (channel + at.turn) % tiling.turns
+            value = self.operands.read_weight(
+                tiling.word, channel // tiling.turns, source, target, at.each("tap")
+            )
+            stored = put(self.packed(at, **task), value)
+            return stored + report_non_finite(value) if reports else stored
+
+        return Launch(task, stage("pack", axes, pack))
+
+    def _first_line(self, at: At) -> Expr:
+        return (self.task.block_h * self.tiling.bands + at.band) * self.tiling.lines
+
+    def _first_position(self, at: At) -> Expr:
+        return (self.task.block_w * self.tiling.strips + at.strip) * self.tiling.positions
+
+    def _first_cell(self, at: At) -> Expr:
+        return self._first_position(at) * self.tiling.width.step + self.tiling.width.extremes[0]
+
+    def _in_target(self, at: At) -> Expr:
+        """Whether any of the register tile is."""
+        return all_of(
+            self._first_line(at) < lowered(self.tiling.height.target),
+            self._first_position(at) < lowered(self.tiling.width.positions),
+        )
+
+    def _source_row(self, at: At) -> list[Expr]:
+        depth, height, line = self.tiling.depth, self.tiling.height, self._first_line(at)
+        if self.tiling.lines > 1:
+            row = line * height.step + height.extremes[0] + at.row
+        else:
+            row = height.source_cell(line, at.row)
+        return [self.task.item, depth.source_cell(self.task.plane, at.tap_d), row]
+
+    def _has_row(self, at: At) -> Expr:
+        depth, height, (_, d, h) = self.tiling.depth, self.tiling.height, self._source_row(at)
+        return all_of(
+            self._in_target(at),
+            *depth.has_tap(self.task.plane % depth.phases, at.tap_d),
+            *height.has_tap(self._first_line(at) % height.phases, at.row),
+            *(d >= 0, d < lowered(depth.source), h >= 0, h < lowered(height.source)),
+        )
+
+    def _term(self, at: At) -> Expr:
+        depth, height, width = self.tiling.depth, self.tiling.height, self.tiling.width
+        tap_h, needed = at.row, width.has_tap(at.target % width.phases, at.tap_w)
+        if self.tiling.lines > 1:
+            tap_h = (at.row + height.extremes[0] - height.source_cell(at.line, 0)) * height.spacing
+            needed += [tap_h >= 0, tap_h < height.taps]
+        weight = self.packed(
+            at,
+            tap_d=depth.tap(self.task.plane % depth.phases, at.tap_d),
+            tap_h=height.tap(self._first_line(at) % height.phases, tap_h),
+            tap_w=width.tap(at.target % width.phases, at.tap_w),
+        )
+        source = self.rows.cells(at, cell=width.source_cell(at.target, at.tap_w) - width.extremes[0])
+        return only_if(all_of(self._has_row(at), *needed), source * weight)
+
+    def _total(self, at: At) -> Expr:
+        turns = self.tiling.turns
+        terms = [self.sums(at, turn=turn, lane=turned(at.lane, turns - turn, turns)) for turn in range(turns)]
+        return only_if(self._in_target(at), after(self.fetches, at, sum(terms[1:], terms[0])))
+
+    def _target_cell(self, at: At) -> list[Expr]:
+        tiling, first = self.tiling, self._first_position(at) * self.tiling.width.phases
+        channel, line = at.vector * tiling.lanes + at.lane, self._first_line(at) + at.line
+        return [self.task.item, channel, self.task.plane, line, first + at.target]
+
+    def _result(self, at: At) -> Expr:
+        tiling, operands, place = self.tiling, self.operands, self._target_cell(at)
+        written = operands.finish(self.totals(at), place, operands.target.inside(place))
+        if operands.moments:
+            # The whole register tile is added up there, when its first cell is written.
+            tile = [at.moved(line=h, target=w) for h in range(tiling.lines) for w in range(tiling.targets)]
+            sums = [(self.totals(cell), operands.target.inside(self._target_cell(cell))) for cell in tile]
+            is_first = all_of(at.line < 1, at.target < 1, place[1] < tiling.channels)
+            written += operands.moments.added(place[1], sums, is_first)
+        return only_if(self._in_target(at), written)
+
+    def _fetches(self, tiles: dict[str, int]) -> list[Stage]:
+        """What the same strip of the next band is the first to read, and what it writes."""
+        tiling, task = self.tiling, self.task
+        depth, height, width = tiling.depth, tiling.height, tiling.width
+
+        def ahead(at: At) -> tuple[Expr, Expr]:
+            """The last band is followed by the first of the next plane."""
+            band = at.band + 1
+            return task.plane + band // tiling.bands, self._first_line(at.moved(band=band % tiling.bands))
+
+        def source(at: At) -> list[Expr]:
+            plane, line = ahead(at)
+            d = plane // depth.phases * depth.step + depth.extremes[1] - at.piece // new_rows
+            h = (line + tiling.lines - 1) // height.phases * height.step + height.extremes[1]
+            return [task.item, d, h - at.piece % new_rows, self._first_position(at) * width.step]
+
+        def target(at: At) -> list[Expr]:
+            plane, line = ahead(at)
+            return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
+
+        new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
+        runs = [(self.operands.source, new_planes * new_rows, tiling.positions * width.step, source)]
+        if not tiling.streamed:
+            runs.append((self.operands.target, tiling.lines, tiling.targets, target))
+        return [runs_ahead(view, tiles, *run, self._in_target) for view, *run in runs]
+
+    def _moments(self) -> Moments | None:
+        tiling, task = self.tiling, self.task
+        if not tiling.problem.epilogue.moment_groups:
+            return None
+        _, *axes = tiling.grid
+        counts = [tiling.grid[axis] for axis in axes]
+        block = flatten([task[axis] for axis in axes], counts)
+        channels = (0, tiling.channels, tiling.channels)
+        return Moments(
+            tiling.problem, math.prod(counts), task.item, block, *channels, tiling.lanes, rounded=True
+        )
