@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.schedules.loops import extent_of, in_vectors, loops_of, place, registers
+from tvm_ops.schedules.loops import extent_of, fetch_under, in_vectors, loops_of, registers
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.scatter.compute import Scatter
@@ -18,8 +18,7 @@ def schedule_scatter(scatter: Scatter) -> None:
     first, last = scatter.launches[0].schedule, scatter.launches[-1].schedule
     added = loops_of(last, scatter.added)
     last.unroll(added.channel)
-    for fetched in scatter.fetched:
-        _copy(last, place(last, fetched, added.batch), scatter.register)
+    fetch_under(last, scatter.fetches, added.row)
     for copy in scatter.copies:
         _copy(first, loops_of(first, copy), scatter.register)
 

@@ -42,7 +42,7 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         parts = problem.batch * ceil_div(problem.channels, _channels(problem, knobs["lines"]))
         # The hardware fetches lines in pairs and runs ahead, so strided rows waste bandwidth.
-        waste = 2 / knobs["lines"] if problem.layout == "NDHWC" else 0
+        waste = (1 + knobs["in_place"]) / knobs["lines"] if problem.layout == "NDHWC" else 0
         memory, windows = problem.nbytes / 8, float(problem.y.elements) * _WINDOW_CYCLES
         if not knobs["in_place"]:
             return Estimate(

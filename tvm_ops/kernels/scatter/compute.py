@@ -1,22 +1,23 @@
 """The gradient of max pooling, by adding each window's gradient to the cell that its index names."""
 
 import math
-from collections.abc import Callable
 
 from tvm import tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if, put
+from tvm_ops.kernels.stages.prefetch import after, prefetch
 from tvm_ops.kernels.stages.status import report
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.tiling import in_one_row
+from tvm_ops.machine.table import LINE_BYTES
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import capped, ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up
 from tvm_ops.problem.status import Status
 
-# Strided rows are first copied this many at a time, so that their cache misses overlap.
-_ROWS = 64
+_ROWS_AHEAD = 24  # a task's rows are strided, and the hardware does not fetch those ahead
 _CLEARED_VECTORS = 1024  # by one task
 
 
@@ -33,41 +34,34 @@ class Scatter:
         grad_y, indices, grad_x = (View.of(in_one_row(operand)) for operand in operands)
         dtype = "float64" if problem.x_dtype == "float64" else "float32"
         zero, (cells, windows) = tirx.const(0, dtype), (math.prod(size) for size in problem.sizes)
-        task, rows = (
-            Task(item=problem.batch, part=ceil_div(problem.channels, channels)),
-            capped(_ROWS, windows),
-        )
-        steps = {"batch": ceil_div(windows, rows), "row": rows, "channel": channels}
+        task = Task(item=problem.batch, part=ceil_div(problem.channels, channels))
         volume = {"row": round_up(cells, register), "channel": channels}
         sums = own_memory("sums", volume, dtype)
         self.register = register
-        self.fetched: list[Stage] = []
 
         def place(at: At, position: Expr) -> list[Expr]:
             return [task.item, task.part * channels + at.channel, 0, 0, position]
 
-        def fetched(name: str, view: View, dtype: str) -> Callable[[At], Expr]:
-            def read(at: At) -> Expr:
-                cell = place(at, at.batch * rows + at.row)
-                return only_if(
-                    cell[-1] < lowered(windows), view.read(cell, dtype, cell[1] < problem.channels)
+        def ahead(view: View) -> Stage:
+            line = LINE_BYTES // ITEM_BYTES[view.dtype]
+
+            def fetch(at: At) -> Expr:
+                return prefetch(
+                    view.cell(place(at.moved(channel=at.piece_line * line), at.row + _ROWS_AHEAD))
                 )
 
-            if channels == 1:
-                return read
-            self.fetched.append(stage(name, steps, read))
-            return self.fetched[-1]
+            axes = {"row": windows, "piece": 1, "piece_line": ceil_div(channels, line)}
+            return stage(f"{view.memory.name}_ahead", axes, fetch, whole_from="piece")
 
-        where, grads = fetched("where", indices, "int64"), fetched("grads", grad_y, dtype)
+        self.fetches = [ahead(indices), ahead(grad_y)] if problem.layout == "NDHWC" else []
 
         def add(at: At) -> Expr:
-            inside = tirx.reinterpret("uint64", where(at)) < index(cells).astype("uint64")
-            cell = place(at, where(at))
-            total = grad_x.cell(cell) if in_place else sums(at, row=where(at))
-            puts = put(total, total + grads(at), inside) + report(Status.STRAY_INDEX, tirx.Not(inside))
-            return only_if(
-                all_of(at.batch * rows + at.row < lowered(windows), cell[1] < problem.channels), puts
-            )
+            window = place(at, at.row)
+            where, grad = indices.cell(window), after(self.fetches, at, grad_y.read(window, dtype))
+            inside = tirx.reinterpret("uint64", where) < index(cells).astype("uint64")
+            total = grad_x.cell(place(at, where)) if in_place else sums(at, row=where)
+            puts = put(total, total + grad, inside) + report(Status.STRAY_INDEX, tirx.Not(inside))
+            return only_if(window[1] < problem.channels, puts)
 
         def write(at: At) -> Expr:
             cell = place(at, at.row)
@@ -75,7 +69,7 @@ class Scatter:
                 cell, sums(at), all_of(cell[1] < problem.channels, at.row < lowered(cells)), streamed
             )
 
-        self.added = stage("added", steps, add)
+        self.added = stage("added", {"row": windows, "channel": channels}, add)
         if not in_place:
             self.copies = [
                 stage("cleared", volume, lambda at: put(sums(at), zero)),
