@@ -47,17 +47,27 @@ def test_ties_and_nan_do_not_depend_on_the_order_of_axes(layout, split, options)
 
 
 @pytest.mark.parametrize("kind", ["avg", "max"])
-def test_a_non_finite_gradient_reaches_only_its_own_cells(kind):
-    problem = replace(OVERLAPPING, kind=kind, backward=True, indices=kind == "max")
+def test_a_strip_keeps_non_finite_cells_to_their_windows(kind):
+    problem = replace(OVERLAPPING, kind=kind, layout="NDHWC")
+    check(problem, plan_of("pool_strips", problem), HOST, awkward_inputs(problem))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "layout"),
+    [("tiled_pool", "avg", "NCDHW"), ("tiled_pool", "max", "NCDHW"), ("pool_strips", "max", "NDHWC")],
+)
+def test_a_non_finite_gradient_reaches_only_its_own_cells(name, kind, layout):
+    problem = replace(OVERLAPPING, kind=kind, backward=True, indices=kind == "max", layout=layout)
     inputs = reference.make_inputs(problem)
     inputs[0][0, 0, 2, 1, 4], inputs[0][0, 1, 0, 0, -1] = np.nan, np.inf
-    check(problem, plan_of("tiled_pool", problem), HOST, inputs)
+    check(problem, plan_of(name, problem), HOST, inputs)
 
 
 @pytest.mark.parametrize(
     ("name", "knobs"),
     [
         ("tiled_pool", {}),
+        ("pool_strips", {}),
         ("scattered_max_gradient", {"in_place": 0}),
         ("scattered_max_gradient", {"in_place": 1}),
     ],
@@ -79,6 +89,18 @@ def test_a_gather_reports_an_index_that_it_would_never_find():
     indices[0, 4, 2, 1, 9] = indices[0, 4, 2, 1, 0]
     kernel = compiled(problem, plan_of("tiled_pool", problem), HOST)
     assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == Status.STRAY_INDEX
+
+
+def test_a_strip_takes_just_the_indices_of_each_window():
+    problem = Pool(
+        "max", 1, 4, (Axis(4, 2, 3, 2, before=1),) * 3, backward=True, indices=True, layout="NDHWC"
+    )
+    kernel = compiled(problem, plan_of("pool_strips", problem), HOST)
+    grad, indices = reference.make_inputs(problem)
+    for index, (d, h, w) in enumerate(np.ndindex(4, 4, 4)):
+        indices[0, 3, 1, 0, 1] = index
+        status = run_guarded(kernel, problem, [grad, indices], True, 1)[0]
+        assert status == (0 if d >= 1 and h <= 1 and w >= 1 else Status.STRAY_INDEX)
 
 
 @pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])

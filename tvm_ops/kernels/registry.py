@@ -11,6 +11,7 @@ from tvm_ops.kernels.elementwise.algorithm import VectorElementwise
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.normalize.algorithm import RowNormalize
 from tvm_ops.kernels.pool.algorithm import TiledPool
+from tvm_ops.kernels.pool_strips.algorithm import StripPool
 from tvm_ops.kernels.reorder.algorithm import TiledReorder
 from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
@@ -30,6 +31,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     TiledPool(),
     GlobalAverage(),
     ScatteredMaxGradient(),
+    StripPool(),
     BlockedSum(),
     TiledReorder(),
     TiledLrn(),

@@ -11,6 +11,7 @@ from tvm_ops.kernels.tiled.fitting import (
     cached_traffic,
     estimate_tiles,
     fit_tile,
+    item_bytes,
     tile_choices,
 )
 from tvm_ops.kernels.tiled.tiling import SPATIAL, D, Extents, H, Tiling, W
@@ -24,7 +25,9 @@ from tvm_ops.problem.sizes import is_open
 _CHECK_KNOBS = {"tile_kib": 32, "lanes": 16, "sliced": 0}
 _STORE_CYCLES, _CHECK_CYCLES, _POWER_CYCLES = 2.0, 1.5, 25.0
 _UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
-_FOLDED_WIDTH = 32
+_LANE_CYCLES = 1.5  # to look up and load one lane's cell
+_MATCH_CYCLES = 1.5  # to load a window's index and compare it
+_FOLDED_WIDTH, _FAR_BYTES = 32, 4096
 _MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
 
 
@@ -52,7 +55,11 @@ class TiledPool(Algorithm[Pooling]):
         tiling = _tiling(problem, machine, knobs)
         found = estimate_tiles(problem, tiling, _stages(problem, tiling, knobs))
         checked = problem.y.elements if problem.backward and problem.indices else 0
-        return Estimate(found.tasks, found.cycles | {"checking indices": checked * _CHECK_CYCLES})
+        extra = {
+            "checking indices": checked * _CHECK_CYCLES,
+            "pieces": found.cycles["memory"] / 2 * _reads_pieces(problem),
+        }
+        return Estimate(found.tasks, found.cycles | extra)
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.pool.compute import PoolStages
@@ -63,12 +70,12 @@ class TiledPool(Algorithm[Pooling]):
         problem = _folded(problem)
         streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
         tiles = [TileStages(_tiling(problem, machine, knobs), streamed)]
-        PoolStages(problem, tiles[0], _groups(knobs)).write()
+        PoolStages(problem, tiles[0], _groups(problem, knobs)).write()
         if problem.backward and problem.indices:
             tiles.insert(
                 0, TileStages(fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)]))
             )
-            PoolStages(problem, tiles[0], _groups(knobs)).report_strays()
+            PoolStages(problem, tiles[0], _groups(problem, knobs)).report_strays()
         for tile in tiles:
             schedule_tile(tile)
         return Program([tile.launch for tile in tiles])
@@ -96,8 +103,16 @@ def _folded(problem: Pooling) -> Pooling:
     )
 
 
+def _reads_pieces(problem: Pooling) -> bool:
+    """Whether a vector's taps lie so far apart that the hardware fetches little ahead."""
+    far = problem.channels * item_bytes(problem.x) >= _FAR_BYTES
+    return far and problem.layout == "NDHWC" and not problem.backward
+
+
 def _tile_choices(problem: Pooling, machine: Machine) -> Choices:
     windows = forward_windows(problem)
+    if problem.layout == "NCDHW" and windows[W].is_irregular:  # each lane has code of its own
+        return tile_choices(problem, machine, 128 if problem.backward else 32, 16)
     if problem.backward and problem.kind != "avg":
         # Neighbouring tiles both prepare the cells of y between them, which large tiles do least. If
         # each of those is then read many times, a few channels at a time keep them in the L1 cache.
@@ -108,15 +123,23 @@ def _tile_choices(problem: Pooling, machine: Machine) -> Choices:
             else tile_choices(problem, machine, 128)
         )
     gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
-    return tile_choices(problem, machine, 32, 16 if gathers else 64)
+    return tile_choices(problem, machine, 32, 16 if gathers else 128 if _reads_pieces(problem) else 64)
 
 
-def _groups(knobs: Knobs) -> list[list[int]]:
+def _groups(problem: Pooling, knobs: Knobs) -> list[list[int]]:
     groups = [[D]]
     for axis, split in ((H, knobs["split_h"]), (W, knobs["split_w"])):
         if split:
             groups.append([])
         groups[-1].append(axis)
+    if (
+        problem.backward
+        and problem.kind == "avg"
+        and problem.layout == "NCDHW"
+        and _windows(problem)[W].is_irregular
+    ):
+        # That axis goes first, while the rows are still few.
+        return [[W], *filter(None, ([axis for axis in axes if axis != W] for axes in groups))]
     return groups
 
 
@@ -135,7 +158,9 @@ def _sweep(
     stages = []
     for axes in reversed(groups):
         tap_cycles = 1.0
-        if tiling.lane_axis in axes and (step := windows[W].step) == 1:
+        if tiling.lane_axis in axes and windows[W].is_irregular:
+            tap_cycles = _LANE_CYCLES * tiling.register
+        elif tiling.lane_axis in axes and (step := windows[W].step) == 1:
             tap_cycles = _UNALIGNED_CYCLES
         elif tiling.lane_axis in axes:
             tap_cycles = _SHUFFLE_CYCLES * max(step, 1) if step <= _MAX_SHUFFLED_STRIDE else _GATHER_CYCLES
@@ -148,11 +173,14 @@ def _sweep(
 
 
 def _stages(problem: Pooling, tiling: Tiling, knobs: Knobs) -> list[Work]:
-    windows, groups = _windows(problem), _groups(knobs)
+    windows, groups = _windows(problem), _groups(problem, knobs)
     powers = _POWER_CYCLES * (isinstance(problem, Pool) and problem.power not in (None, 1, 2, 3, 4))
     if not problem.backward or problem.kind == "avg":
         return _sweep(tiling, tiling.tile, windows, groups, powers)
-    stages = _sweep(tiling, tiling.tile, windows, [list(SPATIAL)] if problem.kind == "max" else groups)
+    if problem.kind == "max":
+        stages = _sweep(tiling, tiling.tile, windows, [list(SPATIAL)], _MATCH_CYCLES)
+    else:
+        stages = _sweep(tiling, tiling.tile, windows, groups)
     covering = tiling.under(tiling.tile, windows, SPATIAL)
     stages.append((covering, _STORE_CYCLES))
     return (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from tvm_ops.kernels.pool.reducers import divisor, divisor_factors, maximum, taps_within
 from tvm_ops.kernels.stages.axes import flatten
 from tvm_ops.kernels.stages.elementary import power
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered
@@ -21,16 +22,6 @@ from tvm_ops.problem.status import Status
 
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error
-
-
-def _larger(best: Expr, value: Expr) -> Expr:
-    """The hardware's maximum keeps a NaN only in its second operand. All bits set are a NaN too."""
-    bits = f"int{value.ty.dtype.bits}"
-    if_nan = tirx.Select(tirx.isnan(value), tirx.const(-1, bits), tirx.const(0, bits))
-    return tirx.reinterpret(value.ty.dtype, tirx.reinterpret(bits, tirx.Max(value, best)) | if_nan)
-
-
-_maximum = te.comm_reducer(_larger, lambda dtype: tirx.const(-math.inf, dtype))
 
 
 @dataclass(frozen=True)
@@ -76,7 +67,9 @@ class PoolStages:
         total = self._totals(x, box)
         if self.problem.kind == "lp":
             return tiles.finish(box, lambda p: tiles.write(y, p, power(total(p), 1 / self.exponent)))
-        return tiles.finish(box, lambda p: tiles.write(y, p, total(p) / self._divisor(p)))
+        return tiles.finish(
+            box, lambda p: tiles.write(y, p, total(p) / divisor(self.problem, p[1:], self.dtype))
+        )
 
     def _backward(self, grad_y: View, *others: View) -> None:
         """`others` are the indices or x, if the problem has them, and grad_x."""
@@ -107,7 +100,7 @@ class PoolStages:
                 if isinstance(window, Sliding):
                     right += [offset < window.axis.reach, offset % window.axis.dilation < 1]
                     if window.may_be_empty:
-                        occupied.append(_count(window, at, 0, window.size) > 0)
+                        occupied.append(taps_within(window, at, 0, window.size) > 0)
                 elif isinstance(window, Adaptive):
                     right.append(offset < index(window.length(at)).astype(self.index_dtype))
             inside = self.tiles.lane_inside(point, self.problem.y.shape[1:])
@@ -199,7 +192,7 @@ class PoolStages:
         ranks: Field = cell_rank
         for axes, part in zip(self.groups, self._boxes(box, windows), strict=True):
             lowest = tirx.const(-math.inf, self.dtype)
-            best = tiles.reduce("max", part, Reduction(_maximum, lowest, windows, axes, _at_source(values)))
+            best = tiles.reduce("max", part, Reduction(maximum, lowest, windows, axes, _at_source(values)))
             best = best if part is box else tiles.stage("maxima", part, best)
             if locate:
                 term = functools.partial(candidate, values, ranks, best)
@@ -216,39 +209,15 @@ class PoolStages:
     def _flat(self, point: Point) -> Expr:
         return index(flatten(point[1:], self.problem.sizes[0])).astype(self.index_dtype)
 
-    def _counts(self, at: Sequence[Expr]) -> list[Expr]:
-        """The factors of an average's divisor. Those that are the same for every window are integers."""
-        problem = self.problem
-        if isinstance(problem, Pool) and problem.divisor is not None:
-            return [problem.divisor]
-        after = problem.counted_after if isinstance(problem, Pool) else None
-        counts = []
-        for axis, window in enumerate(self.windows[1:]):
-            if isinstance(window, Adaptive):
-                counts.append(
-                    index(window.length(at[axis])).astype(
-                        "int32" if surely(window.size, 2**31 - 1) else "int64"
-                    )
-                )
-            elif isinstance(window, Sliding):
-                low, high = (-window.axis.before, window.size + after[axis]) if after else (0, window.size)
-                full = low <= window.cell(0, 0) and surely(
-                    window.cell(window.out - 1, window.taps - 1), high - 1
-                )
-                counts.append(window.taps if full else tirx.max(_count(window, at[axis], low, high), 1))
-        return counts
-
-    def _divisor(self, point: Point) -> Expr:
-        counts = self._counts(point[1:])
-        return math.prod(tirx.convert(count).astype(self.dtype) for count in counts)
-
     def _avg_gradient(self, box: Box, grad_y: Field) -> Field:
-        windows, counts = transposed(self.windows), self._counts([index(0)] * 3)
+        windows, counts = transposed(self.windows), divisor_factors(self.problem, [index(0)] * 3)
         if all(isinstance(count, int) for count in counts):
             total = self._sums(box, windows, grad_y)
             return lambda point: total(point) * tirx.const(1 / math.prod(counts), self.dtype)
         covering = self._covering(box)
-        shares = self.tiles.stage("shares", covering, lambda point: grad_y(point) / self._divisor(point))
+        shares = self.tiles.stage(
+            "shares", covering, lambda point: grad_y(point) / divisor(self.problem, point[1:], self.dtype)
+        )
         return self._sums(box, windows, shares)
 
     def _lp_gradient(self, box: Box, grad_y: Field, x: View) -> Field:
@@ -303,12 +272,3 @@ def _divided(flat: Expr, cells: Extent) -> Expr:
     # Exact, since float64 has twenty bits to spare. An index with its top bit set is out of range anyway.
     whole = (flat & 0x7FFFFFFF).astype("int32").astype("float64") + 0.5
     return (whole * (tirx.const(1, "float64") / index(cells).astype("float64"))).astype("int32").astype(dtype)
-
-
-def _count(window: Sliding, position: Expr, low: int, high: Extent) -> Expr:
-    """How many taps fall in range(low, high). It may come out negative for none."""
-    start, gap = window.cell(position, 0), window.axis.dilation
-    end = index(high)
-    if surely(high, 2**30):
-        start, end = start.astype("int32"), end.astype("int32")  # AVX2 has no 64-bit minimum
-    return tirx.min((end - start + gap - 1) // gap, window.taps) - tirx.max((low - start + gap - 1) // gap, 0)

@@ -6,12 +6,12 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, chosen, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import ONLY_IF, Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.tiling import C, D, Extents, H, Tiling, W
-from tvm_ops.kernels.tiled.windows import Window
+from tvm_ops.kernels.tiled.windows import Adaptive, Window
 
 Point = tuple[Expr, ...]  # along C, D, H and W
 Field = Callable[[Point], Expr]
@@ -100,14 +100,22 @@ class TileStages:
     def reduce(self, name: str, box: Box, reduction: Reduction) -> Field:
         """A reduction for the next stage over `box`, which may read it only at its own point."""
         windows, lane_axis = reduction.windows, self.tiling.lane_axis
+        tables = {
+            axis: self._window_table(f"{name}{len(self.nests)}", box, axis, windows[axis])
+            for axis in reduction.axes
+            if windows[axis].is_irregular
+        }
 
         def body(at: At) -> Expr:
             source = point = self._point(at, box)
             needed, lane_hits = [self._inside(point, box)], []
             for axis in reduction.axes:
                 window, tap = windows[axis], at[f"tap_{_AXES[axis]}"]
-                source = moved(source, axis, index(window.cell(point[axis], tap)))
-                hits = window.hits(point[axis], tap)
+                if axis in tables:
+                    cell, hits = tables[axis](at, entry=0) + tap, [tap < tables[axis](at, entry=1)]
+                else:
+                    cell, hits = index(window.cell(point[axis], tap)), window.hits(point[axis], tap)
+                source = moved(source, axis, cell)
                 if axis == lane_axis:
                     lane_hits = hits
                 else:
@@ -121,6 +129,16 @@ class TileStages:
         reduced = stage(f"{name}{len(self.nests)}", self._axes(box), body, taps, reducer=reduction.reducer)
         self._pending.append(reduced)
         return lambda point: reduced(self._local(point, box))
+
+    def _window_table(self, name: str, box: Box, axis: int, window: Window) -> Stage:
+        """Each position's first cell and its count of taps, which every row would otherwise divide for."""
+        assert isinstance(window, Adaptive)
+
+        def entry(at: At) -> Expr:
+            position = box.origin[axis] + at[_AXES[axis]]
+            return chosen(at.entry, [window.cell(position, 0), window.length(position)])
+
+        return stage(f"{name}_windows_{_AXES[axis]}", {"entry": 2, _AXES[axis]: box.extents[axis]}, entry)
 
     def stage(self, name: str, box: Box, body: Field) -> Field:
         """`body` computed once for the task, in a buffer."""

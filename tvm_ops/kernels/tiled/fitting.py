@@ -34,7 +34,8 @@ def stream_choices(problem: Problem, machine: Machine) -> tuple[int, ...]:
     result = problem.outputs[0]
     if not divides(8, result.memory_shape[-1]) or result.dtype not in ("float32", "float64"):
         return (0,)
-    return (1, 0) if float(problem.nbytes) > cached_traffic(machine) else (0, 1)
+    # At an open size the kernel decides as it runs.
+    return (1, 0) if is_open(problem.nbytes) or problem.nbytes > cached_traffic(machine) else (0, 1)
 
 
 def tile_choices(

@@ -12,7 +12,7 @@ from typing import Any
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely
+from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, smaller, surely
 
 MOST_OPEN_TAPS = 4  # an adaptive pooling by a whole factor up to this slides, at an open size too
 
@@ -44,6 +44,11 @@ class Window(ABC):
     def step(self) -> float:
         """How far the cells move from one position to the next."""
         return (self.cell(self.period, 0) - self.cell(0, 0)) / self.period
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether it takes a division by an open size to find a position's cells."""
+        return False
 
     @property
     def is_global(self) -> bool:
@@ -134,7 +139,7 @@ class Adaptive(Window):
     @staticmethod
     def of(size: Extent, out: Extent, lowered: Callable[[Extent], Any]) -> "Adaptive":
         common = 1 if is_open(size) or is_open(out) else math.gcd(size, out)
-        return Adaptive(size, out, 1 if size == 1 else ceil_div(size + out - common, out), lowered)
+        return Adaptive(size, out, smaller(size, ceil_div(size + out - common, out)), lowered)
 
     def cell(self, position: Any, tap: Any) -> Any:
         if 1 in (self.size, self.out):
@@ -158,6 +163,10 @@ class Adaptive(Window):
     @property
     def step(self) -> float:
         return self.size / self.out
+
+    @property
+    def is_irregular(self) -> bool:
+        return 1 not in (self.size, self.out) and is_open(self.size * self.out)
 
     @property
     def may_be_empty(self) -> bool:
