@@ -48,6 +48,15 @@ def test_channels_last_graphs_move_no_data(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("scale", "order"), [(1.0, ["pool", "normalize"]), (-1.0, ["normalize", "pool"])])
+def test_a_maximum_goes_before_a_normalisation_that_keeps_the_order_of_values(scale, order, tmp_path):
+    s = Sketch()
+    y = s.InstanceNormalization(s.Conv(s.input("x", OPEN), s.weight(4, 1, 3, 3, 3)), [scale] * 4, s.weight(4))
+    path = s.save(tmp_path / "m.onnx", s.MaxPool(s.Relu(y), kernel_shape=[2] * 3))
+    assert [step.problem.op for step in read_model(path).program.steps][1:3] == order
+    assert_close(interpreted(path, X)[0], expected(path, X)[0])
+
+
 def test_kernels_give_the_reference_values(path, model):
     for x in (X, volume(1, 1, 8, 6, 8)):
         for got, want in zip(model(x), expected(path, x), strict=True):

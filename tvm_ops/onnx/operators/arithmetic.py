@@ -36,7 +36,7 @@ def _scaled(builder: Builder, x: int, scale: np.ndarray, shift: np.ndarray) -> i
     if (scale == 1).all() and not shift.any():
         return x
     if node := builder.maker(x, VolumeNorm):
-        gamma, beta = (builder.constants[each] for each in node.inputs[1:3])
+        gamma, beta = builder.constants.get(node.inputs[1], 1), builder.constants[node.inputs[2]]
         vectors = builder.vector(gamma * scale, "a scale"), builder.vector(beta * scale + shift, "a bias")
         return builder.redo(x, node.inputs[0], *vectors, *node.inputs[3:])
     if (scale == 1).all() and (node := builder.maker(x, Convolution)):

@@ -33,12 +33,16 @@ def _grouped(builder: Builder, x: Value, epsilon: float) -> Tensor:
 
 
 def _per_channel(builder: Builder, x: Tensor, count: int, **vectors: Value) -> list[int | None]:
-    """From one value for each of `count` runs of the volume's channels."""
-    found = []
+    """From one value for each of `count` runs of the volume's channels.
+
+    A scale of ones is left out, so that fusion sees that the normalisation keeps the order of values.
+    """
+    found: list[int | None] = []
     for role, vector in vectors.items():
-        if constant(vector, f"a {role}").shape != (count,):
+        if (array := constant(vector, f"a {role}")).shape != (count,):
             raise ValueError(f"{role} must hold {count} values, not shape {vector.shape}")
-        found.append(builder.vector(np.repeat(vector, builder.shape_of(x.value)[1] // count), role))  # type: ignore[arg-type]
+        spread = np.repeat(array, builder.shape_of(x.value)[1] // count)
+        found.append(None if role == "scale" and (array == 1).all() else builder.vector(spread, role))
     return found
 
 
