@@ -33,8 +33,9 @@ def library(source):
     return source.with_name("libnet.so")
 
 
-@pytest.mark.parametrize("shape", [X.shape, (3, 1, 2, 2, 2), (1, 1, 2, 4, 1400)])
+@pytest.mark.parametrize("shape", [X.shape, (3, 1, 2, 2, 2), (1, 1, 2, 4, 1400), (1, 1, 64, 64, 34)])
 def test_a_library_takes_any_size(source, library, shape):
+    """At the last, an output is large enough to serve as workspace."""
     x = volume(*shape)
     for got, want in zip(tvm_ops.load_model(library)(x), interpreted(source, x), strict=True):
         assert_close(got, want)

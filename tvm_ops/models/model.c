@@ -12,7 +12,7 @@
 #include "model.h"
 
 enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in header.template.h */
-enum { ALIGNMENT = 64, PAGE = 4096, MAX_THREADS = 1024 };
+enum { ALIGNMENT = 64, PAGE = 4096, MAX_THREADS = 1024, LENT_FROM_BYTES = 1 << 20 };
 enum { PACKED, SHARED, PER_THREAD, WORK };
 static const int64_t MAX_EXTENT = 2147483647;
 static const int64_t OVERFLOWED = INT64_MIN; /* and so is whatever follows from it */
@@ -72,7 +72,9 @@ const char *tvm_ops_model_instructions(void) {
 
 /* Planning */
 
-typedef struct { int64_t bytes, offset; int first, last; } Block;
+/* `region` is the number of the buffer that it lies in, or one of these. */
+enum { WORKSPACE = -1, UNPLACED = -2 };
+typedef struct { int64_t bytes, offset; int first, last, region; } Block;
 typedef struct { const Variant *variant; int threads; int64_t best[4], literal[4]; } Choice;
 
 /* What follows from a call's shapes and threads. After the buffers' blocks comes one of scratch for each step. */
@@ -152,28 +154,46 @@ static int by_falling_size(const void *first, const void *second) {
     return a->bytes != b->bytes ? (a->bytes < b->bytes ? 1 : -1) : (a > b) - (a < b);
 }
 
-/* As graph/memory_plan.py does: the largest go first, each as low as it fits. Those placed stay sorted by offset. */
-static int64_t place(Block **order, int count) {
+/* Of the blocks that are left, places those that end before a step. The largest go first, each as low as it
+   fits within `room` bytes. Those placed stay sorted by offset. Returns the bytes that they span. */
+static int64_t place(const Plan *plan, int region, int step, int64_t room) {
+    Block **order = plan->order;
+    int count = 0, placed = 0;
     int64_t end = 0;
+    for (Block *each = plan->blocks; each < plan->blocks + model->buffer_count + model->step_count; each++)
+        if (each->region == UNPLACED && each->last < step) order[count++] = each;
     qsort(order, count, sizeof *order, by_falling_size);
-    for (int placed = 0; placed < count; placed++) {
-        Block *block = order[placed];
+    for (int next = 0; next < count; next++) {
+        Block *block = order[next];
+        block->offset = 0;
         for (int i = 0; i < placed && order[i]->offset < block->offset + block->bytes; i++) {
             int64_t past = order[i]->offset + order[i]->bytes;
             if (order[i]->first <= block->last && block->first <= order[i]->last && past > block->offset)
                 block->offset = past;
         }
-        int at = placed;
+        if (block->offset + block->bytes > room) continue;
+        int at = placed++;
         for (; at && order[at - 1]->offset > block->offset; at--) order[at] = order[at - 1];
         order[at] = block;
+        block->region = region;
         if (block->offset + block->bytes > end) end = block->offset + block->bytes;
     }
     return end;
 }
 
+/* A large output serves as workspace until it is first written, which saves memory and its page faults. */
+static void place_all(Plan *plan) {
+    for (int i = 0; i < model->buffer_count; i++) {
+        const Buffer *buffer = &model->buffers[i];
+        int64_t bytes = plan->numbers[buffer->bytes];
+        if (buffer->home == OUTPUT && bytes >= LENT_FROM_BYTES) place(plan, i, buffer->first, bytes - ALIGNMENT);
+    }
+    plan->workspace_bytes = place(plan, WORKSPACE, model->step_count, INT64_MAX) + ALIGNMENT;
+}
+
 /* Free `plan->numbers` afterwards, whatever it returns. */
 static int make_plan(const Shape *shapes, int threads, Plan *plan) {
-    int machine = choose_machine(), blocks = model->buffer_count + model->step_count, used = 0, error;
+    int machine = choose_machine(), blocks = model->buffer_count + model->step_count, error;
     if (machine < 0) return UNSUPPORTED_CPU;
     if (threads < 0 || threads > MAX_THREADS)
         return FAIL(BAD_ARGUMENT, "threads must be from 0 to %d, not %d", MAX_THREADS, threads);
@@ -188,8 +208,8 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
 
     for (int i = 0; i < model->buffer_count; i++) {
         const Buffer *buffer = &model->buffers[i];
-        plan->blocks[i] = (Block){rounded(plan->numbers[buffer->bytes], ALIGNMENT), 0, buffer->first, buffer->last};
-        if (buffer->home == WORKING) plan->order[used++] = &plan->blocks[i];
+        plan->blocks[i] = (Block){rounded(plan->numbers[buffer->bytes], ALIGNMENT), 0, buffer->first, buffer->last,
+                                  buffer->home == WORKING ? UNPLACED : i};
     }
     for (int i = 0; i < model->step_count; i++) {
         const Step *step = &model->steps[i];
@@ -203,10 +223,9 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
         choice->threads = choice->best[WORK] < model->parallel_from_work ? 1 : threads ? threads : default_threads();
         int64_t best = scratch_bytes(choice->best, choice->threads) + choice->best[PACKED];
         int64_t literal = scratch_bytes(choice->literal, choice->threads) + choice->literal[PACKED];
-        Block *block = plan->order[used++] = &plan->blocks[model->buffer_count + i];
-        *block = (Block){rounded(best > literal ? best : literal, ALIGNMENT), 0, i, i};
+        plan->blocks[model->buffer_count + i] = (Block){rounded(best > literal ? best : literal, ALIGNMENT), 0, i, i, UNPLACED};
     }
-    plan->workspace_bytes = place(plan->order, used) + ALIGNMENT;
+    place_all(plan);
     return OK;
 }
 
@@ -286,13 +305,18 @@ static int run_kernel(const Step *step, const Kernel *kernel, const int64_t *mea
 
 typedef struct { const void *const *inputs; void *const *outputs; char *workspace; } Memory;
 
+static char *address_in(const Memory *memory, const Block *block) {
+    void *region = block->region == WORKSPACE ? memory->workspace : memory->outputs[model->buffers[block->region].at];
+    return (char *)rounded((int64_t)region, ALIGNMENT) + block->offset;
+}
+
 static void *address_of(int number, const Plan *plan, const Memory *memory) {
     const Buffer *buffer = &model->buffers[number];
     switch (buffer->home) {
         case INPUT: return (void *)memory->inputs[buffer->at];
         case OUTPUT: return memory->outputs[buffer->at];
         case STORED: return (void *)(model->weights + buffer->at);
-        default: return memory->workspace + plan->blocks[number].offset;
+        default: return address_in(memory, &plan->blocks[number]);
     }
 }
 
@@ -303,7 +327,7 @@ static int run_step(int number, const Plan *plan, const Memory *memory) {
     void *addresses[step->operands.count];
     gather(&step->extents, plan->numbers, extents);
     for (int i = 0; i < step->operands.count; i++) addresses[i] = address_of(step->operands.items[i], plan, memory);
-    Setting setting = {memory->workspace + plan->blocks[model->buffer_count + number].offset, choice->threads, extents};
+    Setting setting = {address_in(memory, &plan->blocks[model->buffer_count + number]), choice->threads, extents};
     int status = run_kernel(step, choice->variant->best, choice->best, &tvm_ops_kept[number], addresses, plan->numbers, &setting);
     if (status > 0 && choice->variant->literal)
         status = run_kernel(step, choice->variant->literal, choice->literal, NULL, addresses, plan->numbers, &setting);
@@ -355,9 +379,8 @@ int tvm_ops_model_call(const Shape *shapes, const void *const *inputs, void *con
     char *owned = NULL;
     int error = make_plan(shapes, threads, &plan);
     if (!error) error = check_memory(shapes, &memory, workspace_bytes, &plan);
-    if (!error && !workspace && !(workspace = owned = new_pages(plan.workspace_bytes)))
+    if (!error && !workspace && !(memory.workspace = owned = new_pages(plan.workspace_bytes)))
         error = FAIL(OUT_OF_MEMORY, "cannot allocate a workspace of %lld bytes", (long long)plan.workspace_bytes);
-    memory.workspace = (char *)rounded((int64_t)workspace, ALIGNMENT);
     for (int i = 0; !error && i < model->step_count; i++) {
         const Step *step = &model->steps[i];
         double start = now();

@@ -103,6 +103,9 @@ class Tables:
                 self.weights += content + bytes(-len(content) % ALIGNMENT)
             homes[buffer] = f"STORED, {offsets[content]}"
         lives = lifetimes(program)
+        for output in program.outputs:
+            written = next(number for number, step in enumerate(program.steps) if output in step.writes)
+            lives[output] = (written, len(program.steps) - 1)
         self._places: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(used)}
         self._buffers = [
             "{{{}, {}, {}, {}}}".format(
