@@ -11,14 +11,13 @@ from tvm_ops.runtime.kernel import code_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import crowding
 from tvm_ops.tuning.specimen import Specimen
-from tvm_ops.tuning.timing import race
+from tvm_ops.tuning.timing import paired_race, race
 
 DNNL = "dnnl"
-_HOPELESS = 1.5  # times the leader: not worth timing closely
 _specimen_of = functools.lru_cache(maxsize=1)(Specimen)
 
 
-class _Mounted:
+class Mounted:
     """A kernel with its packed weight and scratch, ready to run on the problem's specimen."""
 
     def __init__(self, name: str, problem: Problem, threads: int) -> None:
@@ -50,9 +49,9 @@ def measure(
     kernels: list[str], problem: dict[str, Any], threads: int, seconds: float, rounds: int
 ) -> dict[str, Any]:
     """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
-    mounted = [_Mounted(name, Problem.from_json(problem), threads) for name in kernels]
+    mounted = [Mounted(name, Problem.from_json(problem), threads) for name in kernels]
     before = crowding.read_clocks()
-    runs = race([each.run for each in mounted], seconds, rounds, _HOPELESS)
+    runs = paired_race([each.run for each in mounted], seconds, rounds)
     packs = [race([each.pack], seconds / 20, 2)[0] if each.pack else 0.0 for each in mounted]
     crowded = crowding.was_crowded(before, crowding.read_clocks(), threads)
     return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}
@@ -63,7 +62,7 @@ def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | No
     specimen, results = _specimen_of(Problem.from_json(problem)), []
     specimen.take_results()
     for name in kernels:
-        mounted = _Mounted(name, specimen.problem, threads)
+        mounted = Mounted(name, specimen.problem, threads)
         if mounted.run():
             return "it reports a fault in sound inputs"
         results.append(specimen.take_results())

@@ -1,32 +1,50 @@
-"""The stopwatch that the tuner and the benchmark share."""
+"""The stopwatches of the benchmark and the tuner.
+
+Calls take turns, so that a change in the machine's load meets them all.
+"""
 
 import math
 import time
 import timeit
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+Call = Callable[[], object]
+
 _TURN_SECONDS = 0.01  # short enough that a turn often escapes interruption
-_SURE_SECONDS = 0.05  # a call this long is not slow from cold caches alone
+_PAIRED_TURN_SECONDS = 0.003
+_HOPELESS, _CHANCES = 1.6, 3  # a call this far behind the leader, after that many rounds, drops out
 
 
-def race(
-    calls: Sequence[Callable[[], object]],
-    seconds: float,
-    rounds: int,
-    hopeless: float = math.inf,
-) -> list[float]:
-    """The best time of each call. They take turns, so that a change in the machine's load meets them all.
-
-    It lasts `seconds` and at least `rounds`. A call `hopeless` times slower than the leader drops out.
-    """
+def race(calls: Sequence[Call], seconds: float, rounds: int) -> list[float]:
+    """The best time of each call. It lasts `seconds` and at least `rounds`."""
     best = [math.inf] * len(calls)
-    running = list(range(len(calls)))
     deadline, done = time.perf_counter() + seconds, 0
-    while running and (done < rounds or time.perf_counter() < deadline):
-        for index in running:
+    while done < rounds or time.perf_counter() < deadline:
+        for index, call in enumerate(calls):
             repeats = max(1, round(_TURN_SECONDS / best[index]))
-            best[index] = min(best[index], timeit.timeit(calls[index], number=repeats) / repeats)
+            best[index] = min(best[index], timeit.timeit(call, number=repeats) / repeats)
         done += 1
-        limit = max(hopeless * min(best), _SURE_SECONDS if done == 1 else 0.0)
-        running = [index for index in running if best[index] <= limit]
     return best
+
+
+def paired_race(
+    calls: Sequence[Call], seconds: float, rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Each call's time in the calmest round, from its median ratio to the others within a round.
+
+    A shared host's speed swings by more than good plans differ, so best times would rank them by luck.
+    """
+    logs, best = [], np.full(len(calls), math.inf)
+    deadline = clock() + seconds
+    while len(logs) < rounds or clock() < deadline:
+        times = np.full(len(calls), math.nan)
+        for index, call in enumerate(calls):
+            if len(logs) < _CHANCES or best[index] <= _HOPELESS * best.min():
+                repeats = max(1, round(_PAIRED_TURN_SECONDS / best[index]))
+                times[index] = max(timeit.timeit(call, timer=clock, number=repeats) / repeats, 1e-9)
+        best = np.fmin(best, times)
+        logs.append(np.log(times))
+    levels = np.nanmedian(logs - np.nanmedian(logs, axis=0), axis=1, keepdims=True)
+    return np.exp(np.nanmedian(logs - levels, axis=0) + levels.min()).tolist()

@@ -15,8 +15,8 @@ from tvm_ops.tuning.runner import CandidateError, Runner
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.stand import DNNL
 
-_TRIAL_SECONDS = 0.06
-_FINAL_SECONDS = 0.15  # for each finalist
+_TRIAL_SECONDS, _TRIAL_ROUNDS = 0.08, 5
+_FINAL_SECONDS, _FINAL_ROUNDS = 0.2, 9  # for each finalist
 _CLOSE = 1.08  # a runner-up within this of the best joins the final
 _MARGIN = 1.02  # a challenger must win by this, so that noise does not replace a plan
 
@@ -36,6 +36,13 @@ class Verdict:
     before: Timing | None
     dnnl: Timing | None
     dnnl_wins: bool
+
+
+def updated(earlier: dict[Plan, Timing], fresh: dict[Plan, Timing]) -> dict[Plan, Timing]:
+    """Both, with the earlier timings brought to the machine's present speed."""
+    ratios = [fresh[plan].cost / earlier[plan].cost for plan in fresh if plan in earlier]
+    drift = statistics.geometric_mean(ratios or [1.0])
+    return {plan: Timing(drift * run, drift * pack) for plan, (run, pack) in earlier.items()} | fresh
 
 
 class Trials:
@@ -74,7 +81,7 @@ class Trials:
         raced = [*self.ranked()[:1], *plans]
         try:
             found = self.examiner.time(
-                [str(self.tried[plan]) for plan in raced], _TRIAL_SECONDS * len(raced), 3
+                [str(self.tried[plan]) for plan in raced], _TRIAL_SECONDS * len(raced), _TRIAL_ROUNDS
             )
         except CandidateError as error:
             if len(plans) == 1:
@@ -83,14 +90,7 @@ class Trials:
             for plan in plans:
                 self._time([plan])
         else:
-            self._note(dict(zip(raced, found, strict=True)))
-
-    def _note(self, fresh: dict[Plan, Timing]) -> None:
-        """Brings the earlier timings to the machine's present speed."""
-        ratios = [fresh[plan].cost / self.timings[plan].cost for plan in fresh if plan in self.timings]
-        drift = statistics.geometric_mean(ratios or [1.0])
-        earlier = {plan: Timing(drift * run, drift * pack) for plan, (run, pack) in self.timings.items()}
-        self.timings = earlier | fresh
+            self.timings = updated(self.timings, dict(zip(raced, found, strict=True)))
 
     def final(self, with_dnnl: bool, class_kernel: Path | None = None) -> Verdict | None:
         """Times the best plans again beside the incumbent, and takes the fastest whose result is right.
@@ -105,9 +105,7 @@ class Trials:
             finalists = [plan for plan in ranked if plan in close or plan == self.incumbent]
             kernels = [str(self.tried[plan]) for plan in finalists] + others
             try:
-                timed = dict(
-                    zip(kernels, self.examiner.time(kernels, _FINAL_SECONDS * len(kernels), 3), strict=True)
-                )
+                found = self.examiner.time(kernels, _FINAL_SECONDS * len(kernels), _FINAL_ROUNDS)
             except Crowded:
                 break
             except CandidateError as error:
@@ -116,7 +114,8 @@ class Trials:
                 else:
                     self._disqualify(ranked[0], str(error))
                 continue
-            self._note({plan: timed[str(self.tried[plan])] for plan in finalists})
+            timed = dict(zip(kernels, found, strict=True))
+            self.timings = updated(self.timings, {plan: timed[str(self.tried[plan])] for plan in finalists})
             winner = min(finalists, key=self._cost_with_margin)
             if wrong := self._fault_of(winner):
                 self._disqualify(winner, wrong)
