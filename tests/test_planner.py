@@ -6,6 +6,7 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner
 from tvm_ops.planning.records import Record
+from tvm_ops.planning.weights import SETS, weights_for
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning.fit import fit, samples_of
@@ -52,6 +53,21 @@ def test_a_plan_made_for_two_cores_does_not_cap_64():
     plan = planner.default_plan(problem, AVX2, 2)
     assert planner.suits(problem, plan, AVX2, 2)
     assert not planner.suits(problem, plan, AVX2, 64)
+
+
+@pytest.mark.parametrize("contraction", ["forward", "weights"])
+def test_a_plan_tuned_on_two_cores_is_cut_finer_for_32(contraction):
+    problem = conv(contraction, 128, 128, [axis(20)] * 3)
+    tuned = planner.default_plan(problem, AVX2, 2)
+    guided = planner.guided_plan(problem, tuned, AVX2, 32, "auto")
+    before, after = (planner.busiest_share(tasks(problem, plan), 32) for plan in (tuned, guided))
+    assert guided.algorithm == tuned.algorithm and after < 1.3 / 32 < before
+
+
+def test_intel_has_weights_of_its_own_where_they_were_fitted():
+    assert weights_for("avx512", "Intel(R) Xeon(R)") is SETS["avx512 intel"]
+    assert weights_for("avx512", "AMD EPYC") is weights_for("avx512", "x86_64") is SETS["avx512"]
+    assert weights_for("generic", "Intel(R) Atom") is SETS["avx2"]
 
 
 def test_the_fit_finds_a_cause_that_costs_more_than_the_model_says():

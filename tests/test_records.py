@@ -172,6 +172,12 @@ def test_the_record_of_this_cpu_and_thread_count_is_closest(shipped):
     assert records.find(PROBLEM, AVX2, 2).source.endswith("line 1")
 
 
+def test_a_record_of_the_same_maker_is_closer_than_one_of_the_same_instructions(shipped):
+    records.append(shipped, [record(cpu="Intel(R) Core"), record(cpu="AMD Ryzen", machine="avx2_vnni")])
+    assert records.find(PROBLEM, MACHINES["avx2_vnni"], 2, cpu="INTEL(R) XEON").source.endswith("line 1")
+    assert records.find(PROBLEM, AVX2, 2, cpu="AMD EPYC").source.endswith("line 2")
+
+
 def test_a_record_serves_other_endings_but_no_other_shape_or_isa(shipped):
     records.append(records.user_file(), [record()])
     ending = dataclasses.replace(

@@ -12,7 +12,7 @@ from typing import Any
 
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.dispatch.remembered import remembered
-from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
@@ -125,11 +125,13 @@ def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
     """The search has a cache entry of its own, which outlasts a change of other records or code."""
     from tvm_ops.kernels import registry
     from tvm_ops.planning import planner, records
+    from tvm_ops.planning.weights import weights_for
 
     match = records.guide(kind, machine, threads, algorithm)
     modules = (type(each).__module__ for each in registry.algorithms_for(kind))
     code = fingerprint.of_modules(planner.__name__, *modules)
-    key = repr((kind, machine.name, threads, algorithm, code, planner.WEIGHTS, match and match.plan))
+    weights = weights_for(machine.isa, cpu_name())
+    key = repr((kind, machine.name, threads, algorithm, code, weights, match and match.plan))
     source = f"{match.source}, made at another size" if match else "the cost model"
     if found := cache.read(key, ".plan"):
         return json.loads(found[1]), source

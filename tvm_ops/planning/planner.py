@@ -2,36 +2,39 @@
 
 import functools
 import itertools
-import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from tvm_ops.kernels.algorithm import Algorithm, Estimate
 from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
+from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import Machine
+from tvm_ops.planning.weights import weights_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.sizes import Extent, ceil_div
 
-WEIGHTS_FILE = Path(__file__).with_name("cost_weights.json")
-Weights = dict[str, dict[str, float]]  # for each model, the factor on each cause of cycles
-# By instruction set. `python -m tvm_ops.tuning.fit` writes them.
-WEIGHTS: dict[str, Weights] = json.loads(WEIGHTS_FILE.read_text())
-BASE_ISA = "avx2"  # whose weights serve one that has none
 _STARTS = 6
 _POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
 _CLEAR_GAIN = 0.95
 _STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
+_STARVING = 1.2  # times an even share
+_TYPICAL_OVER_LEAST = math.sqrt(8)  # a class spans volumes of one to eight
 
 
 def busiest_share(tasks: Extent, threads: int) -> float:
     """The share of all the work that the last thread to finish does."""
     if isinstance(tasks, int) or float(tasks).is_integer():
         return float(ceil_div(int(float(tasks)), threads) + _STRAGGLING * (threads > 1)) / float(tasks)
-    # An open count leaves the last round half full, on average.
-    return (max(1, (float(tasks) + (threads - 1) / 2) / threads) + _STRAGGLING * (threads > 1)) / float(tasks)
+    # An open count leaves the last round half full, on average. The class's least volume must not starve.
+    counts = (float(tasks), max(1.0, float(tasks) / _TYPICAL_OVER_LEAST))
+    rounds = (max(1, (count + (threads - 1) / 2) / threads) + _STRAGGLING * (threads > 1) for count in counts)
+    return sum(each / count for each, count in zip(rounds, counts, strict=True)) / len(counts)
+
+
+def _starves(estimate: Estimate, threads: int) -> bool:
+    return busiest_share(estimate.tasks, threads) * threads > _STARVING
 
 
 def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: int) -> float:
@@ -40,9 +43,9 @@ def predicted_cycles(problem: Problem, plan: Plan, machine: Machine, threads: in
     return sum(weighted_cycles(estimate, machine, threads).values()) if estimate else math.inf
 
 
-def weighted_cycles(estimate: Estimate, machine: Machine, threads: int) -> dict[str, float]:
-    """Of the busiest thread, by cause."""
-    weights = WEIGHTS.get(machine.isa, WEIGHTS[BASE_ISA]).get(estimate.model, {})
+def weighted_cycles(estimate: Estimate, machine: Machine, threads: int, cpu: str = "") -> dict[str, float]:
+    """Of the busiest thread, by cause, on the named CPU or else this one."""
+    weights = weights_for(machine.isa, cpu or cpu_name()).get(estimate.model, {})
     share = busiest_share(estimate.tasks, threads)
     return {cause: cycles * weights.get(cause, 1.0) * share for cause, cycles in estimate.cycles.items()}
 
@@ -123,7 +126,8 @@ def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
 def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, family: str) -> Plan:
     """A class's plan, from one that was timed at one of its sizes.
 
-    Timings outrank the estimate, so only knobs that were fitted to that size move, and only for a clear gain.
+    Timings outrank the estimate, so knobs move only for a clear gain: those that were fitted to that size,
+    or any if threads would starve.
     """
     algorithm = ALGORITHMS[tuned.algorithm]
     if algorithm.declines(kind, machine):
@@ -134,7 +138,9 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
         for knob, values in search.choices.items()
     }
     kept = Plan.of(tuned.algorithm, nearest)
-    refitted = search.descend(kept, [(knob,) for knob in algorithm.fitted if knob in nearest])
+    estimate = algorithm.estimate(kind, machine, nearest)
+    movable = search.free if estimate and _starves(estimate, threads) else algorithm.fitted
+    refitted = search.descend(kept, [(knob,) for knob in movable if knob in nearest])
     plan = refitted if search.predicted(refitted) < _CLEAR_GAIN * search.predicted(kept) else kept
     usable = search.predicted(plan) < math.inf and keeps_busy(kind, plan, machine, threads)
     return plan if usable else default_plan(kind, machine, threads, family)
@@ -169,10 +175,10 @@ def keeps_busy(problem: Problem, plan: Plan, machine: Machine, threads: int) -> 
     """Whether a plan that may have been timed on fewer threads has tasks enough for these."""
     estimate = ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
     assert estimate
-    if float(estimate.tasks) >= 4 * threads or float(estimate.tasks) % threads == 0:
+    if not _starves(estimate, threads):
         return True
     default = default_plan(problem, machine, threads)
-    return predicted_cycles(problem, plan, machine, threads) < 1.3 * predicted_cycles(
+    return predicted_cycles(problem, plan, machine, threads) < _STARVING * predicted_cycles(
         problem, default, machine, threads
     )
 

@@ -6,7 +6,7 @@ python -m tvm_ops.tuning.fit TRIALS.jsonl
 import argparse
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import planner, records
-from tvm_ops.planning.planner import Weights
+from tvm_ops.planning.weights import FILE, SETS, Weights, first_of, lineage
 
 _STEPS = 20
 _NOISE = 0.08  # of a timing, in log time. Larger residuals count less, since a disturbed run is only slow.
@@ -51,6 +51,13 @@ def samples_of(trials: Sequence[records.Record]) -> list[Sample]:
     return sorted(found.values(), key=lambda sample: sample.trial.name)
 
 
+def _memberships(groups: Iterable[object]) -> np.ndarray:
+    """A row for each, with a one in the column of its group."""
+    numbers: dict[object, int] = {}
+    columns = [numbers.setdefault(group, len(numbers)) for group in groups]
+    return np.eye(len(numbers))[columns]
+
+
 def fit(samples: Sequence[Sample], start: Weights) -> Weights:
     """A weight that the samples say little about stays near that of `start`, or else near one."""
     known = {(model, cause) for model in start for cause in start[model]}
@@ -61,14 +68,14 @@ def fit(samples: Sequence[Sample], start: Weights) -> Weights:
     seconds = np.array([sample.trial.cost for sample in samples])
     # A weight's log is a part that all models share for its cause, plus a part of its own.
     parts = np.hstack([[[cause == other for other in causes] for _, cause in terms], np.eye(len(terms))])
-    numbers: dict[object, int] = {}
-    batches = [numbers.setdefault((each.trial.subject, each.trial.name), len(numbers)) for each in samples]
-    members = np.eye(len(numbers))[batches]
+    cpus = _memberships(each.trial.cpu for each in samples)
+    problems = _memberships((each.trial.subject, each.trial.name) for each in samples)
 
     def centred(values: np.ndarray, trust: np.ndarray) -> np.ndarray:
-        values = values - trust @ values / trust.sum()  # the clock rate is unknown
-        shares = members.T * trust
-        return values - (1 - _LEVEL_SHARE) * members @ (shares / shares.sum(axis=1, keepdims=True) @ values)
+        for members, share in ((cpus, 1.0), (problems, 1 - _LEVEL_SHARE)):  # a CPU's clock rate is unknown
+            shares = members.T * trust
+            values = values - share * members @ (shares / shares.sum(axis=1, keepdims=True) @ values)
+        return values
 
     logs, trust = np.zeros(parts.shape[1]), np.ones(len(samples))
     for _ in range(_STEPS):
@@ -108,11 +115,6 @@ def folds(samples: Sequence[Sample]) -> list[tuple[list[Sample], list[Sample]]]:
     ]
 
 
-def start_for(isa: str) -> Weights:
-    """The base instruction set starts from first principles, and the others from it."""
-    return {} if isa == planner.BASE_ISA else planner.WEIGHTS[planner.BASE_ISA]
-
-
 def _summary(found: list[float]) -> str:
     return (
         f"mean {statistics.geometric_mean(found):.3f}, worst {max(found):.2f}" if found else "too few layers"
@@ -120,18 +122,21 @@ def _summary(found: list[float]) -> str:
 
 
 def refit(trials: Sequence[records.Record]) -> None:
-    for isa in sorted({MACHINES[trial.machine].isa for trial in trials}):
-        if not (samples := samples_of([each for each in trials if MACHINES[each.machine].isa == isa])):
+    """Each set of weights starts from the one that would stand in for it, and the base from first principles."""
+    lineages = [lineage(MACHINES[trial.machine].isa, trial.cpu) for trial in trials]
+    for name, *others in sorted({tuple(names) for names in lineages}, key=len):
+        own = [trial for trial, names in zip(trials, lineages, strict=True) if names[0] == name]
+        if not (samples := samples_of(own)):
             continue
-        start = start_for(isa)
+        start = first_of(others)
         held_out = [each for seen, unseen in folds(samples) for each in regrets(unseen, fit(seen, start))]
-        planner.WEIGHTS[isa] = fit(samples, start)
-        print(f"{isa}, {len(samples)} trials. The time of the chosen plan over that of the best timed:")
+        SETS[name] = fit(samples, start)
+        print(f"{name}, {len(samples)} trials. The time of the chosen plan over that of the best timed:")
         print(f"  before fitting    {_summary(regrets(samples, start))}")
         print(f"  held-out layers   {_summary(held_out)}")
-        print(f"  fitted layers     {_summary(regrets(samples, planner.WEIGHTS[isa]))}")
-    planner.WEIGHTS_FILE.write_text(json.dumps(planner.WEIGHTS, indent=1) + "\n")
-    print(f"Wrote {planner.WEIGHTS_FILE}")
+        print(f"  fitted layers     {_summary(regrets(samples, SETS[name]))}")
+    FILE.write_text(json.dumps(SETS, indent=1) + "\n")
+    print(f"Wrote {FILE}")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Learns, with xgboost, by how much the cost model misjudges a plan beside the others of its problem."""
 
 import dataclasses
+import hashlib
 import lzma
 import math
 from collections.abc import Iterable, Sequence
@@ -9,16 +10,21 @@ from pathlib import Path
 import numpy as np
 import xgboost
 
+from tvm_ops.dispatch import fingerprint
 from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.records import Record
+from tvm_ops.planning.weights import is_intel
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
+from tvm_ops.runtime import cache
 
 Features = dict[str, float]
 
-_SETTINGS = {"max_depth": 4, "eta": 0.1, "min_child_weight": 5, "colsample_bytree": 0.4, "base_score": 0.0}
+_SETTINGS = {"max_depth": 4, "eta": 0.1, "min_child_weight": 5, "colsample_bytree": 0.4}
+_SETTINGS |= {"base_score": 0.0, "nthread": 1}
 _ROUNDS = 80
 _GREATEST_MISS = 0.5  # in log time. How far a bad plan is behind teaches nothing about good ones
 _GROWTH = 1.1  # of the trials, after which it trains again
@@ -46,10 +52,12 @@ def usable_by_problem(trials: Iterable[Record]) -> list[list[Record]]:
     return [list(group.values()) for group in groups.values()]
 
 
-def features_of(problem: Problem, machine: Machine, threads: int, plans: Sequence[Plan]) -> list[Features]:
+def features_of(
+    problem: Problem, machine: Machine, cpu: str, threads: int, plans: Sequence[Plan]
+) -> list[Features]:
     """Mostly by how each differs from the best predicted, so that they mean the same in every problem."""
     estimates = [ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs) for plan in plans]
-    cycles = [planner.weighted_cycles(each, machine, threads) for each in estimates if each]
+    cycles = [planner.weighted_cycles(each, machine, threads, cpu) for each in estimates if each]
     totals = [sum(each.values()) for each in cycles]
     best = int(np.argmin(totals))
     found = []
@@ -60,6 +68,7 @@ def features_of(problem: Problem, machine: Machine, threads: int, plans: Sequenc
             {
                 "predicted": math.log(total),
                 "slowdown": math.log(total / totals[best]),
+                "on Intel": is_intel(cpu),
                 "tasks per thread": float(estimate.tasks) / threads,
                 "flops per byte": problem.flops / problem.nbytes,
                 f"is {estimate.model or plan.algorithm}": 1.0,
@@ -79,40 +88,60 @@ def features_of(problem: Problem, machine: Machine, threads: int, plans: Sequenc
     return found
 
 
-class Learner:
-    """Starts from earlier trials, such as those shipped, and learns on from each problem that is tuned."""
+def _matrix(rows: Sequence[Features], columns: Sequence[str]) -> np.ndarray:
+    return np.array([[row.get(name, 0.0) for name in columns] for row in rows], np.float32)
 
-    def __init__(self, trials: Iterable[Record] = ()) -> None:
+
+def _misses_by(booster: xgboost.Booster | None, rows: Sequence[Features]) -> np.ndarray:
+    if booster is None:
+        return np.zeros(len(rows))
+    return booster.inplace_predict(_matrix(rows, booster.feature_names or ()), validate_features=False)
+
+
+class Learner:
+    """Learns from the trials that it is given what `prior`, a model of earlier ones, still gets wrong."""
+
+    def __init__(self, prior: xgboost.Booster | None = None, cpu: str = "") -> None:
+        self.booster: xgboost.Booster | None = None
+        self._prior, self._cpu = prior, cpu or cpu_name()
         self._rows: list[Features] = []
         self._misses: list[float] = []
-        self._booster: xgboost.Booster | None = None
         self._trained_on = 0
-        self.learn(trials)
 
-    def learn(self, trials: Iterable[Record]) -> None:
+    def learn(self, trials: Iterable[Record]) -> "Learner":
         for group in usable_by_problem(trials):
-            first = group[0]
-            rows = features_of(
-                first.problem, MACHINES[first.machine], first.threads, [each.plan for each in group]
-            )
-            misses = np.log([each.cost for each in group]) - [row["predicted"] for row in rows]
+            first, plans = group[0], [each.plan for each in group]
+            rows = features_of(first.problem, MACHINES[first.machine], first.cpu, first.threads, plans)
+            misses = np.log([each.cost for each in group]) - self._prior_times(rows)
             self._rows += rows
             self._misses += list((misses - np.median(misses)).clip(-_GREATEST_MISS, _GREATEST_MISS))
         if len(self._rows) > _GROWTH * self._trained_on:
-            self._columns = sorted({name for row in self._rows for name in row})
-            data = xgboost.DMatrix(self._matrix(self._rows), self._misses, nthread=1)
-            self._booster = xgboost.train(_SETTINGS | {"nthread": 1}, data, _ROUNDS)
-            self._trained_on = len(self._rows)
+            columns = sorted({name for row in self._rows for name in row})
+            matrix = _matrix(self._rows, columns)
+            data = xgboost.DMatrix(matrix, self._misses, feature_names=columns, nthread=1)
+            self.booster, self._trained_on = xgboost.train(_SETTINGS, data, _ROUNDS), len(self._rows)
+        return self
 
     def expected(
         self, problem: Problem, machine: Machine, threads: int, plans: Sequence[Plan]
     ) -> dict[Plan, float]:
         """Log times, in a unit of the problem's own. Untrained, they are the cost model's."""
-        rows = features_of(problem, machine, threads, plans)
-        misses = self._booster.inplace_predict(self._matrix(rows)) if self._booster else np.zeros(len(rows))
-        return {
-            plan: row["predicted"] + float(miss) for plan, row, miss in zip(plans, rows, misses, strict=True)
-        }
+        rows = features_of(problem, machine, self._cpu, threads, plans)
+        times = self._prior_times(rows) + _misses_by(self.booster, rows)
+        return dict(zip(plans, times.tolist(), strict=True))
 
-    def _matrix(self, rows: Sequence[Features]) -> np.ndarray:
-        return np.array([[row.get(name, 0.0) for name in self._columns] for row in rows], np.float32)
+    def _prior_times(self, rows: Sequence[Features]) -> np.ndarray:
+        return np.array([row["predicted"] for row in rows]) + _misses_by(self._prior, rows)
+
+
+def experienced(isa: str, cpu: str) -> Learner:
+    """One that starts from the shipped trials. Training on them takes seconds, so that model is cached."""
+    if not (path := trials_file(isa)).exists():
+        return Learner(cpu=cpu)
+    packed = path.read_bytes()
+    key = repr((hashlib.sha256(packed).hexdigest(), fingerprint.of_package(), xgboost.__version__))
+    if found := cache.read(key, ".ubj"):
+        return Learner(xgboost.Booster({"nthread": 1}, model_file=bytearray(found[1])), cpu)
+    if prior := Learner().learn(shipped_trials(isa)).booster:
+        cache.write(key, ".ubj", bytes(prior.save_raw("ubj")))
+    return Learner(prior, cpu)

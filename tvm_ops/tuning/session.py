@@ -24,7 +24,7 @@ from tvm_ops.tuning.allotment import Claim, allot
 from tvm_ops.tuning.crew import Crew
 from tvm_ops.tuning.examiner import Crowded, Examiner
 from tvm_ops.tuning.jobs import Job
-from tvm_ops.tuning.learning import Learner, shipped_trials
+from tvm_ops.tuning.learning import Learner, experienced
 from tvm_ops.tuning.report import TuneResult
 from tvm_ops.tuning.runner import CandidateError, LocalRunner, Runner
 from tvm_ops.tuning.search import search
@@ -100,7 +100,7 @@ class Session:
         )
         if stored := self._stored.get(draft.subject):
             plan = planner.completed(problem, stored.plan, machine, threads)
-            if planner.suits(problem, plan, machine, threads):
+            if not planner.objection(problem, plan, machine, threads):
                 record = dataclasses.replace(draft if self.again else stored, plan=plan)
                 return _Start(machine, problem, record, not self.again)
         if match := records.find(problem, machine, threads, job.family, host["cpu"]):
@@ -186,7 +186,7 @@ class Session:
             (built,) = self._build([start], folder)
             class_kernel = built if isinstance(built, Path) else None
         if runner not in self._learners:
-            self._learners[runner] = Learner(shipped_trials(space.machine.isa))
+            self._learners[runner] = experienced(space.machine.isa, start.record.cpu)
         trials = Trials(space, incumbent, limits, runner, folder)
         search(trials, self._learners[runner])
         verdict = trials.final(self.with_dnnl and job.family == "auto", class_kernel)

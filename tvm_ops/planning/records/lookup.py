@@ -15,6 +15,7 @@ from tvm_ops.planning import planner
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records.files import read
 from tvm_ops.planning.records.record import Record, essence
+from tvm_ops.planning.weights import is_intel
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue, Prologue
@@ -49,7 +50,7 @@ def find(
         if essence(record.problem) != essence(problem):
             continue
         plan = _usable_plan(source, record, problem, machine)
-        if plan and planner.keeps_busy(problem, plan, machine, threads):
+        if plan and (record.threads == threads or planner.keeps_busy(problem, plan, machine, threads)):
             # A plan carries over to another CPU, but the outcome of a race with oneDNN does not.
             won_here = record.backend == "dnnl" and (record.cpu, record.machine) == (cpu, machine.name)
             return Match(plan, won_here and family == "auto", source)
@@ -95,7 +96,8 @@ def _closest(
     def closeness(entry: tuple[int, Record]) -> tuple[int, ...]:
         line, record = entry
         alike = record.problem.with_extents(problem.extents) == problem
-        return record.cpu == cpu, record.machine == machine.name, -abs(record.threads - threads), alike, line
+        kin = record.cpu == cpu, is_intel(record.cpu) == is_intel(cpu), record.machine == machine.name
+        return *kin, -abs(record.threads - threads), alike, line
 
     for origin, path in _files(machine):
         entries = _index(path, _version_of(path)).get((_layer_of(problem), machine.isa), [])
