@@ -1,45 +1,41 @@
-"""Makes the shipped records, trials and cost weights of this machine's instruction set anew, in a clone.
+"""Makes the shipped records, trials and cost weights of this CPU and instruction set anew, in a clone.
 
-All plans are chosen and compiled first, so the machine need be idle only for the last minutes.
+Trials go by one thread's CPU time, so the machine need be idle only for the finals.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import lzma
+import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from tqdm import tqdm
 
 from tvm_ops.bench import SUITE
-from tvm_ops.compiler.worker import in_parallel
+from tvm_ops.bench.one_thread import trials_on_one_thread
+from tvm_ops.bench.random_layers import random_layer
+from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import cpu_name, host_machine
-from tvm_ops.planning import records
+from tvm_ops.planning import planner, records
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records import Record
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.folders import write_atomically
-from tvm_ops.runtime.threads import get_num_threads
-from tvm_ops.tuning import building, fit
+from tvm_ops.tuning import fit
+from tvm_ops.tuning.examiner import Timing
 from tvm_ops.tuning.jobs import Job, in_layouts, jobs_of
-from tvm_ops.tuning.learning import Learner, shipped_trials, trials_file
+from tvm_ops.tuning.learning import Learner, experienced, shipped_trials, trials_file, usable_by_problem
 from tvm_ops.tuning.runner import LocalRunner, Runner
 from tvm_ops.tuning.search import next_batch
 from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.trials import Limits, Trials
+from tvm_ops.tuning.trials import Limits, Trials, updated
 from tvm_ops.workloads.files import layers_of
 
 _PASSES = ("forward", "data", "weights", "argmax")
-
-
-class Field(NamedTuple):
-    """The plans that race for one job. The first is the cost model's."""
-
-    job: Job
-    space: Space
-    plans: list[Plan]
+_THREADS, _FINALISTS = 2, 3
 
 
 def suite_jobs(layouts: Sequence[str]) -> list[Job]:
@@ -50,54 +46,79 @@ def suite_jobs(layouts: Sequence[str]) -> list[Job]:
     )
 
 
-def compiled_field(job: Job, learner: Learner, count: int) -> Field:
-    space = Space(job.problem, host_machine(), get_num_threads(), job.family)
-    match = records.find(job.problem, space.machine, space.threads)
-    first = space.without_twins([space.default, *([match.plan] if match else [])], [])
-    plans = next_batch(space, learner, {}, (), first, count)
-    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-        jobs = [(job.problem, plan, space.machine, Path(folder, f"{at}.so")) for at, plan in enumerate(plans)]
-        in_parallel(building.build, jobs, progress=False)
-    return Field(job, space, plans)
+def trials_of(job: Job, learner: Learner, count: int, earlier: Sequence[Record]) -> list[Record]:
+    """The earlier ones, and on one thread the untuned plans, any recorded one, and the tuner's choices."""
+    subject = (host_machine(), _THREADS, job.family)
+    space, match = Space(job.problem, *subject), records.find(job.problem, *subject)
+    of_class = planner.default_plan(class_of(job.problem), *subject)
+    first = [space.default, planner.guided_plan(job.problem, of_class, *subject)]
+    first += [match.plan] if match else []
+    timings = {each.plan: Timing(each.seconds, each.pack_seconds) for each in earlier}
+    for size in (count - count // 2, count // 2):
+        ranked = sorted(timings, key=lambda plan: timings[plan].cost)
+        measured = {plan: math.log(timings[plan].cost) for plan in ranked}
+        batch = next_batch(space, learner, measured, timings, space.without_twins(first, timings), size)
+        with trials_on_one_thread(space, space.default, count) as trials:
+            trials.run([*ranked[:2], *batch])
+        timings = updated(timings, trials.timings)
+    return [_record(job, 1, plan, timing) for plan, timing in timings.items()]
 
 
-def timed(field: Field, runner: Runner) -> tuple[Record, list[Record]]:
-    """The checked winner, and every trial."""
-    job, space, plans = field
+def winner_of(job: Job, timed: Sequence[Record], runner: Runner) -> Record:
+    """The most promising race on all threads, and the fastest is checked."""
+    space = Space(job.problem, host_machine(), _THREADS, job.family)
+
+    def expected(trial: Record) -> float:
+        estimate = ALGORITHMS[trial.plan.algorithm].estimate(job.problem, space.machine, trial.plan.knobs)
+        return trial.cost * planner.busiest_share(estimate.tasks, _THREADS) if estimate else math.inf
+
+    plans = [trial.plan for trial in sorted(timed, key=expected)[:_FINALISTS]]
     with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
         trials = Trials(space, plans[0], Limits(0, None), runner, Path(folder))
         trials.run(plans)
         verdict = trials.final(with_dnnl=False)
     if not verdict:
         raise RuntimeError(f"{job.name}: {trials.failures or 'the machine was busy'}")
-    found = {
-        plan: Record(job.problem, cpu_name(), space.machine.name, space.threads, plan, *timing, name=job.name)
-        for plan, timing in trials.timings.items()
-    }
-    return found[verdict.plan], list(found.values())
+    return _record(job, _THREADS, verdict.plan, trials.timings[verdict.plan])
+
+
+def _record(job: Job, threads: int, plan: Plan, timing: Timing) -> Record:
+    return Record(job.problem, cpu_name(), host_machine().name, threads, plan, *timing, name=job.name)
 
 
 def publish(winners: Sequence[Record], trials: Sequence[Record]) -> None:
-    def text(lines: Sequence[Record]) -> bytes:
+    """They replace what this CPU has shipped for their passes."""
+
+    def text(old: Iterable[Record], new: Sequence[Record]) -> bytes:
+        replaced = {each.subject for each in new}
+        lines = [*(each for each in old if each.subject not in replaced), *new]
         return "".join(each.to_line() + "\n" for each in lines).encode()
 
-    write_atomically(records.shipped_file(host_machine().isa), text(winners))
-    write_atomically(trials_file(host_machine().isa), lzma.compress(text(trials)))
-    fit.refit(trials)
+    isa = host_machine().isa
+    write_atomically(path := records.shipped_file(isa), text(records.latest(path).values(), winners))
+    write_atomically(trials_file(isa), lzma.compress(text(shipped_trials(isa), trials)))
+    fit.refit(shipped_trials(isa))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="only these layers of the suite")
     parser.add_argument("--layouts", nargs="+", default=["NDHWC"])
-    parser.add_argument("--trials", type=int, default=12, help="plans for each pass (default: 12)")
+    parser.add_argument("--trials", type=int, default=10, help="plans for each pass (default: 10)")
+    parser.add_argument("--random", type=int, default=98, help="layers outside the suite (default: 98)")
+    parser.add_argument("--further", action="store_true", help="add to this CPU's shipped trials")
     args = parser.parse_args()
-    learner = Learner(shipped_trials(host_machine().isa))
-    fields = [
-        compiled_field(job, learner, args.trials) for job in tqdm(suite_jobs(args.layouts), "compiling")
-    ]
+    isa, cpu = host_machine().isa, cpu_name()
+    suite = [job for job in suite_jobs(args.layouts) if not args.only or job.name.split()[0] in args.only]
+    kept = usable_by_problem(each for each in shipped_trials(isa) if args.further and each.cpu == cpu)
+    earlier, learner = {group[0].name: group for group in kept}, experienced(isa, cpu)
+    jobs = [*jobs_of(map(random_layer, range(args.random))), *suite]
+    timed = {
+        job: trials_of(job, learner, args.trials, earlier.get(job.name, ())) for job in tqdm(jobs, "trials")
+    }
     with contextlib.closing(LocalRunner()) as runner:
-        results = [timed(field, runner) for field in tqdm(fields, "timing")]
-    publish([winner for winner, _ in results], [trial for _, trials in results for trial in trials])
+        winners = [winner_of(job, timed[job], runner) for job in tqdm(suite, "finals")]
+    publish(winners, [trial for trials in timed.values() for trial in trials])
 
 
 if __name__ == "__main__":
