@@ -243,6 +243,14 @@ BFLOAT16 = {"x_dtype": "bfloat16", "y_dtype": "float32", "weight_dtype": "bfloat
 BYTES = {"x_dtype": "uint8", "y_dtype": "int32", "weight_dtype": "int8"}
 
 
+def test_an_activation_of_a_named_value_is_rounded_to_bfloat16():
+    types = dict.fromkeys(("x_dtype", "y_dtype", "weight_dtype"), "bfloat16")
+    ending = Epilogue(activation=Activation.of_slope(0.25))
+    problem = conv("forward", 4, 1, [axis(5), axis(4), axis(1)], epilogue=ending, **types)
+    problem = replace(problem, y_layout="NCDHW")
+    check(problem, plan_of("winograd_phases", problem, columns=4, tile_d=2, tile_h=4, tile_w=1), HOST)
+
+
 def test_paired_bfloat16_channels():
     problem, machine = conv("forward", 7, 20, [axis(5)] * 3, **BFLOAT16), with_instructions_of("avx512_bf16")
     check(problem, plan_of("direct", problem, machine, paired=1), machine)

@@ -31,6 +31,9 @@ class Shared:
         return f"int{self.info.bits}"
 
     def __call__(self, value: Expr) -> Expr:
+        # TVM binds a mere alias again wherever a condition holds it, and fails if the two bindings differ.
+        if isinstance(value, ir.Var | ir.Constant):
+            return value
         self._bindings.append((ir.Var("shared", value.ty), value))
         return self._bindings[-1][0]
 
