@@ -36,6 +36,13 @@ class Function(nn.Module):
         return self.function(*xs)
 
 
+class ScaledBySize(nn.Conv3d):
+    """The exporter folds the size into the weight, so the nodes do not show it."""
+
+    def forward(self, x):
+        return F.conv3d(x, self.weight / int(x.shape[2]))
+
+
 def test_a_library_takes_other_sizes_and_the_model_is_left_alone(tmp_path):
     """A last window that passes the end is averaged as in PyTorch, not as in ONNX."""
     model = Function(nn.Sequential(nn.BatchNorm3d(1), nn.Dropout(), nn.AvgPool3d(2, ceil_mode=True)))
@@ -63,16 +70,24 @@ def test_batch_and_spatial_sizes_stay_open(form):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
-    "function", [lambda x: x / int(x.shape[2]), lambda x: x.reshape(1, 512).relu(), lambda x: x * len(x)]
+    "function",
+    [
+        lambda x: x / int(x.shape[2]),
+        lambda x: x.reshape(1, 512).relu(),
+        lambda x: x * len(x),
+        nn.AdaptiveAvgPool3d(2),
+        ScaledBySize(1, 1, 1),
+    ],
 )
 def test_a_size_that_became_a_constant_is_not_left_open(function):
     with pytest.warns(UserWarning, match="only the example's sizes"):
         source = traced(Function(function), (EXAMPLE,))
     assert source.inputs[0].shape == EXAMPLE.shape
     x = volume(*EXAMPLE.shape)
-    assert_close(interpret(source, x)[0], function(torch.from_numpy(x)).numpy())
+    assert_close(interpret(source, x)[0], function(torch.from_numpy(x)).detach().numpy())
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     ("model", "example", "error", "message"),
     [
@@ -80,6 +95,8 @@ def test_a_size_that_became_a_constant_is_not_left_open(function):
         (nn.ReLU(), EXAMPLE.numpy(), TypeError, "example must be"),
         (Function(lambda x: x.cos().sin()), EXAMPLE, ValueError, "cannot export Function.*Cos.*Sin"),
         (Function(torch.lgamma), EXAMPLE, ValueError, "cannot export Function.*lgamma"),
+        (Function(lambda x: x - x.max().item()), EXAMPLE, ValueError, "values of its input into constants"),
+        (Function(lambda x: x + x.relu().data), EXAMPLE, ValueError, "values of its input into constants"),
     ],
 )
 def test_what_cannot_be_exported_is_named(model, example, error, message, tmp_path):
