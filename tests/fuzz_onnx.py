@@ -53,7 +53,8 @@ def some_list(random):
 
 def mutate(random, model):
     graph = model.graph
-    node, tensor = random.choice(graph.node), random.choice(graph.initializer)
+    inner = [node for outer in graph.node for each in outer.attribute for node in each.g.node]
+    node, tensor = random.choice([*graph.node, *inner]), random.choice(graph.initializer)
     names = ["", *(name for each in graph.node for name in (*each.input, *each.output))]
     attributes = [attribute for each in graph.node for attribute in each.attribute]
     match random.randrange(11):

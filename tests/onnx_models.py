@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tvm_ops import reference
+from tvm_ops.onnx.folding import by_reference
 from tvm_ops.onnx.reading import read_model
 
 
@@ -76,20 +76,9 @@ def interpreted(path, *arrays):
 def interpret(source, *arrays):
     """The model's outputs, with each step done by its problem's reference."""
     program, shapes = source.at([array.shape for array in arrays])
-    given = source.constants | dict(enumerate(arrays))
-    memory = {buffer: given[value] for value, buffer in program.inputs.items()}
-    memory |= {table.buffer: made for table, made in zip(program.tables, source.tables(), strict=True)}
-    for step in program.steps:
-        inputs = [
-            reference.from_memory(operand, memory[buffer].reshape(operand.memory_shape))
-            for operand, buffer in zip(step.problem.inputs, step.reads, strict=True)
-        ]
-        results = zip(
-            step.problem.outputs, step.writes, reference.evaluate(step.problem, inputs), strict=True
-        )
-        memory |= {buffer: reference.to_memory(operand, result) for operand, buffer, result in results}
-    leaving = zip(program.outputs, shapes, source.outputs, strict=True)
-    return [memory[buffer].reshape(shape).view(port.dtype) for buffer, shape, port in leaving]
+    results = by_reference(program, source.constants | dict(enumerate(arrays)))
+    leaving = zip(results, shapes, source.outputs, strict=True)
+    return [result.reshape(shape).view(port.dtype) for result, shape, port in leaving]
 
 
 def assert_close(got, want, bound=2e-5):
@@ -149,7 +138,27 @@ def padded(sketch):
     return (s.Slice(s.Resize(y, "", [1.0, 1, 4, 4, 4]), [0] * 3, size, [2, 3, 4]),)
 
 
-NETWORKS = {"unet": unet, "classifier": classifier, "keras": keras, "padded": padded}
+def branch(operator, *inputs):
+    """For If: one node that reads from around it."""
+    leaving = helper.make_tensor_value_info("inner", onnx.TensorProto.FLOAT, None)
+    return helper.make_graph([helper.make_node(operator, inputs, ["inner"])], "branch", [], [leaving])
+
+
+def gated(sketch):
+    """A normalised weight, gates by channel and by place, a stack and a squeeze, as PyTorch spells them."""
+    s, x, weight = sketch, sketch.input("x", OPEN), sketch.weight(4, 1, 3, 3, 3)
+    x = s.Conv(x, s.Div(weight, s.ReduceL2(weight, [1, 2, 3, 4])), **SAME)
+    gate = s.ReduceMean(s.Reshape(x, [0, 0, -1]), [2], keepdims=0)
+    x = s.Mul(x, s.Expand(s.Unsqueeze(s.Sigmoid(gate), [2, 3, 4]), s.Shape(x)))
+    x = s.ReduceSum(
+        s.Concat(*(s.Unsqueeze(each, [5]) for each in (x, s.Neg(s.Abs(x)))), axis=5), [5], keepdims=0
+    )
+    x, axis = s.ReduceMax(x, [1]), s.Identity([1])
+    squeezes = s.Equal(s.Gather(s.Shape(x), axis), [1])
+    return (s.If(squeezes, then_branch=branch("Squeeze", x, axis), else_branch=branch("Identity", x)),)
+
+
+NETWORKS = {"gated": gated, "unet": unet, "classifier": classifier, "keras": keras, "padded": padded}
 
 
 def saved(build, folder, opset=20):

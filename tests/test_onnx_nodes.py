@@ -36,7 +36,7 @@ NUMBERS = {*COMPUTED, "float64", *(f"{sign}int{bits}" for sign in ("", "u") for 
 REFUSED = "|".join([
     "training", "dropout_default_mask", "maxpool_with_argmax",
     "resize_.*(cubic|antialias|tf_crop)", "cast(like)?_FLOAT(16)?_to_DOUBLE",
-    "matmul_(3d|4d|bcast|1d_3d|4d_1d|1d_1d)",
+    "matmul_(3d|4d$|bcast|1d_3d)",
 ])  # fmt: skip
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from tvm_ops.onnx.values import (
     PLANAR_ORDER,
     Extents,
     Frame,
+    Run,
     Tensor,
     Value,
     channels_at,
@@ -47,7 +48,10 @@ class Builder:
         self.label, self.place = Label("", ""), ""  # of the node that is being read
         self.results = 1  # how many outputs that node has
         self.shared: set[int] = set()  # values that several nodes read, or that leave
-        self.slices: dict[int, tuple[Tensor, int, Extent]] = {}  # one cell of an axis of a tensor
+        # What some copies were made from. A later node may read that instead, and the copy then never runs.
+        self.crops: dict[Tensor, tuple[Tensor, Mapping[int, Run]]] = {}
+        self.expansions: dict[Tensor, Value] = {}
+        self.stacks: dict[Tensor, tuple[int, Sequence[Value]]] = {}  # an axis, and each of its cells
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._spare_bytes = spare_bytes
 
@@ -71,6 +75,9 @@ class Builder:
         for size in sizes:
             self.require(sizes[0], size, f"the inputs differ on axis {axis}", equal=True)
         return min(sizes, key=lambda extent: is_open(extent) and len(str(extent)))
+
+    def can_spend(self, nbytes: int) -> bool:
+        return nbytes <= self._spare_bytes
 
     def spend(self, nbytes: int) -> None:
         self._spare_bytes -= nbytes

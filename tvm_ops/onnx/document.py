@@ -39,8 +39,25 @@ class Call:
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
 
+    @property
+    def captured(self) -> list[str]:
+        """What its branches read from around them."""
+        return [
+            name for each in self.attributes.values() if isinstance(each, Branch) for name in each.captured
+        ]
+
     def __str__(self) -> str:
         return f"node {quoted(self.name)} ({quoted(self.operator)[1:-1]})"
+
+
+@dataclass(frozen=True, repr=False)
+class Branch:
+    """One of an If's two graphs."""
+
+    captured: list[str]
+    outputs: list[str]
+    constants: dict[str, Any]
+    calls: list[Call]
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ def read_document(path: Path) -> Document:
         raise ValueError("two of its inputs or weights have the same name")
     needed = {each.name for each in outputs}
     calls = _ordered([_call(each, storage) for each in graph.node], given, needed)
-    needed.update(*(call.inputs for call in calls))
+    needed.update(*((*call.inputs, *call.captured) for call in calls))
     constants = {name: _array(storage, each, name) for name, each in stored.items() if name in needed}
     return Document(opsets[0], inputs, outputs, constants, calls)
 
@@ -139,7 +156,17 @@ def _attribute(attribute: Any, storage: Storage, owner: str) -> Any:
             return list(attribute.ints)
         case attribute.TENSOR:
             return _array(storage, attribute.t, owner)
+        case attribute.GRAPH if not attribute.g.input:
+            return _branch(attribute.g, storage)
     return Unsupported(f"the type of attribute {quoted(text(attribute.name))}")
+
+
+def _branch(graph: Any, storage: Storage) -> Branch:
+    constants = {text(each.name): _array(storage, each, text(each.name)) for each in graph.initializer}
+    calls, outputs = [_call(each, storage) for each in graph.node], [text(each.name) for each in graph.output]
+    read = set(outputs).union(*((*call.inputs, *call.captured) for call in calls))
+    captured = sorted(read.difference([""], constants, *(call.outputs for call in calls)))
+    return Branch(captured, outputs, constants, _ordered(calls, {*captured, *constants}, set(outputs)))
 
 
 def _ordered(calls: list[Call], given: Collection[str], wanted: set[str]) -> list[Call]:
@@ -158,8 +185,9 @@ def _ordered(calls: list[Call], given: Collection[str], wanted: set[str]) -> lis
             raise ValueError(f"tensor {quoted(name)} is missing, and {reader} needs it")
         if name in maker and maker[name] not in sources:
             call = calls[maker[name]]
-            sources[maker[name]] = {maker[each] for each in call.inputs if each in maker}
-            pending += [(each, call) for each in call.inputs if each]
+            read = [each for each in (*call.inputs, *call.captured) if each]
+            sources[maker[name]] = {maker[each] for each in read if each in maker}
+            pending += [(each, call) for each in read]
     sorter, ready, ordered = graphlib.TopologicalSorter(sources), list[int](), []
     try:
         sorter.prepare()

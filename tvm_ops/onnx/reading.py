@@ -2,6 +2,8 @@
 
 import collections
 import os
+from collections.abc import MutableMapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
-from tvm_ops.onnx.document import Call, Declared, Document, read_document
+from tvm_ops.onnx.document import Branch, Call, Declared, Document, read_document
 from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.folding import folded
 from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
 from tvm_ops.onnx.tensors import MAX_RANK
@@ -49,14 +52,12 @@ class Reading:
         stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
         self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored, as_pytorch)
         self._readers: dict[str, list[Call]] = collections.defaultdict(list)
-        for call in document.calls:
-            for name in call.inputs if call.operator not in _READ_ONLY_SHAPES else ():
-                self._readers[name].append(call)
+        self._note_readers(document.calls)
         self._leaving = {each.name for each in document.outputs}
         self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
         self._names: dict[Extent, str] = {}  # of the inputs' open axes
         self._slots = 0
-        self.values: dict[str, Any] = dict(document.constants)
+        self.values: MutableMapping[str, Any] = dict(document.constants)
         self._inputs = list(map(self._input, document.inputs))  # which are the graph's first values
         for declared, tensor in zip(document.inputs, self._inputs, strict=True):
             truths = declared.dtype == "bool"
@@ -70,6 +71,11 @@ class Reading:
                 for need, nodes in self._refused.items()
             )
             raise Unsupported(f"these operators are not supported: {'; '.join(needs)}")
+
+    def _note_readers(self, calls: list[Call]) -> None:
+        for call in calls:
+            for name in (*call.inputs, *call.captured) if call.operator not in _READ_ONLY_SHAPES else ():
+                self._readers[name].append(call)
 
     def _bind(self, name: str, value: Value) -> None:
         self.values[name] = value
@@ -128,7 +134,7 @@ class Reading:
     def _read(self, call: Call) -> None:
         inputs = [self.values.get(name) for name in call.inputs]
         # What follows a refused node cannot be read, but may be refused too.
-        blocked = any(name and name not in self.values for name in call.inputs)
+        blocked = any(name and name not in self.values for name in (*call.inputs, *call.captured))
         on_tensors = blocked or any(isinstance(each, Tensor) for each in inputs)
         tables = (ON_TENSORS, ON_KNOWN) if on_tensors else (ON_KNOWN, ON_TENSORS)
         function = tables[0].get(call.operator) or tables[1].get(call.operator)
@@ -161,6 +167,11 @@ class Reading:
             if on_tensors:
                 raise
             raise ValueError(error) from None  # NumPy has checked the constants
+        if isinstance(made, Branch):
+            if (made := self._results_of(made, call)) is None:
+                return
+        elif isinstance(made, Tensor) and not on_tensors:
+            made = folded(self._builder, made)
         results = made if isinstance(made, list) else [made]
         for number, name in enumerate(call.outputs):
             if name and number < len(results):
@@ -172,6 +183,23 @@ class Reading:
                 self._bind(name, result)
             elif name and (self._readers[name] or name in self._leaving):
                 raise Unsupported(f"its output number {number + 1} in use")
+
+    def _results_of(self, branch: Branch, owner: Call) -> list[Value] | None:
+        """None if one of its nodes is refused."""
+        self._note_readers([*branch.calls, replace(owner, inputs=tuple(branch.outputs), attributes={})])
+        around = self.values
+        self.values = inside = collections.ChainMap(dict(branch.constants), around)
+        try:
+            for call in branch.calls:
+                self._read(call)
+        finally:
+            self.values = around
+        if not all(name in inside for name in branch.outputs):
+            return None
+        for result in (results := [inside[name] for name in branch.outputs]):
+            if isinstance(result, Unsupported):
+                raise result
+        return results
 
     def program(self) -> OpenProgram:
         builder, document = self._builder, self._document

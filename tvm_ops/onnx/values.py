@@ -13,6 +13,7 @@ from tvm_ops.problem.sizes import Extent
 
 Extents = tuple[Extent, ...]
 Frame = tuple[int, ...]  # for each axis of a tensor, the axis of a volume's NCDHW that it lies on
+Run = tuple[Extent, int, Extent]  # along one axis: the first cell, the step and the count
 CHANNELS = 1
 PLANAR_ORDER, CHANNELS_LAST_ORDER = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
 

@@ -70,7 +70,7 @@ def combined(name: str, builder: Builder, first: Value, second: Value) -> Value:
     return found or calculated(builder, parsed(f"x0 x1 {name.lower()}"), first, second)
 
 
-def _variadic(name: str, builder: Builder, first: Value, *others: Value) -> Value:
+def variadic(name: str, builder: Builder, first: Value, *others: Value) -> Value:
     return functools.reduce(functools.partial(combined, name, builder), others, first)
 
 
@@ -85,7 +85,7 @@ def _compared(text: str, builder: Builder, first: Value, second: Value) -> Tenso
 for _name in ("Add", "Sub", "Mul", "Div", "Pow"):
     reads(_name)(functools.partial(combined, _name))
 for _name, _each in {"Sum": "Add", "Min": "Min", "Max": "Max"}.items():
-    reads(_name)(functools.partial(_variadic, _each))
+    reads(_name)(functools.partial(variadic, _each))
 # A truth is kept as the float 0 or 1.
 for _name, _text in {
     "Less": "x0 x1 less", "Greater": "x1 x0 less", "Equal": "x0 x1 equal",
@@ -96,8 +96,8 @@ for _name, _text in {
 
 
 @reads("Mean")
-def _mean(builder: Builder, first: Value, *others: Value) -> Value:
-    return combined("Div", builder, _variadic("Add", builder, first, *others), np.array(1 + len(others), "f"))
+def mean(builder: Builder, first: Value, *others: Value) -> Value:
+    return combined("Div", builder, variadic("Add", builder, first, *others), np.array(1 + len(others), "f"))
 
 
 @reads("Where")

@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_ops.graph.conversion import ArgMax
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
+from tvm_ops.onnx.document import Branch
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.formulas import calculated, converted, parsed
 from tvm_ops.onnx.operators.size_arithmetic import Ratio, cast, known
@@ -45,6 +46,12 @@ def _range(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_
     count = max(math.ceil((last - first) / step), 0)
     builder.spend(8 * count)
     return (first + step * np.arange(count)).astype(constant(start, "a bound").dtype)
+
+
+@folds("If")
+def _if(builder: Builder, condition: Value, *, then_branch: Branch, else_branch: Branch) -> Branch:
+    """PyTorch squeezes an axis this way if it has lost track of its size."""
+    return then_branch if scalar(condition, "a condition") else else_branch
 
 
 @reads("Identity")

@@ -1,5 +1,7 @@
 """Products with a constant matrix, as pointwise convolutions."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tvm_ops.graph.convolution import Convolution
@@ -25,9 +27,11 @@ def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, la
 
 @reads("MatMul")
 def _matmul(builder: Builder, a: Value, b: Value) -> Tensor:
-    if constant(b, "a second factor").ndim != 2 or not a.ndim:
+    matrix = constant(b, "a second factor")
+    if matrix.ndim not in (1, 2) or not a.ndim:
         raise Unsupported("a second factor that is not a matrix")
-    return mixed_channels(builder, a, a.ndim - 1, constant(b, "a second factor"), "IODHW")
+    y = mixed_channels(builder, a, a.ndim - 1, matrix if matrix.ndim == 2 else matrix[:, None], "IODHW")
+    return y if matrix.ndim == 2 else replace(y, shape=y.shape[:-1])
 
 
 @reads("Gemm")

@@ -86,6 +86,7 @@ def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
     """A formula whose inputs are these, broadcast against each other."""
     operands = tuple(_with_sizes_counted(builder, each) for each in operands)
     shape = broadcast(builder, [each.shape for each in operands])
+    operands = _unexpanded(builder, operands, shape)
     if len(shape) > 5:
         shapes = [(1,) * (len(shape) - each.ndim) + each.shape for each in operands]
         runs = five_runs(shape, [tuple(each[axis] == 1 for each in shapes) for axis in range(len(shape))])
@@ -116,6 +117,13 @@ def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
         operator = Sum()
     values = [_as_vector(builder, each, volume) for each in values]
     return replace(result, value=builder.add(operator, *values, shapes=shapes), shape=shape)
+
+
+def _unexpanded(builder: Builder, operands: tuple[Value, ...], shape: Extents) -> tuple[Value, ...]:
+    """A kernel broadcasts as it reads, so only one operand needs the whole shape."""
+    plain = tuple(builder.expansions.get(x, x) if isinstance(x, Tensor) else x for x in operands)
+    tensors = (x for x in plain if isinstance(x, Tensor) and x.ndim == len(shape))
+    return plain if any(x.shape.count(1) == shape.count(1) for x in tensors) else operands
 
 
 def _with_sizes_counted(builder: Builder, value: Value) -> Value:

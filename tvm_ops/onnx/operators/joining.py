@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from tvm_ops.graph.rearrangement import Walk
 from tvm_ops.onnx.building import Builder, whole_walks
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.padding import padded
+from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axis_of, channels_at, volume_shape
+from tvm_ops.onnx.values import CHANNELS, Extents, Tensor, Value, axis_of, channels_at, volume_shape
 from tvm_ops.problem.sizes import is_open
 
 
@@ -35,30 +37,38 @@ def joined(builder: Builder, *given: Value, axis: int) -> Value:
     ]
     if len(parts) == 1:
         return parts[0]
-    if repeated := _repeated(builder, parts, axis):
-        return repeated
+    y = _repeated(builder, parts, axis) or _side_by_side(builder, parts, axis, tuple(shape))
+    if shape[axis] == len(parts):
+        builder.stacks[y] = (axis, parts)
+    return y
+
+
+def _side_by_side(builder: Builder, parts: list[Value], axis: int, shape: Extents) -> Tensor:
+    if len(shape) > 5:
+        runs = five_runs(shape, [np.sign(each - axis) for each in range(len(shape))])
+        merged = [reshaped(part, merged_shape(part.shape, runs)) for part in parts]
+        return replace(
+            _side_by_side(builder, merged, runs.index([axis]), merged_shape(shape, runs)), shape=shape
+        )
     if is_open(shape[axis]):  # only channels can be joined, and they are never open
         starts = list(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
         ends = ({axis: (start, shape[axis] - end)} for start, end in itertools.pairwise(starts))
         spread = (padded(builder, part, each, value=-0.0) for part, each in zip(parts, ends, strict=True))
-        return functools.reduce(functools.partial(combined, "Add", builder), spread)
-    frame = builder.frame(next(part for part in parts if isinstance(part, Tensor)), tuple(shape))
-    frame = frame if frame[axis] == CHANNELS else channels_at(axis, rank)
+        return builder.tensor(functools.reduce(functools.partial(combined, "Add", builder), spread))
+    frame = builder.frame(next(part for part in parts if isinstance(part, Tensor)), shape)
+    frame = frame if frame[axis] == CHANNELS else channels_at(axis, len(shape))
     shapes = [volume_shape((*shape[:axis], part.shape[axis], *shape[axis + 1 :]), frame) for part in parts]
     value = builder.add(Concatenation(), *(builder.volume(part, frame) for part in parts), shapes=shapes)
-    return Tensor.framed(value, tuple(shape), frame)
+    return Tensor.framed(value, shape, frame)
 
 
 def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
     """Keras upsamples a fixed size by splitting an axis into its cells, and joining each several times."""
-    cells = [builder.slices.get(part.value) if isinstance(part, Tensor) else None for part in parts]
-    if not cells[0] or is_open(size := (whole := cells[0][0]).shape[cells[0][1]]):
+    cells = [builder.crops.get(part) if isinstance(part, Tensor) else None for part in parts]
+    if not cells[0] or is_open(size := (whole := cells[0][0]).shape[axis]):
         return None
-    times, frame = len(parts) // size, builder.own_frame(whole)
-    if cells != [(whole, axis, start) for start in range(min(size, len(parts))) for _ in range(times)]:
-        return None
-    shape = (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
-    if frame is None or parts != [Tensor.framed(part.value, shape, frame) for part in parts]:  # type: ignore[union-attr]
+    times = len(parts) // size
+    if cells != [(whole, {axis: (at, 1, 1)}) for at in range(min(size, len(parts))) for _ in range(times)]:
         return None
     walks = whole_walks(whole.shape)
     walks[axis] += (Walk(axis, 0, times),)

@@ -25,7 +25,10 @@ def _expand(builder: Builder, x: Value, shape: Value) -> Value:
         (Walk(axis, 0, size) if own == 1 else Walk(axis, 1, own),)
         for axis, (own, size) in enumerate(zip(x.shape, sizes, strict=True))
     ]
-    return builder.walked(builder.tensor(x), walks)
+    y = builder.walked(builder.tensor(x), walks)
+    if y is not x:
+        builder.expansions[y] = x
+    return y
 
 
 @reads("ConstantOfShape")

@@ -59,7 +59,7 @@ def _remaining(sizes: Extents, taken: Extent) -> Extent:
     if is_open(whole) and is_open(taken):  # try one product of atoms, such as a batch that was folded in
         above, below = (max(each.terms, key=lambda atoms: (len(atoms), atoms)) for each in (whole, taken))
         left = tuple((Counter(above) - Counter(below)).elements())
-        guess = Size({left: 1}) * (whole.terms[above] // taken.terms[below]) if left else 0
+        guess = (Size({left: 1}) if left else 1) * (whole.terms[above] // taken.terms[below])
         if guess * taken == whole:
             return guess
     return whole // taken

@@ -15,11 +15,10 @@ from tvm_ops.onnx.operators.joining import joined
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axes_of, axis_of, constant, extents, integers
+from tvm_ops.onnx.values import CHANNELS, Run, Tensor, Value, axes_of, axis_of, constant, extents, integers
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
 
 _MOST_PICKS = 32  # each is a kernel's run
-Run = tuple[Extent, int, Extent]  # the first cell, the step and the count
 
 
 def _cropped_deconvolution(builder: Builder, x: Tensor, runs: Mapping[int, Run]) -> Tensor | None:
@@ -39,18 +38,26 @@ def _cropped_deconvolution(builder: Builder, x: Tensor, runs: Mapping[int, Run])
     return Tensor.framed(builder.redo(x.value, *node.inputs, operator=operator), tuple(shape), frame)
 
 
+def _cropped(builder: Builder, x: Tensor, runs: Mapping[int, Run]) -> Tensor:
+    """PyTorch crops one axis in each node. They become one copy."""
+    whole, cuts = x, dict(runs)
+    while whole in builder.crops and not cuts.keys() & builder.crops[whole][1].keys():
+        whole, earlier = builder.crops[whole]
+        cuts |= earlier
+    walks = whole_walks(whole.shape)
+    for axis, (_, step, count) in cuts.items():
+        walks[axis] = (Walk(axis, 1 if count == 1 else step, count),)
+    y = builder.walked(whole, walks, tuple(cuts.get(axis, (0,))[0] for axis in range(x.ndim)))
+    if y is not whole and runs:
+        builder.crops[y] = (x, runs)
+    return y
+
+
 def picked(builder: Builder, x: Any, runs: Mapping[int, Run]) -> Value:
     """Along the axes that `runs` names."""
     if isinstance(x, Tensor) or any(is_open(part) for run in runs.values() for part in run):
-        x, walks = builder.tensor(x), whole_walks(x.shape)
-        if cropped := _cropped_deconvolution(builder, x, runs):
-            return cropped
-        for axis, (_, step, count) in runs.items():
-            walks[axis] = (Walk(axis, 1 if count == 1 else step, count),)
-        y = builder.walked(x, walks, tuple(runs.get(axis, (0,))[0] for axis in range(x.ndim)))
-        for axis, (start, _, count) in runs.items() if len(runs) == 1 and y is not x else ():
-            builder.slices |= {y.value: (x, axis, start)} if count == 1 else {}
-        return y
+        x = builder.tensor(x)
+        return _cropped_deconvolution(builder, x, runs) or _cropped(builder, x, runs)
     for axis, (start, step, count) in runs.items():
         x = x[(slice(None),) * axis + (slice(start, None, step),)][
             (slice(None),) * axis + (slice(max(count, 0)),)
