@@ -88,7 +88,7 @@ def _runner(problem: Problem, choice: Choice, arrays: list[np.ndarray]) -> Calla
 def fixed(folder: Path) -> None:
     """Against the faster of two kernels with constant sizes: the class's plan, and the size's own."""
     ratios, threads = [], tvm_ops.get_num_threads()
-    for name, call, volumes in _cases(2):
+    for name, call, volumes in _cases(5):
         for x in volumes:
             request = resolved(call, x)[0][0]
             problem = request.layer.problem(request.which)

@@ -37,7 +37,10 @@ class Direct(Algorithm[Conv]):
         ]
         shapes = costs.tile_shapes(machine)
         if self.across == "width":
-            widths = [round_up(size, machine.lanes(ITEM_BYTES[problem.sum_dtype])) for size in widths]
+            lanes = machine.lanes(ITEM_BYTES[problem.sum_dtype])
+            widths = [round_up(size, lanes) for size in widths]
+            if is_open(width):  # a row just past a block longer than most would take twice its time
+                widths = [size for size in widths if size <= max(lanes, float(width))]
             shapes = {"rows": costs.first(shapes["rows"], 3), "columns": (4, 1, 2, 3, 8)}
         blocks = {
             "block_w": costs.first(widths, 32),

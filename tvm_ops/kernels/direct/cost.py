@@ -26,6 +26,12 @@ def _fits(tiling: DirectTiling | GradientTiling, machine: Machine) -> bool:
     return fits_registers(machine, tiling.rows, tiling.columns, tiling.word, tiling.across != "groups")
 
 
+def _is_box(block: Sequence[int], rows: int) -> bool:
+    """Whether every register tile is part of one line of the block, or whole lines of one plane."""
+    *_, height, width = block
+    return width % rows == 0 or (rows % width == 0 and height * width % rows == 0)
+
+
 def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool], rows: int) -> float:
     """Of the register tiles' steps, where those past the end of some axes are skipped."""
     share, grains = 1.0, (1, 1, 1, rows * tiling.width_lanes)
@@ -74,7 +80,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     tiles = blocks * tiling.groups * tiling.filter_tiles * position_tiles
     steps = tiles * kernel * words * _live_share(tiling, tiling.skipping, rows)
     # Read in place, each row of an open size is clamped to it, and so has an address of its own.
-    scattered = tiling.unit_block[3] % rows != 0 or (not tiling.staged and is_open(tiling.blocks[3]))
+    scattered = not _is_box(tiling.unit_block, rows) or (not tiling.staged and is_open(tiling.blocks[3]))
     ledger.sums(steps, rows, columns, _loads(tiling), tiling.word, scattered)
 
     taps = [sweep.taps for sweep in geometry.sweeps[1:]]

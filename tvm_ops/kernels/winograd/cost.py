@@ -63,20 +63,17 @@ def _charge_transform(
     ledger.charge(
         "large_tiles", overflow(2 * points * line * item, ledger.machine.l1_bytes) * vectors * points
     )
+    # A block's tiles follow each other along W, but planes are prefetched one run at a time.
+    following = tiling.run if volume.planar and tiling.prefetched else float(transforms[2].tiles)
+    tiles = min(tiling.block_tiles, max(tiling.run, following))
+    row = (1, channels, d, h, (tiles - 1) * (transforms[2].advance if source else w) + w)
+    ledger.traffic(cause, volume, row, blocks * tiling.block_tiles / tiles)
     if volume.planar:
         box = (1, channels, *tiling.run_extents(source))
         ledger.staging(volume, box, False, blocks * tiling.runs)
-        ledger.traffic(cause, volume, box, blocks * tiling.runs)
         spilled = overflow(math.prod(box[2:]) * line * item, ledger.machine.l1_bytes)
         ledger.charge("l2_staging", spilled * blocks * tiling.runs * math.prod(box) * item / 32)
     else:
-        tiles, step = (
-            min(tiling.block_tiles, float(transforms[2].tiles)),
-            transforms[2].advance if source else w,
-        )
-        ledger.traffic(
-            cause, volume, (1, channels, d, h, (tiles - 1) * step + w), blocks * tiling.block_tiles / tiles
-        )
         # Words are put together from their parts, and phases lane by lane.
         assembling = source * (3 * (tiling.word.size > 1) + 2 * lanes * tiling.phased)
         ledger.charge("edges", vectors * d * h * w * (0.5 + (channels % lanes > 0) + assembling))
