@@ -16,7 +16,7 @@ from tvm_ops.problem.strides import Strided
 
 MAX_THREAD_BYTES = 12 << 20  # a plan that needs more scratch than this on each thread is not used
 _ROUND_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 24, 28, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_FMA_LATENCY = 4
+_FMA_LATENCY, _FAR_RUN_CYCLES = 4, 40
 _ADDRESS_REGISTERS = 8  # rows that can each keep an address of their own in a register
 
 
@@ -92,7 +92,9 @@ class Ledger:
         # With no more sums than are in flight, any delay stalls the next step.
         self.charge("few_sums", steps * max(0, 3 * _FMA_LATENCY - sums) * 0.1)
 
-    def traffic(self, cause: str, volume: Strided, box: Sequence[Extent], times: float) -> None:
+    def traffic(
+        self, cause: str, volume: Strided, box: Sequence[Extent], times: float, trickled: bool = False
+    ) -> None:
         """Moving an (n, c, d, h, w) box through the caches: whole lines, and a stall for each run."""
         n, c, d, h, w = (
             min(float(extent), whole) for extent, whole in zip(box, volume.typical_shape, strict=True)
@@ -108,6 +110,11 @@ class Ledger:
         runs = n * c * d * h * w * self.item_bytes / run * times
         moved = runs * (run + LINE_BYTES / 2)
         far = overflow(math.prod(volume.typical_shape) * self.item_bytes, self.machine.last_level_bytes)
+        if cause == "read_in_place":  # the sums wait until the hardware has seen a run begin
+            self.charge("far_runs", far * runs * _FAR_RUN_CYCLES)
+        if trickled:
+            self.charge("trickled", moved / 100 + far * moved / 24)
+            return
         ahead = self.prefetched and cause not in ("stream", "write_in_place")
         self.charge(cause + "_ahead" * ahead, moved / 30)
         self.charge(

@@ -6,7 +6,14 @@ from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.instructions import pairs_bfloat16
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
-from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, Across, DirectTiling, GradientTiling, can_skip_staging
+from tvm_ops.kernels.direct.tiling import (
+    BLOCK_KNOBS,
+    TRICKLED,
+    Across,
+    DirectTiling,
+    GradientTiling,
+    can_skip_staging,
+)
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
@@ -48,7 +55,7 @@ class Direct(Algorithm[Conv]):
             "block_d": costs.first(costs.even_sizes(depth, 16), 2),
             "block_n": (1,) if problem.epilogue.moment_groups else costs.even_sizes(batch, 64),
             "chunk": (4, 1, 2, 3, 5, 6, 8, 12, 16, 32),
-            "prefetched": (0,) if is_open(problem.channels) else (1, 0),
+            "prefetched": self._prefetches(problem),
         }
         found = {"columns": shapes["columns"], "rows": shapes["rows"]} | blocks
         if problem.contraction == "weights":
@@ -66,6 +73,10 @@ class Direct(Algorithm[Conv]):
             "paired": (0, 1) if pairs_bfloat16(problem, machine) and self.across != "groups" else (0,),
             "streamed": costs.streaming(problem, machine),
         }
+
+    def _prefetches(self, problem: Conv) -> tuple[int, ...]:
+        bursts = (0,) if is_open(problem.channels) else (1, 0)
+        return (*bursts, TRICKLED) if self.across == "filters" else bursts
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":

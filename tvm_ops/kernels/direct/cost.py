@@ -10,6 +10,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, usual
 
 _CACHE_WAY_BYTES = 4096
+_TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.25, 3  # for a prefetch, and for the address of its row
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 
@@ -43,6 +44,14 @@ def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool],
     return share
 
 
+def _filled_share(tiling: DirectTiling | GradientTiling) -> float:
+    """Of the blocks' positions, those that exist. The others move no memory."""
+    return math.prod(
+        min(1.0, float(sweep.positions) / (float(blocks) * min(block, float(sweep.positions))))
+        for sweep, blocks, block in zip(tiling.geometry.sweeps, tiling.blocks, tiling.block, strict=True)
+    )
+
+
 def _charge_patch(
     ledger: Ledger, tiling: DirectTiling | GradientTiling, channels: Extent, times: float
 ) -> float:
@@ -57,7 +66,8 @@ def _charge_patch(
         copies = slices * tiling.chunk_tiles * shuffling
     if tiling.footprints[3].residue_cells and geometry.source.planar:
         copies = min(1 + geometry.sweeps[3].step, 6)
-    ledger.traffic("read" if tiling.staged else "read_in_place", geometry.source, (n, read, d, h, w), times)
+    cause, moves = "read" if tiling.staged else "read_in_place", times * _filled_share(tiling)
+    ledger.traffic(cause, geometry.source, (n, read, d, h, w), moves, tiling.trickled)
     if tiling.staged:
         ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies)
     return n * d * h * w * float(ceil_div(channels, tiling.word.size)) * slices * tiling.item_bytes
@@ -72,7 +82,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     if not _fits(tiling, machine) or (tiling.streamed and not in_lines):
         return None
     blocks = math.prod(map(float, tiling.blocks))
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), blocks * tiling.groups * tiling.chunks
+    ledger, tasks = Ledger(machine, item, tiling.bursts), blocks * tiling.groups * tiling.chunks
     patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks)
     patches = patch * (tiling.chunk_tiles if tiling.across == "groups" else 1)
     phases, kernel = math.prod(sweep.phases for sweep in geometry.sweeps), math.prod(geometry.kernel)
@@ -96,6 +106,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + rows * columns * 1.5 + scattered * rows * 5))
     ledger.charge("tasks", tasks * 100)
+    ledger.charge("trickling", steps * tiling.trickled * _TRICKLE_CYCLES)
     source = geometry.source
     if not tiling.staged and not surely(
         source.shape[1], source.block
@@ -132,7 +143,9 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
 
     box = tiling.target_box
     block = math.prod(box) * item
-    ledger.traffic("stream" if tiling.streamed else "write_in_place", target, box, tasks)
+    ledger.traffic(
+        "stream" if tiling.streamed else "write_in_place", target, box, tasks * _filled_share(tiling)
+    )
     if tiling.turned:
         ledger.staging(target, box, tiling.across == "width", tasks)
         if tiling.across == "width" and geometry.sweeps[3].phases > 1:
@@ -157,7 +170,8 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     blocks = tasks * split.task_blocks
     patch = _charge_patch(ledger, tiling, split.chunk_channels, blocks)
     box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
-    ledger.traffic("read" if tiling.staged_grad else "read_in_place", geometry.y, box, blocks)
+    cause = "read" if tiling.staged_grad else "read_in_place"
+    ledger.traffic(cause, geometry.y, box, blocks * _filled_share(tiling), tiling.trickled_grad)
     if tiling.staged_grad:
         ledger.staging(geometry.y, box, tiling.across == "width", blocks)
     tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles
@@ -168,6 +182,10 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     ledger.charge("loops", steps / tiling.unit_block[3] * (3 + scattered * rows / 2))
     ledger.charge("tiles", tiles * (10 + rows * columns * 2 + scattered * rows * 8))
     ledger.charge("tasks", blocks * 100)
+    trickles = tiling.trickled + tiling.trickled_grad
+    ledger.charge(
+        "trickling", trickles * steps * (_TRICKLE_CYCLES + _TRICKLE_ROW_CYCLES / tiling.unit_block[3])
+    )
 
     grad = math.prod(box) * item
     total = tiling.pairs * split.chunk_filters * tiling.width_lanes * item

@@ -9,6 +9,7 @@ from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.direct.patch import Patch, Place
 from tvm_ops.kernels.direct.tiling import DirectTiling
+from tvm_ops.kernels.direct.trickle import lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, put
@@ -60,7 +61,7 @@ class DirectGather:
         grid = {axis: count for axis, count in task.grid.items() if axis != "chunk" or self.patch.grouped}
         number = flatten([task[axis] for axis in grid], list(grid.values())) + 1
         self.following = Coordinates.of({}, 1, lambda _: number, list(grid.values()))
-        self.fetches = self.patch.prefetches(outer, self._following_place) if tiling.prefetched else []
+        self.fetches = self.patch.prefetches(outer, self._following_place) if tiling.bursts else []
 
         steps = self._in_order_of_sum([sweep.taps for sweep in self.sweeps[1:]])
         self.sums = micro_kernel(outer, tiling, steps, tiling.word, self._factors, self.fetches)
@@ -148,7 +149,27 @@ class DirectGather:
                 needed.append(first < lowered(sweep.positions))
             if tiling.literal and sweep.padded:
                 needed += [cell >= 0, cell < lowered(sweep.source)]
-        return Factors(source, weight, needed)
+        return Factors(source, self._with_trickle(at, firsts, weight) if tiling.trickled else weight, needed)
+
+    def _with_trickle(self, at: At, firsts: Sequence[Expr], value: Expr) -> Expr:
+        """The register tiles at the same positions share out the source of a later block's, in order."""
+        tiling, width = self.tiling, self.sweeps[3]
+        turns = self.planes | {
+            "filter_tile": tiling.chunk_tiles,
+            "phase_w": width.phases,
+            "tap_w": width.taps,
+        }
+        share = ceil_div(tiling.rows * width.step * tiling.word.size, math.prod(turns.values()))
+        step = flatten([*(at[axis] for axis in turns), at.word], [*turns.values(), tiling.words])
+        n, d, h, w = (
+            (first + lead) * sweep.step + sweep.first(0) + tap * sweep.spacing
+            for sweep, first, lead, tap in zip(
+                self.sweeps, firsts, tiling.lead, (0, at.tap_d, at.tap_h, 0), strict=True
+            )
+        )
+        return trickled(
+            tiling, at, lines_from(self.operands.source, (n, step * share, d, h, w), share), value
+        )
 
     def _target_cell(
         self, at: At, rows: Sequence[Expr], cell: Expr, filter_: Expr

@@ -1,16 +1,21 @@
 """The weights contraction by its definition."""
 
+import math
 from collections.abc import Sequence
+
+from tvm import tirx
 
 from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.direct.patch import Patch, Place
 from tvm_ops.kernels.direct.tiling import GradientTiling
+from tvm_ops.kernels.direct.trickle import Line, lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, each, flatten, unflatten
-from tvm_ops.kernels.stages.markers import Expr, at_most, lowered
+from tvm_ops.kernels.stages.markers import Expr, at_most, index, lowered
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.prefetch import prefetches
 from tvm_ops.kernels.stages.staging import Region, staged
-from tvm_ops.problem.sizes import divides, is_open
+from tvm_ops.kernels.stages.views import View
+from tvm_ops.problem.sizes import ceil_div, divides, is_open
 
 
 class DirectGradient:
@@ -33,9 +38,10 @@ class DirectGradient:
         self.grad = staged("grad", collection.y, tiling.word, region, self._grad_cell)
 
         tiles, self.fetches = {"filter_tile": tiling.chunk_tiles, "row_tile": tiling.row_tiles}, []
-        if tiling.prefetched:
-            box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
+        if tiling.prefetched and not tiling.trickled:
             self.fetches += self.patch.prefetches(tiles, lambda at: self._place(at, ahead=1))
+        if tiling.prefetched and not tiling.trickled_grad:
+            box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
             self.fetches += prefetches(
                 collection.y, outer, tiles, 1, box, lambda at: self._grad_cell(at.moved(channel=0), ahead=1)
             )
@@ -106,7 +112,57 @@ class DirectGradient:
             x = collection.x.cell((cells[0], task.group * split.channels + channel, *cells[1:]))
         in_grad = at.moved(**each("cell", position), channel=first_filter + filter_)
         y = self.grad.copy(in_grad) if tiling.staged_grad else collection.y.cell(self._grad_cell(in_grad))
-        return Factors(x, y, needed)
+        lines = [
+            *(self._source_lines(at) if tiling.trickled else ()),
+            *(self._grad_lines(at) if tiling.trickled_grad else ()),
+        ]
+        return Factors(x, trickled(tiling, at, lines, y), needed)
+
+    def _later_row(self, at: At) -> list[Expr]:
+        """The first position of this step's row, in the block that is being fetched."""
+        firsts = self._in_volume(at, (*at.each("unit")[:3], 0))
+        return [first + lead for first, lead in zip(firsts, self.tiling.lead, strict=True)]
+
+    def _share_of_row(
+        self, at: At, view: View, start: Sequence[Expr], pitch: int, used: int, turn: Expr, turns: int
+    ) -> list[Line]:
+        """What this step fetches of a row whose positions lie `pitch` apart, with `used` values at each."""
+        tiling, (n, channel, *cell) = self.tiling, start
+        if 2 * used <= pitch:
+            share = ceil_div(used, turns)
+            return lines_from(view, (n, channel + at.unit_w * pitch + turn * share, *cell), share)
+        left = lowered(tiling.geometry.axes[3].out) - self._in_volume(at, (0,) * 4)[3]
+        step, share = turn * tirx.min(left, index(tiling.block[3])) + at.unit_w, ceil_div(pitch, turns)
+        return lines_from(view, (n, step * share, *cell), share)
+
+    def _source_lines(self, at: At) -> list[Line]:
+        tiling, collection, (_, depth, height, width) = (
+            self.tiling,
+            self.collection,
+            self.tiling.geometry.axes,
+        )
+        tile, tiles = at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
+        runs = math.prod(tiling.new_rows)
+        at_once = ceil_div(runs, tiles)
+        teams, (n, d, h, w), lines = ceil_div(runs, at_once), self._later_row(at), []
+        pitch = width.stride * tiling.geometry.x.shape[1]
+        used = min(width.stride, width.kernel) * tiling.split.chunk_channels
+        for run in range(at_once):
+            tap_d, back = unflatten(tile % teams * at_once + run, tiling.new_rows)
+            cell = (
+                d * depth.stride + tap_d * depth.dilation - depth.before,
+                h * height.stride + (height.kernel - 1 - back) * height.dilation - height.before,
+                w * width.stride - width.before,
+            )
+            start = (n, collection.first_channel, *cell)
+            lines += self._share_of_row(at, collection.x, start, pitch, used, tile // teams, tiles // teams)
+        return lines
+
+    def _grad_lines(self, at: At) -> list[Line]:
+        tiling, collection, (n, *cell) = self.tiling, self.collection, self._later_row(at)
+        turn = at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
+        sizes = tiling.geometry.y.shape[1], min(tiling.filters, tiling.chunk_filters)
+        return self._share_of_row(at, collection.y, (n, collection.first_filter, *cell), *sizes, *turn)
 
     def _round_sum(self, at: At) -> Expr:
         tiling, pair = self.tiling, flatten([at[axis] for axis in self.pairs], list(self.pairs.values()))

@@ -12,12 +12,15 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div, divides, is_open, round_up, usual
+from tvm_ops.problem.sizes import capped, ceil_div, divides, is_open, round_up, surely, usual
+from tvm_ops.problem.strides import Strided
 
 # What the lanes of a vector hold: target channels of one group, neighbouring cells of a row, or target
 # channels of neighbouring groups.
 Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
+TRICKLED = 2  # the value of `prefetched` that fetches a little in each step, where 1 fetches for each tile
+_MOST_TRICKLED_RUNS = 4  # of one operand in one step
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,13 @@ class Blocking:
             ),
             Footprint(geometry.sweeps[3], self.block[3], False, self.width_lanes),
         )
+        # A trickle runs one block ahead along H, where the next block is as long as this one.
+        along_w = geometry.sweeps[2].positions == 1
+        self.lead = (0, 0, 0, 2 * self.block[3]) if along_w else (0, 0, self.block[2], 0)
+        self._trickles = knobs["prefetched"] == TRICKLED and across == "filters"
+
+    def _may_trickle(self, volume: Strided) -> bool:
+        return self._trickles and not volume.planar and surely(volume.shape[1], volume.block)
 
 
 class DirectTiling(Blocking):
@@ -154,6 +164,16 @@ class DirectTiling(Blocking):
         else:
             self.turned = geometry.target.planar
         self.turn_lanes = lanes_for(self.row_cells, self.vector)
+        width, parts = geometry.sweeps[3], problem.prologue.parts
+        # A register tile's source must be one run of memory under each row of taps.
+        self.trickled = (
+            self._may_trickle(geometry.source)
+            and self.groups == 1
+            and self.unit_block[3] % self.rows == 0
+            and width.taps >= width.step
+            and not any(parts[1:] or max(part.upsampling) > 1 for part in parts)
+        )
+        self.bursts = self.prefetched and not self.trickled and not is_open(self.words)
 
 
 def can_skip_staging(problem: Conv, across: Across) -> bool:
@@ -187,3 +207,10 @@ class GradientTiling(Blocking):
         self.pairs = math.prod(geometry.kernel) * channels
         self.rows = min(self.rows, self.pairs)
         self.row_tiles = ceil_div(self.pairs, self.rows)
+        # The rows of x under a row of positions, less those that it shares with the one before
+        self.new_rows = (geometry.kernel[0], min(geometry.kernel[1], geometry.axes[2].stride))
+        few = math.prod(self.new_rows) <= _MOST_TRICKLED_RUNS * self.chunk_tiles * self.row_tiles
+        self.trickled, self.trickled_grad = (
+            self._may_trickle(geometry.x) and few,
+            self._may_trickle(geometry.y),
+        )
