@@ -9,7 +9,7 @@ from tvm_ops.problem.sizes import ceil_div
 
 _MOST_TERMS = 160  # of a register tile, which bounds the time to compile it
 _INSTRUCTIONS_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 3, 8, 16
-_TILE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _TASK_CYCLES = 10, 4, 200
+_TILE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _TASK_CYCLES, _SKIP_CYCLES = 10, 4, 200, 10
 _WINDOW_INSTRUCTIONS = 7  # to load a gradient and 64-bit indices, and to narrow those
 
 
@@ -45,6 +45,8 @@ def estimate_strips(tiling: PoolStripTiling) -> Estimate | None:
         return None
     lines, strips = ceil_div(height.positions, tiling.lines), ceil_div(width.positions, tiling.positions)
     tiles = math.prod(map(float, (problem.batch, depth.target, lines, strips, tiling.vectors)))
+    # A task's loops also pass over the tiles beyond the volume's end.
+    passed = tasks * depth.phases * tiling.bands * tiling.strips * tiling.vectors
     # Neighbouring blocks both read the cells between them, and the next task any planes that L2 has dropped.
     share = math.prod(
         min(1.0, sweep.span(positions) / float(sweep.source))
@@ -61,6 +63,7 @@ def estimate_strips(tiling: PoolStripTiling) -> Estimate | None:
     hidden = tiling.prefetched * overflow(source, tiling.machine.last_level_bytes) / 2
     cycles = {
         "arithmetic": tiles * instructions / _INSTRUCTIONS_PER_CYCLE * (1 - hidden) + tasks * _TASK_CYCLES,
+        "skipping": max(0.0, passed - tiles) * _SKIP_CYCLES,
         "memory": problem.nbytes / _MEMORY_BYTES_PER_CYCLE + again / _L3_BYTES_PER_CYCLE,
     }
     return Estimate(tiling.tasks, cycles)
