@@ -14,7 +14,7 @@ from random import Random
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx_models import NETWORKS, Sketch
+from onnx_models import NETWORKS, Sketch, attention
 
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
@@ -145,7 +145,10 @@ def examine(path):
 def main(count=10_000, first=0):
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGPROF, signal.default_int_handler)
-    models, loaded = [(sketch := Sketch()).model(*build(sketch)) for build in NETWORKS.values()], 0
+    models, loaded = (
+        [(sketch := Sketch()).model(*build(sketch)) for build in (*NETWORKS.values(), attention)],
+        0,
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "mutant.onnx")
         for seed in range(first, first + count):

@@ -158,6 +158,15 @@ def gated(sketch):
     return (s.If(squeezes, then_branch=branch("Squeeze", x, axis), else_branch=branch("Identity", x)),)
 
 
+def attention(sketch):
+    """With two heads, over the eight cells that a pooling leaves of a fixed size."""
+    s, x = sketch, sketch.input("x", (1, 3, 4, 4, 4))
+    tokens = s.Transpose(s.Reshape(s.MaxPool(x, **HALVING), [1, 3, 8]), perm=[0, 2, 1])
+    parts = s.Transpose(s.Reshape(s.MatMul(tokens, s.weight(3, 30)), [1, 8, 3, 2, 5]), perm=[2, 0, 3, 1, 4])
+    query, key, value = (s.Gather(parts, index) for index in range(3))
+    return (s.MatMul(s.Softmax(s.Einsum(query, key, equation="bhxd,bhyd->bhxy")), value),)
+
+
 NETWORKS = {"gated": gated, "unet": unet, "classifier": classifier, "keras": keras, "padded": padded}
 
 

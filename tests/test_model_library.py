@@ -8,7 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_models import NETWORKS, SAME, Sketch, assert_close, expected, interpreted, saved, unet, volume
+from onnx_models import (
+    NETWORKS,
+    SAME,
+    Sketch,
+    assert_close,
+    attention,
+    expected,
+    interpreted,
+    saved,
+    unet,
+    volume,
+)
 
 import tvm_ops
 from tvm_ops.cli import main
@@ -103,6 +114,14 @@ def test_every_size_meets_a_variant(name, tmp_path):
         for step, found in zip(program.steps, kinds, strict=True):
             assert any(each.kind.holds(step.problem) for each in found), (shape, step.problem)
     assert taken > 30
+
+
+def test_a_weight_that_the_model_computes_is_packed_in_each_call(tmp_path):
+    path = saved(attention, tmp_path)
+    for source in (path, tvm_ops.export(path, tmp_path / "libnet.so", isa=ISA)):
+        model = tvm_ops.load_model(source)
+        for x in (volume(1, 3, 4, 4, 4, seed=seed) for seed in (1, 2)):
+            assert_close(model(x), expected(path, x)[0])
 
 
 def test_names_stay_text_and_a_nan_stays_in_its_place(tmp_path):

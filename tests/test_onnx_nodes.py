@@ -27,7 +27,20 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
-SEVERAL_TENSORS = {"Add", "Concat", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum"}
+SEVERAL_TENSORS = {
+    "Add",
+    "Concat",
+    "Div",
+    "Einsum",
+    "MatMul",
+    "Max",
+    "Mean",
+    "Min",
+    "Mul",
+    "Pow",
+    "Sub",
+    "Sum",
+}
 SEVERAL_TENSORS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Where"}
 KNOWN_RESULTS = {"ConstantOfShape", "Shape", "Size"}
 COMPUTED = {"float32", "float16", "bool"}
@@ -36,7 +49,7 @@ NUMBERS = {*COMPUTED, "float64", *(f"{sign}int{bits}" for sign in ("", "u") for 
 REFUSED = "|".join([
     "training", "dropout_default_mask", "maxpool_with_argmax",
     "resize_.*(cubic|antialias|tf_crop)", "cast(like)?_FLOAT(16)?_to_DOUBLE",
-    "matmul_(3d|4d$|bcast|1d_3d)",
+    "einsum_(?!batch_matmul|inner_prod)",
 ])  # fmt: skip
 
 
@@ -53,7 +66,11 @@ def cases():
     for case in node_cases._NodeTestCases:
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
             inputs, outputs = (list(map(as_array, each)) for each in case.data_sets[0])
-            if case.model.graph.node[0].op_type in ("Equal", "Pad") and inputs[0].dtype.kind == "i":
+            if case.model.graph.node[0].op_type in ("Einsum", "Equal", "Pad") and inputs[0].dtype in (
+                "i4",
+                "i8",
+                "f8",
+            ):
                 inputs, outputs = in_floats(case.model, inputs, outputs)
             if all(each is not None and each.dtype.name in NUMBERS for each in (*inputs, *outputs)):
                 found.setdefault(case.model.graph.node[0].op_type, []).append((case, inputs, outputs))
@@ -61,9 +78,13 @@ def cases():
 
 
 def in_floats(model, inputs, outputs):
-    """Equal, and most modes of Pad, are tested on integers alone."""
-    data = (0, 1) if model.graph.node[0].op_type == "Equal" else (0,)
-    for declared in [*(model.graph.input[number] for number in data), *model.graph.output[len(data) - 1 :]]:
+    """Equal, and most modes of Pad, are tested on integers alone, and Einsum on float64."""
+    operator = model.graph.node[0].op_type
+    data = (0,) if operator == "Pad" else range(len(inputs))
+    for declared in [
+        *(model.graph.input[number] for number in data),
+        *model.graph.output[operator == "Equal" :],
+    ]:
         declared.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     inputs = [each.astype("f") if number in data else each for number, each in enumerate(inputs)]
     return inputs, [each if each.dtype == bool else each.astype("f") for each in outputs]

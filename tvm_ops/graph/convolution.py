@@ -100,6 +100,7 @@ class Convolution(Operator):
 @functools.lru_cache(1024)
 def _first_order(order: str, shape: Shape) -> str:
     """Of the orders that differ only in unit axes, always the same one, so that they share kernels."""
+    order = order.replace("N", "O").replace("C", "I")  # a weight that the network computes is a volume
     long = {letter for letter, extent in zip("OIDHW", shape, strict=True) if extent > 1}
     wanted = [letter for letter in order if letter in long]
     orders = map("".join, itertools.permutations("OIDHW"))

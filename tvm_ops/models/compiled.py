@@ -39,7 +39,8 @@ class _Sized(Sized):
         self._packed = {
             value: packed[value]
             for step, value in self._runner.weights.items()
-            if is_worth_keeping(self._runner.solvers[step].packed_bytes, source.constants[value].nbytes)
+            if value in source.constants
+            and is_worth_keeping(self._runner.solvers[step].packed_bytes, source.constants[value].nbytes)
         }
         self._constants = {value: address_of(array) for value, array in source.constants.items()}
         self.workspace_bytes = self._runner.workspace_bytes
