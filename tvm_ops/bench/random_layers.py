@@ -19,6 +19,7 @@ def _kinds(random: Random) -> list[dict[str, Any]]:
     stem = dense | {"in_channels": random.randint(1, 4), "out_channels": random.choice((8, 16, 24, 32, 64))}
     narrow = dense | {"out_channels": width, "kernel": random.choice((3, 3, 5))}
     up = dense | {"op": "deconv3d", "stride": 2}
+    pool = {"in_channels": width, "kernel": random.choice((2, 3, 3)), "stride": random.choice((1, 2, 2))}
     return [
         *[dense] * 5,
         dense | {"stride": 2},
@@ -30,6 +31,8 @@ def _kinds(random: Random) -> list[dict[str, Any]]:
         narrow | {"groups": width // random.choice((1, 1, 4, 8)), "stride": random.choice((1, 1, 2))},
         up | {"kernel": 2},
         up | {"kernel": random.choice((3, 4))},
+        pool | {"op": "max_pool3d"},
+        pool | {"op": random.choice(("max_pool3d", "avg_pool3d"))},
     ]
 
 
@@ -40,10 +43,9 @@ def random_layer(seed: int) -> Layer:
         kinds = _kinds(random)
         entry = kinds[seed % len(kinds)]
         kernel = entry["kernel"] if isinstance(entry["kernel"], tuple) else (entry["kernel"],) * 3
-        edge, which = (
-            math.exp(random.uniform(1.5, 5)),
-            ("forward", "weights", "data", "forward", "weights")[seed % 5],
-        )
+        edge = math.exp(random.uniform(1.5, 5))
+        which = ("forward", "weights", "data", "forward", "weights")[seed % 5]
+        which = "data" if which == "weights" and "pool" in entry["op"] else which
         entry |= {
             "name": f"random.{seed}",
             "batch": random.choice((1, 1, 2, 4)),
