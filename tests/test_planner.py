@@ -5,6 +5,7 @@ from test_conv_kernels import CONTRACTIONS, axis, conv
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner
+from tvm_ops.planning.knob_search import KnobSearch
 from tvm_ops.planning.records import Record
 from tvm_ops.planning.weights import SETS, weights_for
 from tvm_ops.problem.base import Axis
@@ -83,3 +84,15 @@ def test_the_fit_finds_a_cause_that_costs_more_than_the_model_says():
                 trials.append(Record(problem, "a CPU", "avx2", 2, plan, seconds))
     weights = fit(samples_of(trials), {})
     assert weights["direct"]["stalls"] / weights["direct"]["fma"] == pytest.approx(3, rel=0.15)
+
+
+def test_the_search_finds_knobs_that_only_pay_together():
+    def cycles(plan):
+        tile, block = plan.knobs["tile"], plan.knobs["block"]
+        return 1 / tile + 10 * abs(tile + block - 8)
+
+    choices = {"tile": (3, 1, 2, 4, 5, 6), "block": (5, 2, 3, 4, 6, 7), "idle": (2, 1, 3), "timed": (9, 1)}
+    search = KnobSearch("any", choices, ["timed"], cycles)
+    stuck, _ = search.rough()
+    assert stuck.knobs["tile"] == 3
+    assert search.bred([stuck]).knobs == {"tile": 6, "block": 2, "idle": 2, "timed": 9}

@@ -1,22 +1,20 @@
 """Chooses plans by the cost model, without running anything."""
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from tvm_ops.kernels.algorithm import Algorithm, Estimate
 from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import Machine
+from tvm_ops.planning.knob_search import KnobSearch
 from tvm_ops.planning.weights import weights_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.sizes import Extent, ceil_div
 
-_STARTS = 6
-_POLISHED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
+_BRED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
 _CLEAR_GAIN = 0.95
 _STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
 _STARVING = 1.2  # times an even share
@@ -50,52 +48,24 @@ def weighted_cycles(estimate: Estimate, machine: Machine, threads: int, cpu: str
     return {cause: cycles * weights.get(cause, 1.0) * share for cause, cycles in estimate.cycles.items()}
 
 
-class _Search:
-    """Descends the predicted time over one algorithm's knobs."""
-
-    def __init__(self, algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> None:
-        self.choices = algorithm.choices(problem, machine, threads)
-        self.free = [
-            knob for knob, values in self.choices.items() if len(values) > 1 and knob not in algorithm.timed
-        ]
-        self.predicted = functools.cache(lambda plan: predicted_cycles(problem, plan, machine, threads))
-        self._name = algorithm.name
-
-    def started(self) -> "_Search":
-        first = {knob: values[0] for knob, values in self.choices.items()}
-        # The leading knobs interact most, so descents also start from other values of theirs.
-        others = itertools.product(*(self.choices[knob][:3] for knob in self.free[:2]))
-        starts = [first | dict(zip(self.free, values, strict=False)) for values in others]
-        starts = starts[:: ceil_div(len(starts), _STARTS)]
-        smallest = {knob: min(values) for knob, values in self.choices.items()}
-        plans = [Plan.of(self._name, knobs) for knobs in starts]
-        self.best = min((self.descend(plan, list(zip(self.free))) for plan in plans), key=self.predicted)
-        if self.cycles == math.inf:
-            self.best = self.descend(Plan.of(self._name, smallest), list(zip(self.free)))
-        return self
-
-    @property
-    def cycles(self) -> float:
-        return self.predicted(self.best)
-
-    def descend(self, plan: Plan, moves: Sequence[tuple[str, ...]]) -> Plan:
-        while True:
-            start = plan
-            for knobs in moves:
-                settings = itertools.product(*(self.choices[knob] for knob in knobs))
-                changed = (plan.knobs | dict(zip(knobs, values, strict=True)) for values in settings)
-                plan = min((plan, *(Plan.of(plan.algorithm, each) for each in changed)), key=self.predicted)
-            if plan == start:
-                return plan
-
-    def polished(self) -> "_Search":
-        """Also moves two knobs at a time, those listed side by side."""
-        self.best = self.descend(self.best, [*itertools.pairwise(self.free), *zip(self.free)])
-        return self
+def _search(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> KnobSearch:
+    return KnobSearch(
+        algorithm.name,
+        algorithm.choices(problem, machine, threads),
+        algorithm.timed,
+        lambda plan: predicted_cycles(problem, plan, machine, threads),
+    )
 
 
+@functools.lru_cache(256)
+def _rough_plans(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> list[Plan]:
+    return _search(algorithm, problem, machine, threads).rough()
+
+
+@functools.lru_cache(256)
 def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, threads: int) -> Plan:
-    return _Search(algorithm, problem, machine, threads).started().polished().best
+    subject = (algorithm, problem, machine, threads)
+    return _search(*subject).bred(_rough_plans(*subject))
 
 
 def families_of(family: str) -> tuple[str, ...]:
@@ -108,14 +78,19 @@ def default_plan(problem: Problem, machine: Machine, threads: int, family: str =
     """The plan with the lowest prediction. Raises ValueError, with the reasons, if there is none."""
     wanted = [algorithm for algorithm in algorithms_for(problem) if algorithm.family in families_of(family)]
     refusals = {algorithm: algorithm.declines(problem, machine) for algorithm in wanted}
-    searches = [_Search(each, problem, machine, threads).started() for each in wanted if not refusals[each]]
-    lowest = min((search.cycles for search in searches), default=math.inf)
+    predicted = functools.partial(predicted_cycles, problem, machine=machine, threads=threads)
+    rough = {
+        each: min(map(predicted, _rough_plans(each, problem, machine, threads)))
+        for each in wanted
+        if not refusals[each]
+    }
+    lowest = min(rough.values(), default=math.inf)
     if lowest == math.inf:
         reasons = "; ".join(dict.fromkeys(filter(None, refusals.values())))
-        fallback = "no plan is small and exact enough" if searches else "it has no such kernel"
+        fallback = "no plan is small and exact enough" if rough else "it has no such kernel"
         raise ValueError(f"algorithm={family!r} cannot serve this call: {reasons or fallback}")
-    near = [search.polished() for search in searches if search.cycles <= _POLISHED_WITHIN * lowest]
-    return min(near, key=lambda search: search.cycles).best
+    near = (each for each in rough if rough[each] <= _BRED_WITHIN * lowest)
+    return min((best_plan_of(each, problem, machine, threads) for each in near), key=predicted)
 
 
 def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
@@ -132,7 +107,7 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
     algorithm = ALGORITHMS[tuned.algorithm]
     if algorithm.declines(kind, machine):
         return default_plan(kind, machine, threads, family)
-    search, wanted = _Search(algorithm, kind, machine, threads), tuned.knobs
+    search, wanted = _search(algorithm, kind, machine, threads), tuned.knobs
     nearest = {
         knob: min(values, key=lambda value: abs(value - wanted[knob]))
         for knob, values in search.choices.items()
@@ -140,7 +115,7 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
     kept = Plan.of(tuned.algorithm, nearest)
     estimate = algorithm.estimate(kind, machine, nearest)
     movable = search.free if estimate and _starves(estimate, threads) else algorithm.fitted
-    refitted = search.descend(kept, [(knob,) for knob in movable if knob in nearest])
+    refitted = search.descend(kept, [knob for knob in movable if knob in nearest])
     plan = refitted if search.predicted(refitted) < _CLEAR_GAIN * search.predicted(kept) else kept
     usable = search.predicted(plan) < math.inf and keeps_busy(kind, plan, machine, threads)
     return plan if usable else default_plan(kind, machine, threads, family)

@@ -68,7 +68,7 @@ def fit(samples: Sequence[Sample], start: Weights) -> Weights:
     seconds = np.array([sample.trial.cost for sample in samples])
     # A weight's log is a part that all models share for its cause, plus a part of its own.
     parts = np.hstack([[[cause == other for other in causes] for _, cause in terms], np.eye(len(terms))])
-    cpus = _memberships(each.trial.cpu for each in samples)
+    cpus = _memberships((each.trial.cpu, each.trial.threads) for each in samples)
     problems = _memberships((each.trial.subject, each.trial.name) for each in samples)
 
     def centred(values: np.ndarray, trust: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ def _summary(found: list[float]) -> str:
 
 
 def refit(trials: Sequence[records.Record]) -> None:
-    """Each set of weights starts from the one that would stand in for it, and the base from first principles."""
+    """Each set starts from the one that would stand in for it, and the base from first principles."""
     lineages = [lineage(MACHINES[trial.machine].isa, trial.cpu) for trial in trials]
     for name, *others in sorted({tuple(names) for names in lineages}, key=len):
         own = [trial for trial, names in zip(trials, lineages, strict=True) if names[0] == name]
