@@ -6,7 +6,7 @@ from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.pool_strips.cost import estimate_strips
 from tvm_ops.kernels.pool_strips.tiling import PoolStripTiling
 from tvm_ops.kernels.tiled.fitting import cached_traffic, stream_choices
-from tvm_ops.kernels.tiled.tiling import W
+from tvm_ops.kernels.tiled.tiling import H, W
 from tvm_ops.kernels.tiled.windows import Sliding, forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import ITEM_BYTES
@@ -47,7 +47,9 @@ class StripPool(Algorithm[Pooling]):
         else:
             positions = (4, 1, 2, 3, 6) if machine.registers >= 32 or not problem.backward else (2, 1)
         in_lines = problem.channels * ITEM_BYTES[problem.outputs[0].dtype] % LINE_BYTES == 0
-        return ({"lines": (1, 2)} if problem.backward else {"prefetched": (1, 0)}) | {
+        height = forward_windows(problem)[H]
+        lines = (1, 2) if height.taps > height.step else (1,)
+        return ({"lines": lines} if problem.backward else {"prefetched": (1, 0)}) | {
             "positions": positions,
             "bands": (2, 1, 4, 8, 16),
             "strips": (8, 1, 2, 4, 16, 32),

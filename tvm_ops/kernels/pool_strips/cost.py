@@ -9,7 +9,8 @@ from tvm_ops.problem.sizes import ceil_div
 
 _MOST_TERMS = 160  # of a register tile, which bounds the time to compile it
 _INSTRUCTIONS_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 3, 8, 16
-_TILE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _TASK_CYCLES, _SKIP_CYCLES = 10, 4, 200, 10
+_TILE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _TASK_CYCLES, _SKIP_CYCLES = 10, 8, 200, 10
+_HIDDEN_SHARE = 0.8
 _WINDOW_INSTRUCTIONS = 7  # to load a gradient and 64-bit indices, and to narrow those
 
 
@@ -59,8 +60,8 @@ def estimate_strips(tiling: PoolStripTiling) -> Estimate | None:
     plane = share * source / float(problem.batch * depth.source)
     dropped = max(0, depth.taps - depth.step) * overflow(plane * (depth.taps + 1), tiling.machine.l2_bytes)
     again = max(0.0, tasks * plane * (min(depth.step, depth.taps) + dropped) - source)
-    # Where the source comes from memory, prefetches let up to half of the arithmetic run during the wait.
-    hidden = tiling.prefetched * overflow(source, tiling.machine.last_level_bytes) / 2
+    # Where the source comes from memory, prefetches let most of the arithmetic run during the wait.
+    hidden = tiling.prefetched * overflow(source, tiling.machine.last_level_bytes) * _HIDDEN_SHARE
     cycles = {
         "arithmetic": tiles * instructions / _INSTRUCTIONS_PER_CYCLE * (1 - hidden) + tasks * _TASK_CYCLES,
         "skipping": max(0.0, passed - tiles) * _SKIP_CYCLES,

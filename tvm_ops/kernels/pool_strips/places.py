@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from tvm_ops.kernels.pool_strips.tiling import PoolStripTiling
-from tvm_ops.kernels.stages.axes import At, Task
+from tvm_ops.kernels.stages.axes import At, Task, stage
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View
 
@@ -18,6 +18,7 @@ class Places:
         self.tiles = strips | {"vector": tiling.vectors}
         self.tile = {"line": tiling.tile[0], "target": tiling.tile[1], "lane": tiling.lanes}
         self.rows = {"tap_d": tiling.depth.taps, "row": tiling.rows}
+        self.offsets = stage("offsets", strips | {"cell": tiling.cells}, self._offset, whole_from="cell")
 
     def channel(self, at: At) -> Expr:
         """The last vector steps back over the one before, so none needs a mask."""
@@ -58,11 +59,16 @@ class Places:
         inside = (d >= 0, d < lowered(depth.source), h >= 0, h < lowered(height.source))
         return all_of(self.in_result(at), *depth.has_tap(at.phase_d, at.tap_d), *inside)
 
-    def nearest(self, at: At) -> list[Expr]:
+    def _offset(self, at: At) -> Expr:
         """A cell beyond the row's ends reads the last one, which spares a branch for each."""
-        d, h, w = self.source(at)
+        w = self.source(at.moved(tap_d=0, row=0))[2]
         w = tirx.min(tirx.max(w, index(0)), index(self.tiling.width.source - 1))
-        return [self.task.item, self.channel(at), d, h, w]
+        return w * self.tiling.problem.channels
+
+    def nearest(self, at: At) -> list[Expr]:
+        """The channel counts on through the row. From a table, a cell's offset costs no instruction."""
+        d, h, _ = self.source(at)
+        return [self.task.item, self.offsets(at) + self.channel(at), d, h, 0]
 
     def beyond(self, at: At) -> Expr:
         """All bits set for such a cell, and else none."""
