@@ -11,11 +11,12 @@ from tvm_ops.compiler.build import assembly
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of, default_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
-from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.status import Status
 
 HOST = host_machine()
@@ -142,3 +143,12 @@ def test_scratch_does_not_grow_with_the_volume():
         return sum(compiled(problem, default_plan(problem, HOST, 2), HOST).at(problem.extents).sizes)
 
     assert scratch(2000) < 1 << 20
+
+
+@pytest.mark.parametrize("out", [(2, 3, 7), (1, 9, 1), (3, 1, 40)])
+def test_an_adaptive_average_spreads_its_gradient_at_any_size(out):
+    sizes = [
+        AdaptivePool("avg", 2, 3, size, out, backward=True) for size in ((5, 37, 61), (2, 4, 3), (3, 9, 280))
+    ]
+    kind = class_of(sizes[0])
+    check(kind, plan_of("spread_average_gradient", kind, lines=4), HOST, sizes=sizes)

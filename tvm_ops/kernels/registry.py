@@ -15,6 +15,7 @@ from tvm_ops.kernels.pool_strips.algorithm import StripPool
 from tvm_ops.kernels.reorder.algorithm import TiledReorder
 from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
+from tvm_ops.kernels.spread.algorithm import SpreadAverageGradient
 from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
 from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
@@ -32,6 +33,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     GlobalAverage(),
     ScatteredMaxGradient(),
     StripPool(),
+    SpreadAverageGradient(),
     BlockedSum(),
     TiledReorder(),
     TiledLrn(),
