@@ -28,6 +28,9 @@ def stage_in(schedule: Schedule, staged: Staged, under: Loop | None, item_bytes:
     slices = [loops[axis] for axis in region.slices]
     if staged.unturned is None and region.planar:
         in_vectors(schedule, width, staged.width_lanes, _UNROLLED_VECTORS)
+    elif staged.in_rows:
+        cells = schedule.split(width, [None, region.lanes])[1]
+        in_vectors(schedule, schedule.fuse(cells, loops.channel), region.lanes, _UNROLLED_VECTORS)
     elif staged.unturned is None:
         schedule.reorder(*rows, width, *slices, loops.channel)
         for loop in slices if math.prod(region.slices.values()) <= 2 * _UNROLLED_VECTORS else ():

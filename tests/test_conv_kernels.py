@@ -24,6 +24,7 @@ from tvm_ops.problem.plan import Plan
 
 CONTRACTIONS = ("forward", "data", "weights")
 HOST = host_machine()
+LOOP = r"^(\.LBB\w+):\n((?:\s.*\n|\.L(?!BB).*\n)*?)\tj\w+\t\1\n"  # of one block, in assembly
 
 
 def axis(size, kernel=3, stride=1, dilation=1, before=None):
@@ -271,10 +272,43 @@ def test_paired_bfloat16_channels():
 def test_the_sum_keeps_a_whole_tile_in_wide_registers(machine, name, contraction, types, instruction):
     problem, machine = conv(contraction, 64, 64, [axis(16)] * 3, **types), MACHINES[machine]
     plan = plan_of(name, problem, machine, **({"paired": 1} if types is BFLOAT16 else {}))
-    loops = re.findall(
-        r"^(\.LBB\w+):\n((?:\s.*\n|\.L(?!BB).*\n)*?)\tj\w+\t\1\n", assembly(problem, plan, machine), re.M
-    )
+    loops = re.findall(LOOP, assembly(problem, plan, machine), re.M)
     tile = plan.knobs["rows"] * plan.knobs["columns"]
     sums = [body for _, body in loops if len(re.findall(instruction, body)) == tile]
     assert tile >= machine.registers // 2
     assert any(not re.search(r"mm\d+, .*\(%rsp\)", body) for body in sums)
+
+
+POINTWISE, TILING = [axis(9, 1)] * 3, [axis(4, 2, 2, before=0)] * 2 + [axis(26, 2, 2, before=0)]
+
+
+@pytest.mark.parametrize(
+    ("problem", "knobs"),
+    [
+        (conv("forward", 24, 40, POINTWISE), {"rows": 4, "block_w": 24, "staged": 0}),
+        (conv("data", 16, 32, TILING), {"rows": 4, "block_w": 8}),
+        (conv("weights", 16, 40, TILING), {"staged": 0}),
+        (conv("weights", 3, 16, [axis(5), axis(6), axis(41, 3, 2)]), {"swapped": 0}),
+    ],
+)
+def test_prefetches_in_the_sum_change_no_result(problem, knobs):
+    plan = plan_of("direct", problem, prefetched=2, **knobs)
+    loops = re.findall(LOOP, assembly(problem, plan, HOST), re.M)
+    assert any("prefetch" in body and re.search("vfmadd|mulps", body) for _, body in loops)
+    check(problem, plan, HOST)
+
+
+@pytest.mark.parametrize(
+    ("name", "groups", "types", "knobs"),
+    [
+        ("direct", 1, BYTES, {"staged": 0}),
+        ("direct", 2, BFLOAT16, {"staged": 0, "paired": 1}),
+        ("direct", 1, BYTES | {"x_dtype": "int8"}, {}),
+        ("winograd", 1, BYTES | {"x_dtype": "int8"}, {}),
+        ("depthwise_strips", 24, BYTES | {"x_dtype": "int8"}, {}),
+    ],
+)
+def test_narrow_channels_are_loaded_as_whole_words(name, groups, types, knobs):
+    problem = conv("forward", 24, 24, [axis(6, before=0)] * 3, groups=groups, **types)
+    machine = with_instructions_of("avx512_bf16")
+    check(problem, plan_of(name, problem, machine, **knobs), machine)

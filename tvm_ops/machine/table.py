@@ -47,16 +47,17 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _KIB = 1024
 
 # Best first. A name with a suffix adds instructions that only low-precision kernels use.
+# Without fast-dpwssd, LLVM splits that instruction in two to shorten a chain of sums.
 MACHINES = {
     machine.name: machine
     for machine in (
         Machine("avx512_bf16", "avx512", 64, 32, 32 * _KIB, 1024 * _KIB, "x86-64-v4",
-                ("+avx512vnni", "+avx512bf16"), _AVX512 | {"avx512_vnni", "avx512_bf16"}),
+                ("+avx512vnni", "+avx512bf16", "+fast-dpwssd"), _AVX512 | {"avx512_vnni", "avx512_bf16"}),
         Machine("avx512_vnni", "avx512", 64, 32, 32 * _KIB, 1024 * _KIB, "x86-64-v4",
-                ("+avx512vnni",), _AVX512 | {"avx512_vnni"}),
+                ("+avx512vnni", "+fast-dpwssd"), _AVX512 | {"avx512_vnni"}),
         Machine("avx512", "avx512", 64, 32, 32 * _KIB, 1024 * _KIB, "x86-64-v4", (), _AVX512),
         Machine("avx2_vnni", "avx2", 32, 16, 32 * _KIB, 512 * _KIB, "x86-64-v3",
-                ("+avxvnni",), _AVX2 | {"avx_vnni"}),
+                ("+avxvnni", "+fast-dpwssd"), _AVX2 | {"avx_vnni"}),
         Machine("avx2", "avx2", 32, 16, 32 * _KIB, 512 * _KIB, "x86-64-v3", (), _AVX2),
         Machine("generic", "generic", 16, 16, 32 * _KIB, 256 * _KIB, "x86-64", (), frozenset()),
     )

@@ -9,6 +9,8 @@ from typing import Any
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
 from tvm_ops.problem.sizes import Extent, ceil_div, surely
 
+_FEW_CHANNELS = 4
+
 
 @dataclass(frozen=True)
 class Strided:
@@ -37,6 +39,11 @@ class Strided:
     def planar(self) -> bool:
         """Whether W is the contiguous axis, rather than the channels."""
         return self.block == 1
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has channels last, and so few that a row is best taken as one run."""
+        return not self.planar and self.block == self.shape[1] and surely(self.block, _FEW_CHANNELS)
 
     @functools.cached_property
     def typical_shape(self) -> tuple[float, ...]:

@@ -127,7 +127,8 @@ class Ledger:
         n, c, d, h, w = map(usual, box)
         lanes, rows = self.machine.lanes(self.item_bytes), n * d * h * times
         by_row, by_channel = rows * c * (ceil_div(w, lanes) + 1), rows * (w * ceil_div(c, lanes) + 2)
-        self.charge("copy", 1.5 * (by_row if volume.planar else by_channel))
+        in_rows = volume.planar or (volume.is_narrow and not planar and c == volume.block)
+        self.charge("copy", 1.5 * (by_row if in_rows else by_channel))
         if planar != volume.planar:
             # Fewer than four channels are turned one value at a time.
             self.charge("turn", (2 if c >= 4 else 6) * (by_row if planar else by_channel))

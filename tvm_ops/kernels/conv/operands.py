@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.conv.instructions import holds_words
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.prologue import source_of
 from tvm_ops.kernels.stages.activations import activated
@@ -10,7 +11,7 @@ from tvm_ops.kernels.stages.axes import Stage, Task
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, outgrows
 from tvm_ops.kernels.stages.packing import read_word
-from tvm_ops.kernels.stages.views import View, decode, flat
+from tvm_ops.kernels.stages.views import JoinedView, View, decode, flat
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
@@ -23,10 +24,16 @@ class GatherOperands:
         self.problem, self.geometry, self.moments = problem, geometry_of(problem, phased=phased), moments
         self.source, self._preparing = source_of(problem, self.geometry)
         self.target, self.weight = View.of(problem.target, self.geometry.target), flat(problem.weight)
-        self._streamed = outgrows(problem.target.nbytes, machine.last_level_bytes) if streamed else False
+        self.streamed = outgrows(problem.target.nbytes, machine.last_level_bytes) if streamed else False
         self._others = {
             operand.name: View.of(operand, self.geometry.target) for operand in problem.inputs[2:]
         }
+
+    def source_in(self, word: Word) -> View:
+        """The source, for a kernel that reads it only by `read_word`."""
+        if self.geometry.interleaved or not holds_words(self.problem, word):
+            return self.source
+        return JoinedView.joining(self.problem.source, self.geometry.source, word.size)
 
     def launch(self, task: Task, result: Stage) -> Launch:
         return Launch(task, *([self.moments.cleared] if self.moments else []), result)
@@ -70,4 +77,4 @@ class GatherOperands:
         value = activated(value, epilogue.activation)
         if epilogue.residual == "after":
             value += self._others["residual"].read(at, dtype)
-        return self.target.write(at, value, valid, self._streamed)
+        return self.target.write(at, value, valid, self.streamed)

@@ -3,7 +3,7 @@
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
-from tvm_ops.kernels.conv.instructions import pairs_bfloat16
+from tvm_ops.kernels.conv.instructions import pairs_bfloat16, word_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.direct.tiling import (
@@ -66,8 +66,9 @@ class Direct(Algorithm[Conv]):
             return {"swapped": (0, 1)[:swaps]} | found | splits | {"staged": (1, 0)}
         planar_patch = self.across == "width" or geometry.source.planar
         innermost = geometry.kernel[1] if planar_patch else float(geometry.source_channels)
+        widest = word_of(problem, machine, paired=True)
         return found | {
-            "staged": (1, 0) if can_skip_staging(problem, self.across) else (1,),
+            "staged": (1, 0) if can_skip_staging(problem, self.across, widest) else (1,),
             "filters_inner": (0, 1),
             "unrolled": (0, 1, 2) if innermost * geometry.kernel[2] <= _MAX_UNROLLED else (0,),
             "paired": (0, 1) if pairs_bfloat16(problem, machine) and self.across != "groups" else (0,),

@@ -28,6 +28,7 @@ class DirectGather:
         self.tiling, self.sweeps = tiling, tiling.geometry.sweeps
         self.task = task = Task(**each("block", tiling.blocks), group=tiling.groups, chunk=tiling.chunks)
         self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
+        self.source = self.operands.source_in(tiling.word)
         # Weights are packed in the order that the sum reads them.
         panel = self._in_order_of_sum(tiling.geometry.kernel) | {"filter": tiling.tile_filters}
         self.packed = memory(
@@ -37,7 +38,7 @@ class DirectGather:
         place = (task.each("block"), task.group, task.chunk, 0)
         self.patch = Patch(
             tiling,
-            self.operands.source,
+            self.source,
             {},
             tiling.geometry.source_channels,
             tiling.planar_patch,
@@ -132,8 +133,8 @@ class DirectGather:
         if tiling.staged:
             source = self.patch.read(at, position, phases, taps, at.word, self._filter(at))
         else:
-            channel = task.group * lowered(tiling.geometry.source_channels) + at.word
-            source = self.operands.source.cell((cells[0], channel, *cells[1:]))
+            channel = task.group * lowered(tiling.geometry.source_channels) + at.word * tiling.word.size
+            source = self.source.cell((cells[0], channel, *cells[1:])).astype(word_dtype(tiling.word))
         kernel_taps = [sweep.tap(phase, tap) for sweep, phase, tap in zip(sweeps, phases, taps, strict=True)]
         weight = self.packed(
             at, **each("tap", kernel_taps[1:]), group=task.group, panel=panel, filter=self._filter(at)
@@ -167,9 +168,7 @@ class DirectGather:
                 self.sweeps, firsts, tiling.lead, (0, at.tap_d, at.tap_h, 0), strict=True
             )
         )
-        return trickled(
-            tiling, at, lines_from(self.operands.source, (n, step * share, d, h, w), share), value
-        )
+        return trickled(tiling, at, lines_from(self.source, (n, step * share, d, h, w), share), value)
 
     def _target_cell(
         self, at: At, rows: Sequence[Expr], cell: Expr, filter_: Expr

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tvm_ops.kernels.conv.geometry import Geometry, Sweep, geometry_of
-from tvm_ops.kernels.conv.instructions import word_of
+from tvm_ops.kernels.conv.instructions import holds_words, word_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine, lanes_for
@@ -143,7 +143,7 @@ class DirectTiling(Blocking):
         geometry = self.geometry
         self.rows = min(self.rows, self.units)
         self.padded = any(sweep.padded for sweep in geometry.sweeps)
-        self.staged = bool(knobs.get("staged", 1)) or not can_skip_staging(problem, across)
+        self.staged = bool(knobs.get("staged", 1)) or not can_skip_staging(problem, across, self.word)
         self.planar_patch = across == "width" or (across == "filters" and geometry.source.planar)
         self.filters_inner = bool(knobs.get("filters_inner", 0))
         self.streamed = bool(knobs.get("streamed", 0))
@@ -176,15 +176,13 @@ class DirectTiling(Blocking):
         self.bursts = self.prefetched and not self.trickled and not is_open(self.words)
 
 
-def can_skip_staging(problem: Conv, across: Across) -> bool:
+def can_skip_staging(problem: Conv, across: Across, word: Word) -> bool:
     """Whether the register tile can read the source where it lies."""
     unpadded = not any(sweep.padded for sweep in geometry_of(problem).sweeps)
-    return (
-        across == "filters"
-        and unpadded
-        and problem.source.dtype == problem.sum_dtype
-        and not problem.prologue.parts
+    as_stored = problem.source.dtype == problem.sum_dtype or (
+        holds_words(problem, word) and word.size * ITEM_BYTES[problem.source.dtype] == 4
     )
+    return across == "filters" and unpadded and as_stored and not problem.prologue.parts
 
 
 class GradientTiling(Blocking):

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.markers import DOT, Expr, all_of
+from tvm_ops.kernels.stages.markers import DOT, Expr, all_of, dtype_of
 from tvm_ops.kernels.stages.views import decode
 from tvm_ops.kernels.stages.word import Word
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import Extent, divides
 
 # A channel -> its value as stored, and whether that may be read
@@ -24,6 +25,11 @@ def read_word(
 
     A `linear` word is the sum of its shifted parts, so words can be added; `settled` undoes the borrows.
     """
+    if word.size > 1:
+        value, valid = stored(number * word.size)
+        if dtype_of(value) == f"uint{8 * ITEM_BYTES[dtype] * word.size}":  # from a JoinedView
+            value = _spread(value, dtype, linear) if dtype_of(value) == "uint16" else value.astype("int32")
+            return value if valid is True else te.if_then_else(valid, value, tirx.const(0, "int32"))
     total, bits = None, 32 // word.size
     for place in range(word.size):
         channel = number * word.size + place
@@ -35,6 +41,15 @@ def read_word(
             value = (value if linear else value & (2**bits - 1)) << (bits * place)
         total = value if total is None else total + value
     return total
+
+
+def _spread(pair: Expr, dtype: str, linear: bool) -> Expr:
+    """Two bytes as the 16-bit halves of a word."""
+    low, high = pair.astype("int32") & 0xFF, pair.astype("int32") >> 8
+    if dtype == "int8":
+        low, high = ((part ^ 0x80) - 0x80 for part in (low, high))
+        low = low if linear else low & 0xFFFF
+    return low + (high << 16)
 
 
 def settled(word: Word, value: Expr) -> Expr:

@@ -58,7 +58,7 @@ def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int) -> Sta
         which, n, d, h, run, piece = unflatten(number, grid)
         row = volume.offset(box.start(at.moved(box=which, **each("cell", (n, d, h, 0)))), lowered)
         offset = row + run * lowered(run_step) + (piece * piece_lines + at.piece_line) * line
-        return only_if(number < math.prod(grid), prefetch(view.memory(offset=offset)))
+        return only_if(number < math.prod(grid), prefetch(view.holder(offset)))
 
     return stage(
         f"{view.memory.name}_ahead", outer | slots | {"piece_line": piece_lines}, fetch, whole_from="piece"

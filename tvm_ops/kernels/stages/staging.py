@@ -34,6 +34,7 @@ class Staged:
     width_lanes: int
     channel_lanes: int
     interleaved: bool
+    in_rows: bool  # whether a vector takes the few channels of several cells
 
 
 def staged(
@@ -73,4 +74,6 @@ def staged(
         unturned = stage(f"{name}_unturned", region.outer | cells | channel | row, load, whole_from="cell_w")
         own["cell_w"] = round_up(width, 4)
     copy = stage(name, region.outer | own, unturned or load, whole_from=next(iter(own)))
-    return Staged(region, copy, unturned, width_lanes, channel_lanes, view.interleaved)
+    plain = type(view) is View and not (turned or region.planar or region.slices) and word.size == 1
+    in_rows = plain and view.strided.is_narrow and region.channels == view.strided.block
+    return Staged(region, copy, unturned, width_lanes, channel_lanes, view.interleaved, in_rows)

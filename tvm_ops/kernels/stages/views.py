@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, memory
 from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, lowered, put
-from tvm_ops.problem.base import Operand
+from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.strides import Strided
 
 _INTEGER_RANGES = {"int8": (-128, 127), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1)}
@@ -71,6 +71,10 @@ class View:
         """The cells of memory that may hold a cell, each with whether it does."""
         return [(self.cell(at), True)]
 
+    def holder(self, offset: Expr) -> Expr:
+        """The cell of memory that holds the element at an offset."""
+        return self.memory(offset=offset)
+
     def cell(self, at: Sequence[Expr]) -> Expr:
         return self.memory(offset=self.strided.offset(at, lowered))
 
@@ -91,3 +95,29 @@ class View:
         """Whether `at` is in the volume. The compiler drops the comparisons that loop bounds settle."""
         bounds = zip(at, self.strided.shape, strict=True)
         return all_of(*(test for i, extent in bounds for test in (i >= 0, i < lowered(extent))))
+
+
+@dataclass(frozen=True)
+class JoinedView(View):
+    """Channels last, where `size` neighbouring channels are loaded as one integer.
+
+    A vector of words is then one load, where each of their parts would be a load with a stride.
+    """
+
+    size: int
+
+    @staticmethod
+    def joining(operand: Operand, strided: Strided, size: int) -> "JoinedView":
+        dtype = f"uint{8 * ITEM_BYTES[operand.dtype] * size}"
+        cells = memory(operand.name, {"offset": operand.elements // size}, dtype)
+        return JoinedView(cells, operand.dtype, strided, size)
+
+    def holder(self, offset: Expr) -> Expr:
+        return self.memory(offset=offset // self.size)
+
+    def cell(self, at: Sequence[Expr]) -> Expr:
+        """All the channels of the word that `at` lies in."""
+        n, channel, *cell = at
+        steps = zip((n, *cell), (self.strided.strides[0], *self.strided.strides[2:]), strict=True)
+        first = sum(place * lowered(stride // self.size) for place, stride in steps)
+        return self.memory(offset=first + channel // self.size)

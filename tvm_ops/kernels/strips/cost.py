@@ -26,7 +26,7 @@ def _charge_rows(
 ) -> None:
     """Source rows that a register tile goes through, each with that many products and loads."""
     steps = products / sums
-    ledger.sums(rows * steps, sums, 1, loads / steps, tiling.word, scattered=False)
+    ledger.sums(rows * steps, sums, 1, loads / steps, tiling.product, scattered=False)
     ledger.charge("loops", rows * _ROW_INSTRUCTIONS / _INSTRUCTIONS_PER_CYCLE)
 
 

@@ -2,11 +2,14 @@
 
 import math
 
+from tvm import tirx
+
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put
+from tvm_ops.kernels.stages.packing import multiply
 from tvm_ops.kernels.stages.prefetch import after
 from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.strips.ahead import runs_ahead
@@ -50,7 +53,8 @@ class StripGather:
             value = self.operands.read_weight(
                 tiling.word, channel // tiling.turns, source, target, at.each("tap")
             )
-            stored = put(self.packed(at, **task), value)
+            # An integer is multiplied as a pair of 16-bit halves, whose upper product must vanish.
+            stored = put(self.packed(at, **task), value & 0xFFFF if tiling.product.size > 1 else value)
             return stored + report_non_finite(value) if reports else stored
 
         return Launch(task, stage("pack", axes, pack))
@@ -101,7 +105,7 @@ class StripGather:
             tap_w=width.tap(at.target % width.phases, at.tap_w),
         )
         source = self.rows.cells(at, cell=width.source_cell(at.target, at.tap_w) - width.extremes[0])
-        return only_if(all_of(self._has_row(at), *needed), source * weight)
+        return only_if(all_of(self._has_row(at), *needed), multiply(self.tiling.product, source, weight))
 
     def _total(self, at: At) -> Expr:
         turns = self.tiling.turns
@@ -126,7 +130,7 @@ class StripGather:
 
     def _fetches(self, tiles: dict[str, int]) -> list[Stage]:
         """What the same strip of the next band is the first to read, and what it writes."""
-        tiling, task = self.tiling, self.task
+        tiling, task, operands = self.tiling, self.task, self.operands
         depth, height, width = tiling.depth, tiling.height, tiling.width
 
         def ahead(at: At) -> tuple[Expr, Expr]:
@@ -144,11 +148,17 @@ class StripGather:
             plane, line = ahead(at)
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
+        def is_cached(at: At) -> Expr:
+            """At an open size, a plan that streams does so only for a large result."""
+            return all_of(self._in_target(at), operands.streamed is False or tirx.Not(operands.streamed))
+
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
-        runs = [(self.operands.source, new_planes * new_rows, tiling.positions * width.step, source)]
-        if not tiling.streamed:
-            runs.append((self.operands.target, tiling.lines, tiling.targets, target))
-        return [runs_ahead(view, tiles, *run, self._in_target) for view, *run in runs]
+        runs = [
+            (operands.source, new_planes * new_rows, tiling.positions * width.step, source, self._in_target)
+        ]
+        if operands.streamed is not True:
+            runs.append((operands.target, tiling.lines, tiling.targets, target, is_cached))
+        return [runs_ahead(view, tiles, *run) for view, *run in runs]
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
+from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Axes, stage
-from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
-from tvm_ops.kernels.stages.views import View
+from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, index, lowered, only_if
+from tvm_ops.kernels.stages.views import View, decode
 from tvm_ops.kernels.strips.tiling import Strips
 
 
@@ -33,7 +33,12 @@ class Rows:
             n, d, h = row(at)
             place = (n, at.vector * lanes + at.lane, d, h, first(at) + at.cell)
             valid = at.lane.astype("int32") < self.live(at)
-            return only_if(needed(at), view.read(place, tiling.problem.sum_dtype, valid))
+            if not tiling.machine.has_mask_registers:
+                return only_if(needed(at), view.read(place, tiling.problem.sum_dtype, valid))
+            # Those mask a load of narrow values too, which then needs no branch.
+            stored = view.cell(place)
+            stored = te.if_then_else(valid, stored, tirx.const(0, dtype_of(stored)))
+            return only_if(needed(at), decode(stored, view.dtype, tiling.problem.sum_dtype))
 
         self.live = stage(f"{name}_live", outer | {"cell": count}, live, whole_from="cell")
         self.cells = stage(name, outer | rows | {"cell": count, "lane": lanes}, load, whole_from="cell")

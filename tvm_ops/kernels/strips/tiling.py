@@ -24,6 +24,7 @@ class Strips:
         self.geometry = geometry = geometry_of(problem)
         self.batch, self.depth, self.height, self.width = geometry.sweeps
         self.word, self.item_bytes = Word(1, problem.sum_dtype), ITEM_BYTES[problem.sum_dtype]
+        self.product = Word(2, "int16") if problem.sum_dtype == "int32" else self.word
         self.turns, self.channels = geometry.filters, problem.filters
         self.lanes = lanes_for(self.channels, machine.lanes(self.item_bytes))
         self.vectors = ceil_div(self.channels, self.lanes)

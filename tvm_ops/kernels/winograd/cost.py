@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_ops.kernels.algorithm import PACKING_SHARE, Estimate
 from tvm_ops.kernels.conv.costs import MAX_THREAD_BYTES, Ledger, fits_registers, overflow
+from tvm_ops.kernels.conv.instructions import holds_words
 from tvm_ops.kernels.conv.split import ROUND_BLOCKS
 from tvm_ops.kernels.winograd.tiling import TileBlocks, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform, is_identity
@@ -75,7 +76,10 @@ def _charge_transform(
         ledger.charge("l2_staging", spilled * blocks * tiling.runs * math.prod(box) * item / 32)
     else:
         # Words are put together from their parts, and phases lane by lane.
-        assembling = source * (3 * (tiling.word.size > 1) + 2 * lanes * tiling.phased)
+        assembling = source * (
+            3 * (tiling.word.size > 1 and not holds_words(tiling.problem, tiling.word))
+            + 2 * lanes * tiling.phased
+        )
         ledger.charge("edges", vectors * d * h * w * (0.5 + (channels % lanes > 0) + assembling))
     if line * item < LINE_BYTES:
         ledger.charge("half_lines", vectors * points * 0.5)

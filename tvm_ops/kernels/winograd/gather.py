@@ -33,9 +33,8 @@ class WinogradGather:
         )
         self.weights = PackedWeights(tiling, self.operands)
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
-        self.source = transformed(
-            "source", self.runs, self.operands.source, True, task.group * channels, channels
-        )
+        self.view = self.operands.source_in(tiling.word)
+        self.source = transformed("source", self.runs, self.view, True, task.group * channels, channels)
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
         register_tiles = passes | points | {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles}
@@ -157,7 +156,7 @@ class WinogradGather:
         """The next block's source, and this pass's target unless that is streamed."""
         tiling, group, channels = self.tiling, self.task.group, self.tiling.geometry.source_channels
         fetches = self.runs.prefetches(
-            self.operands.source, True, {}, passes | points, channels, lambda _: group * channels
+            self.view, True, {}, passes | points, channels, lambda _: group * channels
         )
         if tiling.streamed:
             return fetches
