@@ -71,7 +71,10 @@ def _charge_transform(
     ledger.traffic(cause, volume, row, blocks * tiling.block_tiles / tiles)
     if volume.planar:
         box = (1, channels, *tiling.run_extents(source))
-        ledger.staging(volume, box, False, blocks * tiling.runs)
+        # A phase of a channels-last source is picked out from among all its channels.
+        whole = tiling.geometry.interleaved
+        among = float(whole.x.block) if source and whole else 1
+        ledger.staging(volume, box, False, blocks * tiling.runs * among)
         spilled = overflow(math.prod(box[2:]) * line * item, ledger.machine.l1_bytes)
         ledger.charge("l2_staging", spilled * blocks * tiling.runs * math.prod(box) * item / 32)
     else:
