@@ -1,6 +1,6 @@
 """Each row of grad_x, written window by window."""
 
-from tvm import te, tirx
+from tvm import tirx
 
 from tvm_ops.kernels.stages.axes import At, Task, chosen, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -16,7 +16,7 @@ class Spread:
     """A task takes some `lines` of one plane. For each, `shares` adds up the rows of grad_y that cover it.
 
     A window's last vector runs on into cells that later windows then overwrite. Only its first cell can
-    belong to earlier ones too.
+    belong to the window before too, whose share is added afterwards.
     """
 
     def __init__(self, problem: Pooling, lines: int, lanes: int) -> None:
@@ -36,7 +36,8 @@ class Spread:
         self.shares = stage("shares", {"line": lines} | windows, self._share, taps, whole_from="window")
         cells = {"line": lines, "window": width.out, "vector": ceil_div(width.taps, lanes), "lane": lanes}
         self.result = stage("result", cells, self._result)
-        self.launch = Launch(self.task, self.result)
+        overlaps = stage("overlaps", {"line": lines, "window": width.out}, self._overlap)
+        self.launch = Launch(self.task, self.result, overlaps)
 
     def _inverse(self, window: Adaptive, position: Expr) -> Expr:
         return tirx.const(1, self.dtype) / index(window.length(position)).astype(self.dtype)
@@ -64,13 +65,17 @@ class Spread:
         grad = self.grad_y.read(place, self.dtype, at.window < self.windows[2].out)
         return only_if(all_of(*needed), grad * self.weights(at) * weight)
 
+    def _cell(self, at: At, within: Expr) -> Expr:
+        task, start = self.task, self.bounds(at, entry=0)
+        return self.grad_x.cell((task.item, task.channel, task.plane, self._line(at), start + within))
+
     def _result(self, at: At) -> Expr:
-        task, line, start = self.task, self._line(at), self.bounds(at, entry=0)
         height, width = (lowered(window.size) for window in self.windows[1:])
-        row, within = (task.item, task.channel, task.plane, line), at.vector * self.lanes + at.lane
-        zero, is_shared = tirx.const(0, self.dtype), all_of(self.bounds(at, entry=1) > 0, at.vector < 1)
-        earlier = te.if_then_else(is_shared, self.grad_x.cell((*row, start)), zero)
-        value = self.shares(at) + tirx.Select(at.lane < 1, earlier, zero)
-        lines_left = tirx.min(height - line, self.lines - at.line)
-        written = put(self.grad_x.cell((*row, start + within)), value, start + within < lines_left * width)
-        return only_if(line < height, written)
+        line, within = self._line(at), at.vector * self.lanes + at.lane
+        own = self.bounds(at, entry=0) + within < tirx.min(height - line, self.lines - at.line) * width
+        return only_if(line < height, put(self._cell(at, within), self.shares(at), own))
+
+    def _overlap(self, at: At) -> Expr:
+        cell, before = self._cell(at, 0), self.shares(at, window=tirx.max(at.window - 1, index(0)))
+        added = put(cell, cell + before, self.bounds(at, entry=1) > 0)
+        return only_if(self._line(at) < lowered(self.windows[1].size), added)
