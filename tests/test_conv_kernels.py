@@ -223,12 +223,24 @@ def with_instructions_of(name):
 
 @pytest.mark.parametrize("source", ["uint8", "int8"])
 @pytest.mark.parametrize(
-    ("name", "machine"), [("direct", HOST.name), ("direct", "avx512_vnni"), ("winograd", HOST.name)]
+    ("name", "machine", "channels", "tiles"),
+    [
+        ("direct", HOST.name, 35, ()),
+        ("direct", "avx512_vnni", 35, ()),
+        ("winograd", HOST.name, 35, (2, 2, 2)),
+        ("winograd", HOST.name, 76, (2, 2, 4)),
+        ("winograd", HOST.name, 304, (2, 3, 3)),
+    ],
 )
-def test_integer_sums_are_exact_at_the_extremes(name, machine, source):
-    problem = conv("forward", 35, 17, [axis(6)] * 3, x_dtype=source, y_dtype="int32", weight_dtype="int8")
+def test_integer_sums_are_exact_at_the_extremes(name, machine, channels, tiles, source):
+    """The larger tiles have as many channels as they may."""
+    problem = conv(
+        "forward", channels, 17, [axis(6)] * 3, x_dtype=source, y_dtype="int32", weight_dtype="int8"
+    )
     machine, random = with_instructions_of(machine), np.random.default_rng(0)
-    kernel = compiled(problem, plan_of(name, problem, machine), machine)
+    plan = plan_of(name, problem, machine, **dict(zip(("tile_d", "tile_h", "tile_w"), tiles, strict=False)))
+    assert ALGORITHMS[name].estimate(problem, machine, plan.knobs)
+    kernel = compiled(problem, plan, machine)
     extremes = [(np.iinfo(each.dtype).min, np.iinfo(each.dtype).max) for each in problem.inputs]
     for values in (extremes, [extremes[0][1:], extremes[1][:1]]):
         inputs = [

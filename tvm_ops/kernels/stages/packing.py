@@ -57,6 +57,15 @@ def settled(word: Word, value: Expr) -> Expr:
     return value if word.size == 1 else value + ((value & 0x8000) << 1)
 
 
+def exact_quotient(multiple: Expr, divisor: int) -> Expr:
+    """Of an int32 that may have wrapped, if the quotient times the divisor's power of two fits."""
+    doubling = divisor & -divisor
+    if doubling < divisor:
+        inverse = tirx.const(pow(divisor // doubling, -1, 2**32), "uint32")
+        multiple = tirx.reinterpret("int32", tirx.reinterpret("uint32", multiple) * inverse)
+    return multiple >> (doubling.bit_length() - 1)
+
+
 def multiply(word: Word, source: Expr, weight: Expr) -> Expr:
     """The sum of the parts' products."""
     if word.size == 1:

@@ -29,7 +29,8 @@ def _exact_on_integers(tiling: TileBlocks) -> bool:
     source = math.prod(abs(transform.b).sum(1).max() for transform in tiling.transforms)
     weight = math.prod(abs(transform.g).sum(1).max() for transform in tiling.transforms)
     terms = tiling.geometry.source_channels * math.prod(sweep.taps for sweep in tiling.geometry.sweeps)
-    return bool(scale * terms * 255 * 128 < 2**31 and max(255 * source, 128 * weight * scale) < 2**15)
+    doubling = scale & -scale  # an odd factor is undone whatever has wrapped
+    return bool(doubling * terms * 255 * 128 < 2**31 and max(255 * source, 128 * weight * scale) < 2**15)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
+from tvm_ops.kernels.stages.packing import exact_quotient
 from tvm_ops.kernels.stages.prefetch import prefetch
 from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.winograd.domain import Runs, transformed
@@ -97,9 +98,9 @@ class WinogradGather:
 
     def _finish(self, total: Expr, at: At, valid: Expr = True) -> Expr:
         place, inside = self._target_cell(at)
-        if self.tiling.word.size > 1:  # the weights were doubled on some axes to keep them whole
-            halvings = sum(transform.denominator == 2 for transform in self.tiling.transforms)
-            return self.operands.finish(total >> halvings, place, all_of(valid, inside))
+        if self.tiling.word.size > 1:  # the weights were scaled to keep them whole
+            scale = math.prod(transform.denominator for transform in self.tiling.transforms)
+            return self.operands.finish(exact_quotient(total, scale), place, all_of(valid, inside))
         # The transforms smear a non-finite value over its tile. Tested before an activation can hide it.
         written = self.operands.finish(total, place, all_of(valid, inside))
         if self.operands.moments:  # which test their own sums

@@ -49,6 +49,8 @@ def _row(matrix: np.ndarray, which: int, cells: Sequence[Expr]) -> Expr:
         terms = []
         for half in (row * (row == matrix[twin]), row * (row != matrix[twin])):
             factor = half[np.flatnonzero(half)[-1]]
+            if dtype_of(cells[0]) == "int32" and (half % factor).any():
+                factor = 1
             terms.append(
                 (float(factor), _combined([(float(w / factor), cells[at]) for at, w in enumerate(half) if w]))
             )

@@ -16,10 +16,10 @@ from tvm_ops.problem.sizes import capped, ceil_div
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 
 
-def transforms_of(geometry: Geometry, knobs: Knobs) -> list[Transform]:
+def transforms_of(geometry: Geometry, knobs: Knobs, whole: bool) -> list[Transform]:
     sweeps, even = geometry.sweeps[1:], bool(knobs["even"])
     found = [
-        transform_of(sweep, knobs[name], even) or transform_of(sweep, knobs[name])
+        transform_of(sweep, knobs[name], even, whole) or transform_of(sweep, knobs[name], whole=whole)
         for sweep, name in zip(sweeps, TILE_KNOBS, strict=True)
     ]
     return [transform for transform in found if transform]
@@ -37,7 +37,7 @@ class TileBlocks:
         self.geometry = geometry_of(problem, phased=phased)
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
         self.vector = machine.lanes(self.item_bytes)
-        self.transforms = transforms_of(self.geometry, knobs)
+        self.transforms = transforms_of(self.geometry, knobs, problem.sum_dtype == "int32")
         # Transformed integers outgrow a byte.
         self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
         self.words = ceil_div(self.geometry.source_channels, self.word.size)

@@ -24,18 +24,19 @@ _POINTS = {
     7: "1/4 -1/4 7/8 -7/8 7/4 -7/4",
     8: "0 1 -1 1/2 -1/2 2 -2",
 }
+_WHOLE_POINTS = _POINTS | {5: "0 1 -1 2", 6: "0 1 -1 2 -2"}  # integer sums have no rounding error to keep low
 _MAX_POINTS = 16  # on one axis: a transform is unrolled, and must about fit the registers
 _MAX_CELLS = 24
 
 
-def toom_cook(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def toom_cook(outputs: int, taps: int, whole: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A, G and B of F(outputs, taps)."""
     if outputs == 1:
         return np.ones((1, taps)), np.eye(taps), np.eye(taps)
     if taps == 1:
         return np.eye(outputs), np.ones((outputs, 1)), np.eye(outputs)
     # In fractions, so that entries that should be equal, or zero, are exactly that.
-    points = [Fraction(point) for point in _POINTS[outputs + taps - 1].split()]
+    points = [Fraction(point) for point in (_WHOLE_POINTS if whole else _POINTS)[outputs + taps - 1].split()]
 
     def evaluation(terms: int) -> np.ndarray:
         return np.array(
@@ -96,7 +97,7 @@ class Transform:
         """What makes G whole, for exact integer sums, or zero if A or B is not whole."""
         exact = [
             scale
-            for scale in (1, 2)
+            for scale in (1, 2, 6, 24)
             if all(np.allclose(m, m.round()) for m in (self.a, self.b, self.g * scale))
         ]
         return min(exact, default=0)
@@ -134,8 +135,8 @@ def _correlations(sweep: Sweep, spread: int, even: bool) -> list[tuple[int, int,
 
 
 @functools.lru_cache(maxsize=1024)
-def transform_of(sweep: Sweep, tile: int, even: bool = False) -> Transform | None:
-    """For `tile` positions at a time, or None if that takes too many points."""
+def transform_of(sweep: Sweep, tile: int, even: bool = False, whole: bool = False) -> Transform | None:
+    """For `tile` positions at a time, or None if that takes too many points. `whole` is for integers."""
     if sweep.axis.kernel > _MAX_POINTS:
         return None
     spread = sweep.axis.dilation
@@ -152,7 +153,7 @@ def transform_of(sweep: Sweep, tile: int, even: bool = False) -> Transform | Non
         return None
     products: dict[bytes, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = {}
     for output, cell, taps in correlations:
-        small_a, small_g, small_b = toom_cook(tile, len(taps))
+        small_a, small_g, small_b = toom_cook(tile, len(taps), whole)
         for point in range(len(small_b)):
             a, g, b = np.zeros(tile * sweep.phases), np.zeros(sweep.axis.kernel + 1), np.zeros(span)
             a[output :: sweep.phases] = small_a[:, point]

@@ -37,7 +37,7 @@ class PackedWeights:
                 tiling.word, task.group, task.word, filter_, at.each("cell"), linear=True
             )
 
-        matrices = [t.g * (t.denominator if tiling.word.size > 1 else 1) for t in tiling.transforms]
+        matrices = [(t.g * t.denominator).round() if tiling.word.size > 1 else t.g for t in tiling.transforms]
         self.separable = separable(
             "weights", matrices, (2, 1, 0), load, {}, tiling.tile_filters, tiling.lanes, costly_read=True
         )
