@@ -295,6 +295,16 @@ POINTWISE, TILING = [axis(9, 1)] * 3, [axis(4, 2, 2, before=0)] * 2 + [axis(26, 
 
 
 @pytest.mark.parametrize(
+    ("axes", "layout", "prefetched"),
+    [(POINTWISE, "NDHWC", 2), ([axis(4), axis(9, 3, 2), axis(7)], "NCDHW", 1)],
+)
+def test_paired_bfloat16_positions(axes, layout, prefetched):
+    problem = conv("weights", 7, 20, axes, layout, 2, x_dtype="bfloat16", y_dtype="bfloat16")
+    machine, knobs = with_instructions_of("avx512_bf16"), {"block_h": 1, "prefetched": prefetched}
+    check(problem, plan_of("direct", problem, machine, paired=1, **knobs), machine)
+
+
+@pytest.mark.parametrize(
     ("problem", "knobs"),
     [
         (conv("forward", 24, 40, POINTWISE), {"rows": 4, "block_w": 24, "staged": 0}),

@@ -10,7 +10,7 @@ from tvm_ops.problem.sizes import divides, surely
 def pairs_bfloat16(problem: Conv, machine: Machine) -> bool:
     """Whether vdpbf16ps can serve."""
     types = {operand.dtype for operand in problem.inputs[:2]}
-    return "avx512_bf16" in machine.cpu_flags and types == {"bfloat16"} and problem.contraction != "weights"
+    return "avx512_bf16" in machine.cpu_flags and types == {"bfloat16"}
 
 
 def word_of(problem: Conv, machine: Machine, paired: bool = False) -> Word:

@@ -63,7 +63,9 @@ class Direct(Algorithm[Conv]):
             counts = (geometry.channels, geometry.filters)[:swaps]
             channels = [size for count in counts for size in costs.channel_chunks(count, 128)]
             splits = {"channels": costs.first(channels, 32), "parts": costs.part_counts(threads)}
-            return {"swapped": (0, 1)[:swaps]} | found | splits | {"staged": (1, 0)}
+            pairs = pairs_bfloat16(problem, machine) and self.across == "filters" and not self.literal
+            paired = {"paired": (0, 1)} if pairs else {}
+            return {"swapped": (0, 1)[:swaps]} | found | splits | {"staged": (1, 0)} | paired
         planar_patch = self.across == "width" or geometry.source.planar
         innermost = geometry.kernel[1] if planar_patch else float(geometry.source_channels)
         widest = word_of(problem, machine, paired=True)

@@ -37,7 +37,7 @@ def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool],
     """Of the register tiles' steps, where those past the end of some axes are skipped."""
     share, grains = 1.0, (1, 1, 1, rows * tiling.width_lanes)
     for skips, sweep, blocks, block, grain in zip(
-        skipping, tiling.geometry.sweeps, tiling.blocks, tiling.block, grains, strict=True
+        skipping, tiling.geometry.sweeps, tiling.blocks, tiling.spans, grains, strict=True
     ):
         if skips:
             share *= min(1.0, float(ceil_div(sweep.positions, grain)) * grain / (float(blocks) * block))
@@ -48,7 +48,7 @@ def _filled_share(tiling: DirectTiling | GradientTiling) -> float:
     """Of the blocks' positions, those that exist. The others move no memory."""
     return math.prod(
         min(1.0, float(sweep.positions) / (float(blocks) * min(block, float(sweep.positions))))
-        for sweep, blocks, block in zip(tiling.geometry.sweeps, tiling.blocks, tiling.block, strict=True)
+        for sweep, blocks, block in zip(tiling.geometry.sweeps, tiling.blocks, tiling.spans, strict=True)
     )
 
 
@@ -57,7 +57,7 @@ def _charge_patch(
 ) -> float:
     """Returns the bytes that one tile of filters reads."""
     geometry, (n, d, h, w) = tiling.geometry, (each.cells for each in tiling.footprints)
-    read, copies, slices = channels, 1, 1
+    read, copies, slices, times = channels, 1, 1, times * tiling.twins
     if tiling.across == "groups":
         read = ceil_div(tiling.chunk_filters, geometry.target_channels) * channels
         slices, channels = channels, tiling.tile_filters
@@ -70,7 +70,15 @@ def _charge_patch(
     ledger.traffic(cause, geometry.source, (n, read, d, h, w), moves, tiling.trickled)
     if tiling.staged:
         ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies)
-    return n * d * h * w * float(ceil_div(channels, tiling.word.size)) * slices * tiling.item_bytes
+    return (
+        n
+        * d
+        * h
+        * w
+        * float(ceil_div(channels * tiling.twins, tiling.word.size))
+        * slices
+        * tiling.item_bytes
+    )
 
 
 def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
@@ -164,16 +172,18 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
 def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | None:
     geometry, split, item = tiling.geometry, tiling.split, tiling.item_bytes
     rows, columns = tiling.rows, tiling.columns
-    if not _fits(tiling, machine) or tiling.units > _MAX_BLOCK_SUM:
+    if not _fits(tiling, machine) or tiling.units * tiling.twins > _MAX_BLOCK_SUM:
         return None
     ledger, tasks = Ledger(machine, item, tiling.prefetched), split.tasks
     blocks = tasks * split.task_blocks
     patch = _charge_patch(ledger, tiling, split.chunk_channels, blocks)
     box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
     cause = "read" if tiling.staged_grad else "read_in_place"
-    ledger.traffic(cause, geometry.y, box, blocks * _filled_share(tiling), tiling.trickled_grad)
+    ledger.traffic(
+        cause, geometry.y, box, blocks * tiling.twins * _filled_share(tiling), tiling.trickled_grad
+    )
     if tiling.staged_grad:
-        ledger.staging(geometry.y, box, tiling.across == "width", blocks)
+        ledger.staging(geometry.y, box, tiling.across == "width", blocks * tiling.twins)
     tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles
     steps = tiles * tiling.units * _live_share(tiling, [is_open(count) for count in tiling.blocks], 1)
     scattered = tiling.pairs > rows and (tiling.planar_patch or split.chunk_channels % rows != 0)
@@ -182,7 +192,7 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     ledger.charge("loops", steps / tiling.unit_block[3] * (3 + scattered * rows / 2))
     ledger.charge("tiles", tiles * (10 + rows * columns * 2 + scattered * rows * 8))
     ledger.charge("tasks", blocks * 100)
-    trickles = tiling.trickled + tiling.trickled_grad
+    trickles = (tiling.trickled + tiling.trickled_grad) * tiling.twins
     ledger.charge(
         "trickling", trickles * steps * (_TRICKLE_CYCLES + _TRICKLE_ROW_CYCLES / tiling.unit_block[3])
     )

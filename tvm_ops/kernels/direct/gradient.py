@@ -34,7 +34,8 @@ class DirectGradient:
         self.patch = Patch(
             tiling, collection.x, outer, split.chunk_channels, tiling.planar_patch, self._place
         )
-        region = Region(outer, tiling.block, split.chunk_filters, tiling.across == "width", tiling.vector)
+        planar, twinned = tiling.across == "width", tiling.twins > 1
+        region = Region(outer, tiling.block, split.chunk_filters, planar, tiling.vector, twinned=twinned)
         self.grad = staged("grad", collection.y, tiling.word, region, self._grad_cell)
 
         tiles, self.fetches = {"filter_tile": tiling.chunk_tiles, "row_tile": tiling.row_tiles}, []
@@ -43,24 +44,34 @@ class DirectGradient:
         if tiling.prefetched and not tiling.trickled_grad:
             box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
             self.fetches += prefetches(
-                collection.y, outer, tiles, 1, box, lambda at: self._grad_cell(at.moved(channel=0), ahead=1)
+                collection.y,
+                outer,
+                tiles,
+                tiling.twins,
+                box,
+                lambda at: self._grad_cell(at.moved(channel=0, twin=at.box), ahead=1),
             )
         steps = each("unit", tiling.unit_block)
         self.sums = micro_kernel(outer | tiles, tiling, steps, tiling.word, self._factors, self.fetches)
         self.total = collection.round_total(self.sums)
         collection.collect(self._round_sum)
 
+    def _block(self, at: At, ahead: int) -> list[Expr]:
+        block, axis = self.blocks(at, ahead), self.tiling.twin_axis
+        block[axis] = block[axis] * self.tiling.twins + at.get("twin", 0)
+        return block
+
     def _place(self, at: At, ahead: int = 0) -> Place:
         task = self.collection.task
         return (
-            self.blocks(at, ahead),
+            self._block(at, ahead),
             task.group,
             task.filter_chunk,
             task.channel_chunk * self.tiling.split.chunk_channels,
         )
 
     def _in_volume(self, at: At, position: Sequence[Expr], ahead: int = 0) -> list[Expr]:
-        places = zip(self.blocks(at, ahead), self.tiling.block, position, strict=True)
+        places = zip(self._block(at, ahead), self.tiling.block, position, strict=True)
         return [block * size + within for block, size, within in places]
 
     def _grad_cell(self, at: At, ahead: int = 0) -> Sequence[Expr]:
@@ -93,7 +104,7 @@ class DirectGradient:
             task.filter_chunk * tiling.chunk_filters + first_filter < tiling.filters,
         ]
         firsts = self._in_volume(at, (*rows, unit * tiling.width_lanes))
-        for axis, cell, first, size in zip(axes, cells, firsts, tiling.block, strict=True):
+        for axis, cell, first, size in zip(axes, cells, firsts, tiling.spans, strict=True):
             if tiling.literal:
                 needed += [cell >= 0, cell < lowered(axis.size)]
             zeros_serve = (
@@ -112,10 +123,10 @@ class DirectGradient:
             x = collection.x.cell((cells[0], task.group * split.channels + channel, *cells[1:]))
         in_grad = at.moved(**each("cell", position), channel=first_filter + filter_)
         y = self.grad.copy(in_grad) if tiling.staged_grad else collection.y.cell(self._grad_cell(in_grad))
-        lines = [
-            *(self._source_lines(at) if tiling.trickled else ()),
-            *(self._grad_lines(at) if tiling.trickled_grad else ()),
-        ]
+        lines: list[Line] = []
+        for twin in range(tiling.twins):
+            lines += self._source_lines(at.moved(twin=twin)) if tiling.trickled else []
+            lines += self._grad_lines(at.moved(twin=twin)) if tiling.trickled_grad else []
         return Factors(x, trickled(tiling, at, lines, y), needed)
 
     def _later_row(self, at: At) -> list[Expr]:

@@ -32,7 +32,7 @@ class Patch:
     ) -> None:
         self.tiling, self.view, self.grouped = tiling, view, tiling.across == "groups"
         cells = [footprint.cells for footprint in tiling.footprints]
-        region = Region(outer, cells, channels, planar, tiling.vector)
+        region = Region(outer, cells, channels, planar, tiling.vector, twinned=tiling.twins > 1)
         if self.grouped:
             slices = {"filter_tile": tiling.chunk_tiles, "member": channels}
             region = Region(outer, cells, tiling.tile_filters, False, tiling.lanes, slices)
@@ -53,9 +53,11 @@ class Patch:
 
     def prefetches(self, slots: Axes, following: Callable[[At], Place]) -> list[Stage]:
         def start(at: At) -> Sequence[Expr]:
-            return self._locate(at.moved(filter_tile=0, member=0, channel=0), following(at))
+            return self._locate(
+                at.moved(filter_tile=0, member=0, channel=0), following(at.moved(twin=at.box))
+            )
 
-        return prefetches(self.view, self.staged.region.outer, slots, 1, self._box, start)
+        return prefetches(self.view, self.staged.region.outer, slots, self.tiling.twins, self._box, start)
 
     def read(
         self, at: At, position: Sequence[Expr], phases: Sequence[Expr], taps: Sequence[Expr], channel: Expr,

@@ -112,8 +112,15 @@ class Blocking:
             for name, sweep in zip(BLOCK_KNOBS, geometry.sweeps, strict=True)
         ]
         self.block = (*block[:3], round_up(block[3], self.width_lanes))
+        along_w = geometry.sweeps[2].positions == 1
+        # A weight gradient sums over positions, so its word holds those of two neighbouring blocks.
+        self.twins = self.word.size if problem.contraction == "weights" else 1
+        self.twin_axis = 3 if along_w else 2
+        self.spans = [
+            size * (self.twins if axis == self.twin_axis else 1) for axis, size in enumerate(self.block)
+        ]
         self.blocks = tuple(
-            ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.block, strict=True)
+            ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.spans, strict=True)
         )
         # A unit is a position, or a vector of them.
         self.unit_block = (*self.block[:3], self.block[3] // self.width_lanes)
@@ -126,8 +133,7 @@ class Blocking:
             Footprint(geometry.sweeps[3], self.block[3], False, self.width_lanes),
         )
         # A trickle runs one block ahead along H, where the next block is as long as this one.
-        along_w = geometry.sweeps[2].positions == 1
-        self.lead = (0, 0, 0, 2 * self.block[3]) if along_w else (0, 0, self.block[2], 0)
+        self.lead = (0, 0, 0, 2 * self.spans[3]) if along_w else (0, 0, self.spans[2], 0)
         self._trickles = knobs["prefetched"] == TRICKLED and across == "filters"
 
     def _may_trickle(self, volume: Strided) -> bool:

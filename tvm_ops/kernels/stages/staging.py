@@ -22,6 +22,7 @@ class Region:
     planar: bool  # ordered (channel, cells) rather than (cells, channel)
     lanes: int
     slices: Axes = field(default_factory=dict)  # leading axes that pick channels of the source
+    twinned: bool = False  # a word holds one channel of two regions, which the index `twin` tells apart
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def staged(
     """`locate` gives the (n, c, d, h, w) to copy from. The copy counts channels in words, and is zero outside
     the volume."""
     *rows, width = region.cells
-    turned, words = region.planar != view.strided.planar, ceil_div(region.channels, word.size)
+    parts = region.channels * (word.size if region.twinned else 1)
+    turned, words = region.planar != view.strided.planar, ceil_div(parts, word.size)
     width_lanes = lanes_for(width, region.lanes) if region.planar or turned else 1
     channel_lanes = (
         lanes_for(usual(words), region.lanes)
@@ -62,9 +64,11 @@ def staged(
 
     def load(at: At) -> Expr:
         def stored(channel: Expr) -> tuple[Expr, Expr]:
+            if region.twinned:
+                return view.stored(locate(at.moved(twin=channel % word.size)))
             return view.stored(locate(at.moved(channel=channel)))
 
-        return read_word(word, at.channel, region.channels, view.dtype, stored, linear)
+        return read_word(word, at.channel, parts, view.dtype, stored, linear)
 
     unturned, own = None, channel | cells if region.planar else cells | channel
     if turned and region.planar:
