@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 from onnx_models import OPEN, Sketch, saved, unet
 
 import tvm_ops
+from tvm_ops.onnx.parsing import parsed
 
 
 def refusal(path):
@@ -132,3 +134,28 @@ def test_mutated_models_are_refused_or_read_whole():
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     assert 50 < int(done.stdout.split()[0]) < 950
+
+
+def test_large_weights_are_read_as_protobuf_reads_them(tmp_path):
+    """Or refused where it refuses: in a file that is whole, cut, or changed near the start of a field."""
+    s, path, random = Sketch(), tmp_path / "m.onnx", np.random.default_rng(0)
+    model = s.model(s.Sum(s.input("x", OPEN), s.weight(20_000), s.weight(3), s.weight(2, 10_000)))
+    model.graph.initializer[0].doc_string = "after its data"
+    whole = model.SerializeToString()
+    starts = [0, *(whole.index(each.raw_data) - 25 for each in model.graph.initializer)]
+    for trial in range(1000):
+        content = bytearray(whole)
+        if trial:
+            content[random.choice(starts) + random.integers(25)] = random.integers(256)
+        path.write_bytes(content := content[: random.integers(1, len(whole)) if trial % 20 == 1 else None])
+        try:
+            wanted = onnx.ModelProto.FromString(bytes(content))
+        except DecodeError:
+            with pytest.raises(ValueError, match="damaged"):
+                parsed(path)
+            continue
+        got, raw = parsed(path)
+        assert trial or list(raw) == [0, 2]
+        for number, data in raw.items():
+            got.graph.initializer[number].raw_data = data.tobytes()
+        assert got.SerializeToString() == wanted.SerializeToString(), trial

@@ -2,22 +2,19 @@
 
 import graphlib
 import heapq
-import mmap
-import os
-import stat
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tvm_ops.onnx.errors import Unsupported, quoted
-from tvm_ops.onnx.schema import messages, text
+from tvm_ops.onnx.parsing import parsed
+from tvm_ops.onnx.schema import text
 from tvm_ops.onnx.tensors import MAX_RANK, Storage, dtype_of
 from tvm_ops.problem.sizes import MAX_EXTENT
 
 OLDEST_OPSET = 11
 _OWN_DOMAINS = ("", "ai.onnx")
-_MOST_FILE_BYTES = 2**31  # protobuf's limit
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    model, storage = _parsed(path), Storage(path.parent)
+    (model, raw), storage = parsed(path), Storage(path.parent)
     graph = model.graph
     opsets = [each.version for each in model.opset_import if each.domain in _OWN_DOMAINS]
     if not graph.output or not opsets:
@@ -81,7 +78,7 @@ def read_document(path: Path) -> Document:
         raise Unsupported(f"it has opset {opsets[0]}: export it again with {OLDEST_OPSET} or later")
     if graph.sparse_initializer:
         raise Unsupported("sparse weights are not supported")
-    stored = {text(each.name): each for each in graph.initializer}
+    stored = {text(each.name): number for number, each in enumerate(graph.initializer)}
     inputs = [_declared(each, "input") for each in graph.input if text(each.name) not in stored]
     outputs = [_declared(each, "output") for each in graph.output]
     given = {*stored, *(each.name for each in inputs)}
@@ -90,28 +87,17 @@ def read_document(path: Path) -> Document:
     needed = {each.name for each in outputs}
     calls = _ordered([_call(each, storage) for each in graph.node], given, needed)
     needed.update(*((*call.inputs, *call.captured) for call in calls))
-    constants = {name: _array(storage, each, name) for name, each in stored.items() if name in needed}
+    constants = {
+        name: _array(storage, graph.initializer[number], name, raw.get(number))
+        for name, number in stored.items()
+        if name in needed
+    }
     return Document(opsets[0], inputs, outputs, constants, calls)
 
 
-def _parsed(path: Path) -> Any:
-    model, status = messages().ModelProto(), os.stat(path)
-    from google.protobuf.message import DecodeError
-
-    if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size < _MOST_FILE_BYTES:
-        raise ValueError("an ONNX model is a file of more than 0 bytes and less than 2 GiB")
-    with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ)
+def _array(storage: Storage, tensor: Any, name: str, raw: Any = None) -> Any:
     try:
-        model.ParseFromString(memoryview(content))
-    except DecodeError:
-        raise ValueError("it is cut short, damaged or no ONNX model") from None
-    return model
-
-
-def _array(storage: Storage, tensor: Any, name: str) -> Any:
-    try:
-        return storage.array(tensor)
+        return storage.array(tensor, raw)
     except Unsupported as error:
         return error.with_traceback(None)
     except ValueError as error:

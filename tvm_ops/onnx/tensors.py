@@ -38,7 +38,8 @@ class Storage:
         self._folder = Path(os.path.realpath(folder))
         self._external_bytes = 0
 
-    def array(self, tensor: Any) -> np.ndarray:
+    def array(self, tensor: Any, raw: np.ndarray | None = None) -> np.ndarray:
+        """`raw` is its raw_data, if that was read apart."""
         dtype, shape = np.dtype(dtype_of(tensor.data_type)), tuple(tensor.dims)
         if len(shape) > MAX_RANK or min(shape, default=0) < 0:
             raise ValueError(f"a tensor has at most {MAX_RANK} axes, none negative, not shape {shape!s:.80}")
@@ -49,6 +50,8 @@ class Storage:
             )
         elif tensor.HasField("raw_data"):
             stored = np.frombuffer(tensor.raw_data, np.uint8)
+        elif raw is not None:
+            stored = raw
         else:
             field = _TYPES[tensor.data_type][1]
             listed = np.array(getattr(tensor, field), field.removesuffix("_data"))
