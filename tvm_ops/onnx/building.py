@@ -53,6 +53,7 @@ class Builder:
         self.expansions: dict[Tensor, Value] = {}
         self.stacks: dict[Tensor, tuple[int, Sequence[Value]]] = {}  # an axis, and each of its cells
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._checked: set[Extents] = set()
         self._spare_bytes = spare_bytes
 
     def require(self, left: Extent, right: Extent, failure: str, equal: bool = False) -> None:
@@ -109,6 +110,8 @@ class Builder:
         return redone
 
     def check_volume(self, shape: Extents) -> None:
+        if shape in self._checked:
+            return
         if is_open(shape[CHANNELS]):
             raise Unsupported("a number of channels that depends on the size of an input")
         for extent in shape:
@@ -116,6 +119,7 @@ class Builder:
             self.require(extent, MAX_EXTENT, "an axis would be too long")
         self.require(shape[CHANNELS], _MOST_CHANNELS, "there would be too many channels")
         self.require(math.prod(shape), MAX_ELEMENTS, "there would be too many elements")
+        self._checked.add(shape)
 
     def shape_of(self, value: int) -> Extents:
         return self.graph.nodes[value].shape
