@@ -152,3 +152,14 @@ def test_an_adaptive_average_spreads_its_gradient_at_any_size(out):
     ]
     kind = class_of(sizes[0])
     check(kind, plan_of("spread_average_gradient", kind, lines=4), HOST, sizes=sizes)
+
+
+def test_results_round_to_bfloat16_as_ml_dtypes_does():
+    """Random bits hold subnormal values and NaN, and some are made ties."""
+    problem = Pool("avg", 1, 37, (Axis(), Axis(), Axis(999, 999)), layout="NDHWC", y_dtype="bfloat16")
+    bits = np.random.default_rng(0).integers(0, 2**32, problem.x.shape, np.uint32)
+    bits[..., ::3] = bits[..., ::3] & 0xFFFF0000 | 0x8000
+    kernel = compiled(problem, default_plan(problem, HOST, 2), HOST)
+    (got,) = run_guarded(kernel, problem, [bits.view(np.float32)], True, 1)[1]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(got.astype("f4"), bits.view("f4").astype(got.dtype).astype("f4"))

@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from tvm_ops.compiler import intrinsics
+from tvm_ops.compiler.bfloat16 import to_bfloat16
 from tvm_ops.compiler.dot import add_dot
 from tvm_ops.compiler.ir import (
     Node,
@@ -26,7 +27,7 @@ from tvm_ops.compiler.ir import (
     vector_type,
 )
 from tvm_ops.kernels.stages.elementary import EXPANSIONS
-from tvm_ops.kernels.stages.markers import DOT, STREAM, dtype_of
+from tvm_ops.kernels.stages.markers import DOT, STREAM, TO_BFLOAT16, dtype_of
 from tvm_ops.machine.table import Machine
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
 
@@ -124,6 +125,8 @@ class _Loop:
         if is_call(expr, "if_then_else"):
             condition, then, otherwise = expr.args
             return self.branch(condition, then, otherwise, mask)
+        if marker_name(expr) == TO_BFLOAT16:
+            return to_bfloat16(self.wide(expr.args[1], mask), self.machine, self.library.definitions)
         if name := marker_name(expr):
             arguments = [self.wide(argument, mask) for argument in expr.args[1:]]
             return EXPANSIONS[name](*arguments)
@@ -282,6 +285,8 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
         name = marker_name(call)
         if name == STREAM:  # a scalar store gains nothing from it
             return call.args[1]
+        if name == TO_BFLOAT16:
+            return to_bfloat16(call.args[1], machine, library.definitions)
         if is_call(call, "reinterpret") and isinstance(call.args[0], ir.Constant) and not call.args[0].value:
             return tirx.const(0, dtype_of(call))  # which TVM would take for a null pointer
         return EXPANSIONS[name](*call.args[1:]) if name in EXPANSIONS else call

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, memory
-from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, lowered, put
+from tvm_ops.kernels.stages.markers import TO_BFLOAT16, Expr, all_of, dtype_of, lowered, put
 from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.strides import Strided
 
@@ -30,10 +30,7 @@ def encode(value: Expr, dtype: str) -> Expr:
     """Rounds to nearest even. Integers saturate."""
     given = dtype_of(value)
     if dtype == "bfloat16":
-        bits = tirx.reinterpret("uint32", value.astype("float32"))
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        # Rounding could carry a NaN's payload into its exponent and sign.
-        return tirx.Select(tirx.isnan(value), tirx.const(0x7FC0, "uint32"), rounded).astype("uint16")
+        return tirx.call_pure_extern("uint16", TO_BFLOAT16, value.astype("float32"))
     if dtype in _INTEGER_RANGES and given != dtype:
         low, high = _INTEGER_RANGES[dtype]
         if given.startswith("float"):
