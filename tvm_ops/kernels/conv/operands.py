@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tvm import tirx
+
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.instructions import holds_words
 from tvm_ops.kernels.conv.moments import Moments
@@ -25,6 +27,8 @@ class GatherOperands:
         self.source, self._preparing = source_of(problem, self.geometry)
         self.target, self.weight = View.of(problem.target, self.geometry.target), flat(problem.weight)
         self.streamed = outgrows(problem.target.nbytes, machine.last_level_bytes) if streamed else False
+        # At an open size, a plan that streams does so only for a large result.
+        self.cached = not self.streamed if isinstance(self.streamed, bool) else tirx.Not(self.streamed)
         self._others = {
             operand.name: View.of(operand, self.geometry.target) for operand in problem.inputs[2:]
         }

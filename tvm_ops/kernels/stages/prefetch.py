@@ -31,15 +31,16 @@ def prefetches(
     boxes: int,
     box: Sequence[int],
     start: Callable[[At], Sequence[Expr]],
+    wanted: Expr = True,
 ) -> list[Stage]:
     """Shares `boxes` (n, c, d, h, w) boxes among slots, with a stage for each of the view's arrays.
 
     `start` gives the coordinates of the axes `box` and `cell_n` to `cell_w`, at the box's first channel.
     """
-    return [_of_array(*array, outer, slots, boxes) for array in view.behind(Box(box, start))]
+    return [_of_array(*array, outer, slots, boxes, wanted) for array in view.behind(Box(box, start))]
 
 
-def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int) -> Stage:
+def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int, wanted: Expr) -> Stage:
     volume, line = view.strided, LINE_BYTES // ITEM_BYTES[view.dtype]
     items, channels, depth, height, width = box.extents
     channels = min(channels, volume.shape[1])
@@ -58,7 +59,7 @@ def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int) -> Sta
         which, n, d, h, run, piece = unflatten(number, grid)
         row = volume.offset(box.start(at.moved(box=which, **each("cell", (n, d, h, 0)))), lowered)
         offset = row + run * lowered(run_step) + (piece * piece_lines + at.piece_line) * line
-        return only_if(number < math.prod(grid), prefetch(view.holder(offset)))
+        return only_if(all_of(wanted, number < math.prod(grid)), prefetch(view.holder(offset)))
 
     return stage(
         f"{view.memory.name}_ahead", outer | slots | {"piece_line": piece_lines}, fetch, whole_from="piece"

@@ -2,8 +2,6 @@
 
 import math
 
-from tvm import tirx
-
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
@@ -149,8 +147,7 @@ class StripGather:
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
         def is_cached(at: At) -> Expr:
-            """At an open size, a plan that streams does so only for a large result."""
-            return all_of(self._in_target(at), operands.streamed is False or tirx.Not(operands.streamed))
+            return all_of(self._in_target(at), operands.cached)
 
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
         runs = [

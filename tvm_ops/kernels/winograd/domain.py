@@ -37,7 +37,7 @@ class Runs:
 
     def prefetches(
         self, view: View, source: bool, outer: Axes, slots: Axes, channels: int, first: Callable[[At], Expr],
-        following: bool = True,
+        following: bool = True, wanted: Expr = True,
     ) -> list[Stage]:  # fmt: skip
         """Of `channels` from the `first`, under the `following` block's runs or under this one's."""
 
@@ -46,7 +46,7 @@ class Runs:
             return (n, first(at), *cell)
 
         box = (1, channels, *self.tiling.run_extents(source))
-        return prefetches(view, outer, slots, self.tiling.runs, box, start)
+        return prefetches(view, outer, slots, self.tiling.runs, box, start, wanted)
 
 
 @dataclass(frozen=True)

@@ -159,14 +159,21 @@ class WinogradGather:
         fetches = self.runs.prefetches(
             self.view, True, {}, passes | points, channels, lambda _: group * channels
         )
-        if tiling.streamed:
+        if self.operands.streamed is True:
             return fetches
 
         def first_filter(at: At) -> Expr:
             return group * tiling.filters + self._panels(at) * tiling.pass_filters
 
         return fetches + self.runs.prefetches(
-            self.operands.target, False, passes, points, tiling.pass_filters, first_filter, following=False
+            self.operands.target,
+            False,
+            passes,
+            points,
+            tiling.pass_filters,
+            first_filter,
+            following=False,
+            wanted=self.operands.cached,
         )
 
     def _prefetch_weights(self, register_tiles: dict[str, int], steps: dict[str, int]) -> Stage:
