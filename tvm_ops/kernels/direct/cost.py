@@ -10,7 +10,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, usual
 
 _CACHE_WAY_BYTES = 4096
-_TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.25, 3  # for a prefetch, and for the address of its row
+_TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 

@@ -10,7 +10,7 @@ from tvm_ops.problem.sizes import ceil_div
 _MOST_TERMS = 160  # of a register tile, which bounds the time to compile it
 _INSTRUCTIONS_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 3, 8, 16
 _TILE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _TASK_CYCLES, _SKIP_CYCLES = 10, 8, 200, 10
-_HIDDEN_SHARE = 0.8
+_HIDDEN_ARITHMETIC, _HIDDEN_WAIT = 0.8, 0.15
 _WINDOW_INSTRUCTIONS = 7  # to load a gradient and 64-bit indices, and to narrow those
 
 
@@ -30,9 +30,9 @@ def _tile_instructions(tiling: PoolStripTiling) -> float | None:
         )
     else:
         registers = tiling.cells * each + 3
-        # A maximum that keeps NaN is three instructions.
+        # A maximum that keeps NaN is three instructions, which wait for each other.
         vector = (rows * tiling.cells + results * (width.taps - 1)) * (
-            3 if tiling.problem.kind == "max" else 1.5
+            4 if tiling.problem.kind == "max" else 1.5
         )
     too_large = registers > machine.registers or results * tiling.rows * width.taps > _MOST_TERMS
     if too_large and tiling.lines * tiling.positions > 1:
@@ -60,11 +60,13 @@ def estimate_strips(tiling: PoolStripTiling) -> Estimate | None:
     plane = share * source / float(problem.batch * depth.source)
     dropped = max(0, depth.taps - depth.step) * overflow(plane * (depth.taps + 1), tiling.machine.l2_bytes)
     again = max(0.0, tasks * plane * (min(depth.step, depth.taps) + dropped) - source)
-    # Where the source comes from memory, prefetches let most of the arithmetic run during the wait.
-    hidden = tiling.prefetched * overflow(source, tiling.machine.last_level_bytes) * _HIDDEN_SHARE
+    # Where the source comes from memory, prefetches shorten the wait and let most arithmetic run during it.
+    hidden = tiling.prefetched * overflow(source, tiling.machine.last_level_bytes)
     cycles = {
-        "arithmetic": tiles * instructions / _INSTRUCTIONS_PER_CYCLE * (1 - hidden) + tasks * _TASK_CYCLES,
+        "arithmetic": tiles * instructions / _INSTRUCTIONS_PER_CYCLE * (1 - hidden * _HIDDEN_ARITHMETIC)
+        + tasks * _TASK_CYCLES,
         "skipping": max(0.0, passed - tiles) * _SKIP_CYCLES,
-        "memory": problem.nbytes / _MEMORY_BYTES_PER_CYCLE + again / _L3_BYTES_PER_CYCLE,
+        "memory": problem.nbytes / _MEMORY_BYTES_PER_CYCLE * (1 - hidden * _HIDDEN_WAIT)
+        + again / _L3_BYTES_PER_CYCLE,
     }
     return Estimate(tiling.tasks, cycles)

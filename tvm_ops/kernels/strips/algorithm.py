@@ -44,7 +44,7 @@ class DepthwiseStrips(Algorithm[Conv]):
                 "prefetched": (1, 0),
             }
         height, target = geometry_of(problem).sweeps[2], problem.target
-        shares_rows = height.phases == abs(height.spacing) == 1 and height.taps > height.step
+        shares_rows = height.phases == abs(height.spacing) == 1 and height.taps >= 2 * height.step
         # A streamed line must be written by one store.
         in_lines = machine.vector_bytes == LINE_BYTES and target.dtype == problem.sum_dtype
         in_lines = in_lines and target.shape[1] * ITEM_BYTES[target.dtype] % LINE_BYTES == 0
