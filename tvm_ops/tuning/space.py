@@ -25,11 +25,15 @@ class Space:
             if algorithm.family in planner.families_of(family) and not algorithm.declines(problem, machine)
         ]
         self.choices = {each.name: each.choices(problem, machine, threads) for each in algorithms}
-        self.seeds = {each.name: planner.best_plan_of(each, problem, machine, threads) for each in algorithms}
         self._estimate = functools.cache(
             lambda plan: ALGORITHMS[plan.algorithm].estimate(problem, machine, plan.knobs)
         )
         self.suits = functools.cache(lambda plan: planner.suits(problem, plan, machine, threads))
+
+    @functools.cached_property
+    def seeds(self) -> dict[str, Plan]:
+        subject = (self.problem, self.machine, self.threads)
+        return {name: planner.best_plan_of(ALGORITHMS[name], *subject) for name in self.choices}
 
     def around(self, centres: Iterable[Plan]) -> list[Plan]:
         """The promising plans within two knobs of these or of an algorithm's seed, best predicted first."""

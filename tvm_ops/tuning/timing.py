@@ -36,8 +36,8 @@ def paired_race(
 
     A shared host's speed swings by more than good plans differ, so best times would rank them by luck.
     """
-    logs, best = [], np.full(len(calls), math.inf)
-    deadline = clock() + seconds
+    logs: list[np.ndarray] = []
+    best, deadline = np.full(len(calls), math.inf), clock() + seconds
     while len(logs) < rounds or clock() < deadline:
         times = np.full(len(calls), math.nan)
         for index, call in enumerate(calls):
