@@ -113,17 +113,19 @@ def _tile_choices(problem: Pooling, machine: Machine) -> Choices:
     windows = forward_windows(problem)
     if problem.layout == "NCDHW" and windows[W].is_irregular:  # each lane has code of its own
         return tile_choices(problem, machine, 128 if problem.backward else 32, 16)
+    reads = math.prod(window.taps * window.out / window.size for window in windows)
     if problem.backward and problem.kind != "avg":
         # Neighbouring tiles both prepare the cells of y between them, which large tiles do least. If
         # each of those is then read many times, a few channels at a time keep them in the L1 cache.
-        reads = math.prod(window.taps * window.out / window.size for window in windows)
         return (
             tile_choices(problem, machine, 128, 32, sliced=True)
             if reads > 8
             else tile_choices(problem, machine, 128)
         )
     gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
-    return tile_choices(problem, machine, 32, 16 if gathers else 128 if _reads_pieces(problem) else 64)
+    # With many channels a small tile has few cells, and is mostly the border that it shares.
+    kib = 128 if problem.layout == "NDHWC" and problem.channels > 128 and reads > 8 else 32
+    return tile_choices(problem, machine, kib, 16 if gathers else 128 if _reads_pieces(problem) else 64)
 
 
 def _groups(problem: Pooling, knobs: Knobs) -> list[list[int]]:
