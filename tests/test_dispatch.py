@@ -39,7 +39,7 @@ def test_a_saved_recording_holds_exactly_the_problems_that_ran(tmp_path):
         ("conv3d_3", ("forward",)),
     ]
     requests = [resolved(call)[0][0] for call in calls]
-    ran = {request.layer.problem(request.which) for request in requests}
+    ran = {request.problem for request in requests}
     assert {problem for layer in layers for problem in layer.problems.values()} == ran
 
 

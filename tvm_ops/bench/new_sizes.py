@@ -90,8 +90,7 @@ def fixed(folder: Path) -> None:
     ratios, threads = [], tvm_ops.get_num_threads()
     for name, call, volumes in _cases(5):
         for x in volumes:
-            request = resolved(call, x)[0][0]
-            problem = request.layer.problem(request.which)
+            problem = resolved(call, x)[0][0].problem
             shared = choose(problem, threads, "auto", "tvm")
             plans = {shared.plan, default_plan(problem, host_machine(), threads)}
             results = [np.empty(each.memory_shape, each.dtype) for each in problem.outputs]

@@ -19,6 +19,7 @@ from tvm_ops.dispatch.recorder import note, open_recordings
 from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, compile_ahead, kernel_for, prepared_calls
 from tvm_ops.ops.constant import Constant
 from tvm_ops.problem.arguments import one_of, shown
+from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.arrays import Form, address_of, as_array, is_dense
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import Layer
@@ -39,17 +40,19 @@ class Request:
 
     layer: Layer
     which: str
+    problem: Problem
     inputs: dict[str, Form]
     outputs: tuple[Form, ...]
 
     @staticmethod
     def of(layer: Layer, which: str, forms: dict[str, Form]) -> "Request":
         """`forms` goes by the layer's `operand_names`. A gradient has the form of its tensor."""
-        names, count = layer.operand_names(which), len(layer.problem(which).inputs)
+        names, problem = layer.operand_names(which), layer.problem(which)
+        count = len(problem.inputs)
         found = [
             ("grad_output" if name == "grad_y" else name, forms[name.removeprefix("grad_")]) for name in names
         ]
-        return Request(layer, which, dict(found[:count]), tuple(form for _, form in found[count:]))
+        return Request(layer, which, problem, dict(found[:count]), tuple(form for _, form in found[count:]))
 
 
 class _PreparedCall:
@@ -64,9 +67,7 @@ class _PreparedCall:
             _check_out(arrays["out"], self.outputs[0])
 
     def find_solvers(self) -> list[Solver]:
-        wanted = [
-            (each.layer.problem(each.which), each.layer.algorithm_of(each.which)) for each in self.requests
-        ]
+        wanted = [(each.problem, each.layer.algorithm_of(each.which)) for each in self.requests]
         if len(wanted) > 1:
             compile_ahead(wanted, self.threads, progress=False, backend=self.backend)
         self.solvers = [kernel_for(problem, self.threads, family, self.backend) for problem, family in wanted]

@@ -107,7 +107,7 @@ class ConvLayer(WindowLayer):
     @property
     def axes(self) -> tuple[Axis, ...]:
         window = (self.size, self.kernel, self.stride, self.dilation, self.padding)
-        return _axes_of(self.transposed, self.output_padding or (0,) * self.rank, *window)
+        return _axes_of(self.transposed, window, self.output_padding or (0,) * self.rank)
 
     @property
     def out_size(self) -> tuple[int, ...]:
@@ -119,10 +119,8 @@ class ConvLayer(WindowLayer):
 
     @property
     def problems(self) -> dict[str, Problem]:
-        found = super().problems
-        if not self.bias and not self.passes:
-            found.pop("bias", None)
-        return found
+        usual = [which for which in self.all_passes if which != "bias" or self.bias]
+        return {which: self.problem(which) for which in self.passes or usual}
 
     def problem(self, which: str) -> Problem:
         weight_dtype = self._given("weight_dtype")
@@ -174,9 +172,9 @@ def _first_order_with(letters: str) -> str:
 
 
 @functools.lru_cache(64)
-def _axes_of(transposed: bool, output_padding: Any, *window: Any) -> tuple[Axis, ...]:
+def _axes_of(transposed: bool, window: tuple[Any, Any, Any, Any, Any], extra: Any) -> tuple[Axis, ...]:
     """Checking one call asks for these twenty times."""
-    return transposed_axes(*window, output_padding) if transposed else sliding_axes(*window)[0]
+    return transposed_axes(*window, extra) if transposed else sliding_axes(*window)[0]
 
 
 def _activation_of(name: str, value: Any) -> str | tuple[str, float]:

@@ -123,7 +123,8 @@ def unflatten(number: Expr, extents: Sequence[Extent]) -> list[Expr]:
 def unflatten_unsigned(number: Expr, extents: Sequence[Extent]) -> list[Expr]:
     """The same, where nothing need be proved of the result. TVM cannot tell an open extent's sign, and
     spends seconds on the cases of a signed division."""
-    rest, found = number.astype("uint64"), []
+    rest = number.astype("uint64")
+    found: list[Expr] = []
     first = next((axis for axis, extent in enumerate(extents) if extent != 1), 0)
     for extent in reversed(extents[first + 1 :]):
         divisor = index(extent).astype("uint64")
