@@ -151,11 +151,13 @@ def _quotient(dividend: Extent, divisor: Extent) -> Extent:
     )
 
 
+@functools.lru_cache(8192, typed=True)
 def argument(slot: int, typical: float, low: int = 1, high: int = MAX_EXTENT) -> Size:
     """The extent at that place in a problem's `extents`."""
     return _atom("argument", (slot, typical, low, high), low, high, typical)
 
 
+@functools.lru_cache(8192, typed=True)
 def assumed(extent: Extent, typical: float, low: int, high: int) -> Size:
     """An extent that the caller promises to lie from `low` to `high`."""
     return _atom("assumed", (extent, typical, low, high), low, high, typical)

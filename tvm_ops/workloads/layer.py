@@ -43,9 +43,9 @@ class Layer(ABC):
             if not wanted:
                 raise ValueError(f"passes must name at least one of {', '.join(self.all_passes)}")
             self.assign("passes", tuple(which for which in self.all_passes if which in wanted))
-        for problem in self.problems.values():
-            for operand in (*problem.inputs, *problem.outputs):
-                arguments.check_fits(operand.name, operand.shape)
+        first = self.problem((self.passes or self.all_passes)[0])  # later passes have no other shapes
+        for operand in (*first.inputs, *first.outputs):
+            arguments.check_fits(operand.name, operand.shape)
 
     @abstractmethod
     def normalise(self) -> None:
