@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_ops.graph.program import Buffer, Program, Step
-from tvm_ops.graph.running import make_table
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluated, is_open
 
 
@@ -67,6 +66,8 @@ class OpenProgram:
     labels: tuple[Label, ...]  # of its steps
 
     def tables(self) -> list[np.ndarray]:
+        from tvm_ops.graph.running import make_table  # late, since running a library needs no dispatch
+
         return [
             make_table(table, [None if each is None else self.constants[each] for each in table.sources])
             for table in self.program.tables
