@@ -42,6 +42,7 @@ class StripPool(Algorithm[Pooling]):
 
     def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
         # Longer strips save instructions, but go less in order and leave less in L1 for the next line.
+        positions: tuple[int, ...]
         if forward_windows(problem)[W].step > 1:
             positions = (1,) if problem.backward else (2, 1, 3)
         else:

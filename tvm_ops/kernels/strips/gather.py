@@ -150,12 +150,13 @@ class StripGather:
             return all_of(self._in_target(at), operands.cached)
 
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
-        runs = [
-            (operands.source, new_planes * new_rows, tiling.positions * width.step, source, self._in_target)
-        ]
+        rows, cells = new_planes * new_rows, tiling.positions * width.step
+        fetches = [runs_ahead(operands.source, tiles, rows, cells, source, self._in_target)]
         if operands.streamed is not True:
-            runs.append((operands.target, tiling.lines, tiling.targets, target, is_cached))
-        return [runs_ahead(view, tiles, *run) for view, *run in runs]
+            fetches.append(
+                runs_ahead(operands.target, tiles, tiling.lines, tiling.targets, target, is_cached)
+            )
+        return fetches
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task
