@@ -91,6 +91,10 @@ def starts_a_transform_and_a_mode(model, x):
     return y
 
 
+def convolves_by_a_result(model, x):
+    return F.conv3d(x, F.max_pool3d(model.a(x), 2)).view(-1)
+
+
 def edits_a_weight_through_numpy(model, x):
     array, y = model.a.bias.detach().numpy(), model.a(x)
     array += 1
@@ -102,6 +106,7 @@ def edits_a_weight_through_numpy(model, x):
     [
         makes_a_parameter_and_a_capsule,
         starts_a_transform_and_a_mode,
+        convolves_by_a_result,
         edits_a_weight_through_numpy,
         doubles_a_contiguous_crop,
         adds_to_an_activation,

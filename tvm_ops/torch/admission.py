@@ -49,8 +49,8 @@ def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
     given = [each for each in (*call.operands, *call.running[:2]) if each is not None]
     if not all([is_readable(each, backlog) and each.numel() for each in given]):
         raise DeclinedError("its tensors are not dense and on the CPU, or one is empty")
-    if any(map(backlog.is_pending, given[call.volumes :])):
-        backlog.compute()
+    if computed := [each for each in given[call.volumes :] if each in backlog]:
+        backlog.reveal(computed)  # a weight's strides decide those of the result
     volumes, shape = call.operands[: call.volumes], _result_shape(call)
     if not any(each in backlog for each in volumes):
         _check_worth(call, shape)
