@@ -1,5 +1,6 @@
 """How a call of a model comes to run in a session."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,6 +49,15 @@ def notes_on(model: nn.Module) -> Notes:
     return found
 
 
+class _PassedOver(threading.local):
+    """The model whose call this thread leaves to PyTorch, so that its methods need not ask again."""
+
+    model: nn.Module | None = None
+
+
+passed_over = _PassedOver()
+
+
 def _why_not_watch(notes: Notes | None, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     if notes and not notes.convolves:
         shapes = [each.shape for each in tensors_in((*args, *kwargs.values())) if not each.is_nested]
@@ -75,7 +85,11 @@ def enter(
     if session := listening():
         result, trail = function(*args, **kwargs), session.trail
     elif reason := _why_not_watch(notes, args, kwargs):
-        result, trail = function(*args, **kwargs), [Ran("model", (), (), reason)]
+        outer, passed_over.model = passed_over.model, model
+        try:
+            result, trail = function(*args, **kwargs), [Ran("model", (), (), reason)]
+        finally:
+            passed_over.model = outer
     else:
         announce_all()
         trail = (own := Session()).trail

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch.entry import enter
+from tvm_ops.torch.entry import enter, passed_over
 from tvm_ops.torch.exactness import ALGORITHMS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,7 +55,7 @@ def _sharing(kind: Any, model: Any) -> Any:
 def _entering(method: Callable[..., Any], algorithm: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def entering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or passed_over.model is self:
             return method(self, *args, **kwargs)
         return enter(self, method, (self, *args), kwargs, algorithm)
 
