@@ -30,6 +30,10 @@ FUSED = [
     ),
     (lambda m, x: F.gelu(m.b(y := m.a(x))) + y, ["conv3d", "conv3d + gelu + add", "reorder"]),
     (lambda m, x: m.a(F.pad(m.b(x), (1, 0, 0, 2))), ["conv3d", "conv3d"]),
+    (
+        lambda m, x: m.mix(torch.cat([F.pad(m.a(x), (0,) * 6, "replicate"), torch.as_tensor(m.b(x))], 1)),
+        ["conv3d", "conv3d", "cat + conv3d"],
+    ),
     (lambda m, x: F.pad(m.a(x), (1, 0, 0, 2, 1, 1), "reflect"), ["conv3d", "pad"]),
     (
         lambda m, x: F.max_pool3d(F.instance_norm(m.a(x)).relu(), 2),

@@ -180,6 +180,18 @@ class _Fuser:
         return user.loaded and isinstance(node.operator, Concatenation | Resampling) and not nested
 
 
+def without_empty_padding(nodes: Sequence[Node]) -> list[Node]:
+    """U-Nets pad to fit each skip connection, mostly by nothing. Readers then take the unpadded volume."""
+    found, unpadded = [], dict[int, int]()
+    for value, node in enumerate(nodes):
+        if not unpadded.keys().isdisjoint(node.inputs):
+            node = node._replace(inputs=tuple(unpadded.get(each, each) for each in node.inputs))
+        if isinstance(node.operator, Padding) and node.operator.is_empty:
+            unpadded[value] = node.inputs[0]
+        found.append(node)
+    return found
+
+
 def without_zero_padding(nodes: Sequence[Node]) -> list[Node]:
     """Each convolution does for itself any padding with zeros that comes just before it."""
     found = list(nodes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.fusion import Task, fuse, without_zero_padding
+from tvm_ops.graph.fusion import Task, fuse, without_empty_padding, without_zero_padding
 from tvm_ops.graph.memory_plan import reuse_buffers
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Input, Node, computed_in
 from tvm_ops.graph.program import Buffer, Piece, Program, Step, Table
@@ -146,5 +146,5 @@ class Lowering:
 
 def lower(nodes: Sequence[Node], outputs: Sequence[Output], basic: bool = False) -> Program:
     """The steps that compute `outputs`, each into a buffer of its own."""
-    nodes = nodes if basic else without_zero_padding(nodes)
+    nodes = nodes if basic else without_zero_padding(without_empty_padding(nodes))
     return Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs}, basic)).program()

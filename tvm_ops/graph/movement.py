@@ -100,6 +100,10 @@ class Padding(Operator):
         return (*x[:kept], *size)
 
     @property
+    def is_empty(self) -> bool:
+        return all(not is_open(n) and n == 0 for n in (*self.before, *self.after))
+
+    @property
     def adds_zeros(self) -> bool:
         amounts = (*self.before, *self.after)
         zeros = (self.mode, self.value, len(self.before)) == ("constant", 0, 3)

@@ -314,6 +314,11 @@ def _contiguous(_, input, memory_format=torch.contiguous_format):
     return Call(None, (input,))
 
 
+def _as_tensor(_, data):
+    _require(_rank(data) and torch.get_default_device().type == "cpu", "it changes the device")
+    return Call(None, (data,))
+
+
 def _float(_, input):
     return _to(_, input, torch.float32)
 
@@ -341,5 +346,5 @@ READERS: dict[str, Callable[..., Call]] = {
     "interpolate": _interpolate, "upsample_nearest3d": _upsample_nearest,
     "upsample_trilinear3d": _upsample_trilinear,
     "dropout": _dropout, "dropout3d": _dropout, "feature_dropout": _dropout,
-    "contiguous": _contiguous, "float": _float, "to": _to, "type_as": _to,
+    "contiguous": _contiguous, "float": _float, "to": _to, "type_as": _to, "as_tensor": _as_tensor,
 }  # fmt: skip
