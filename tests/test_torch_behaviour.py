@@ -95,6 +95,10 @@ def convolves_by_a_result(model, x):
     return F.conv3d(x, F.max_pool3d(model.a(x), 2)).view(-1)
 
 
+def adds_a_subclass_in_place(model, x):
+    return model.a(x).add_(x.as_subclass(Tagged)).view(-1).as_subclass(torch.Tensor)
+
+
 def edits_a_weight_through_numpy(model, x):
     array, y = model.a.bias.detach().numpy(), model.a(x)
     array += 1
@@ -107,6 +111,7 @@ def edits_a_weight_through_numpy(model, x):
         makes_a_parameter_and_a_capsule,
         starts_a_transform_and_a_mode,
         convolves_by_a_result,
+        adds_a_subclass_in_place,
         edits_a_weight_through_numpy,
         doubles_a_contiguous_crop,
         adds_to_an_activation,

@@ -118,8 +118,12 @@ class Session(TorchFunctionMode):
         return self._timed(role, func, args, kwargs, tensors, reason)
 
     def reveal(self, tensors: Sequence[Tensor]) -> None:
-        """Before a function that tells no mode makes an alias of them."""
-        if self._wrapped is None and any(each in self._backlog for each in tensors):
+        """Before a function that tells no mode makes an alias of them.
+
+        The wrapper that a subclass puts round a new result takes over its disguise instead.
+        """
+        tensors = [each for each in tensors if not any(each is new for new in self._wrapped or ())]
+        if any(each in self._backlog for each in tensors):
             with self._backlog.lock, internals.unwatched():
                 self._backlog.reveal(tensors)
 
