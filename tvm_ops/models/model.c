@@ -72,8 +72,8 @@ const char *tvm_ops_model_instructions(void) {
 
 /* Planning */
 
-/* `region` is the number of the buffer that it lies in, or one of these. */
-enum { WORKSPACE = -1, UNPLACED = -2 };
+/* `region` is the number of the buffer that it lies in, or this. */
+enum { WORKSPACE = -1 };
 typedef struct { int64_t bytes, offset; int first, last, region; } Block;
 typedef struct { const Variant *variant; int threads; int64_t best[4], literal[4]; } Choice;
 
@@ -154,15 +154,22 @@ static int by_falling_size(const void *first, const void *second) {
     return a->bytes != b->bytes ? (a->bytes < b->bytes ? 1 : -1) : (a > b) - (a < b);
 }
 
-/* Of the blocks that are left, places those that end before a step. The largest go first, each as low as it
-   fits within `room` bytes. Those placed stay sorted by offset. Returns the bytes that they span. */
-static int64_t place(const Plan *plan, int region, int step, int64_t room) {
+static double area(const Block *block) { return (double)block->bytes * (block->last - block->first + 1); }
+
+static int by_falling_area(const void *first, const void *second) {
+    double a = area(*(Block *const *)first), b = area(*(Block *const *)second);
+    return a != b ? (a < b ? 1 : -1) : by_falling_size(first, second);
+}
+
+/* Places in that order the blocks that end before a step and that no other region holds, each as low as it fits
+   within `room` bytes. Those placed stay sorted by offset. Returns the bytes that they span. */
+static int64_t place(const Plan *plan, int region, int step, int64_t room, int (*compare)(const void *, const void *)) {
     Block **order = plan->order;
     int count = 0, placed = 0;
     int64_t end = 0;
     for (Block *each = plan->blocks; each < plan->blocks + model->buffer_count + model->step_count; each++)
-        if (each->region == UNPLACED && each->last < step) order[count++] = each;
-    qsort(order, count, sizeof *order, by_falling_size);
+        if (each->region == WORKSPACE && each->last < step) order[count++] = each;
+    qsort(order, count, sizeof *order, compare);
     for (int next = 0; next < count; next++) {
         Block *block = order[next];
         block->offset = 0;
@@ -181,14 +188,19 @@ static int64_t place(const Plan *plan, int region, int step, int64_t room) {
     return end;
 }
 
-/* A large output serves as workspace until it is first written, which saves memory and its page faults. */
+/* As in graph/memory_plan.py. A large output serves as workspace until it is first written, which saves memory
+   and its page faults. The rest takes the better of two orders. */
 static void place_all(Plan *plan) {
     for (int i = 0; i < model->buffer_count; i++) {
         const Buffer *buffer = &model->buffers[i];
         int64_t bytes = plan->numbers[buffer->bytes];
-        if (buffer->home == OUTPUT && bytes >= LENT_FROM_BYTES) place(plan, i, buffer->first, bytes - ALIGNMENT);
+        if (buffer->home == OUTPUT && bytes >= LENT_FROM_BYTES)
+            place(plan, i, buffer->first, bytes - ALIGNMENT, by_falling_size);
     }
-    plan->workspace_bytes = place(plan, WORKSPACE, model->step_count, INT64_MAX) + ALIGNMENT;
+    int64_t other = place(plan, WORKSPACE, model->step_count, INT64_MAX, by_falling_area);
+    int64_t bytes = place(plan, WORKSPACE, model->step_count, INT64_MAX, by_falling_size);
+    if (other < bytes) bytes = place(plan, WORKSPACE, model->step_count, INT64_MAX, by_falling_area);
+    plan->workspace_bytes = bytes + ALIGNMENT;
 }
 
 /* Free `plan->numbers` afterwards, whatever it returns. */
@@ -209,7 +221,7 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
     for (int i = 0; i < model->buffer_count; i++) {
         const Buffer *buffer = &model->buffers[i];
         plan->blocks[i] = (Block){rounded(plan->numbers[buffer->bytes], ALIGNMENT), 0, buffer->first, buffer->last,
-                                  buffer->home == WORKING ? UNPLACED : i};
+                                  buffer->home == WORKING ? WORKSPACE : i};
     }
     for (int i = 0; i < model->step_count; i++) {
         const Step *step = &model->steps[i];
@@ -223,7 +235,7 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
         choice->threads = choice->best[WORK] < model->parallel_from_work ? 1 : threads ? threads : default_threads();
         int64_t best = scratch_bytes(choice->best, choice->threads) + choice->best[PACKED];
         int64_t literal = scratch_bytes(choice->literal, choice->threads) + choice->literal[PACKED];
-        plan->blocks[model->buffer_count + i] = (Block){rounded(best > literal ? best : literal, ALIGNMENT), 0, i, i, UNPLACED};
+        plan->blocks[model->buffer_count + i] = (Block){rounded(best > literal ? best : literal, ALIGNMENT), 0, i, i, WORKSPACE};
     }
     place_all(plan);
     return OK;
