@@ -30,7 +30,7 @@ class Solver:
 
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
         self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
-        self.choice = choose(problem, threads, algorithm, backend)
+        self.choice = _choice(problem, threads, algorithm, backend)
         self.kernel, self._token = _kernel_of(problem, self.choice, threads)
         self._launched = threads if is_worth_threads(problem) or self.choice.backend == "dnnl" else 1
         self.packed_bytes, shared, per_thread = self.kernel.sizes
@@ -105,6 +105,7 @@ def reads_indices(problem: Problem) -> bool:
     return any(operand.name == "indices" for operand in problem.inputs)
 
 
+_choice = functools.lru_cache(MAX_SOLVERS)(choose)  # a network asks once to compile, and again to load
 _solver = functools.lru_cache(MAX_SOLVERS)(Solver)
 prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
 
@@ -116,6 +117,7 @@ def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend:
 
 def forget() -> None:
     """Makes later calls choose again, after a change of records, bundles or environment."""
+    _choice.cache_clear()
     _solver.cache_clear()
     forget_choices()
     prepared_calls.clear()
@@ -126,7 +128,7 @@ def compile_ahead(
 ) -> None:
     """Compiles, in parallel, those of these (problem, algorithm) pairs that are not yet cached."""
     choices = {
-        choose(problem, threads, algorithm, backend): None for problem, algorithm in dict.fromkeys(problems)
+        _choice(problem, threads, algorithm, backend): None for problem, algorithm in dict.fromkeys(problems)
     }
     if missing := [(choice,) for choice in choices if choice.backend == "tvm" and not is_at_hand(choice)]:
         from tvm_ops.compiler.worker import in_parallel

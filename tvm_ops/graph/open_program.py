@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tvm_ops.graph.program import Buffer, Program, Step
-from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluated, is_open
+from tvm_ops.problem.base import Operand
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator
 
 
 def stored_as(dtype: str) -> str:
@@ -75,12 +76,7 @@ class OpenProgram:
 
     def at(self, shapes: Sequence[Sequence[int]]) -> tuple[Program, list[tuple[int, ...]]]:
         """The program and the outputs' shapes. Raises ValueError for sizes that the model does not take."""
-        arguments = [size for shape in shapes for size in shape]
-
-        @functools.cache
-        def value(extent: Extent) -> int:
-            return evaluated(extent, arguments) if is_open(extent) else extent
-
+        value = functools.cache(evaluator([size for shape in shapes for size in shape]))
         for left, right, equal, failure in self.requirements:
             if value(left) > value(right) or (equal and value(left) < value(right)):
                 given = (
@@ -97,7 +93,8 @@ class OpenProgram:
 def _fixed(program: Program, value: Callable[[Extent], int]) -> Program:
     @functools.cache
     def buffer(of: Buffer) -> Buffer:
-        return Buffer(replace(of.operand, shape=tuple(map(value, of.operand.shape))))
+        own = of.operand
+        return Buffer(Operand(own.name, tuple(map(value, own.shape)), own.dtype, own.layout))
 
     def step(of: Step) -> Step:
         problem = of.problem.with_extents(list(map(value, of.problem.extents)))
