@@ -40,7 +40,7 @@ def summary(found: list[tuple[float, float]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=42)
+    parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--trials", type=int, default=4)
     args = parser.parse_args()
     learner, found = experienced(host_machine().isa, cpu_name()), []

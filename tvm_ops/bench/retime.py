@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these layers of the suite")
     parser.add_argument("--layouts", nargs="+", default=["NDHWC"])
     parser.add_argument("--trials", type=int, default=10, help="plans for each pass (default: 10)")
-    parser.add_argument("--random", type=int, default=98, help="layers outside the suite (default: 98)")
+    parser.add_argument("--random", type=int, default=64, help="layers outside the suite (default: 64)")
     parser.add_argument("--further", action="store_true", help="add to this CPU's shipped trials")
     args = parser.parse_args()
     isa, cpu = host_machine().isa, cpu_name()
