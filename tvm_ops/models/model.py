@@ -66,12 +66,13 @@ class Model(ABC):
         inputs = list(map(_dense, self.inputs, self._in_order(arrays, named)))
         shapes = tuple(array.shape for array in inputs)
         sized = self._sized(shapes, get_num_threads())
-        if shapes != self._shapes:  # or the pool would keep results of every size
+        forms = zip(sized.output_shapes, self.outputs, strict=True)
+        outputs = [Form(shape, port.dtype).empty() for shape, port in forms]
+        # Or the pool would keep results of every size. Those of a near size have just been taken from it.
+        if shapes != self._shapes:
             self._shapes = shapes
             memory.release_idle()
         with self._workspaces.lease(sized.workspace_bytes) as workspace:
-            forms = zip(sized.output_shapes, self.outputs, strict=True)
-            outputs = [Form(shape, port.dtype).empty() for shape, port in forms]
             self._last = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
