@@ -163,3 +163,9 @@ def test_results_round_to_bfloat16_as_ml_dtypes_does():
     (got,) = run_guarded(kernel, problem, [bits.view(np.float32)], True, 1)[1]
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(got.astype("f4"), bits.view("f4").astype(got.dtype).astype("f4"))
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_a_strided_maximum_in_ncdhw_scatters_its_gradient_on_few_cores(isa):
+    kind = class_of(Pool("max", 1, 16, (Axis(80, 40, 2, 2),) * 3, backward=True, indices=True))
+    assert default_plan(kind, MACHINES[isa], 2).algorithm == "scattered_max_gradient"

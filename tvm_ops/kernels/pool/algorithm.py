@@ -27,6 +27,7 @@ _STORE_CYCLES, _CHECK_CYCLES, _POWER_CYCLES = 2.0, 1.5, 25.0
 _UNALIGNED_CYCLES, _SHUFFLE_CYCLES, _GATHER_CYCLES = 1.5, 1.5, 8.0
 _LANE_CYCLES = 1.5  # to look up and load one lane's cell
 _MATCH_CYCLES = 1.5  # to load a window's index and compare it
+_PHASE_CYCLES = 1.0  # for each cell, where the lanes of a vector take turns at the same windows
 _FOLDED_WIDTH, _FAR_BYTES = 32, 4096
 _MAX_SHUFFLED_STRIDE = 4  # past it the compiler gathers lane by lane
 
@@ -57,6 +58,7 @@ class TiledPool(Algorithm[Pooling]):
         checked = problem.y.elements if problem.backward and problem.indices else 0
         extra = {
             "checking indices": checked * _CHECK_CYCLES,
+            "phases": float(problem.x.elements) * _PHASE_CYCLES * _matches_phases(problem),
             "pieces": found.cycles["memory"] / 2 * _reads_pieces(problem),
         }
         return Estimate(found.tasks, found.cycles | extra)
@@ -101,6 +103,12 @@ def _folded(problem: Pooling) -> Pooling:
     return replace(
         problem, axes=(problem.axes[0], Axis(cells // width, 1, cells // width), Axis(width, 1, width))
     )
+
+
+def _matches_phases(problem: Pooling) -> bool:
+    """Whether a gradient compares indices in vectors along a strided W."""
+    strided = problem.layout == "NCDHW" and forward_windows(problem)[W].step > 1
+    return strided and problem.backward and problem.indices
 
 
 def _reads_pieces(problem: Pooling) -> bool:
