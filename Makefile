@@ -4,7 +4,9 @@ BIN := .venv/bin
 
 .PHONY: test lint demo soak packaging versions clean
 
+# The tests start hundreds of processes, which may not be allowed to write bytecode themselves.
 test: .venv/test.installed
+	$(BIN)/python -m compileall -q tvm_ops schedules
 	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_FLAGS)
 
 # mypy and import-linter go by folders, so they read a copy that is laid out as the wheel is.

@@ -66,7 +66,7 @@ def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():
 def test_sizes_on_each_side_of_a_class_boundary_compile_two_kernels(home):
     random = np.random.default_rng(0)
     weight = random.integers(-3, 4, (2, 3, 1, 1, 3)).astype(np.float32)
-    shapes = [(7, 73, 8), (8, 8, 8), (15, 13, 21), (16, 16, 16), (2, 2, 1025), (31, 32, 33)]
+    shapes = [(7, 73, 8), (3, 9, 19), (16, 16, 16), (2, 3, 683), (2, 2, 1025), (32, 32, 32)]
     assert [math.prod(shape) < VOLUMES[3] for shape in shapes] == [True] * 3 + [False] * 3
     for shape in shapes:
         x = random.integers(-3, 4, (1, 3, *shape)).astype(np.float32)

@@ -22,7 +22,8 @@ from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
-VOLUMES = (0, 64, 512, 4096, 32768, 262144)
+# The common cubes of 8, 16 and 32 end their classes, since a plan for a larger volume costs them more.
+VOLUMES = (0, 65, 513, 4097, 32769, 262145)
 TYPICAL_VOLUMES = (24, 180, 1450, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MIDDLING_EDGE = 24.0
