@@ -103,7 +103,8 @@ def fit_tile(
         return max(sizes[1:], default=0) <= reach and cycles(tiling) < _LARGE_SAVING * cycles(best)
 
     def cycles(tiling: Tiling) -> float:
-        return stage_cycles(tiling, stages(tiling)) + _RUN_CYCLES * _runs(tiling, result.layout)
+        work = stage_cycles(tiling, stages(tiling)) * _live_share(tiling)
+        return work + _RUN_CYCLES * _runs(tiling, result.layout)
 
     # The hardware prefetches the rest of a page, so a tile that skipped it would fetch it in vain.
     run = (
@@ -121,6 +122,12 @@ def fit_tile(
     ]:
         best = min(larger, key=cycles)
     return best
+
+
+def _live_share(tiling: Tiling) -> float:
+    """Of a tile's rows, since those past an open size are skipped. Else planes would be cut into shreds."""
+    axes = [axis for axis in (D, H) if tiling.lane_axis == W and is_open(tiling.whole[axis])]
+    return math.prod(tiling.whole[axis] / (float(tiling.counts[axis]) * tiling.tile[axis]) for axis in axes)
 
 
 def _runs(tiling: Tiling, layout: str) -> float:
