@@ -11,6 +11,7 @@ from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, us
 
 _CACHE_WAY_BYTES = 4096
 _TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
+_MOST_ROWS_IN_LINES = 8  # a larger tile of several lines measures a third slower for each sum
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 
@@ -30,7 +31,7 @@ def _fits(tiling: DirectTiling | GradientTiling, machine: Machine) -> bool:
 def _is_box(block: Sequence[int], rows: int) -> bool:
     """Whether every register tile is part of one line of the block, or whole lines of one plane."""
     *_, height, width = block
-    return width % rows == 0 or (rows % width == 0 and height * width % rows == 0)
+    return width % rows == 0 or (rows <= _MOST_ROWS_IN_LINES and rows % width == 0 == height * width % rows)
 
 
 def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool], rows: int) -> float:

@@ -26,7 +26,10 @@ class DirectGather:
 
     def __init__(self, tiling: DirectTiling) -> None:
         self.tiling, self.sweeps = tiling, tiling.geometry.sweeps
-        self.task = task = Task(**each("block", tiling.blocks), group=tiling.groups, chunk=tiling.chunks)
+        blocks, groups = each("block", tiling.blocks), {"group": tiling.groups}
+        # Tasks go in the order of memory, where a group's planes lie together.
+        grid = groups | blocks if tiling.geometry.source.planar else blocks | groups
+        self.task = task = Task(**grid, chunk=tiling.chunks)
         self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
         self.source = self.operands.source_in(tiling.word)
         # Weights are packed in the order that the sum reads them.
@@ -76,8 +79,8 @@ class DirectGather:
         return word | each("tap", taps) if self.tiling.planar_patch else each("tap", taps) | word
 
     def _following_place(self, at: At) -> Place:
-        n, d, h, w, group, *chunk = self.following(at)
-        return (n, d, h, w), group, chunk[0] if chunk else 0, 0
+        task = At(zip(self.task.grid, self.following(at), strict=False))
+        return task.each("block"), task.group, task.get("chunk", 0), 0
 
     def _packing(self) -> Launch:
         tiling, geometry = self.tiling, self.tiling.geometry
