@@ -140,6 +140,13 @@ def test_a_problem_that_cannot_fit_is_refused_before_any_compiling(tmp_path, mon
     assert "huge forward" in line and "needs 7,153.0 GiB of memory" in line
 
 
+def test_a_system_call_that_lacks_memory_in_the_compiler_is_a_memory_error():
+    from tvm_ops.compiler.worker import call_in_worker
+
+    with pytest.raises(MemoryError, match="the compiler ran out of memory"):
+        call_in_worker("builtins:exec", "import errno; raise OSError(errno.ENOMEM, 'no room')")
+
+
 def test_a_compiler_that_does_not_fit_names_the_limit(home, python):
     python(
         """
