@@ -1,7 +1,6 @@
 """Long-lived processes that hold TVM, so that the user's own never imports it and survives its crashes."""
 
 import atexit
-import errno
 import functools
 import gc
 import importlib.util
@@ -93,7 +92,7 @@ def call_in_worker(function: str, *arguments: Any, timeout: float = math.inf) ->
     if isinstance(error, CallFailed):
         details = error.details if os.environ.get("TVM_OPS_DEBUG") else "TVM_OPS_DEBUG=1 tells more"
         raise RuntimeError(_with_advice(f"a kernel failed to compile: {error.summary} ({details})"))
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+    if isinstance(error, MemoryError):
         raise MemoryError(_with_advice("the compiler ran out of memory"))
     if error:
         raise error

@@ -1,6 +1,7 @@
 """A long-lived process that calls functions for us, so that their imports, crashes and hangs stay its own."""
 
 import contextlib
+import errno
 import math
 import os
 import pickle
@@ -105,7 +106,7 @@ def _reply(function: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | 
     try:
         return pkgutil.resolve_name(function)(*arguments), None
     except Exception as error:
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
             return None, MemoryError(str(error) or "out of memory")
         if type(error) is OSError:
             return None, error
