@@ -146,13 +146,15 @@ class DirectGradient:
         step, share = turn * tirx.min(left, index(tiling.block[3])) + at.unit_w, ceil_div(pitch, turns)
         return lines_from(view, (n, step * share, *cell), share)
 
+    def _tile_in_block(self, at: At) -> tuple[Expr, int]:
+        """This register tile's number, and how many a block has."""
+        tiling = self.tiling
+        return at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
+
     def _source_lines(self, at: At) -> list[Line]:
-        tiling, collection, (_, depth, height, width) = (
-            self.tiling,
-            self.collection,
-            self.tiling.geometry.axes,
-        )
-        tile, tiles = at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
+        tiling, collection = self.tiling, self.collection
+        _, depth, height, width = tiling.geometry.axes
+        tile, tiles = self._tile_in_block(at)
         runs = math.prod(tiling.new_rows)
         at_once = ceil_div(runs, tiles)
         teams, (n, d, h, w), lines = ceil_div(runs, at_once), self._later_row(at), []
@@ -171,7 +173,7 @@ class DirectGradient:
 
     def _grad_lines(self, at: At) -> list[Line]:
         tiling, collection, (n, *cell) = self.tiling, self.collection, self._later_row(at)
-        turn = at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
+        turn = self._tile_in_block(at)
         sizes = tiling.geometry.y.shape[1], min(tiling.filters, tiling.chunk_filters)
         return self._share_of_row(at, collection.y, (n, collection.first_filter, *cell), *sizes, *turn)
 
