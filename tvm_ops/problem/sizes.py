@@ -211,6 +211,11 @@ def capped(block: int, extent: Extent) -> int:
     return block if is_open(extent) else min(block, extent)
 
 
+def evened(block: int, extent: Extent) -> Extent:
+    """The size of as many blocks as those of `block` would be, when they share the extent evenly."""
+    return 1 if block == 1 else ceil_div(extent, ceil_div(extent, block))
+
+
 def divides(divisor: int, extent: Extent) -> bool:
     """Whether it does so in every call."""
     return not any(factor % divisor for factor in _terms(extent).values())

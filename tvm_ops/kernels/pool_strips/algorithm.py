@@ -35,16 +35,14 @@ class StripPool(Algorithm[Pooling]):
                 return "it needs dense sliding windows that all hold a cell"
             if not all(surely(cells, _LONGEST_WINDOW) for cells in (window.axis.kernel, window.axis.stride)):
                 return "it is for small windows"
-        if not problem.backward and forward_windows(problem)[W].taps <= forward_windows(problem)[W].step:
-            return "the windows of a row share no cells"
         too_long = problem.indices and not surely(math.prod(problem.sizes[0]), 2**31 - 2)
         return "indices may not fit in 32 bits" if too_long else None
 
     def choices(self, problem: Pooling, machine: Machine, threads: int) -> Choices:
         # Longer strips save instructions, but go less in order and leave less in L1 for the next line.
         positions: tuple[int, ...]
-        if forward_windows(problem)[W].step > 1:
-            positions = (1,) if problem.backward else (2, 1, 3)
+        if (width := forward_windows(problem)[W]).step > 1:
+            positions = (1,) if problem.backward else (2, 1, 3) if width.taps > width.step else (1, 2)
         else:
             positions = (4, 1, 2, 3, 6) if machine.registers >= 32 or not problem.backward else (2, 1)
         in_lines = problem.channels * ITEM_BYTES[problem.outputs[0].dtype] % LINE_BYTES == 0
@@ -53,7 +51,7 @@ class StripPool(Algorithm[Pooling]):
         return ({"lines": lines} if problem.backward else {"prefetched": (1, 0)}) | {
             "positions": positions,
             "bands": (2, 1, 4, 8, 16),
-            "strips": (8, 1, 2, 4, 16, 32),
+            "strips": (64, 1, 2, 4, 8, 16, 32),
             "streamed": stream_choices(problem, machine) if in_lines else (0,),
         }
 

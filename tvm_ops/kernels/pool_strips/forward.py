@@ -8,7 +8,7 @@ from tvm_ops.kernels.pool.reducers import divisor, maximum, nan_or_larger
 from tvm_ops.kernels.pool_strips.places import Places
 from tvm_ops.kernels.stages.axes import At, Stage, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, only_if
+from tvm_ops.kernels.stages.markers import Expr, index, only_if
 from tvm_ops.kernels.stages.prefetch import after
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.strips.ahead import runs_ahead
@@ -55,7 +55,8 @@ class PoolStrips:
         planes, rows = min(depth.step, depth.taps), min(height.step, height.taps)
 
         def start(at: At) -> list[Expr]:
-            plane, band = (at.band + 1) // tiling.bands, (at.band + 1) % tiling.bands
+            plane = (at.band + 1 >= index(tiling.bands)).astype("int64")
+            band = (at.band + 1) * (1 - plane)
             tap_d, row = (
                 plane * depth.step + depth.taps - 1 - at.piece // rows,
                 height.taps - 1 - at.piece % rows,

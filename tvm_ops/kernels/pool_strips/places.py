@@ -31,8 +31,8 @@ class Places:
         tiling, task = self.tiling, self.task
         return [
             task.plane - tiling.lead,
-            (task.block_h * tiling.bands + band) * tiling.lines,
-            (task.block_w * tiling.strips + strip) * tiling.positions,
+            (task.block_h * lowered(tiling.bands) + band) * tiling.lines,
+            (task.block_w * lowered(tiling.strips) + strip) * tiling.positions,
         ]
 
     def target(self, at: At) -> list[Expr]:

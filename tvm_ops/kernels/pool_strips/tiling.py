@@ -8,7 +8,7 @@ from tvm_ops.kernels.tiled.windows import Sliding, forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import capped, ceil_div, larger
+from tvm_ops.problem.sizes import capped, ceil_div, evened, larger
 
 
 class PoolStripTiling:
@@ -34,14 +34,14 @@ class PoolStripTiling:
         self.tile = (self.lines * self.height.phases, self.positions * self.width.phases)
         # A gradient's task checks the windows of its own positions, and padding may make more of those.
         planes, rows, cells = (larger(sweep.positions, sweep.axis.out) for sweep in self.sweeps)
-        self.bands = capped(knobs["bands"], ceil_div(rows, self.lines))
-        self.strips = capped(knobs["strips"], ceil_div(cells, self.positions))
+        bands, strips = ceil_div(rows, self.lines), ceil_div(cells, self.positions)
+        self.bands, self.strips = evened(knobs["bands"], bands), evened(knobs["strips"], strips)
         # It checks them this many planes early, so that the check, which reads in order, fetches them.
         self.lead = max(0, self.depth.extremes[1]) if problem.backward else 0
         self.grid = {
             "item": problem.batch,
-            "block_h": ceil_div(rows, self.bands * self.lines),
-            "block_w": ceil_div(cells, self.strips * self.positions),
+            "block_h": ceil_div(bands, knobs["bands"]),
+            "block_w": ceil_div(strips, knobs["strips"]),
             "plane": planes + self.lead,
         }
         self.tasks = math.prod(self.grid.values())
