@@ -4,8 +4,8 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
-from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, uses
-from tvm_ops.kernels.stages.markers import AFTER, FETCHING, ONLY_IF, PREFETCH, PUT
+from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, substitute, uses
+from tvm_ops.kernels.stages.markers import AFTER, FETCHING, ONLY_IF, PREFETCH, PUT, WITH_PRODUCERS
 
 _SHORT_LOOP = 4  # turns. LLVM unrolls such a loop, if its length stays constant.
 
@@ -57,12 +57,44 @@ def _merged(statements: list[Node]) -> Node:
     return guarded(shared, sequence(rest))
 
 
+def _covers_producers(condition: Node) -> bool:
+    return marker_name(condition) == WITH_PRODUCERS
+
+
+def _plain(condition: Node) -> Node:
+    return condition.args[1] if _covers_producers(condition) else condition
+
+
+def _guard_of_turn(body: Node) -> tuple[list[Node], Node]:
+    """A loop's own stage is its last statement, and those before it are that one's producers."""
+    if not isinstance(body, tirx.SeqStmt):
+        return _split_guard(body)
+    *producers, last = body.seq
+    conditions, rest = _split_guard(last)
+    if not (wide := list(filter(_covers_producers, conditions))):
+        return [], body
+    return wide, sequence([*producers, guarded([c for c in conditions if not _covers_producers(c)], rest)])
+
+
+def _before(loop: Node, condition: Node) -> Node | None:
+    """The condition outside the loop, if it is the same in every turn."""
+    if not uses(condition, loop.loop_var):
+        return condition
+    if not _covers_producers(condition):
+        return None
+    analyzer = sym.Analyzer()
+    analyzer.bind(loop.loop_var, ir.Range.from_min_extent(loop.min, loop.extent))
+    varies = uses(analyzer.simplify(_plain(condition)), loop.loop_var)
+    return None if varies else substitute(condition, loop.loop_var, loop.min)
+
+
 def _hoist(loop: Node) -> Node:
-    conditions, body = _split_guard(loop.body)
+    conditions, body = _guard_of_turn(loop.body)
     if not conditions:
         return loop
-    inner = [condition for condition in conditions if uses(condition, loop.loop_var)]
-    outer = [condition for condition in conditions if not any(condition.same_as(c) for c in inner)]
+    hoisted = [_before(loop, condition) for condition in conditions]
+    inner = [_plain(condition) for condition, found in zip(conditions, hoisted, strict=True) if found is None]
+    outer = [found for found in hoisted if found is not None]
     extent = loop.extent
     is_short = isinstance(extent, tirx.IntImm) and extent.value <= _SHORT_LOOP
     for condition in inner[:] if loop.kind == tirx.ForKind.SERIAL and not is_short else ():
@@ -84,5 +116,13 @@ def _end_under(condition: Node, variable: Node) -> Node | None:
     return None
 
 
+def _settled(branch: Node) -> Node:
+    conditions = conjuncts(branch.condition)
+    if not any(map(_covers_producers, conditions)):
+        return branch
+    return guarded(list(map(_plain, conditions)), branch.then_case)
+
+
 def lower_guards(body: Node) -> Node:
-    return tvm_ffi.structural_map(body, [(tirx.BufferStore, _lower_store), (tirx.For, _hoist)])
+    body = tvm_ffi.structural_map(body, [(tirx.BufferStore, _lower_store), (tirx.For, _hoist)])
+    return tvm_ffi.structural_map(body, (tirx.IfThenElse, _settled))

@@ -12,13 +12,12 @@ from tvm_ops.planning.knob_search import KnobSearch
 from tvm_ops.planning.weights import weights_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
-from tvm_ops.problem.sizes import Extent, ceil_div
+from tvm_ops.problem.sizes import CLASS_SPREAD, Extent, ceil_div, divides, is_open
 
 _BRED_WITHIN = 1.4  # an algorithm that starts this far behind the best does not catch up
 _CLEAR_GAIN = 0.95
 _STRAGGLING = 0.15  # of a task: threads do not finish together even when the tasks divide evenly
 _STARVING = 1.2  # times an even share
-_TYPICAL_OVER_LEAST = math.sqrt(8)  # a class spans volumes of one to eight
 
 
 def busiest_share(tasks: Extent, threads: int) -> float:
@@ -26,8 +25,9 @@ def busiest_share(tasks: Extent, threads: int) -> float:
     if isinstance(tasks, int) or float(tasks).is_integer():
         return float(ceil_div(int(float(tasks)), threads) + _STRAGGLING * (threads > 1)) / float(tasks)
     # An open count leaves the last round half full, on average. The class's least volume must not starve.
-    counts = (float(tasks), max(1.0, float(tasks) / _TYPICAL_OVER_LEAST))
-    rounds = (max(1, (count + (threads - 1) / 2) / threads) + _STRAGGLING * (threads > 1) for count in counts)
+    idle = 0 if is_open(tasks) and divides(threads, tasks) else (threads - 1) / 2
+    counts = (float(tasks), max(1.0, float(tasks) / CLASS_SPREAD))
+    rounds = (max(1, (count + idle) / threads) + _STRAGGLING * (threads > 1) for count in counts)
     return sum(each / count for each, count in zip(rounds, counts, strict=True)) / len(counts)
 
 

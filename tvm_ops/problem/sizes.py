@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_EXTENT = 2**31 - 1  # of a batch, a channel count or one axis
+CLASS_SPREAD = math.sqrt(8)  # a class spans volumes of one to eight, with its typical one in between
 Extent = Any  # an int or a Size
 
 

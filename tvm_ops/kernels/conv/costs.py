@@ -11,7 +11,7 @@ from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.sizes import Extent, ceil_div, is_open, usual
+from tvm_ops.problem.sizes import CLASS_SPREAD, Extent, ceil_div, is_open, usual
 from tvm_ops.problem.strides import Strided
 
 MAX_THREAD_BYTES = 12 << 20  # a plan that needs more scratch than this on each thread is not used
@@ -47,8 +47,10 @@ def part_counts(threads: int) -> tuple[int, ...]:
 
 
 def streaming(problem: Problem, machine: Machine) -> tuple[int, ...]:
-    """Only a result that outgrows the caches may be written past them."""
-    return (0, 1) if float(problem.outputs[0].nbytes) > machine.last_level_bytes else (0,)
+    """Only a result that outgrows the caches may be written past them. An open one may be that large."""
+    nbytes = problem.outputs[0].nbytes
+    largest = float(nbytes) * (CLASS_SPREAD if is_open(nbytes) else 1)
+    return (0, 1) if largest > machine.last_level_bytes else (0,)
 
 
 def tile_shapes(machine: Machine) -> dict[str, tuple[int, ...]]:
@@ -112,6 +114,8 @@ class Ledger:
         far = overflow(math.prod(volume.typical_shape) * self.item_bytes, self.machine.last_level_bytes)
         if cause == "read_in_place":  # the sums wait until the hardware has seen a run begin
             self.charge("far_runs", far * runs * _FAR_RUN_CYCLES)
+        if cause == "write_in_place" and volume.planar:  # it follows too few planes to see a run begin
+            self.charge("far_rows", far * runs * _FAR_RUN_CYCLES)
         if trickled:
             self.charge("trickled", moved / 100 + far * moved / 24)
             return

@@ -16,6 +16,7 @@ from tvm_ops.kernels.stages.packing import read_word
 from tvm_ops.kernels.stages.views import JoinedView, View, decode, flat
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 
 
@@ -26,8 +27,9 @@ class GatherOperands:
         self.problem, self.geometry, self.moments = problem, geometry_of(problem, phased=phased), moments
         self.source, self._preparing = source_of(problem, self.geometry)
         self.target, self.weight = View.of(problem.target, self.geometry.target), flat(problem.weight)
-        self.streamed = outgrows(problem.target.nbytes, machine.last_level_bytes) if streamed else False
-        # At an open size, a plan that streams does so only for a large result.
+        target = self.geometry.target
+        row_bytes = (target.shape[4] if target.planar else target.block) * ITEM_BYTES[problem.target.dtype]
+        self.streamed = streamed and outgrows(problem.target.nbytes, machine.last_level_bytes, row_bytes)
         self.cached = not self.streamed if isinstance(self.streamed, bool) else tirx.Not(self.streamed)
         self._others = {
             operand.name: View.of(operand, self.geometry.target) for operand in problem.inputs[2:]

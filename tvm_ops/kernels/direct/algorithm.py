@@ -46,7 +46,7 @@ class Direct(Algorithm[Conv]):
         if self.across == "width":
             lanes = machine.lanes(ITEM_BYTES[problem.sum_dtype])
             widths = [round_up(size, lanes) for size in widths]
-            if is_open(width):  # a row just past a block longer than most would take twice its time
+            if is_open(width) and problem.contraction == "weights":  # which copies a last block in full
                 widths = [size for size in widths if size <= max(lanes, float(width))]
             shapes = {"rows": costs.first(shapes["rows"], 3), "columns": (4, 1, 2, 3, 8)}
         blocks = {

@@ -12,6 +12,7 @@ from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, us
 _CACHE_WAY_BYTES = 4096
 _TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
 _MOST_ROWS_IN_LINES = 8  # a larger tile of several lines measures a third slower for each sum
+_WHOLE_LINES_SHARE = 0.3  # of the rows that users bring
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
 
 
@@ -45,18 +46,10 @@ def _live_share(tiling: DirectTiling | GradientTiling, skipping: Sequence[bool],
     return share
 
 
-def _filled_share(tiling: DirectTiling | GradientTiling) -> float:
-    """Of the blocks' positions, those that exist. The others move no memory."""
-    return math.prod(
-        min(1.0, float(sweep.positions) / (float(blocks) * min(block, float(sweep.positions))))
-        for sweep, blocks, block in zip(tiling.geometry.sweeps, tiling.blocks, tiling.spans, strict=True)
-    )
-
-
 def _charge_patch(
-    ledger: Ledger, tiling: DirectTiling | GradientTiling, channels: Extent, times: float
+    ledger: Ledger, tiling: DirectTiling | GradientTiling, channels: Extent, times: float, copied: float = 1
 ) -> float:
-    """Returns the bytes that one tile of filters reads."""
+    """Returns the bytes that one tile of filters reads. `copied` is the share of a row that is staged."""
     geometry, (n, d, h, w) = tiling.geometry, (each.cells for each in tiling.footprints)
     read, copies, slices, times = channels, 1, 1, times * tiling.twins
     if tiling.across == "groups":
@@ -67,10 +60,10 @@ def _charge_patch(
         copies = slices * tiling.chunk_tiles * shuffling
     if tiling.footprints[3].residue_cells and geometry.source.planar:
         copies = min(1 + geometry.sweeps[3].step, 6)
-    cause, moves = "read" if tiling.staged else "read_in_place", times * _filled_share(tiling)
+    cause, moves = "read" if tiling.staged else "read_in_place", times * tiling.filled_share
     ledger.traffic(cause, geometry.source, (n, read, d, h, w), moves, tiling.trickled)
     if tiling.staged:
-        ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies)
+        ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies * copied)
     return (
         n
         * d
@@ -85,19 +78,24 @@ def _charge_patch(
 def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     geometry, rows, columns, item = tiling.geometry, tiling.rows, tiling.columns, tiling.item_bytes
     target, words = geometry.target, usual(tiling.words)
-    written = (tiling.row_cells, target.shape[4]) if target.planar else (tiling.tile_filters, target.block)
+    open_rows = target.planar and is_open(target.shape[4])  # the kernel then tests them as it runs
+    piece, row = (tiling.row_cells, target.shape[4]) if target.planar else (tiling.tile_filters, target.block)
+    written = (piece,) if open_rows else (piece, row)
     # A streamed line must be finished before the next is begun, and a transposition writes four at once.
     in_lines = not tiling.turned and all(divides(LINE_BYTES, cells * item) for cells in written)
     if not _fits(tiling, machine) or (tiling.streamed and not in_lines):
         return None
     blocks = math.prod(map(float, tiling.blocks))
     ledger, tasks = Ledger(machine, item, tiling.bursts), blocks * tiling.groups * tiling.chunks
-    patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks)
+    live, live_width = (
+        _live_share(tiling, axes, rows) for axes in (tiling.skipping, [0, 0, 0, tiling.skipping[3]])
+    )
+    patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks, live_width)
     patches = patch * (tiling.chunk_tiles if tiling.across == "groups" else 1)
     phases, kernel = math.prod(sweep.phases for sweep in geometry.sweeps), math.prod(geometry.kernel)
     position_tiles = ceil_div(tiling.units, rows)
     tiles = blocks * tiling.groups * tiling.filter_tiles * position_tiles
-    steps = tiles * kernel * words * _live_share(tiling, tiling.skipping, rows)
+    steps = tiles * kernel * words * live
     # Read in place, each row of an open size is clamped to it, and so has an address of its own.
     scattered = not _is_box(tiling.unit_block, rows) or (not tiling.staged and is_open(tiling.blocks[3]))
     ledger.sums(steps, rows, columns, _loads(tiling), tiling.word, scattered)
@@ -113,7 +111,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     # Unrolled taps along W share the source's values, which must then be held.
     if unrolled > nest[3] or (unrolled > 1 and (tiling.planar_patch or words == 1)):
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
-    ledger.charge("tiles", tiles * phases * (10 + rows * columns * 1.5 + scattered * rows * 5))
+    ledger.charge("tiles", tiles * phases * (10 + (rows * columns * 1.5 + scattered * rows * 5) * live))
     ledger.charge("tasks", tasks * 100)
     ledger.charge("trickling", steps * tiling.trickled * _TRICKLE_CYCLES)
     source = geometry.source
@@ -152,11 +150,12 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
 
     box = tiling.target_box
     block = math.prod(box) * item
-    ledger.traffic(
-        "stream" if tiling.streamed else "write_in_place", target, box, tasks * _filled_share(tiling)
-    )
+    streamed = tiling.streamed * (_WHOLE_LINES_SHARE if open_rows else 1)
+    for cause, share in (("stream", streamed), ("write_in_place", 1 - streamed)):
+        if share:
+            ledger.traffic(cause, target, box, tasks * tiling.filled_share * share)
     if tiling.turned:
-        ledger.staging(target, box, tiling.across == "width", tasks)
+        ledger.staging(target, box, tiling.across == "width", tasks * live_width)
         if tiling.across == "width" and geometry.sweeps[3].phases > 1:
             ledger.charge("scatter", tasks * math.prod(box))
         ledger.charge("l2_staging", overflow(block, machine.l1_bytes) * tasks * block / 25)
@@ -180,9 +179,7 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     patch = _charge_patch(ledger, tiling, split.chunk_channels, blocks)
     box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
     cause = "read" if tiling.staged_grad else "read_in_place"
-    ledger.traffic(
-        cause, geometry.y, box, blocks * tiling.twins * _filled_share(tiling), tiling.trickled_grad
-    )
+    ledger.traffic(cause, geometry.y, box, blocks * tiling.twins * tiling.filled_share, tiling.trickled_grad)
     if tiling.staged_grad:
         ledger.staging(geometry.y, box, tiling.across == "width", blocks * tiling.twins)
     tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles

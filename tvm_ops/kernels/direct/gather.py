@@ -12,11 +12,11 @@ from tvm_ops.kernels.direct.tiling import DirectTiling
 from tvm_ops.kernels.direct.trickle import lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import word_dtype
 from tvm_ops.kernels.stages.status import report_non_finite
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 
 class DirectGather:
@@ -46,6 +46,7 @@ class DirectGather:
             tiling.geometry.source_channels,
             tiling.planar_patch,
             lambda _: place,
+            self._summed_width(),
         )
 
         _, phases_d, phases_h, phases_w = (sweep.phases for sweep in self.sweeps)
@@ -73,6 +74,21 @@ class DirectGather:
             self._turned_result() if tiling.turned else stage("result", self.sums.axes, self._result)
         )
         self.launch = self.operands.launch(task, self.result)
+
+    def _summed_width(self) -> Expr | None:
+        tiling = self.tiling
+        if not tiling.skipping[3]:
+            return None
+        left, step = (
+            lowered(self.sweeps[3].positions) - self.task.block_w * tiling.block[3],
+            tiling.tile_width,
+        )
+        return (left + step - 1) // step * step
+
+    def _tile_starts_inside(self, at: At) -> list[Expr]:
+        firsts = self._in_volume(self._position(at.row_tile * self.tiling.rows, 0))
+        places = zip(firsts, self.sweeps, self.tiling.skipping, strict=True)
+        return [first < lowered(sweep.positions) for first, sweep, skips in places if skips]
 
     def _in_order_of_sum(self, taps: Sequence[int]) -> dict[str, int]:
         word = {"word": self.tiling.words}
@@ -144,13 +160,10 @@ class DirectGather:
         )
 
         needed = [first_unit < tiling.units, panel * tiling.tile_filters < tiling.filters]
+        needed += self._tile_starts_inside(at) if tiling.turned else []
         firsts = self._in_volume(self._position(first_unit, 0))
-        for sweep, phase, tap, cell, first, skips in zip(
-            sweeps, phases, taps, cells, firsts, tiling.skipping, strict=True
-        ):
+        for sweep, phase, tap, cell in zip(sweeps, phases, taps, cells, strict=True):
             needed += sweep.has_tap(phase, tap)
-            if skips:
-                needed.append(first < lowered(sweep.positions))
             if tiling.literal and sweep.padded:
                 needed += [cell >= 0, cell < lowered(sweep.source)]
         return Factors(source, self._with_trickle(at, firsts, weight) if tiling.trickled else weight, needed)
@@ -195,7 +208,10 @@ class DirectGather:
 
     def _result(self, at: At) -> Expr:
         place, inside = self._cell_of_sum(at)
-        written = self.operands.finish(self.sums(at), place, inside)
+        needed = [*map(with_producers, self._tile_starts_inside(at))]
+        if self.tiling.across == "width":  # even an empty masked store disturbs a line that is being streamed
+            needed.append(self._cell_of_sum(at.moved(lane=0))[1])
+        written = only_if(all_of(*needed), self.operands.finish(self.sums(at), place, inside))
         if not self.operands.moments:
             return written
         # A column of the register tile is added up there, when its first row is written.
@@ -225,7 +241,14 @@ class DirectGather:
             cell = flatten(rows, tiling.block[:3]) * tiling.row_cells + w
             place, inside = self._target_cell(at, rows, w, at.filter)
             total = self.block(at, position=cell // phases, phase_w=cell % phases)
-            return self.operands.finish(total, place, all_of(w < tiling.row_cells, inside))
+            written = self.operands.finish(total, place, all_of(w < tiling.row_cells, inside))
+            target = tiling.geometry.target
+            if not is_open(target.shape[4]):
+                return written
+            step = tiling.turn_lanes if target.planar else 4
+            return only_if(
+                with_producers(place[4] - w + w // step * step < lowered(target.shape[4])), written
+            )
 
         row = round_up(tiling.row_cells, tiling.turn_lanes)
         return stage("result", self.planes | each("cell", (*tiling.block[:3], row)) | filters, result)

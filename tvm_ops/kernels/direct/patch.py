@@ -1,6 +1,7 @@
 """The source under a block of positions, staged in cache."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tvm_ops.kernels.direct.tiling import Blocking
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, each
@@ -29,7 +30,9 @@ class Patch:
         channels: Extent,
         planar: bool,
         place: Callable[[At], Place],
+        summed: Expr | None = None,
     ) -> None:
+        """`summed` is how many of the block's positions along W have sums, if perhaps not all."""
         self.tiling, self.view, self.grouped = tiling, view, tiling.across == "groups"
         cells = [footprint.cells for footprint in tiling.footprints]
         region = Region(outer, cells, channels, planar, tiling.vector, twinned=tiling.twins > 1)
@@ -37,6 +40,8 @@ class Patch:
             slices = {"filter_tile": tiling.chunk_tiles, "member": channels}
             region = Region(outer, cells, tiling.tile_filters, False, tiling.lanes, slices)
             channels *= ceil_div(tiling.chunk_filters, tiling.geometry.target_channels)
+        if summed is not None:
+            region = replace(region, is_read=lambda at: tiling.footprints[3].is_under(at.cell_w, summed))
         self._box = (cells[0], channels, *cells[1:])
         self.staged = staged("patch", view, tiling.word, region, lambda at: self._locate(at, place(at)))
 

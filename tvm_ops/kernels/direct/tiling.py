@@ -69,6 +69,13 @@ class Footprint:
             cell = cell % run * sweep.step + cell // run
         return origin * sweep.step + sweep.extremes[0] + cell
 
+    def is_under(self, cell: Any, positions: Any) -> Any:
+        """Whether that many positions may read one of the cells, if those are not unfolded."""
+        sweep = self.sweep
+        if run := self.residue_cells:
+            return cell % run < positions + (sweep.span(1) - 1) // sweep.step
+        return cell < sweep.span(positions)
+
     def cell(self, position: Any, phase: Any, tap: Any) -> Any:
         """The one that a tap reads."""
         sweep = self.sweep
@@ -122,6 +129,11 @@ class Blocking:
         self.blocks = tuple(
             ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.spans, strict=True)
         )
+        # Of the blocks' positions, those that exist. The others move no memory.
+        self.filled_share = math.prod(
+            min(1.0, float(s.positions) / (float(count) * min(span, float(s.positions))))
+            for s, count, span in zip(geometry.sweeps, self.blocks, self.spans, strict=True)
+        )
         # A unit is a position, or a vector of them.
         self.unit_block = (*self.block[:3], self.block[3] // self.width_lanes)
         self.units = math.prod(self.unit_block)
@@ -148,6 +160,7 @@ class DirectTiling(Blocking):
         super().__init__(problem, machine, across, knobs, literal)
         geometry = self.geometry
         self.rows = min(self.rows, self.units)
+        self.tile_width = self.rows * self.width_lanes
         self.padded = any(sweep.padded for sweep in geometry.sweeps)
         self.staged = bool(knobs.get("staged", 1)) or not can_skip_staging(problem, across, self.word)
         self.planar_patch = across == "width" or (across == "filters" and geometry.source.planar)

@@ -6,9 +6,9 @@ from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.tiled.fitting import (
     TILE_KNOBS,
     Work,
-    cached_traffic,
     estimate_tiles,
     fit_tile,
+    streaming,
     tile_choices,
 )
 from tvm_ops.kernels.tiled.tiling import Tiling, in_one_row
@@ -31,11 +31,10 @@ class TiledLrn(Algorithm[Lrn]):
 
     def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.lrn.compute import write_lrn
-        from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.kernels.tiled.fields import TileStages
         from tvm_ops.schedules.tiled import schedule_tile
 
-        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
+        streamed = streaming(problem, machine, knobs, row_axes=3)
         tile = TileStages(self._tiling(problem, machine, knobs), streamed)
         write_lrn(replace(problem, size=(1, 1, problem.positions)), tile)
         schedule_tile(tile)

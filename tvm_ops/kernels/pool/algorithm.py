@@ -8,10 +8,10 @@ from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.tiled.fitting import (
     TILE_KNOBS,
     Work,
-    cached_traffic,
     estimate_tiles,
     fit_tile,
     item_bytes,
+    streaming,
     tile_choices,
 )
 from tvm_ops.kernels.tiled.tiling import SPATIAL, D, Extents, H, Tiling, W
@@ -65,13 +65,11 @@ class TiledPool(Algorithm[Pooling]):
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.pool.compute import PoolStages
-        from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.kernels.tiled.fields import TileStages
         from tvm_ops.schedules.tiled import schedule_tile
 
         problem = _folded(problem)
-        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
-        tiles = [TileStages(_tiling(problem, machine, knobs), streamed)]
+        tiles = [TileStages(_tiling(problem, machine, knobs), streaming(problem, machine, knobs))]
         PoolStages(problem, tiles[0], _groups(problem, knobs)).write()
         if problem.backward and problem.indices:
             tiles.insert(

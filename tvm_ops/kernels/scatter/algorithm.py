@@ -3,7 +3,7 @@
 import math
 
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
-from tvm_ops.kernels.tiled.fitting import cached_traffic, item_bytes, stream_choices
+from tvm_ops.kernels.tiled.fitting import item_bytes, stream_choices, streaming
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS
@@ -58,12 +58,11 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.scatter.compute import Scatter
-        from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.schedules.scatter import schedule_scatter
 
         channels, register = _channels(problem, knobs["lines"]), machine.lanes(item_bytes(problem.x))
         register = min(register, channels) if channels > 1 else register
-        streamed = outgrows(problem.nbytes, cached_traffic(machine)) if knobs["streamed"] else False
+        streamed = streaming(problem, machine, knobs, row_axes=3)
         scatter = Scatter(problem, channels, register, bool(knobs["in_place"]), streamed)
         schedule_scatter(scatter)
         return Program(scatter.launches)

@@ -12,6 +12,7 @@ from tvm_ops.problem.sizes import Extent, Size, is_open, surely
 Expr = Any  # a TVM expression, or a Python number that converts to one
 
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
+WITH_PRODUCERS = "tvm_ops.with_producers"  # of a condition
 PREFETCH, AFTER, FETCHING = "tvm_ops.prefetch", "tvm_ops.after", "tvm_ops.fetching"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 TO_BFLOAT16 = "tvm_ops.to_bfloat16"  # of a float32, as its bits
@@ -69,14 +70,25 @@ def put(cell: Expr, value: Expr, valid: Expr = True, streamed: Expr = False) -> 
     return tirx.call_pure_extern("int32", PUT, cell, value, _boolean(valid))
 
 
-def outgrows(nbytes: Extent, capacity: int) -> Expr:
-    """The `streamed` of a plan that streams: at an open size, only while the result is that large."""
+def outgrows(nbytes: Extent, capacity: int, row_bytes: Extent = 0) -> Expr:
+    """The `streamed` of a plan that streams: at an open size, only while the result is that large and its
+    rows are whole lines."""
+    if is_open(row_bytes):
+        return in_whole_lines(row_bytes, nbytes, capacity)
     return index(nbytes) > capacity if is_open(nbytes) else True
 
 
 def in_whole_lines(row_bytes: Extent, nbytes: Extent, capacity: int) -> Expr:
     """The `streamed` of a result that is written a row at a time."""
     return tirx.And(tirx.EQ(index(row_bytes) % LINE_BYTES, index(0)), index(nbytes) > capacity)
+
+
+def with_producers(needed: Expr) -> Expr:
+    """A condition for `only_if` that also skips the stages that are placed under the same loop.
+
+    It must read no stage. It may round an axis down, and is then tested once for each step of that.
+    """
+    return needed if needed is True else tirx.call_pure_extern("bool", WITH_PRODUCERS, needed)
 
 
 def only_if(needed: Expr, value: Expr) -> Expr:

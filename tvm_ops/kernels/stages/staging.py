@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, each, stage
-from tvm_ops.kernels.stages.markers import Expr
+from tvm_ops.kernels.stages.markers import Expr, only_if, with_producers
 from tvm_ops.kernels.stages.packing import read_word
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.stages.word import Word
@@ -23,6 +23,7 @@ class Region:
     lanes: int
     slices: Axes = field(default_factory=dict)  # leading axes that pick channels of the source
     twinned: bool = False  # a word holds one channel of two regions, which the index `twin` tells apart
+    is_read: Callable[[At], Expr] | None = None  # of a cell_w, where an open row may end within the region
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ def staged(
     channel = {"channel": round_up(words, channel_lanes)}
     cells = region.slices | each("cell", (*rows, round_up(width, width_lanes)))
 
+    plain = type(view) is View and not (turned or region.planar or region.slices) and word.size == 1
+    in_rows = plain and view.strided.is_narrow and region.channels == view.strided.block
+
+    def where_read(body: Callable[[At], Expr], step: int) -> Callable[[At], Expr]:
+        if not (is_read := region.is_read) or in_rows:
+            return body
+        return lambda at: only_if(
+            with_producers(is_read(at.moved(cell_w=at.cell_w // step * step))), body(at)
+        )
+
     def load(at: At) -> Expr:
         def stored(channel: Expr) -> tuple[Expr, Expr]:
             if region.twinned:
@@ -75,9 +86,9 @@ def staged(
         unturned = stage(f"{name}_unturned", region.outer | cells | channel, load)
     elif turned:
         row = {"cell_w": cells.pop("cell_w")}
-        unturned = stage(f"{name}_unturned", region.outer | cells | channel | row, load, whole_from="cell_w")
+        axes = region.outer | cells | channel | row
+        unturned = stage(f"{name}_unturned", axes, where_read(load, width_lanes), whole_from="cell_w")
         own["cell_w"] = round_up(width, 4)
-    copy = stage(name, region.outer | own, unturned or load, whole_from=next(iter(own)))
-    plain = type(view) is View and not (turned or region.planar or region.slices) and word.size == 1
-    in_rows = plain and view.strided.is_narrow and region.channels == view.strided.block
+    body = where_read(unturned or load, width_lanes if region.planar else 4 if turned else 1)
+    copy = stage(name, region.outer | own, body, whole_from=next(iter(own)))
     return Staged(region, copy, unturned, width_lanes, channel_lanes, view.interleaved, in_rows)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm_ops.kernels.algorithm import Choices, Estimate
 from tvm_ops.kernels.tiled.tiling import MAX_PHASES, C, D, Extents, H, Tiling, W
@@ -32,10 +33,20 @@ def cached_traffic(machine: Machine) -> int:
 def stream_choices(problem: Problem, machine: Machine) -> tuple[int, ...]:
     """Streaming stores must fill whole cache lines, which rows of whole registers do."""
     result = problem.outputs[0]
-    if not divides(8, result.memory_shape[-1]) or result.dtype not in ("float32", "float64"):
+    row = result.memory_shape[-1]
+    if not (is_open(row) or divides(8, row)) or result.dtype not in ("float32", "float64"):
         return (0,)
     # At an open size the kernel decides as it runs.
     return (1, 0) if is_open(problem.nbytes) or problem.nbytes > cached_traffic(machine) else (0, 1)
+
+
+def streaming(problem: Problem, machine: Machine, knobs: Knobs, row_axes: int = 1) -> Any:
+    """When a kernel streams its result, which in NCDHW it writes in rows of that many axes."""
+    from tvm_ops.kernels.stages.markers import outgrows
+
+    result = problem.outputs[0]
+    row = math.prod(result.shape[-row_axes:]) * item_bytes(result) if result.layout == "NCDHW" else 0
+    return bool(knobs["streamed"]) and outgrows(problem.nbytes, cached_traffic(machine), row)
 
 
 def tile_choices(

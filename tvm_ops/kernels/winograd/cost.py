@@ -48,14 +48,15 @@ def _pass_cycles(transforms: tuple[Transform, ...], which: str) -> float:
 
 
 def _charge_transform(
-    ledger: Ledger, tiling: TileBlocks, which: str, channels: int, blocks: float, cause: str
+    ledger: Ledger, tiling: TileBlocks, which: str, channels: int, blocks: float, cause: str, step: int = 1
 ) -> None:
-    """Moving blocks between a volume and Winograd's domain."""
+    """Moving blocks between a volume and Winograd's domain, `step` slots at a time."""
+    filled = tiling.filled_share(step)
     transforms, item, source = tiling.transforms, tiling.item_bytes, which == "b"
     volume = tiling.geometry.source if source else tiling.geometry.target
     words = ceil_div(channels, tiling.word.size) if source else channels
     line, lanes = tiling.line(words)
-    vectors = blocks * tiling.block_tiles * ceil_div(words, lanes)
+    vectors = blocks * filled * tiling.block_tiles * ceil_div(words, lanes)
     ledger.charge(
         "transform_out" if which == "a" else "transform",
         vectors * (_pass_cycles(tuple(transforms), which) + 15),
@@ -68,6 +69,8 @@ def _charge_transform(
     # A block's tiles follow each other along W, but planes are prefetched one run at a time.
     following = tiling.run if volume.planar and tiling.prefetched else float(transforms[2].tiles)
     tiles = min(tiling.block_tiles, max(tiling.run, following))
+    tiles *= filled if tiling.ends_with_row else 1
+    blocks *= filled
     row = (1, channels, d, h, (tiles - 1) * (transforms[2].advance if source else w) + w)
     ledger.traffic(cause, volume, row, blocks * tiling.block_tiles / tiles)
     if volume.planar:
@@ -107,17 +110,19 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     if tiling.streamed and (target.planar or not in_lines):
         return None
 
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), float(math.prod(tiling.grid.values()))
-    passes = tasks * tiling.passes
-    _charge_transform(ledger, tiling, "b", geometry.source_channels, tasks, "read")
+    ledger, count = Ledger(machine, item, tiling.prefetched), math.prod(tiling.grid.values())
+    tasks, filled = float(count), tiling.filled_share(rows)
+    passes, source, products = tasks * tiling.passes, source * filled, products * filled
+    _charge_transform(ledger, tiling, "b", geometry.source_channels, tasks, "read", rows)
     _charge_transform(
         ledger, tiling, "a", tiling.pass_filters, passes, "stream" if tiling.streamed else "write"
     )
     panels = tasks / tiling.chunks * tiling.filter_tiles * points
     tiles, scattered = panels * tiling.row_tiles, tiling.block_tiles % rows != 0
-    ledger.sums(tiles * terms, rows, columns, rows + columns, tiling.word, scattered)
-    ledger.charge("iterations", tiles * terms * 0.3)
-    ledger.charge("loops", tiles * terms / tiling.words * 3)
+    steps = tiles * filled * terms
+    ledger.sums(steps, rows, columns, rows + columns, tiling.word, scattered)
+    ledger.charge("iterations", steps * 0.3)
+    ledger.charge("loops", steps / tiling.words * 3)
     ledger.charge("tiles", tiles * (6 + rows * columns + scattered * rows))
     ledger.charge("tasks", passes * 100)
 
@@ -131,7 +136,7 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     hot = terms * (tiling.tile_filters + tiling.block_tiles) * item
     ledger.charge(
         "l2_weights",
-        overflow(hot, machine.l1_bytes) * tiles * terms * (tiling.tile_filters + rows) * item / 100,
+        overflow(hot, machine.l1_bytes) * steps * (tiling.tile_filters + rows) * item / 100,
     )
     ledger.intermediates(
         source + products, (tasks * source + passes * products), passes * (source + products)
@@ -141,7 +146,7 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
         _pass_cycles(tuple(tiling.transforms), "g") + math.prod(geometry.kernel) * tiling.lanes
     )
     ledger.charge("pack", PACKING_SHARE * (packing + geometry.groups * packed / 8))
-    return Estimate(tasks, ledger.cycles, "winograd")
+    return Estimate(count, ledger.cycles, "winograd")
 
 
 def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estimate | None:
@@ -164,8 +169,10 @@ def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estim
     _charge_transform(ledger, tiling, "at", split.chunk_filters, blocks, "read")
     tiles = blocks * products * tiling.chunk_tiles * tiling.row_tiles
     scattered = split.chunk_channels % rows != 0 or tiling.line(split.chunk_channels)[0] % rows != 0
-    ledger.sums(tiles * tiling.block_tiles, rows, columns, rows + columns, tiling.word, scattered)
-    ledger.charge("iterations", tiles * tiling.block_tiles * 0.3)
+    filled = tiling.filled_share(1)
+    source, grad, steps = source * filled, grad * filled, tiles * tiling.block_tiles * filled
+    ledger.sums(steps, rows, columns, rows + columns, tiling.word, scattered)
+    ledger.charge("iterations", steps * 0.3)
     ledger.charge("tiles", tiles * (6 + rows * columns * 1.5 + scattered * rows))
     ledger.charge("tasks", blocks * 100)
     ledger.charge(

@@ -1,26 +1,40 @@
 """Takes a block of a volume's tiles into Winograd's domain."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tvm_ops.kernels.stages.axes import At, Axes, Coordinates, Stage, each, stage
-from tvm_ops.kernels.stages.markers import Expr
+from tvm_ops.kernels.stages.axes import At, Axes, Coordinates, Stage, each, stage, unflatten_unsigned
+from tvm_ops.kernels.stages.markers import Expr, lowered, only_if, with_producers
 from tvm_ops.kernels.stages.packing import read_word, settled
 from tvm_ops.kernels.stages.prefetch import fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.winograd.separable import Separable, separable
 from tvm_ops.kernels.winograd.tiling import TileBlocks
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, is_open
 
 
 class Runs:
     """Where the runs of a block lie, and those of the next. The `outer` axes say which block it is."""
 
     def __init__(self, tiling: TileBlocks, outer: Axes, block: Callable[[At], Expr], item: Expr = 0) -> None:
-        self.tiling, self.outer, self._item = tiling, outer, item
+        self.tiling, self.outer, self._block, self._item = tiling, outer, block, item
         entries = tiling.runs * (2 if tiling.prefetched else 1)
         self.coordinates = Coordinates.of(outer, entries, lambda at: block(at) * tiling.runs, tiling.run_grid)
+
+    def filled(self, at: At, step: int = 1) -> Expr:
+        """How many of the block's slots have a tile, in whole steps. It may be more than there are."""
+        tiling, block = self.tiling, self._block(at)
+        if tiling.ends_with_row:
+            run = unflatten_unsigned(block, tiling.run_grid)[-1]
+            left = lowered(tiling.transforms[2].tiles) - run * tiling.run
+        else:
+            left = (lowered(tiling.all_runs) - block * tiling.runs) * tiling.run
+        return (left + step - 1) // step * step
+
+    def holds(self, at: At, slot: Expr, step: int = 1) -> Expr:
+        """The condition under which a slot's stages run."""
+        return with_producers(slot < self.filled(at, step)) if is_open(self.tiling.all_runs) else True
 
     def cell(self, at: At, source: bool) -> list[Expr]:
         """The (n, d, h, w) of the axes `run` and `cell_d` to `cell_w`, in the source or in the target."""
@@ -70,8 +84,13 @@ class Transformed:
         )
 
 
-def transformed(name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int) -> Transformed:
-    """Applies B to the source, or A's transpose to the target, for `channels` from the `first`."""
+def transformed(
+    name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int, step: int = 1
+) -> Transformed:
+    """Applies B to the source, or A's transpose to the target, for `channels` from the `first`.
+
+    The products read `step` slots at a time.
+    """
     tiling, word = runs.tiling, runs.tiling.word
     matrices = [transform.b if source else transform.a.T for transform in tiling.transforms]
     line, lanes = tiling.line(ceil_div(channels, word.size))
@@ -85,11 +104,16 @@ def transformed(name: str, runs: Runs, view: View, source: bool, first: Expr, ch
         n, *cell = runs.cell(at, source)
         return (n, first + at.line * line * word.size + at.channel, *cell)
 
+    def is_read(at: At) -> Expr:
+        return at.cell_w < tiling.within_run(runs.filled(at, step) - 1, matrices[2].shape[1], source)
+
     patch = None
     if view.strided.planar:
         region = Region(
             runs.outer | run | lines, tiling.run_extents(source), line * word.size, False, tiling.vector
         )
+        if tiling.ends_with_row:
+            region = replace(region, is_read=is_read)
         patch = staged(f"{name}_patch", view, word, region, locate, linear=True)
 
     def load(at: At) -> Expr:
@@ -105,14 +129,18 @@ def transformed(name: str, runs: Runs, view: View, source: bool, first: Expr, ch
         if not tiling.prefetched or tiling.transforms[2].spread > 1:
             return value
         # The weights have since pushed most of this block out of L2, so fetch what the next tile adds.
-        step = tiling.within_run(1, 0, source)
-        ahead = locate(at.moved(cell_w=at.cell_w + step, channel=at.channel * word.size))
-        return fetching(view, ahead, at.cell_w >= matrices[2].shape[1] - step, value)
+        advance = tiling.within_run(1, 0, source)
+        ahead = locate(at.moved(cell_w=at.cell_w + advance, channel=at.channel * word.size))
+        return fetching(view, ahead, at.cell_w >= matrices[2].shape[1] - advance, value)
 
     tiles = runs.outer | run | lines | tile
     steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, costly_read=not patch)
     # A product that sums over tiles wants them side by side, and one that sums over channels wants those.
     order = lines | run | tile if tiling.problem.contraction == "weights" else run | tile | lines
     axes = runs.outer | steps.cells | order | {"channel": line}
-    points = stage(name, axes, lambda at: settled(word, steps.read(at)), whole_from="cell_d")
+
+    def point(at: At) -> Expr:
+        return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), settled(word, steps.read(at)))
+
+    points = stage(name, axes, point, whole_from="cell_d")
     return Transformed(points, steps, patch)

@@ -5,7 +5,7 @@ import math
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
 from tvm_ops.kernels.stages.prefetch import prefetch
@@ -35,7 +35,9 @@ class WinogradGather:
         self.weights = PackedWeights(tiling, self.operands)
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
         self.view = self.operands.source_in(tiling.word)
-        self.source = transformed("source", self.runs, self.view, True, task.group * channels, channels)
+        self.source = transformed(
+            "source", self.runs, self.view, True, task.group * channels, channels, tiling.rows
+        )
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
         register_tiles = passes | points | {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles}
@@ -74,7 +76,8 @@ class WinogradGather:
         within = (at.filter_tile, *folds, at.word, at.column * tiling.lanes + at.lane)
         weight = self.weights.cell(at.moved(group=self.task.group), self._panels(at), within)
         first_filter = self._panels(at) * tiling.pass_filters + at.filter_tile * tiling.tile_filters
-        return Factors(self.source.read(at, rows, slot, at.word), weight, [first_filter < tiling.filters])
+        needed = [first_filter < tiling.filters, self.runs.holds(at, at.row_tile * tiling.rows)]
+        return Factors(self.source.read(at, rows, slot, at.word), weight, needed)
 
     def _product(self, at: At) -> Expr:
         tiling, vector = self.tiling, at.filter // self.tiling.lanes
@@ -110,8 +113,11 @@ class WinogradGather:
     def _in_run(self, at: At) -> At:
         return at.moved(cell_w=self.tiling.within_run(at.tile, at.cell_w, source=False))
 
+    def _has_tile(self, at: At) -> Expr:
+        return self.runs.holds(at, at.run * self.tiling.run + at.tile)
+
     def _result(self, at: At) -> Expr:
-        written = self._finish(self.output.read(at), self._in_run(at))
+        written = only_if(self._has_tile(at), self._finish(self.output.read(at), self._in_run(at)))
         if not self.operands.moments:
             return written
         # The line of cells that is in registers together is added up there, when its first is written.
@@ -127,23 +133,31 @@ class WinogradGather:
         spread, cells, channel = tiling.run_spread, tiling.run * outputs, {"channel": self.line}
         rows = lines | {"cell_d": depth, "cell_h": height}
         self.turn_lanes = lanes_for(cells, tiling.vector)
-        self.by_tile = stage(
-            "by_tile",
-            rows | {"tile_group": tiling.run // spread, "cell_w": outputs, "phase": spread} | channel,
-            lambda at: self.output.read(at.moved(tile=at.tile_group * spread + at.phase)),
-            whole_from="cell_d",
-        )
+
+        def cell_of_tile(at: At) -> Expr:
+            at = at.moved(tile=at.tile_group * spread + at.phase)
+            return only_if(self._has_tile(at), self.output.read(at))
+
+        tiles = {"tile_group": tiling.run // spread, "cell_w": outputs, "phase": spread}
+        self.by_tile = stage("by_tile", rows | tiles | channel, cell_of_tile, whole_from="cell_d")
 
         def cell_of_row(at: At) -> Expr:
             w = at.cell_w
             value = self.by_tile(
                 at, tile_group=w // (outputs * spread), cell_w=w // spread % outputs, phase=w % spread
             )
-            return only_if(w < cells, value)
+            return only_if(all_of(w < cells, is_filled(at, 1)), value)
+
+        def is_filled(at: At, step: int) -> Expr:
+            first = at.cell_w // step * step
+            return with_producers(first < self.runs.filled(at) * outputs) if tiling.ends_with_row else True
+
+        def result(at: At) -> Expr:
+            return only_if(is_filled(at, self.turn_lanes), self._finish(by_cell(at), at, at.cell_w < cells))
 
         axes = rows | {"cell_w": round_up(cells, self.turn_lanes)} | channel
         self.by_cell = by_cell = stage("by_cell", axes, cell_of_row, whole_from="cell_w")
-        return stage("result", axes, lambda at: self._finish(by_cell(at), at, at.cell_w < cells))
+        return stage("result", axes, result)
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task

@@ -45,9 +45,8 @@ class WinogradGradient:
         channel = at_most(at.row_tile * tiling.rows + at.row, last, reaches)
         filter_ = (at.filter_tile * tiling.columns + at.column) * tiling.lanes + at.lane
         points = [row // folds for row, folds in zip(rows, tiling.folds, strict=True)]
-        return Factors(
-            self.source.read(at, rows, at.slot, channel), self.grad.read(at, points, at.slot, filter_)
-        )
+        x, y = self.source.read(at, rows, at.slot, channel), self.grad.read(at, points, at.slot, filter_)
+        return Factors(x, y, [self.runs.holds(at, at.slot)])
 
     def _point(self, at: At) -> Expr:
         rows, columns = self.tiling.rows, self.tiling.columns

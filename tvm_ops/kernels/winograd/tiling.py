@@ -11,7 +11,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div
+from tvm_ops.problem.sizes import capped, ceil_div, is_open
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 
@@ -49,10 +49,13 @@ class TileBlocks:
         self.items = problem.batch if problem.epilogue.moment_groups else 1
         batch = () if problem.epilogue.moment_groups else (problem.batch,)
         self.run_grid = (*batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
-        all_runs = math.prod(self.run_grid)
+        self.all_runs = all_runs = math.prod(self.run_grid)
         self.runs = capped(max(1, block_tiles // self.run), all_runs)
         self.blocks = ceil_div(all_runs, self.runs)
         self.block_tiles = self.runs * self.run
+        # At an open size, the slots that a block leaves unfilled are skipped: those past the end of a row if it
+        # is one run, and else those past the last run.
+        self.ends_with_row = self.runs == 1 and self.run > 1 and is_open(width.tiles) and width.spread == 1
         self.points = tuple(transform.points for transform in self.transforms)
         self.folds = tuple(transform.folds for transform in self.transforms)
 
@@ -61,6 +64,16 @@ class TileBlocks:
         self.columns = min(knobs["columns"], ceil_div(self.filters, self.lanes))
         self.tile_filters = self.columns * self.lanes
         self.filter_tiles = ceil_div(self.filters, self.tile_filters)
+
+    def filled_share(self, step: int) -> float:
+        """Of the slots, those that are not skipped, if that goes by so many at a time."""
+        if not is_open(self.all_runs):
+            return 1.0
+        if self.ends_with_row:
+            tiles, blocks = self.transforms[2].tiles, self.run_grid[-1]
+        else:
+            tiles, blocks = self.all_runs * self.run, self.blocks
+        return min(1.0, (float(tiles) + (step - 1) / 2) / (float(blocks) * self.block_tiles))
 
     def run_extents(self, source: bool) -> list[int]:
         """The (d, h, w) cells under a run, in the source or in the target."""
