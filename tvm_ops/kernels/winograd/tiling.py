@@ -53,8 +53,8 @@ class TileBlocks:
         self.runs = capped(max(1, block_tiles // self.run), all_runs)
         self.blocks = ceil_div(all_runs, self.runs)
         self.block_tiles = self.runs * self.run
-        # At an open size, the slots that a block leaves unfilled are skipped: those past the end of a row if it
-        # is one run, and else those past the last run.
+        # At an open size, the slots that a block leaves unfilled are skipped: those past the end of a row
+        # if it is one run, and else those past the last run.
         self.ends_with_row = self.runs == 1 and self.run > 1 and is_open(width.tiles) and width.spread == 1
         self.points = tuple(transform.points for transform in self.transforms)
         self.folds = tuple(transform.folds for transform in self.transforms)
