@@ -5,7 +5,7 @@ from tvm import ir, sym, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
 from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, substitute, uses
-from tvm_ops.kernels.stages.markers import AFTER, FETCHING, ONLY_IF, PREFETCH, PUT, WITH_PRODUCERS
+from tvm_ops.kernels.stages.markers import AFTER, CLAIMING, FETCHING, ONLY_IF, PREFETCH, PUT, WITH_PRODUCERS
 
 _SHORT_LOOP = 4  # turns. LLVM unrolls such a loop, if its length stays constant.
 
@@ -25,6 +25,10 @@ def _lower_store(store: Node) -> Node:
         if name == FETCHING:
             _, cell, wanted, value = call.args
             fetches.append(guarded(conjuncts(wanted), prefetch(cell)))
+            return value
+        if name == CLAIMING:
+            _, ahead, value = call.args
+            fetches.append(prefetch(tirx.BufferLoad(store.buffer, [store.indices[0] + ahead]), near=True))
             return value
         if name == PREFETCH:
             stores.append(prefetch(call.args[1]))

@@ -17,9 +17,9 @@ def reduce_mask(operator: str, mask: Node) -> Node:
     return tirx.call_llvm_pure_intrin("bool", f"llvm.vector.reduce.{operator}", mask)
 
 
-def prefetch(cell: Node) -> Node:
-    """Into L2. An address outside the operand does no harm."""
-    read, locality, data = (tirx.IntImm("int32", flag) for flag in (0, 2, 1))
+def prefetch(cell: Node, near: bool = False) -> Node:
+    """Into L2, or if `near` into L1. An address outside the operand does no harm."""
+    read, locality, data = (tirx.IntImm("int32", flag) for flag in (0, 3 if near else 2, 1))
     return tirx.Evaluate(
         tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(cell), read, locality, data)
     )

@@ -11,6 +11,7 @@ from tvm import ir, s_tir, tirx
 from tvm_ops.compiler.guards import lower_guards
 from tvm_ops.compiler.intrinsics import Library
 from tvm_ops.compiler.ir import Node, sequence
+from tvm_ops.compiler.overlay import overlaid
 from tvm_ops.compiler.vectorize import vectorize
 from tvm_ops.kernels.stages.axes import OWN, Task, unflatten_unsigned
 from tvm_ops.kernels.stages.launch import Launch
@@ -91,8 +92,9 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
     )
     parameters, count = list(function.params), len(launch.memories)
     buffers, results = parameters[:count], parameters[count : count + len(launch.results)]
+    body = overlaid(function.body, launch.overlay) if launch.overlay else function.body
     # Unrolling comes first, so that the vectoriser sees which taps, phases and tails are constant.
-    function = function.with_body(_over_tasks(launch.task, lower_guards(function.body)))
+    function = function.with_body(_over_tasks(launch.task, lower_guards(body)))
     function = apply(function, tirx.transform.UnrollLoop(), tirx.transform.StmtSimplify())
     scratch = Scratch("thread")
     own = [scratch.declare(buffer) for buffer in buffers if buffer.name.startswith(OWN)]

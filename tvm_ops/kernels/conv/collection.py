@@ -10,6 +10,7 @@ from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, memory, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, put
+from tvm_ops.kernels.stages.prefetch import claiming
 from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.stages.views import View, encode, flat
 from tvm_ops.problem.conv import Conv
@@ -44,9 +45,10 @@ class Collection:
         ) + at.block
 
     def round_total(self, sums: Stage) -> Stage:
-        """The register tiles of a round's blocks, added up."""
+        """The register tiles of a round's blocks, added up. Each fetches the next one's total."""
         axes = {axis: extent for axis, extent in sums.axes.items() if axis != "block"}
-        return stage("total", axes, sums, {"block": self.split.round_blocks}, whole_from=list(axes)[1])
+        blocks, tile = {"block": self.split.round_blocks}, axes["row"] * axes["column"] * axes["lane"]
+        return stage("total", axes, lambda at: claiming(sums(at), tile), blocks, whole_from=list(axes)[1])
 
     def collect(self, round_sum: Callable[[At], Expr]) -> None:
         """`round_sum` goes by round, vector, source_channel, the taps and lane."""

@@ -10,7 +10,7 @@ from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.prologue import source_of
 from tvm_ops.kernels.stages.activations import activated
 from tvm_ops.kernels.stages.axes import Stage, Task
-from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.launch import Launch, Overlay
 from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, outgrows
 from tvm_ops.kernels.stages.packing import read_word
 from tvm_ops.kernels.stages.views import JoinedView, View, decode, flat
@@ -41,8 +41,8 @@ class GatherOperands:
             return self.source
         return JoinedView.joining(self.problem.source, self.geometry.source, word.size)
 
-    def launch(self, task: Task, result: Stage) -> Launch:
-        return Launch(task, *([self.moments.cleared] if self.moments else []), result)
+    def launch(self, task: Task, result: Stage, overlay: Overlay | None = None) -> Launch:
+        return Launch(task, *([self.moments.cleared] if self.moments else []), result, overlay=overlay)
 
     def around(self, launch: Launch) -> list[Launch]:
         """All of a kernel's launches, given the one that gathers."""

@@ -1,5 +1,7 @@
 """One parallel loop of a kernel."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm_ffi
@@ -9,11 +11,30 @@ from tvm_ops.kernels.stages.axes import WHOLE, Stage, Task
 from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
 
 
+@dataclass(frozen=True)
+class Overlay:
+    """Two stages of one type that share memory. Each consists of equal slices, `earlier` of `slices`.
+
+    Those of `later` are written in order, and the k-th reads `earlier` from slice `first_read[k]` on.
+    """
+
+    earlier: Stage
+    later: Stage
+    slices: int
+    first_read: Sequence[int]
+
+    def lead(self, earlier_size: int, later_size: int) -> int:
+        """How far `earlier` must start after `later`."""
+        read, written = earlier_size // self.slices, later_size // len(self.first_read)
+        assert (read * self.slices, written * len(self.first_read)) == (earlier_size, later_size)
+        return max((k + 1) * written - first * read for k, first in enumerate(self.first_read))
+
+
 class Launch:
     """Every task of a grid runs the `results` stages in turn. `schedule` holds the loops of one task."""
 
-    def __init__(self, task: Task, *results: Stage) -> None:
-        self.task, self.results = task, results
+    def __init__(self, task: Task, *results: Stage, overlay: Overlay | None = None) -> None:
+        self.task, self.results, self.overlay = task, results, overlay
         self.memories = _placeholders([result.tensor for result in results])
         tensors = [*self.memories, *(result.tensor for result in results)]
         function = _widen_reads(te.create_prim_func(tensors, index_dtype_override="int64"))

@@ -14,6 +14,7 @@ Expr = Any  # a TVM expression, or a Python number that converts to one
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
 WITH_PRODUCERS = "tvm_ops.with_producers"  # of a condition
 PREFETCH, AFTER, FETCHING = "tvm_ops.prefetch", "tvm_ops.after", "tvm_ops.fetching"
+CLAIMING = "tvm_ops.claiming"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 TO_BFLOAT16 = "tvm_ops.to_bfloat16"  # of a float32, as its bits
 SIZE_OF_VARIABLE: dict[str, Size] = {}  # by name. The compiler binds each at the start of its kernel.

@@ -10,7 +10,18 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, each, flatten, stage, unflatten
-from tvm_ops.kernels.stages.markers import AFTER, FETCHING, PREFETCH, Expr, all_of, dtype_of, lowered, only_if
+from tvm_ops.kernels.stages.markers import (
+    AFTER,
+    CLAIMING,
+    FETCHING,
+    PREFETCH,
+    Expr,
+    all_of,
+    dtype_of,
+    index,
+    lowered,
+    only_if,
+)
 from tvm_ops.kernels.stages.views import Box, View
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
@@ -71,6 +82,14 @@ def after(fetches: Sequence[Stage], at: At, value: Expr) -> Expr:
     for fetch in fetches:
         value = tirx.call_pure_extern(dtype_of(value), AFTER, fetch(at, piece=0, piece_line=0), value)
     return value
+
+
+def claiming(value: Expr, ahead: int = 0) -> Expr:
+    """`value`, whose statement also fetches into L1 the cell of its own stage that lies `ahead` of this one.
+
+    Even the very cell gains: Intel's cores wait for the lines of scattered stores one at a time.
+    """
+    return tirx.call_pure_extern(dtype_of(value), CLAIMING, index(ahead), value)
 
 
 def fetching(view: View, cell: Sequence[Expr], wanted: Expr, value: Expr) -> Expr:

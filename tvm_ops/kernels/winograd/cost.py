@@ -127,8 +127,9 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     ledger.charge("tasks", passes * 100)
 
     weights, share = panels * terms * tiling.tile_filters * item, packed / tiling.chunks
-    ledger.charge("l3_weights", overflow(share + source + products, machine.l2_bytes) * weights / 40)
-    ledger.charge("far_weights", overflow(share + source + products, machine.last_level_bytes) * weights / 20)
+    held = max(source, products) if tiling.overlaid else source + products
+    ledger.charge("l3_weights", overflow(share + held, machine.l2_bytes) * weights / 40)
+    ledger.charge("far_weights", overflow(share + held, machine.last_level_bytes) * weights / 20)
     ledger.charge(
         "cold_weights",
         overflow(packed * geometry.groups, machine.last_level_bytes) * packed * geometry.groups / 20,
@@ -139,7 +140,9 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
         overflow(hot, machine.l1_bytes) * steps * (tiling.tile_filters + rows) * item / 100,
     )
     ledger.intermediates(
-        source + products, (tasks * source + passes * products), passes * (source + products)
+        held,
+        tasks * held if tiling.overlaid else tasks * source + passes * products,
+        passes * (source + products),
     )
     vectors = geometry.groups * tiling.words * tiling.filter_tiles * columns
     packing = vectors * (

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from tvm_ops.kernels.stages.axes import At, Axes, Coordinates, Stage, each, stage, unflatten_unsigned
 from tvm_ops.kernels.stages.markers import Expr, lowered, only_if, with_producers
 from tvm_ops.kernels.stages.packing import read_word, settled
-from tvm_ops.kernels.stages.prefetch import fetching, prefetches
+from tvm_ops.kernels.stages.prefetch import claiming, fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.winograd.separable import Separable, separable
 from tvm_ops.kernels.winograd.tiling import TileBlocks
+from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div, is_open
 
 
@@ -140,7 +141,9 @@ def transformed(
     axes = runs.outer | steps.cells | order | {"channel": line}
 
     def point(at: At) -> Expr:
-        return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), settled(word, steps.read(at)))
+        value = settled(word, steps.read(at))
+        value = claiming(value) if lanes * tiling.item_bytes == LINE_BYTES else value
+        return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), value)
 
     points = stage(name, axes, point, whole_from="cell_d")
     return Transformed(points, steps, patch)

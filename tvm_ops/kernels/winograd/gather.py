@@ -1,10 +1,12 @@
 """The forward and data contractions by Winograd's algorithm: transform, multiply, transform back."""
 
+import itertools
 import math
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
+from tvm_ops.kernels.stages.launch import Overlay
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
@@ -59,7 +61,13 @@ class WinogradGather:
             self.result = self._turned_result(lines)
         else:
             self.result = stage("result", tiles | self.output.cells | {"channel": self.line}, self._result)
-        self.launch = self.operands.launch(task, self.result)
+        self.launch = self.operands.launch(task, self.result, self._overlay() if tiling.overlaid else None)
+
+    def _overlay(self) -> Overlay:
+        tiling, rows = self.tiling, list(self.source.separable.cells.values())
+        firsts = [range(0, count, folds) for count, folds in zip(rows, tiling.folds, strict=True)]
+        first_read = [flatten(first, rows) for first in itertools.product(*firsts)]
+        return Overlay(self.source.points, self.products, math.prod(rows), first_read)
 
     def _panels(self, at: At) -> Expr:
         return self.task.chunk * self.tiling.passes + at.filter_pass

@@ -106,6 +106,8 @@ class WinogradTiling(TileBlocks):
         self.all_passes = ceil_div(self.filter_tiles, self.pass_tiles)
         self.passes = ceil_div(self.all_passes, knobs["filter_tasks"])
         self.chunks = ceil_div(self.all_passes, self.passes)
+        # A single pass is done with a point's source once it has its products, which then take its place.
+        self.overlaid = self.passes == 1
         self.grid = {
             "group": self.geometry.groups,
             "chunk": self.chunks,
