@@ -1,5 +1,6 @@
 """The end of every weight gradient: adding up rounds and parts, and writing the weight's layout."""
 
+import math
 from collections.abc import Callable
 
 from tvm import te, tirx
@@ -47,7 +48,8 @@ class Collection:
     def round_total(self, sums: Stage) -> Stage:
         """The register tiles of a round's blocks, added up. Each fetches the next one's total."""
         axes = {axis: extent for axis, extent in sums.axes.items() if axis != "block"}
-        blocks, tile = {"block": self.split.round_blocks}, axes["row"] * axes["column"] * axes["lane"]
+        blocks = {"block": self.split.round_blocks}
+        tile = math.prod(list(axes.values())[list(axes).index("row") :])
         return stage("total", axes, lambda at: claiming(sums(at), tile), blocks, whole_from=list(axes)[1])
 
     def collect(self, round_sum: Callable[[At], Expr]) -> None:

@@ -87,9 +87,8 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         return None
     blocks = math.prod(map(float, tiling.blocks))
     ledger, tasks = Ledger(machine, item, tiling.bursts), blocks * tiling.groups * tiling.chunks
-    live, live_width = (
-        _live_share(tiling, axes, rows) for axes in (tiling.skipping, [0, 0, 0, tiling.skipping[3]])
-    )
+    live = _live_share(tiling, tiling.skipping, rows)
+    live_width = _live_share(tiling, [False, False, False, tiling.skipping[3]], rows)
     patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks, live_width)
     patches = patch * (tiling.chunk_tiles if tiling.across == "groups" else 1)
     phases, kernel = math.prod(sweep.phases for sweep in geometry.sweeps), math.prod(geometry.kernel)

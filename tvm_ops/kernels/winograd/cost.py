@@ -155,8 +155,8 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
 def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estimate | None:
     split, rows, columns, item = tiling.split, tiling.rows, tiling.columns, tiling.item_bytes
     products = math.prod(tiling.points) * math.prod(tiling.folds)
-    source = products * round_up(split.chunk_channels, 4) * tiling.block_tiles * item
-    grad = math.prod(tiling.points) * split.chunk_filters * tiling.block_tiles * item
+    source: float = products * round_up(split.chunk_channels, 4) * tiling.block_tiles * item
+    grad: float = math.prod(tiling.points) * split.chunk_filters * tiling.block_tiles * item
     total = products * tiling.row_tiles * rows * split.chunk_filters * item
     amplification = math.prod(transform.gradient_error for transform in tiling.transforms)
     round_blocks = ROUND_BLOCKS if is_open(split.blocks) else split.round_blocks
