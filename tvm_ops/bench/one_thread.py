@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import stand
 from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.timing import paired_race
 from tvm_ops.tuning.trials import Limits, Trials
 
 
@@ -19,13 +17,8 @@ class OneThreadRunner:
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
         if question != "measure":
             return stand.answer(question, kernels, details)
-        mounted = [stand.Mounted(name, Problem.from_json(details["problem"]), 1) for name in kernels]
-        runs = paired_race(
-            [each.run for each in mounted], details["seconds"], details["rounds"], time.thread_time
-        )
-        packing = [each.pack for each in mounted if each.pack]
-        packs = paired_race(packing, 0, 3, time.thread_time) if packing else [0.0] * len(runs)
-        return {"seconds": list(zip(runs, packs, strict=True)), "crowded": False}
+        alone: dict[str, Any] = details | {"threads": 1, "clock": time.thread_time}
+        return stand.measure(kernels, **alone) | {"crowded": False}
 
     def close(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """The test stand: what a runner process does with a candidate. A kernel is a library's path, or "dnnl"."""
 
 import functools
+import time
 from typing import Any
 
 from tvm_ops import dnnl
@@ -11,7 +12,7 @@ from tvm_ops.runtime.kernel import code_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import crowding
 from tvm_ops.tuning.specimen import Specimen
-from tvm_ops.tuning.timing import paired_race, race
+from tvm_ops.tuning.timing import Clock, paired_race, race
 
 DNNL = "dnnl"
 _specimen_of = functools.lru_cache(maxsize=1)(Specimen)
@@ -46,13 +47,18 @@ def dnnl_accepts(kernels: list[str], problem: dict[str, Any]) -> bool:
 
 
 def measure(
-    kernels: list[str], problem: dict[str, Any], threads: int, seconds: float, rounds: int
+    kernels: list[str],
+    problem: dict[str, Any],
+    threads: int,
+    seconds: float,
+    rounds: int,
+    clock: Clock = time.perf_counter,
 ) -> dict[str, Any]:
     """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
     mounted = [Mounted(name, Problem.from_json(problem), threads) for name in kernels]
     before = crowding.read_clocks()
-    runs = paired_race([each.run for each in mounted], seconds, rounds)
-    packs = [race([each.pack], seconds / 20, 2)[0] if each.pack else 0.0 for each in mounted]
+    runs = paired_race([each.run for each in mounted], seconds, rounds, clock)
+    packs = [race([each.pack], seconds / 20, 2, clock)[0] if each.pack else 0.0 for each in mounted]
     crowded = crowding.was_crowded(before, crowding.read_clocks(), threads)
     return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}
 

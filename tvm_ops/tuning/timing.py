@@ -11,26 +11,29 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 Call = Callable[[], object]
+Clock = Callable[[], float]
 
 _TURN_SECONDS = 0.01  # short enough that a turn often escapes interruption
 _PAIRED_TURN_SECONDS = 0.003
 _HOPELESS, _CHANCES = 1.6, 3  # a call this far behind the leader, after that many rounds, drops out
 
 
-def race(calls: Sequence[Call], seconds: float, rounds: int) -> list[float]:
+def race(calls: Sequence[Call], seconds: float, rounds: int, clock: Clock = time.perf_counter) -> list[float]:
     """The best time of each call. It lasts `seconds` and at least `rounds`."""
     best = [math.inf] * len(calls)
-    deadline, done = time.perf_counter() + seconds, 0
-    while done < rounds or time.perf_counter() < deadline:
+    deadline, done = clock() + seconds, 0
+    while done < rounds or clock() < deadline:
         for index, call in enumerate(calls):
             repeats = max(1, round(_TURN_SECONDS / best[index]))
-            best[index] = min(best[index], timeit.timeit(call, number=repeats) / repeats)
+            best[index] = min(
+                best[index], max(timeit.timeit(call, timer=clock, number=repeats) / repeats, 1e-9)
+            )
         done += 1
     return best
 
 
 def paired_race(
-    calls: Sequence[Call], seconds: float, rounds: int, clock: Callable[[], float] = time.perf_counter
+    calls: Sequence[Call], seconds: float, rounds: int, clock: Clock = time.perf_counter
 ) -> list[float]:
     """Each call's time in the calmest round, from its median ratio to the others within a round.
 
