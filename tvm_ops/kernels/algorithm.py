@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import Extent, is_open
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.stages.launch import Launch
@@ -19,6 +19,11 @@ Choices = dict[str, tuple[int, ...]]
 # A plain weight is packed on every call and a constant one only once. One plan serves both, so that
 # they give the same bits; this is the share of the packing time that a plan is charged with.
 PACKING_SHARE = 0.25
+
+
+def streamed_if_over(nbytes: Extent, capacity: int) -> tuple[int, ...]:
+    """The values of the knob `streamed`, with the usual one first. At an open size the kernel decides."""
+    return (1, 0) if is_open(nbytes) or nbytes > capacity else (0, 1)
 
 
 @dataclass(frozen=True)

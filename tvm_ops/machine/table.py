@@ -26,6 +26,11 @@ class Machine:
     last_level_bytes: int = 16 << 20  # what a kernel can count on keeping in the cache that cores share
 
     @property
+    def streamed_bytes(self) -> int:
+        """A larger result is written past the caches. On Zen 3 that halves the speed of one that L3 holds."""
+        return self.last_level_bytes if self.isa == "avx512" else 40 << 20
+
+    @property
     def has_fma(self) -> bool:
         return "fma" in self.cpu_flags
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, TypeVar
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program, streamed_if_over
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES
@@ -34,7 +34,8 @@ class _Tiled(Algorithm[P]):
     def choices(self, problem: P, machine: Machine, threads: int) -> Choices:
         nbytes = problem.outputs[0].nbytes
         large = is_open(nbytes) or nbytes >= machine.last_level_bytes
-        return {"cells": (512, 256, 1024, 2048), "streamed": (1, 0) if large else (0,)}
+        streamed = streamed_if_over(nbytes, machine.streamed_bytes) if large else (0,)
+        return {"cells": (512, 256, 1024, 2048), "streamed": streamed}
 
     def estimate(self, problem: P, machine: Machine, knobs: Knobs) -> Estimate | None:
         tiles = ceil_div(problem.positions, _width(problem, machine, knobs))
@@ -48,7 +49,7 @@ class _Tiled(Algorithm[P]):
 
         dtype, nbytes = _work_dtype(problem), problem.outputs[0].nbytes
         tile = Tile(problem, _width(problem, machine, knobs), machine.lanes(ITEM_BYTES[dtype]), dtype)
-        streamed = outgrows(nbytes, machine.last_level_bytes) if knobs["streamed"] else False
+        streamed = outgrows(nbytes, machine.streamed_bytes) if knobs["streamed"] else False
         following = self.describe(problem, tile, streamed)
         launch = Launch(tile.task, *tile.results)
         schedule_tile(launch, tile)

@@ -1,6 +1,6 @@
 """Concatenation, which memory bounds."""
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program, streamed_if_over
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.concat import Concat
@@ -22,7 +22,8 @@ class RowConcat(Algorithm[Concat]):
             divides(LINE_BYTES, count * ITEM_BYTES[problem.dtype]) for count in problem.channels
         )
         large = float(problem.whole.nbytes) >= machine.last_level_bytes
-        return {"streamed": (1, 0) if whole_lines and large else (0,)}
+        streamed = streamed_if_over(problem.whole.nbytes, machine.streamed_bytes)
+        return {"streamed": streamed if whole_lines and large else (0,)}
 
     def estimate(self, problem: Concat, machine: Machine, knobs: Knobs) -> Estimate | None:
         return Estimate(ceil_div(problem.whole.nbytes, _TASK_BYTES), {"memory": problem.nbytes / 8})
@@ -33,7 +34,7 @@ class RowConcat(Algorithm[Concat]):
         from tvm_ops.schedules.concat import schedule_concat
 
         item_bytes = ITEM_BYTES[problem.dtype]
-        streamed = outgrows(problem.whole.nbytes, machine.last_level_bytes) if knobs["streamed"] else False
+        streamed = outgrows(problem.whole.nbytes, machine.streamed_bytes) if knobs["streamed"] else False
         launch = concat_launch(problem, ceil_div(_TASK_BYTES, sum(problem.channels) * item_bytes), streamed)
         schedule_concat(launch, machine.lanes(item_bytes))
         return Program([launch])

@@ -111,7 +111,14 @@ class Ledger:
                 break
         runs = n * c * d * h * w * self.item_bytes / run * times
         moved = runs * (run + LINE_BYTES / 2)
-        far = overflow(math.prod(volume.typical_shape) * self.item_bytes, self.machine.last_level_bytes)
+        nbytes = math.prod(volume.typical_shape) * self.item_bytes
+        far = overflow(nbytes, self.machine.last_level_bytes)
+        if (
+            cause == "stream"
+            and nbytes <= self.machine.streamed_bytes
+            and not any(map(is_open, volume.shape))
+        ):
+            self.charge("evicted", moved / 8)  # a cache would have held it
         if cause == "read_in_place":  # the sums wait until the hardware has seen a run begin
             self.charge("far_runs", far * runs * _FAR_RUN_CYCLES)
         if cause == "write_in_place" and volume.planar:  # it follows too few planes to see a run begin

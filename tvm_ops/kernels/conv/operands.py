@@ -29,7 +29,7 @@ class GatherOperands:
         self.target, self.weight = View.of(problem.target, self.geometry.target), flat(problem.weight)
         target = self.geometry.target
         row_bytes = (target.shape[4] if target.planar else target.block) * ITEM_BYTES[problem.target.dtype]
-        self.streamed = streamed and outgrows(problem.target.nbytes, machine.last_level_bytes, row_bytes)
+        self.streamed = streamed and outgrows(problem.target.nbytes, machine.streamed_bytes, row_bytes)
         self.cached = not self.streamed if isinstance(self.streamed, bool) else tirx.Not(self.streamed)
         self._others = {
             operand.name: View.of(operand, self.geometry.target) for operand in problem.inputs[2:]

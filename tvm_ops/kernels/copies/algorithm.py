@@ -39,7 +39,7 @@ class _Copy(Algorithm[P]):
 
         blocks, nbytes = self.blocks(problem, machine), problem.outputs[0].nbytes
         streamed = in_whole_lines(
-            blocks.shape[-1] * ITEM_BYTES[problem.dtype], nbytes, machine.last_level_bytes
+            blocks.shape[-1] * ITEM_BYTES[problem.dtype], nbytes, machine.streamed_bytes
         )
         launch = self.describe(problem, blocks, streamed if knobs["streamed"] else False)
         schedule_elementwise(launch)

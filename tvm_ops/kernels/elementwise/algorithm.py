@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program, streamed_if_over
 from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES
@@ -30,7 +30,8 @@ class VectorElementwise(Algorithm[Elementwise]):
 
     def choices(self, problem: Elementwise, machine: Machine, threads: int) -> Choices:
         large = is_open(problem.y.nbytes) or problem.y.nbytes >= machine.last_level_bytes
-        return {"streamed": (1, 0) if large and _runs(problem, machine).whole_vectors else (0,)}
+        streamed = streamed_if_over(problem.y.nbytes, machine.streamed_bytes)
+        return {"streamed": streamed if large and _runs(problem, machine).whole_vectors else (0,)}
 
     def estimate(self, problem: Elementwise, machine: Machine, knobs: Knobs) -> Estimate | None:
         return Estimate(math.prod(_runs(problem, machine).grid.values()), {"memory": problem.nbytes / 8})
@@ -40,7 +41,7 @@ class VectorElementwise(Algorithm[Elementwise]):
         from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.schedules.elementwise import schedule_elementwise
 
-        streamed = outgrows(problem.y.nbytes, machine.last_level_bytes) if knobs["streamed"] else False
+        streamed = outgrows(problem.y.nbytes, machine.streamed_bytes) if knobs["streamed"] else False
         launch = elementwise_launch(problem, _runs(problem, machine), streamed)
         schedule_elementwise(launch)
         return Program([launch])

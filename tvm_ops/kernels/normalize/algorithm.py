@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program, streamed_if_over
 from tvm_ops.kernels.normalize.tiling import Rows
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES
@@ -27,7 +27,8 @@ class RowNormalize(Algorithm[Normalize]):
     def choices(self, problem: Normalize, machine: Machine, threads: int) -> Choices:
         """A forward pass often overwrites x, whose lines it has just loaded, so streaming would not pay."""
         large = problem.backward and float(problem.x.nbytes) >= machine.last_level_bytes
-        return {"vectors": (2, 4, 1), "streamed": (1, 0) if large else (0,)}
+        streamed = streamed_if_over(problem.x.nbytes, machine.streamed_bytes) if large else (0,)
+        return {"vectors": (2, 4, 1), "streamed": streamed}
 
     def estimate(self, problem: Normalize, machine: Machine, knobs: Knobs) -> Estimate | None:
         return Estimate(
@@ -39,7 +40,7 @@ class RowNormalize(Algorithm[Normalize]):
         from tvm_ops.kernels.stages.markers import outgrows
         from tvm_ops.schedules.normalize import schedule_normalize
 
-        streamed = outgrows(problem.x.nbytes, machine.last_level_bytes) if knobs["streamed"] else False
+        streamed = outgrows(problem.x.nbytes, machine.streamed_bytes) if knobs["streamed"] else False
         stages = NormalizeStages(problem, _rows(problem, machine, knobs), streamed)
         schedule_normalize(stages)
         return Program(stages.launches)

@@ -46,13 +46,18 @@ class StripPool(Algorithm[Pooling]):
         else:
             positions = (4, 1, 2, 3, 6) if machine.registers >= 32 or not problem.backward else (2, 1)
         in_lines = problem.channels * ITEM_BYTES[problem.outputs[0].dtype] % LINE_BYTES == 0
+        streamed = stream_choices(problem, machine) if in_lines else (0,)
+        if problem.backward and machine.vector_bytes < LINE_BYTES:
+            # Indices advance as fast as the result, so their loads can keep 4 KiB apart from its pending
+            # stores. On Zen 3 each then waits for memory, and the kernel takes four times as long.
+            streamed = tuple(sorted(streamed))
         height = forward_windows(problem)[H]
         lines = (1, 2) if height.taps > height.step else (1,)
         return ({"lines": lines} if problem.backward else {"prefetched": (1, 0)}) | {
             "positions": positions,
             "bands": (2, 1, 4, 8, 16),
             "strips": (64, 1, 2, 4, 8, 16, 32),
-            "streamed": stream_choices(problem, machine) if in_lines else (0,),
+            "streamed": streamed,
         }
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
@@ -66,7 +71,7 @@ class StripPool(Algorithm[Pooling]):
         from tvm_ops.schedules.pool_strips import schedule_forward, schedule_gradient
 
         # A gradient is mostly its result, which would push the indices out of the cache.
-        capacity = machine.last_level_bytes if problem.backward else cached_traffic(machine)
+        capacity = machine.streamed_bytes if problem.backward else cached_traffic(machine)
         streamed = outgrows(problem.nbytes, capacity) if knobs["streamed"] else False
         places = Places(PoolStripTiling(problem, machine, knobs), streamed)
         if problem.backward:

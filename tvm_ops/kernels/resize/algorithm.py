@@ -36,7 +36,7 @@ class RowResize(Algorithm[Resize]):
             schedule_resize_gradient(resizing := resize_gradient(problem, blocks), blocks)
         else:
             row_bytes = problem.out[2] * blocks.channels * ITEM_BYTES[problem.dtype]
-            streamed = in_whole_lines(row_bytes, problem.outputs[0].nbytes, machine.last_level_bytes)
+            streamed = in_whole_lines(row_bytes, problem.outputs[0].nbytes, machine.streamed_bytes)
             schedule_resize(
                 resizing := resize(problem, blocks, streamed if knobs["streamed"] else False), blocks
             )

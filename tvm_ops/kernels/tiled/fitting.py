@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm_ops.kernels.algorithm import Choices, Estimate
+from tvm_ops.kernels.algorithm import Choices, Estimate, streamed_if_over
 from tvm_ops.kernels.tiled.tiling import MAX_PHASES, C, D, Extents, H, Tiling, W
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand, Problem
@@ -27,7 +27,7 @@ TILE_KNOBS = ("tile_kib", "lanes", "sliced", "streamed")
 
 def cached_traffic(machine: Machine) -> int:
     """Past this many bytes read and written, little of a result is still cached for the next kernel."""
-    return machine.last_level_bytes * 3 // 2
+    return machine.streamed_bytes * 3 // 2
 
 
 def stream_choices(problem: Problem, machine: Machine) -> tuple[int, ...]:
@@ -36,8 +36,7 @@ def stream_choices(problem: Problem, machine: Machine) -> tuple[int, ...]:
     row = result.memory_shape[-1]
     if not (is_open(row) or divides(8, row)) or result.dtype not in ("float32", "float64"):
         return (0,)
-    # At an open size the kernel decides as it runs.
-    return (1, 0) if is_open(problem.nbytes) or problem.nbytes > cached_traffic(machine) else (0, 1)
+    return streamed_if_over(problem.nbytes, cached_traffic(machine))
 
 
 def streaming(problem: Problem, machine: Machine, knobs: Knobs, row_axes: int = 1) -> Any:
