@@ -57,6 +57,16 @@ def test_a_maximum_goes_before_a_normalisation_that_keeps_the_order_of_values(sc
     assert_close(interpreted(path, X)[0], expected(path, X)[0])
 
 
+def test_a_fused_step_has_the_name_of_its_convolution(tmp_path):
+    s = Sketch()
+    y = s.Conv(s.input("x", OPEN), s.weight(8, 1, 3, 3, 3), name="first")
+    y = s.Relu(s.InstanceNormalization(y, s.weight(8), s.weight(8), name="norm"), name="relu")
+    source = read_model(s.save(tmp_path / "m.onnx", s.Conv(y, s.weight(8, 8, 3, 3, 3), name="second")))
+    fused = [label for label in source.labels if "Conv" in label.operation]
+    assert [label.name for label in fused] == ["first", "second"]
+    assert not fused[1].operation.startswith("Conv")
+
+
 def test_kernels_give_the_reference_values(path, model):
     for x in (X, volume(1, 1, 8, 6, 8)):
         for got, want in zip(model(x), expected(path, x), strict=True):

@@ -219,7 +219,8 @@ class Reading:
 
         def label(values: tuple[int, ...]) -> Label:
             labels = [builder.labels.get(value, Label("", "constant")) for value in values]
-            return Label(labels[0].name, "+".join(each.operation for each in labels))
+            head = next((each for each in labels if each.operation.startswith("Conv")), labels[0])
+            return Label(head.name, "+".join(each.operation for each in labels))
 
         return OpenProgram(
             tuple(map(port, document.inputs, self._inputs, (each.dtype for each in document.inputs))),
