@@ -118,6 +118,17 @@ def test_winograd_on_each_kind_of_layer(kind, contraction):
     check(problem, plan, HOST)
 
 
+@pytest.mark.parametrize(
+    ("contraction", "channels", "filters", "stride"),
+    [("forward", 5, 16, 1), ("forward", 40, 8, 1), ("forward", 8, 16, 2), ("data", 16, 8, 2)],
+)
+def test_products_written_over_their_source_spoil_none_that_is_unread(contraction, channels, filters, stride):
+    problem = conv(contraction, channels, filters, [axis(9, 3, stride)] * 3)
+    plan = plan_of("winograd", problem, rows=4, columns=2, pass_tiles=2, filter_tasks=1)
+    assert ALGORITHMS["winograd"].build(problem, HOST, plan.knobs).run[0].overlay
+    check(problem, plan, HOST)
+
+
 @pytest.mark.parametrize("contraction", ["forward", "weights"])
 def test_the_least_exact_plan_allowed_keeps_the_promise(contraction):
     problem = conv(contraction, 64, 16, [axis(18)] * 3)

@@ -36,6 +36,13 @@ def test_narrow_groups_go_in_strips(contraction, isa):
     assert planner.default_plan(grouped, MACHINES[isa], 2).algorithm == "depthwise_strips"
 
 
+def test_avx2_streams_no_result_that_l3_holds():
+    def streamed(edge):
+        return planner.default_plan(conv("data", 32, 3, [axis(edge, 1)] * 3), AVX2, 2).knobs["streamed"]
+
+    assert (streamed(60), streamed(128)) == (0, 1)
+
+
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_a_long_strided_stem_takes_its_phases_as_channels(isa):
     stem = conv("forward", 1, 32, [Axis(150, 75, kernel=7, stride=2, before=3)] * 3)

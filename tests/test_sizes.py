@@ -76,6 +76,12 @@ def test_sizes_on_each_side_of_a_class_boundary_compile_two_kernels(home):
     assert len(list(home.rglob("*.plan"))) == 2
 
 
+@given(st.integers(1, 64), st.integers(1, 1000))
+def test_evened_blocks_are_as_many_and_as_small_as_can_be(block, extent):
+    size, count = sizes.evened(block, extent), math.ceil(extent / block)
+    assert (size - 1) * count < extent <= size * count
+
+
 def test_the_longest_axis_with_a_very_long_kernel_gets_a_plan():
     size, kernel = sizes.MAX_EXTENT, 2**24
     problem = conv("forward", 1, 1, [Axis(1, 1), Axis(1, 1), Axis(size, size - kernel + 1, kernel)])

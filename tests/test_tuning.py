@@ -213,9 +213,11 @@ def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeyp
             plan: 1e-9 * space.predicted(plan) * (1 + plan.knobs["prefetched"] / 2) for plan in plans
         }
 
-    (taught, times), (other, truth) = timed(20), timed(28)
+    other, truth = timed(28)
     trials = [
-        records.Record(taught.problem, cpu_name(), taught.machine.name, 2, *each) for each in times.items()
+        records.Record(taught.problem, cpu_name(), taught.machine.name, 2, *each)
+        for taught, times in map(timed, (16, 20, 24))
+        for each in times.items()
     ]
     (tmp_path / "trials").write_bytes(lzma.compress("\n".join(each.to_line() for each in trials).encode()))
     monkeypatch.setattr(learning, "trials_file", lambda isa: tmp_path / "trials")
@@ -227,7 +229,7 @@ def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeyp
         each.expected(other.problem, other.machine, 2, [*truth]) for each in (Learner(), learner)
     )
     errors = [np.std([each[plan] - math.log(truth[plan]) for plan in truth]) for each in (alone, corrected)]
-    assert errors[0] > 0.1 and errors[1] < errors[0] / 2
+    assert errors[0] > 0.1 and errors[1] < errors[0] / 3
 
 
 def test_a_budget_goes_to_the_passes_that_hold_the_time():
