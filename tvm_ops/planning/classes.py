@@ -23,8 +23,10 @@ from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, as
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
 # The common cubes of 8, 16 and 32 end their classes, since a plan for a larger volume costs them more.
+# The three smallest are planned near their ends: there each block reads all of a deep layer's weights, so
+# blocks that are too small cost more than blocks that are too large.
 VOLUMES = (0, 65, 513, 4097, 32769, 262145)
-TYPICAL_VOLUMES = (24, 180, 1450, 11600, 93000, 885000)
+TYPICAL_VOLUMES = (53, 396, 3190, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MIDDLING_EDGE = 24.0
 _SHORT_RUN, _MOST_CELLS = 4, 2**47
