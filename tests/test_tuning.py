@@ -18,11 +18,12 @@ import tvm_ops
 from tvm_ops import cli, reference
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.planning import planner, records
+from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.toolchain import build_library
 from tvm_ops.tuning import building, crowding, examiner, learning, selection, stand
-from tvm_ops.tuning.allotment import Claim, allot
+from tvm_ops.tuning.allotment import Claim, allot, headroom_of
 from tvm_ops.tuning.learning import Learner, experienced
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.search import search
@@ -237,6 +238,14 @@ def test_a_budget_goes_to_the_passes_that_hold_the_time():
     first, second, third, least = allot(claims, 60)
     assert first > second == third > least == 0 and first + second + third + 3 * 2 == pytest.approx(60)
     assert allot(claims, 5) == [3, 0, 0, 0] and allot(claims, 1) == [0] * 4
+
+
+def test_of_two_passes_that_take_as_long_the_one_with_short_edges_gets_more_of_a_budget():
+    layer = {"op": "conv3d", "in_channels": 8, "out_channels": 8, "kernel": 3, "padding": 1}
+    small, large = (each.problem("forward") for each in layers_of([layer | {"size": n} for n in (4, 64)]))
+    kernels = [(small, class_of(small)), (large, class_of(large)), (small, small)]
+    shares = allot([Claim(0.01, 2, headroom_of(*kernel)) for kernel in kernels], 60)
+    assert shares[0] > shares[1] > shares[2] > 0
 
 
 def test_a_budget_counts_each_call_and_ends_with_the_networks_time(tmp_path, monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """Divides a budget among passes, so that the network gains most.
 
-A search's gain is taken to be in proportion to its pass's time in the network, and to level off as
+A search's gain is taken to be a share of its pass's time in the network, and to level off as
 s / (s + HALF_GAIN_SECONDS) after s seconds. The sum is then largest when every search ends on the same slope.
 """
 
@@ -8,12 +8,30 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tvm_ops.problem.base import Problem
+from tvm_ops.problem.conv import Conv
+
 HALF_GAIN_SECONDS = 2.0
+_PLAN_HEADROOM = 0.08  # of the cost model's plan over the best, in the shipped trials
+_IDLE_CELLS = 2.0  # of a class's tiles and blocks, past the end of an edge
 
 
 class Claim(NamedTuple):
-    weight: float  # the seconds of all of the pass's calls
+    seconds: float  # of all of the pass's calls
     overhead: float  # of tuning it at all: planning, the final and the check
+    headroom: float = _PLAN_HEADROOM
+
+    @property
+    def weight(self) -> float:
+        return self.seconds * self.headroom
+
+
+def headroom_of(problem: Problem, compiled_for: Problem) -> float:
+    """The share of its time that a search may save. A class's kernel wastes more the shorter the edges."""
+    if compiled_for == problem or not isinstance(problem, Conv):
+        return _PLAN_HEADROOM
+    edge = math.prod(axis.out for axis in problem.axes) ** (1 / 3)
+    return float(_PLAN_HEADROOM + _IDLE_CELLS / (edge + _IDLE_CELLS))
 
 
 def allot(claims: Sequence[Claim], budget: float) -> list[float]:

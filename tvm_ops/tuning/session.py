@@ -20,7 +20,7 @@ from tvm_ops.planning.records import Record
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
-from tvm_ops.tuning.allotment import Claim, allot
+from tvm_ops.tuning.allotment import Claim, allot, headroom_of
 from tvm_ops.tuning.crew import Crew
 from tvm_ops.tuning.examiner import Crowded, Examiner
 from tvm_ops.tuning.jobs import Job
@@ -134,9 +134,8 @@ class Session:
                 libraries = self._build(list(starts.values()), Path(name))
                 for (job, start), library in zip(starts.items(), libraries, strict=True):
                     try:
-                        claims[job] = _claim(
-                            job, library, Examiner(runner, job.problem, start.record.threads, busy)
-                        )
+                        examiner = Examiner(runner, job.problem, start.record.threads, busy)
+                        claims[job] = _claim(job, start, library, examiner)
                     except Crowded:
                         busy = True
                     except CandidateError as error:
@@ -164,7 +163,7 @@ class Session:
             left = self._deadline - time.monotonic()
             seconds = min(allot(waiting, left * self._crew.alive)[0], left, limits.seconds)
             if seconds <= 0:
-                today = waiting[0].weight / job.calls
+                today = waiting[0].seconds / job.calls
                 return _Outcome(TuneResult(job.name, "", today, today, calls=job.calls))
             limits = dataclasses.replace(limits, seconds=seconds)
         try:
@@ -213,12 +212,13 @@ class Session:
         return _Outcome(result, record, tuple(timed.values()))
 
 
-def _claim(job: Job, library: Path | str, examiner: Examiner) -> Claim:
+def _claim(job: Job, start: _Start, library: Path | str, examiner: Examiner) -> Claim:
     if isinstance(library, str):
         raise CandidateError(library)
     began = time.monotonic()
     (timing,) = examiner.time([str(library)], _SURVEY_SECONDS, 2)
-    return Claim(job.calls * timing.cost, _LEAST_OVERHEAD + _OVERHEAD_PER_SURVEY * (time.monotonic() - began))
+    overhead = _LEAST_OVERHEAD + _OVERHEAD_PER_SURVEY * (time.monotonic() - began)
+    return Claim(job.calls * timing.cost, overhead, headroom_of(job.problem, start.compiled_for))
 
 
 def _result_of(record: Record, job: Job) -> TuneResult:
