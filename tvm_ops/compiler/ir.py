@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
 from tvm_ops.kernels.stages.markers import dtype_of
 
 Node = Any
+
+
+def apply(function: Node, *passes: Any) -> Node:
+    module = tvm.IRModule({"main": function})
+    for transform in passes:
+        module = transform(module)
+    return module["main"]
 
 
 def lanes_of(expr: Node) -> int:

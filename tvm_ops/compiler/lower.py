@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from tvm_ops.compiler.flatten import flattened
 from tvm_ops.compiler.guards import lower_guards
 from tvm_ops.compiler.intrinsics import Library
-from tvm_ops.compiler.ir import Node, sequence
+from tvm_ops.compiler.ir import Node, apply, sequence
 from tvm_ops.compiler.overlay import overlaid
 from tvm_ops.compiler.vectorize import vectorize
 from tvm_ops.kernels.stages.axes import OWN, Task, unflatten_unsigned
@@ -32,13 +31,6 @@ class Lowered:
 
 def bytes_of(buffer: Node) -> Node:
     return math.prod(buffer.shape, start=index(buffer.dtype.itemsize))
-
-
-def apply(function: Node, *passes: Any) -> Node:
-    module = tvm.IRModule({"main": function})
-    for transform in passes:
-        module = transform(module)
-    return module["main"]
 
 
 class Scratch:
@@ -88,8 +80,8 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.CompactBufferAllocation(),
         s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.FlattenBuffer(),
     )
+    function = flattened(function)
     parameters, count = list(function.params), len(launch.memories)
     buffers, results = parameters[:count], parameters[count : count + len(launch.results)]
     body = overlaid(function.body, launch.overlay) if launch.overlay else function.body

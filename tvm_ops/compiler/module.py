@@ -9,8 +9,8 @@ import tvm
 from tvm import ir, tirx
 
 from tvm_ops.compiler.intrinsics import Library
-from tvm_ops.compiler.ir import Node, sequence
-from tvm_ops.compiler.lower import Scratch, apply, bytes_of, lower
+from tvm_ops.compiler.ir import Node, apply, sequence
+from tvm_ops.compiler.lower import Scratch, bytes_of, lower
 from tvm_ops.kernels.algorithm import Program
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index

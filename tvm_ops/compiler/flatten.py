@@ -1,0 +1,35 @@
+"""Gives each buffer one axis.
+
+TVM's pass simplifies an index as a map of loop variables. Where it divides one variable at two offsets, as in
+((i + a) % 5 + b) % 5, it uses the larger offset for both. So that pass is shown no division.
+"""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from tvm_ops.compiler.ir import Node, apply, marker_name
+from tvm_ops.kernels.stages.markers import dtype_of
+
+_HIDDEN = "tvm_ops.hidden"
+
+
+def flattened(function: Node) -> Node:
+    def hide(division: Node) -> Node:
+        return tirx.call_pure_extern(dtype_of(division), _HIDDEN, division)
+
+    def show(call: Node) -> Node:
+        return call.args[1] if marker_name(call) == _HIDDEN else call
+
+    def indices_of(access: Node) -> list[Node]:
+        return [
+            tvm_ffi.structural_map(at, [(tirx.FloorDiv, hide), (tirx.FloorMod, hide)])
+            for at in access.indices
+        ]
+
+    accesses = [
+        (ir.TensorLoad, lambda load: tirx.BufferLoad(load.source, indices_of(load))),
+        (tirx.BufferStore, lambda store: tirx.BufferStore(store.buffer, store.value, indices_of(store))),
+    ]
+    function = function.with_body(tvm_ffi.structural_map(function.body, accesses))
+    function = apply(function, tirx.transform.FlattenBuffer())
+    return function.with_body(tvm_ffi.structural_map(function.body, (ir.Call, show)))
