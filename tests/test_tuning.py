@@ -17,6 +17,7 @@ import pytest
 import tvm_ops
 from tvm_ops import cli, reference
 from tvm_ops.machine.detection import cpu_name, host_machine
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.base import Problem
@@ -154,8 +155,9 @@ def test_a_layer_that_cannot_be_tuned_is_named_and_stops_no_other(tmp_path):
 class ScriptedMachine:
     """A runner and builder in one, whose times are `speed(plan)` times the prediction."""
 
-    def __init__(self, monkeypatch, folder, limits, speed=lambda plan: 1.0, dnnl_seconds=None):
-        self.space = Space(dataclasses.replace(PROBLEM, channels=64, filters=64), host_machine(), 2, "auto")
+    def __init__(self, monkeypatch, folder, limits, speed=lambda plan: 1.0, dnnl_seconds=None, isa=None):
+        machine = MACHINES[isa] if isa else host_machine()
+        self.space = Space(dataclasses.replace(PROBLEM, channels=64, filters=64), machine, 2, "auto")
         self.trials = Trials(self.space, self.space.default, limits, self, folder)
         self.plans, self.speed, self.dnnl_seconds = {}, speed, dnnl_seconds
         self.wrong = self.crashing = self.unbuildable = lambda plan: False
@@ -185,16 +187,13 @@ class ScriptedMachine:
         return self.trials.final(with_dnnl=True)
 
 
-def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 24))
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path, isa):
+    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 24), isa=isa)
     space = machine.space
-    nearby = [
-        plan for plan in space.around([]) if plan.algorithm == space.default.algorithm and space.suits(plan)
-    ]
-    hidden = min(
-        set(nearby[3].settings) - set(space.default.settings)
-        or set(nearby[2].settings) - set(space.default.settings)
-    )
+    distinct = space.without_twins(space.around([]), [space.default])
+    nearby = [plan for plan in distinct if plan.algorithm == space.default.algorithm and space.suits(plan)]
+    hidden = min(set(nearby[2].settings) - set(space.default.settings))
     machine.speed = lambda plan: 0.4 if hidden in plan.settings else 1.0
     assert hidden in machine.tune().plan.settings
     assert len(machine.trials.tried) == 24
