@@ -16,7 +16,7 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.kernels.winograd.transforms import transform_of
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.planning.planner import best_plan_of, literal_plan
+from tvm_ops.planning.planner import best_plan_of, default_plan, literal_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Activation, Epilogue
@@ -345,3 +345,11 @@ def test_narrow_channels_are_loaded_as_whole_words(name, groups, types, knobs):
     problem = conv("forward", 24, 24, [axis(6, before=0)] * 3, groups=groups, **types)
     machine = with_instructions_of("avx512_bf16")
     check(problem, plan_of(name, problem, machine, **knobs), machine)
+
+
+@pytest.mark.parametrize("family", ["auto", "literal"])
+def test_no_kernel_claims_the_moments_of_a_single_channel(family):
+    layouts = {"x_layout": "NDHWC", "y_layout": "NDHWC"}
+    problem = Conv("forward", 1, 8, 1, (axis(8),) * 3, epilogue=Epilogue(moment_groups=1), **layouts)
+    with pytest.raises(ValueError, match="several channels"):
+        default_plan(problem, HOST, 1, family)

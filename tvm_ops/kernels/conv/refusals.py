@@ -28,4 +28,6 @@ def why_not_fused(problem: Conv, holds_filters: bool = True) -> str | None:
         or target.shape[1] % groups
     ):
         return "moments need a float32 result with channels last, which their groups divide"
+    if groups and target.shape[1] == 1:  # it lies in rows, and is stored as they are
+        return "moments need a result of several channels"
     return "its vectors do not hold the filters that moments go by" if groups and not holds_filters else None
