@@ -40,7 +40,8 @@ class Patch:
             slices = {"filter_tile": tiling.chunk_tiles, "member": channels}
             region = Region(outer, cells, tiling.tile_filters, False, tiling.lanes, slices)
             channels *= ceil_div(tiling.chunk_filters, tiling.geometry.target_channels)
-        if summed is not None:
+        # A vector is skipped by its first cell, so no residue's run may begin inside one.
+        if summed is not None and tiling.footprints[3].residue_cells % tiling.vector == 0:
             region = replace(region, is_read=lambda at: tiling.footprints[3].is_under(at.cell_w, summed))
         self._box = (cells[0], channels, *cells[1:])
         self.staged = staged("patch", view, tiling.word, region, lambda at: self._locate(at, place(at)))
