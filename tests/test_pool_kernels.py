@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from guarded import check, compiled, run_guarded
+from guarded import check, compiled, run_guarded, runnable_machines
 
 from tvm_ops import reference
 from tvm_ops.compiler.build import assembly
@@ -112,6 +112,15 @@ def test_long_sums_are_accurate_and_the_same_on_any_thread_count(layout):
     first, second = (run_guarded(kernel, problem, [x], True, threads)[1] for threads in (1, 3))
     reference.assert_matches(problem, [x], first)
     assert first[0].tobytes() == second[0].tobytes()
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("width", [31, 206])
+def test_a_gradient_whose_stride_does_not_divide_its_vectors(kind, width):
+    axes = (Axis(), Axis(7, 2, 3, 3), Axis(width, (width - 1) // 3, 4, 3))
+    problem, machine = Pool(kind, 1, 2, axes, backward=True), runnable_machines()["avx512"]
+    knobs = {"lanes": 16, "sliced": 0, "split_h": 0, "split_w": 0, "streamed": 0, "tile_kib": 8}
+    check(problem, Plan.of("tiled_pool", knobs), machine)
 
 
 def test_a_long_window_is_summed_accurately():

@@ -17,7 +17,7 @@ from tvm_ops.kernels.tiled.fields import Box, Field, Point, Reduction, Term, Til
 from tvm_ops.kernels.tiled.tiling import MAX_PHASES, SPATIAL, W
 from tvm_ops.kernels.tiled.windows import Adaptive, Covering, Sliding, Window, forward_windows, transposed
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.sizes import Extent, is_open, surely
+from tvm_ops.problem.sizes import Extent, divides, is_open, surely
 from tvm_ops.problem.status import Status
 
 Groups = Sequence[Sequence[int]]
@@ -122,6 +122,7 @@ class PoolStages:
             self.tiles.tiling.lane_axis in axes
             and isinstance(last, Covering)
             and 1 < last.period <= MAX_PHASES
+            and divides(last.period, box.extents[W])
         ):
             return self._sum_by_phases(box, windows, axes, term, last)
         dtype = (
