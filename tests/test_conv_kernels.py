@@ -349,7 +349,6 @@ def test_narrow_channels_are_loaded_as_whole_words(name, groups, types, knobs):
 
 @pytest.mark.parametrize("family", ["auto", "literal"])
 def test_no_kernel_claims_the_moments_of_a_single_channel(family):
-    layouts = {"x_layout": "NDHWC", "y_layout": "NDHWC"}
-    problem = Conv("forward", 1, 8, 1, (axis(8),) * 3, epilogue=Epilogue(moment_groups=1), **layouts)
+    problem = conv("forward", 8, 1, [axis(8)] * 3, epilogue=Epilogue(moment_groups=1))
     with pytest.raises(ValueError, match="several channels"):
         default_plan(problem, HOST, 1, family)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from guarded import check
+from test_conv_kernels import conv
 
 from tvm_ops.compiler.build import compiled, link
 from tvm_ops.compiler.module import module_of
@@ -15,7 +16,6 @@ from tvm_ops.kernels.stages.markers import put
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.base import Axis, Operand
-from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.kernel import code_at
 
@@ -48,6 +48,6 @@ def test_an_index_keeps_each_offset(name, tmp_path):
 
 def test_a_stride_that_does_not_divide_a_block_of_rows_finds_its_taps():
     axes = (Axis(), Axis(32, 7, kernel=3, stride=5, before=1), Axis(9, 9))
-    problem = Conv("data", 1, 16, 16, axes, groups=16, x_layout="NDHWC", y_layout="NDHWC")
+    problem = conv("data", 16, 16, axes, groups=16)
     knobs = {"bands": 16, "lines": 1, "positions": 3, "prefetched": 0, "streamed": 0, "strips": 16}
     check(problem, Plan.of("depthwise_strips", knobs), host_machine())

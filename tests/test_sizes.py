@@ -11,17 +11,14 @@ from guarded import check, runnable_machines
 from hypothesis import given
 from hypothesis import strategies as st
 from random_problems import GENERATORS
-from test_conv_kernels import axis, conv
+from test_conv_kernels import axis, conv, plan_of
 
 import tvm_ops
-from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import VOLUMES, class_of
-from tvm_ops.planning.planner import best_plan_of, default_plan
+from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Axis
-from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.plan import Plan
 
 ARGUMENTS = [sizes.argument(slot, 7.0, 1, 40) for slot in range(3)]
 OPERATIONS = (operator.add, operator.sub, operator.mul, sizes.smaller, sizes.larger)
@@ -88,11 +85,10 @@ def test_evened_blocks_are_as_many_and_as_small_as_can_be(block, extent):
 
 def test_a_short_row_stages_each_residue_that_begins_inside_a_vector():
     long, short = (
-        Conv("forward", 1, 3, 2, (Axis(), Axis(5, 5), Axis(2 * out + 1, out, 3, 2))) for out in (9, 1)
+        conv("forward", 3, 2, [Axis(), Axis(5, 5), Axis(2 * out + 1, out, 3, 2)], "NCDHW") for out in (9, 1)
     )
     kind, machine = class_of(long), runnable_machines()["avx512"]
-    knobs = best_plan_of(ALGORITHMS["direct_rows"], kind, machine, 1).knobs
-    plan = Plan.of("direct_rows", knobs | {"block_h": 1, "block_w": 16, "rows": 1})
+    plan = plan_of("direct_rows", kind, machine, block_h=1, block_w=16, rows=1)
     check(kind, plan, machine, sizes=[long, short])
 
 
