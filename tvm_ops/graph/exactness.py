@@ -1,7 +1,14 @@
 """Data on which Winograd's rounding, though within the error bound, would change what a network means."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from tvm_ops.graph.open_program import OpenProgram
+from tvm_ops.problem.arguments import one_of
+from tvm_ops.problem.conv import Conv
+
+ALGORITHMS = ("auto", "direct")
 _SAMPLE = 16  # a learnt weight shows itself within its first few values
 
 
@@ -19,3 +26,14 @@ def counts(weight: np.ndarray) -> bool:
     return bool(
         (values > 0).all() or (values == np.rint(values)).all() or (magnitudes == magnitudes[0]).all()
     )
+
+
+def with_algorithm(source: OpenProgram, algorithm: str) -> OpenProgram:
+    """With "direct", none of the model's convolutions takes Winograd's algorithm."""
+    if one_of("algorithm", algorithm, ALGORITHMS) == "auto":
+        return source
+    steps = [
+        step._replace(algorithm=algorithm) if isinstance(step.problem, Conv) else step
+        for step in source.program.steps
+    ]
+    return replace(source, program=replace(source.program, steps=steps))
