@@ -92,14 +92,10 @@ def test_an_index_outside_the_volume_is_refused(index):
         tvm_ops.max_pool3d_backward(y, x, 2, indices=indices)
 
 
-def test_an_index_in_another_window_is_refused_or_followed():
+def test_an_index_in_another_window_is_followed():
     x, indices = np.ones((1, 1, 4, 4, 4), np.float32), np.full((1, 1, 2, 2, 2), 63)
-    try:
-        grad = tvm_ops.max_pool3d_backward(x[..., :2, :2, :2], x, 2, indices=indices)
-    except ValueError as error:
-        assert "indices are out of range" in str(error)
-    else:
-        assert grad.ravel().tolist() == [0] * 63 + [8]
+    grad = tvm_ops.max_pool3d_backward(x[..., :2, :2, :2], x, 2, indices=indices)
+    assert grad.ravel().tolist() == [0] * 63 + [8]
 
 
 def test_a_window_of_padding_alone_passes_no_gradient():

@@ -18,6 +18,7 @@ from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.status import Status
+from tvm_ops.runtime import memory
 
 HOST = host_machine()
 OVERLAPPING = Pool(
@@ -84,24 +85,66 @@ def test_an_index_outside_the_volume_is_reported_and_touches_nothing(name, knobs
         assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == Status.STRAY_INDEX
 
 
-def test_a_gather_reports_an_index_that_it_would_never_find():
-    problem = replace(OVERLAPPING, backward=True, indices=True)
-    grad, indices = reference.make_inputs(problem)
-    indices[0, 4, 2, 1, 9] = indices[0, 4, 2, 1, 0]
-    kernel = compiled(problem, plan_of("tiled_pool", problem), HOST)
-    assert run_guarded(kernel, problem, [grad, indices], True, 2)[0] == Status.STRAY_INDEX
+def scattered(problem, grad, indices, empty):
+    """In float64. `empty` windows pass nothing."""
+    want = np.zeros((problem.batch, problem.channels, np.prod(problem.sizes[0])))
+    for at in np.ndindex(want.shape[:2]):
+        np.add.at(want[at], indices[at][~empty[at]], grad[at][~empty[at]].astype(float))
+    return want.reshape(problem.x.shape)
 
 
-def test_a_strip_takes_just_the_indices_of_each_window():
-    problem = Pool(
-        "max", 1, 4, (Axis(4, 2, 3, 2, before=1),) * 3, backward=True, indices=True, layout="NDHWC"
-    )
-    kernel = compiled(problem, plan_of("pool_strips", problem), HOST)
+def check_strays(problem, code, gathers):
+    """One index at a time, since any stray that is noticed would hide one that is not."""
+    kernel, rng = code.at(problem.extents), np.random.default_rng(0)
+    scratch = memory.allocate(1 + sum(kernel.sizes))
+    grad, right = reference.make_inputs(problem, small_integers=True)
+    grad[grad == 0] = 1
+
+    def check_one(indices):
+        arrays = [*map(reference.to_memory, problem.inputs, (grad, indices)), reference.blank(problem.x)]
+        assert kernel.run(scratch.ctypes.data, 1, *(each.ctypes.data for each in arrays)) == 0
+        got, want = reference.from_memory(problem.x, arrays[-1]), scattered(problem, grad, indices, right < 0)
+        np.testing.assert_array_equal(got.astype(float), want.astype(got.dtype).astype(float))
+
+    for cell in rng.integers(np.prod(problem.sizes[0]), size=300):
+        indices = right.copy()
+        indices.flat[rng.integers(indices.size)] = cell
+        check_one(indices)
+    check_one(right)
+    assert not (gathers and scratch[0]), "it marked a sound index as a stray, which is slow"
+
+
+PADDED = Pool("max", 1, 4, (Axis(4, 2, 3, 2, before=1),) * 3, backward=True, indices=True, layout="NDHWC")
+DILATED = replace(
+    PADDED, axes=(Axis(4, 3, 2, 2, 1, 2), Axis(5, 3, 3, 1, 2, 1), Axis(4, 2, 2, 1, 3, 1)), layout="NCDHW"
+)
+ADAPTIVE = AdaptivePool("max", 2, 2, (5, 5, 3), (2, 3, 2), backward=True, indices=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("pool_strips", PADDED),
+        ("scattered_max_gradient", PADDED),
+        ("tiled_pool", DILATED),
+        ("tiled_pool", ADAPTIVE),
+    ],
+)
+def test_every_plan_sends_a_gradient_to_any_cell_that_an_index_names(name, problem):
+    kind = class_of(problem)
+    check_strays(problem, compiled(kind, plan_of(name, kind), HOST), name != "scattered_max_gradient")
+
+
+def test_strays_in_16_bits_are_summed_in_32():
+    """The volume is more than one block of sums, and 256 + 1 is 256 in bfloat16."""
+    axes = (Axis(), Axis(300, 150, 2, 2), Axis(500, 250, 2, 2))
+    problem = replace(PADDED, axes=axes, x_dtype="bfloat16", y_dtype="bfloat16")
     grad, indices = reference.make_inputs(problem)
-    for index, (d, h, w) in enumerate(np.ndindex(4, 4, 4)):
-        indices[0, 3, 1, 0, 1] = index
-        status = run_guarded(kernel, problem, [grad, indices], True, 1)[0]
-        assert status == (0 if d >= 1 and h <= 1 and w >= 1 else Status.STRAY_INDEX)
+    grad[...], indices.flat[:512], indices.flat[-1024:] = 1, 149_999, 0
+    kernel = compiled(kind := class_of(problem), plan_of("pool_strips", kind), HOST)
+    status, (got,) = run_guarded(kernel, problem, [grad, indices], True, 2)
+    assert status == 0
+    np.testing.assert_array_equal(got, scattered(problem, grad, indices, indices < 0).astype(got.dtype))
 
 
 @pytest.mark.parametrize("layout", ["NCDHW", "NDHWC"])

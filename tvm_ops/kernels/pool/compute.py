@@ -7,18 +7,17 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.pool.reducers import divisor, divisor_factors, maximum, taps_within
+from tvm_ops.kernels.pool.reducers import divisor, divisor_factors, maximum, occupied
+from tvm_ops.kernels.pool.strays import mark_stray
 from tvm_ops.kernels.stages.axes import flatten
 from tvm_ops.kernels.stages.elementary import power
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered
-from tvm_ops.kernels.stages.status import report
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.fields import Box, Field, Point, Reduction, Term, TileStages, blend, moved, summed
 from tvm_ops.kernels.tiled.tiling import MAX_PHASES, SPATIAL, W
 from tvm_ops.kernels.tiled.windows import Adaptive, Covering, Sliding, Window, forward_windows, transposed
 from tvm_ops.problem.pool import Pool, Pooling
 from tvm_ops.problem.sizes import Extent, divides, is_open, surely
-from tvm_ops.problem.status import Status
 
 Groups = Sequence[Sequence[int]]
 _LONGEST_SUM = 1024  # terms whose running float32 sum stays well within the promised error
@@ -83,8 +82,8 @@ class PoolStages:
         gradient = gather[self.problem.kind](box, tiles.reader(grad_y, self.dtype), *others[:-1])
         return tiles.finish(box, lambda point: tiles.write(others[-1], point, gradient(point)))
 
-    def report_strays(self) -> None:
-        """Reports any index that lies outside its window."""
+    def mark_strays(self) -> None:
+        """Marks any index that lies outside its window."""
         sizes, indices = self.problem.sizes[0], View.of(self.problem.inputs[1])
 
         def check(point: Point) -> Expr:
@@ -93,19 +92,17 @@ class PoolStages:
             plane, row = (_divided(flat, cells) for cells in (sizes[1] * sizes[2], sizes[2]))
             height, width = (index(size).astype(flat.ty.dtype) for size in sizes[1:])
             cells = (plane, row - plane * height, flat - row * width)
-            right, occupied = [given >= 0, given < index(math.prod(sizes))], []
+            right = [given >= 0, given < index(math.prod(sizes))]
             for window, at, cell in zip(self.windows[1:], point[1:], cells, strict=True):
                 offset = cell.astype(self.index_dtype) - index(window.cell(at, 0)).astype(self.index_dtype)
                 right.append(offset >= 0)
                 if isinstance(window, Sliding):
                     right += [offset < window.axis.reach, offset % window.axis.dilation < 1]
-                    if window.may_be_empty:
-                        occupied.append(taps_within(window, at, 0, window.size) > 0)
                 elif isinstance(window, Adaptive):
                     right.append(offset < index(window.length(at)).astype(self.index_dtype))
             inside = self.tiles.lane_inside(point, self.problem.y.shape[1:])
             stray = te.if_then_else(inside, tirx.Not(all_of(*right)), False)
-            return report(Status.STRAY_INDEX, all_of(*occupied, stray))
+            return mark_stray(all_of(*occupied(self.problem, point[1:]), stray))
 
         self.tiles.finish(self.tiles.result_box(), check)
 

@@ -30,6 +30,15 @@ def taps_within(window: Sliding, position: Expr, low: int, high: Extent) -> Expr
     return tirx.min((end - start + gap - 1) // gap, window.taps) - tirx.max((low - start + gap - 1) // gap, 0)
 
 
+def occupied(problem: Pooling, at: Sequence[Expr]) -> list[Expr]:
+    """The conditions under which the window at (d, h, w) holds a cell."""
+    return [
+        taps_within(window, position, 0, window.size) > 0
+        for window, position in zip(forward_windows(problem)[1:], at, strict=True)
+        if isinstance(window, Sliding) and window.may_be_empty
+    ]
+
+
 def divisor_factors(problem: Pooling, at: Sequence[Expr]) -> list[Expr]:
     """The factors of an average's divisor. Those that are the same for every window are integers."""
     if isinstance(problem, Pool) and problem.divisor is not None:

@@ -64,6 +64,7 @@ class StripPool(Algorithm[Pooling]):
         return estimate_strips(PoolStripTiling(problem, machine, knobs))
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+        from tvm_ops.kernels.pool.strays import following_strays
         from tvm_ops.kernels.pool_strips.forward import PoolStrips
         from tvm_ops.kernels.pool_strips.gradient import GradientOfMaxima
         from tvm_ops.kernels.pool_strips.places import Places
@@ -76,6 +77,6 @@ class StripPool(Algorithm[Pooling]):
         places = Places(PoolStripTiling(problem, machine, knobs), streamed)
         if problem.backward:
             schedule_gradient(gradient := GradientOfMaxima(places))
-            return Program([gradient.launch])
+            return Program(following_strays(problem, [gradient.launch]))
         schedule_forward(pool := PoolStrips(places))
         return Program([pool.launch])

@@ -4,14 +4,13 @@ import math
 
 from tvm import tirx
 
+from tvm_ops.kernels.pool.strays import mark_stray
 from tvm_ops.kernels.pool_strips.places import Places
 from tvm_ops.kernels.stages.axes import At, flatten, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.prefetch import prefetch
-from tvm_ops.kernels.stages.status import report
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.problem.status import Status
 
 
 def _unsigned(value: Expr) -> Expr:
@@ -57,7 +56,7 @@ class GradientOfMaxima:
         exists = all_of(
             *(at < lowered(sweep.source) for at, sweep in zip(window, tiling.sweeps, strict=True))
         )
-        stray = report(Status.STRAY_INDEX, _unsigned(offset) >= _unsigned(lengths[2]))
+        stray = mark_stray(_unsigned(offset) >= _unsigned(lengths[2]))
         grad = self.grad_y.cell((self.task.item, self.places.channel(at.moved(lane=0)), *window))
         return only_if(exists, prefetch(grad) + stray)
 
