@@ -1,4 +1,4 @@
-"""What the schedules of convolutions share: moments, and the end of a weight gradient."""
+"""What the schedules of convolutions share: moments, sums term by term, and a weight gradient's end."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tvm_ops.schedules.loops import Loop, in_vectors, loops_of, micro_kernel, pl
 if TYPE_CHECKING:
     from tvm_ops.kernels.conv.collection import Collection
     from tvm_ops.kernels.conv.moments import Moments
+    from tvm_ops.kernels.conv.term_by_term import Borders, WholeGradient
     from tvm_ops.kernels.stages.axes import At, Stage
 
 
@@ -21,10 +22,30 @@ def schedule_moments(schedule: Schedule, moments: Moments) -> None:
     schedule.reorder(loops.block, loops.power, loops.channel)
     in_vectors(schedule, loops.channel, moments.lanes)
     zero_before(schedule, moments.totals, loops.block)
+    schedule, loops = moments.again.schedule, loops_of(moments.again.schedule, moments.stored_totals)
+    schedule.reorder(loops.cell, loops.power, loops.channel)
+    in_vectors(schedule, loops.channel, moments.lanes)
+    zero_before(schedule, moments.stored_totals, loops.cell)
+
+
+def schedule_borders(borders: Borders) -> None:
+    schedule = borders.launch.schedule
+    zero_before(
+        schedule, borders.sums, place(schedule, borders.sums, loops_of(schedule, borders.result).filter).tap_d
+    )
+
+
+def _schedule_whole(gradient: WholeGradient) -> None:
+    schedule = gradient.launch.schedule
+    loops = loops_of(schedule, gradient.sums)
+    schedule.reorder(*loops.each("position"), loops.row, loops.lane)
+    registers(schedule, loops.row, loops.lane)
+    zero_before(schedule, gradient.sums, loops.position_n)
 
 
 def schedule_collection(collection: Collection) -> At:
     """Returns the loops of the stage that reads each round's total."""
+    _schedule_whole(collection.term_by_term)
     if collection.merging:
         schedule = collection.merging.schedule
         result = loops_of(schedule, collection.merging.results[0])

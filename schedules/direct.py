@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.schedules.conv import schedule_collection, schedule_moments, sum_round
+from tvm_ops.schedules.conv import schedule_borders, schedule_collection, schedule_moments, sum_round
 from tvm_ops.schedules.loops import (
     Loop,
     fetch_under,
@@ -80,6 +80,8 @@ def schedule_gather(gather: DirectGather) -> None:
         stage_in(schedule, gather.patch.staged, None, tiling.item_bytes)
     if gather.fetches:
         tabulate(schedule, gather.following, None)
+    if gather.borders:
+        schedule_borders(gather.borders)
     if gather.operands.moments:
         schedule_moments(schedule, gather.operands.moments)
     zero_before(schedule, gather.sums, steps[0])

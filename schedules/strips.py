@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.schedules.conv import schedule_collection, schedule_moments
+from tvm_ops.schedules.conv import schedule_borders, schedule_collection, schedule_moments
 from tvm_ops.schedules.loops import Loop, fetch_under, loops_of, place, registers, tabulate, zero_before
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def schedule_gather(gather: StripGather) -> None:
     registers(schedule, *tile)
     for loops in (totals, result):
         registers(schedule, loops.line, loops.target, loops.lane)
+    if gather.borders:
+        schedule_borders(gather.borders)
     if gather.operands.moments:
         schedule_moments(schedule, gather.operands.moments)
     zero_before(schedule, gather.sums, sums.tap_d)

@@ -22,6 +22,7 @@ from tvm_ops.schedules.loops import (
     zero_before,
 )
 from tvm_ops.schedules.staging import stage_in
+from tvm_ops.schedules.winograd_guard import schedule_guard, schedule_limits, schedule_term_by_term
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.winograd.domain import Transformed
@@ -84,6 +85,11 @@ def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
 def schedule_pack(weights: PackedWeights) -> None:
     loops = loops_of(weights.launch.schedule, weights.launch.results[0])
     _separable(weights.launch.schedule, weights.separable, None, loops.each("cell"), loops.channel)
+    in_vectors(
+        weights.launch.schedule, loops_of(weights.launch.schedule, weights.taps).channel, weights.tiling.lanes
+    )
+    if weights.limits:
+        schedule_limits(weights.launch.schedule, weights.limits)
 
 
 def schedule_gather(gather: WinogradGather) -> None:
@@ -102,6 +108,9 @@ def schedule_gather(gather: WinogradGather) -> None:
     tabulate(schedule, gather.runs.coordinates, None)
     if gather.operands.moments:
         schedule_moments(schedule, gather.operands.moments)
+    if gather.guard and gather.term_by_term:
+        schedule_guard(schedule, gather.guard)
+        schedule_term_by_term(gather.term_by_term)
     zero_before(schedule, gather.sums, steps[0])
 
 

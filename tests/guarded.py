@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import uneven
 
 from tvm_ops import reference
 from tvm_ops.compiler.build import build_library
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
+from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.problem.status import FLAT_BELOW, Status
 from tvm_ops.runtime.kernel import code_at
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
@@ -90,12 +91,11 @@ def run_guarded(code, problem, inputs, at_end, threads):
     results = [Guarded(reference.blank(operand), at_end) for operand in problem.outputs]
 
     def run():
-        status, read = 0, given
-        if "weight" in given:
-            status = kernel.pack(scratch.address, threads, given["weight"].address, packed.address)
-            read = given | {"weight": packed}
-        addresses = [each.address for each in (*read.values(), *results)]
-        return status | kernel.run(scratch.address, threads, *addresses)
+        addresses = [each.address for each in (*given.values(), *results)]
+        if "weight" not in given:
+            return kernel.run(scratch.address, threads, *addresses)
+        status = kernel.pack(scratch.address, threads, given["weight"].address, packed.address)
+        return status | kernel.run(scratch.address, threads, *addresses, packed.address)
 
     status = in_child(run)
     assert all((each.slack == _FILL).all() for each in (scratch, packed, *results)), "it wrote past a buffer"
@@ -107,20 +107,21 @@ def run_guarded(code, problem, inputs, at_end, threads):
     return status, outputs
 
 
-def assert_flat(problem, inputs, outputs):
-    """The result is right, and some variance is as small as the kernel says."""
-    plain = replace(problem, epilogue=replace(problem.epilogue, moment_groups=0))
-    reference.assert_matches(plain, inputs, outputs[:1])
-    unbiased = replace(problem, epilogue=replace(problem.epilogue, bias_dtype=None))
-    kept = [array for operand, array in zip(problem.inputs, inputs, strict=True) if operand.name != "bias"]
-    _, mean, variance = reference.evaluate(unbiased, kept)
-    assert (reference.evaluate(problem, inputs)[2] < 2 * FLAT_BELOW * (mean**2 + variance)).any()
+def check_uneven(code, problem, edit, seed=0):
+    inputs = uneven.edited(problem, edit, seed)
+    status, outputs = run_guarded(code, problem, inputs, seed % 2, 2)
+    assert status == 0
+    try:
+        uneven.assert_right(problem, edit, inputs, outputs)
+    except AssertionError as error:
+        raise AssertionError(f"with {edit.__name__}: {error}") from None
 
 
-def check(problem, plan, machine, inputs=None, sizes=None):
+def check(problem, plan, machine, inputs=None, sizes=None, is_uneven=False):
     """Raises AssertionError, with what reproduces it, unless the plan is right and stays in its buffers.
 
-    An open problem is compiled once, and checked on each of its `sizes`.
+    An open problem is compiled once, and checked on each of its `sizes`. With `is_uneven`, a convolution is
+    also checked on inputs that it must sum term by term.
     """
     sized = problem
     try:
@@ -130,11 +131,12 @@ def check(problem, plan, machine, inputs=None, sizes=None):
             # One thread has the end of the scratch to itself, so that it cannot stray into another's part.
             for at_end, threads in ((True, 1), (False, 3)):
                 status, outputs = run_guarded(code, sized, given, at_end, threads)
-                if status == Status.FLAT:
-                    assert_flat(sized, given, outputs)
-                    continue
                 assert status == 0, f"it returned status {status} for sound inputs"
                 reference.assert_matches(sized, given, outputs)
+            for seed, edit in enumerate(
+                uneven.edits_for(sized) if is_uneven and isinstance(sized, Conv) else ()
+            ):
+                check_uneven(code, sized, edit, seed + sum(sized.extents))
     except Exception as error:
         cause = str(error).split(f", in {type(problem).__name__}(")[0].strip().splitlines()[-1:]
         sized = sizes[0] if sizes and sized is problem else sized

@@ -37,7 +37,7 @@ def random_problem(seed, names):
             random, algorithm, layout, machine, random.random() < 0.5, random.random() < 0.75
         ):
             problem, plan, sizes = case
-            return check(problem, plan, machine, sizes=sizes)
+            return check(problem, plan, machine, sizes=sizes, is_uneven=True)
     raise AssertionError(f"none of {names} serves any problem on this CPU")
 
 

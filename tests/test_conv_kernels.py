@@ -16,7 +16,7 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.kernels.winograd.transforms import transform_of
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.planning.planner import best_plan_of, default_plan, literal_plan
+from tvm_ops.planning.planner import best_plan_of, default_plan
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Activation, Epilogue
@@ -147,26 +147,6 @@ def test_the_least_exact_plan_allowed_keeps_the_promise(contraction):
     ]
     assert len(allowed) > 1
     check(problem, allowed[0], HOST)
-
-
-@pytest.mark.parametrize("contraction", CONTRACTIONS)
-def test_a_non_finite_value_is_reported_and_then_placed_literally(contraction):
-    problem = conv(contraction, 5, 9, [axis(5), axis(7, 3, 2), axis(6)])
-    problem = (
-        problem
-        if contraction == "weights"
-        else replace(problem, epilogue=Epilogue(activation=Activation("relu")))
-    )
-    fast = compiled(problem, plan_of("winograd", problem), HOST)
-    literal = compiled(problem, literal_plan(problem, HOST, 2), HOST)
-    for operand in (0, 1):
-        for poison in (np.nan, -np.inf):
-            inputs = reference.make_inputs(problem)
-            inputs[operand][-1, -1, -1, -1, -1] = poison
-            assert run_guarded(fast, problem, inputs, True, 2)[0] == 1
-            status, outputs = run_guarded(literal, problem, inputs, True, 2)
-            assert status == 0
-            reference.assert_matches(problem, inputs, outputs)
 
 
 @pytest.mark.parametrize(
@@ -347,8 +327,7 @@ def test_narrow_channels_are_loaded_as_whole_words(name, groups, types, knobs):
     check(problem, plan_of(name, problem, machine, **knobs), machine)
 
 
-@pytest.mark.parametrize("family", ["auto", "literal"])
-def test_no_kernel_claims_the_moments_of_a_single_channel(family):
+def test_no_kernel_claims_the_moments_of_a_single_channel():
     problem = conv("forward", 8, 1, [axis(8)] * 3, epilogue=Epilogue(moment_groups=1))
     with pytest.raises(ValueError, match="several channels"):
-        default_plan(problem, HOST, 1, family)
+        default_plan(problem, HOST, 1)

@@ -34,13 +34,13 @@ def run(problem, inputs, threads=2):
     packed, scratch = (memory.allocate(size + 1) for size in kernel.sizes[:2])
     packed[:] = scratch[:] = 0xFF
     arrays = [reference.to_memory(*pair) for pair in zip(problem.inputs, inputs, strict=True)]
-    addresses = [array.ctypes.data for array in arrays]
+    result = reference.blank(problem.outputs[0])
+    addresses = [array.ctypes.data for array in (*arrays, result)]
     if kernel.sizes[0]:
         if kernel.pack(scratch.ctypes.data, threads, addresses[1], packed.ctypes.data):
             return None
-        addresses[1] = packed.ctypes.data
-    result = reference.blank(problem.outputs[0])
-    if kernel.run(scratch.ctypes.data, threads, *addresses, result.ctypes.data):
+        addresses.append(packed.ctypes.data)
+    if kernel.run(scratch.ctypes.data, threads, *addresses):
         return None
     return reference.from_memory(problem.outputs[0], result)
 

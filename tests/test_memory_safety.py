@@ -13,20 +13,29 @@ from tvm_ops.problem.base import LAYOUTS
 from tvm_ops.problem.channelwise import Reorder
 
 MACHINES = list(runnable_machines().values())
+BLOCKED = ("NCDHW8c", "NCDHW16c")
+UNSERVED = {
+    "pool_strips": ("NCDHW", *BLOCKED),
+    "spread_average_gradient": ("NDHWC", *BLOCKED),
+    **dict.fromkeys(
+        ("vector_elementwise", "tiled_softmax", "tiled_layer_norm", "tiled_argmax", "row_resize"), BLOCKED
+    ),
+}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, layout) for name in ALGORITHMS for layout in LAYOUTS if layout not in UNSERVED.get(name, ())],
+)
 def test_stays_inside_its_buffers(name, layout):
     turn = list(ALGORITHMS).index(name) + LAYOUTS.index(layout)
     machine = MACHINES[turn % len(MACHINES)]
     case = random_case(
         Random(name + layout), ALGORITHMS[name], layout, machine, turn % 2, opened=turn % 3 > 0
     )
-    if case is None:
-        pytest.skip(f"{name} does not serve {layout} on {machine.name}")
+    assert case, f"{name} no longer serves {layout} on {machine.name}"
     problem, plan, sizes = case
-    check(problem, plan, machine, sizes=sizes)
+    check(problem, plan, machine, sizes=sizes, is_uneven=True)
 
 
 @pytest.mark.filterwarnings("ignore")

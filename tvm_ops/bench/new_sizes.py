@@ -79,7 +79,7 @@ def _runner(problem: Problem, choice: Choice, arrays: list[np.ndarray]) -> Calla
         scratch, operands = memory.scratch(shared + threads * per_thread), [*addresses]
         if packed_bytes:
             kernel.pack(scratch, threads, addresses[1], packed.ctypes.data)
-            operands[1] = packed.ctypes.data
+            operands.append(packed.ctypes.data)
         kernel.run(scratch, threads, *operands)
 
     return run

@@ -14,6 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--size", nargs="+", type=int, metavar="N", help="of a model's input, to plan for too"
     )
+    parser.add_argument(
+        "--algorithm",
+        choices=("auto", "direct"),
+        default="auto",
+        help="direct: no layer of a model takes Winograd's",
+    )
     parser.add_argument("--threads", type=int, help="that plans are chosen for (default: as many as here)")
 
 
@@ -28,5 +34,6 @@ def run(args: argparse.Namespace) -> None:
         threads=args.threads,
         any_size=args.any_size,
         size=args.size,
+        algorithm=args.algorithm,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.2f} MB) and {header_path(path)}")

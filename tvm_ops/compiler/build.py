@@ -4,12 +4,13 @@ A kernel library exports, in C:
 
     void tvm_ops_measure(const int64_t *extents, int64_t found[4]);
     int tvm_ops_pack(void *scratch, int threads, const int64_t *extents, const void *weight, void *packed);
-    int tvm_ops_run(void *scratch, int threads, const int64_t *extents, void *input, ..., void *output, ...);
+    int tvm_ops_run(void *scratch, int threads, const int64_t *extents, void *input, ..., void *output, ...,
+                    const void *packed);
 
 `extents` are the call's `Problem.extents`, which must belong to the kernel's class. `found` gets the bytes
 of the packed weight, of the shared scratch and of each thread's, and a rough count of operations. `scratch`
-and `packed` are 64-byte aligned, and only a kernel with a weight packs. The result is a `Status`, or -1 when
-Ctrl-C has stopped the kernel.
+and `packed` are 64-byte aligned, and only a kernel with a weight packs. It takes the plain weight too, for
+the results that it must sum term by term. The result is a `Status`, or -1 when Ctrl-C has stopped the kernel.
 """
 
 import tempfile
@@ -21,6 +22,7 @@ import tvm
 
 from tvm_ops.compiler.module import Module, module_of
 from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.kernels.stages.findings import FINDINGS_BYTES
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
@@ -43,15 +45,29 @@ class CompiledKernel:
 
     objects: tuple[bytes, ...]
     declarations: str
-    reports: bool  # whether it can return a status other than DONE
 
 
-def _entry(symbol: str, role: str, count: int) -> tuple[str, str]:
+def _findings(role: str, packs: bool) -> str:
+    """Sets %findings, and %packed to what follows them in the packed weight, which is the last operand."""
+    words = f"<{FINDINGS_BYTES // 8} x double>"
+    lines = [
+        "%findings = getelementptr i8, ptr %last, i64 0" if role == "pack" else f"%findings = alloca {words}",
+        f"%packed = getelementptr i8, ptr %last, i64 {FINDINGS_BYTES}",
+    ]
+    if packs and role != "pack":
+        return "\n".join([*lines, f"%kept = load {words}, ptr %last", f"store {words} %kept, ptr %findings"])
+    return "\n".join([*lines, f"store {words} zeroinitializer, ptr %findings"])
+
+
+def _entry(symbol: str, role: str, names: list[str]) -> tuple[str, str]:
     """An exported function's definition for LLVM, and its declaration for C."""
-    name, operands = f"{symbol}_{role}", ", ".join(f"ptr %operand{position}" for position in range(count))
+    name, count, packs = f"{symbol}_{role}", len(names), names[-1] == "packed"
+    leading = "".join(f"ptr %operand{position}, " for position in range(count - 1))
+    passed = f"ptr %extents, {leading}ptr {'%packed' if packs else '%last'}, ptr %status, ptr %findings"
     definition = f"""
-declare i32 @{name}_body(ptr %extents, {operands}, ptr %status)
-define i32 @{name}(ptr %scratch, i32 %threads, ptr %extents, {operands}) {{
+declare i32 @{name}_body({passed})
+define i32 @{name}(ptr %scratch, i32 %threads, ptr %extents, {leading}ptr %last) {{
+    {_findings(role, packs)}
     %status = alloca i32
     %measured = alloca [4 x i64]
     store i32 0, ptr %status
@@ -61,7 +77,7 @@ define i32 @{name}(ptr %scratch, i32 %threads, ptr %extents, {operands}) {{
     %thread = extractvalue [4 x i64] %all, 2
     %work = extractvalue [4 x i64] %all, {0 if role == "pack" else 3}
     call void @tvm_ops_begin(ptr %scratch, i64 %shared, i64 %thread, i32 %threads, i64 %work)
-    call i32 @{name}_body(ptr %extents, {operands}, ptr %status)
+    call i32 @{name}_body({passed})
     %found = load i32, ptr %status
     %result = call i32 @tvm_ops_end(i32 %found)
     ret i32 %result
@@ -90,14 +106,12 @@ def compiled(module: Module, symbol: str) -> CompiledKernel:
     source = f"{_PREAMBLE}declare i32 @{symbol}_measure(ptr, ptr)\n"
     declarations = f"void {symbol}_measure(const int64_t *extents, int64_t found[4]);\n"
     for role, operands in module.operands.items():
-        definition, declaration = _entry(symbol, role, len(operands))
+        definition, declaration = _entry(symbol, role, operands)
         source, declarations = source + definition, declarations + declaration
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "entries.ll").write_text(source)
         modules = (tvm.runtime.load_module(f"{folder}/entries.ll"), module.llvm)
-        return CompiledKernel(
-            tuple(_object_code(each, folder) for each in modules), declarations, module.reports
-        )
+        return CompiledKernel(tuple(_object_code(each, folder) for each in modules), declarations)
 
 
 def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:

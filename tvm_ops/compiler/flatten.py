@@ -20,16 +20,6 @@ def flattened(function: Node) -> Node:
     def show(call: Node) -> Node:
         return call.args[1] if marker_name(call) == _HIDDEN else call
 
-    def indices_of(access: Node) -> list[Node]:
-        return [
-            tvm_ffi.structural_map(at, [(tirx.FloorDiv, hide), (tirx.FloorMod, hide)])
-            for at in access.indices
-        ]
-
-    accesses = [
-        (ir.TensorLoad, lambda load: tirx.BufferLoad(load.source, indices_of(load))),
-        (tirx.BufferStore, lambda store: tirx.BufferStore(store.buffer, store.value, indices_of(store))),
-    ]
-    function = function.with_body(tvm_ffi.structural_map(function.body, accesses))
-    function = apply(function, tirx.transform.FlattenBuffer())
+    hidden = tvm_ffi.structural_map(function.body, [(tirx.FloorDiv, hide), (tirx.FloorMod, hide)])
+    function = apply(function.with_body(hidden), tirx.transform.FlattenBuffer())
     return function.with_body(tvm_ffi.structural_map(function.body, (ir.Call, show)))

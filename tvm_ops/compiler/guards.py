@@ -5,14 +5,26 @@ from tvm import ir, sym, tirx
 
 from tvm_ops.compiler.intrinsics import prefetch
 from tvm_ops.compiler.ir import Node, conjuncts, guarded, marker_name, sequence, substitute, uses
-from tvm_ops.kernels.stages.markers import AFTER, CLAIMING, FETCHING, ONLY_IF, PREFETCH, PUT, WITH_PRODUCERS
+from tvm_ops.kernels.stages.markers import (
+    AFTER,
+    ALSO_PUT,
+    CLAIMING,
+    FETCHING,
+    ONLY_IF,
+    PREFETCH,
+    PROCEED_IF,
+    PUT,
+    WITH_PRODUCERS,
+)
 
 _SHORT_LOOP = 4  # turns. LLVM unrolls such a loop, if its length stays constant.
 
 
 def _lower_store(store: Node) -> Node:
+    if marker_name(store.value) == PROCEED_IF:
+        return store
     needed: list[Node] = []
-    fetches: list[Node] = []
+    earlier: list[Node] = []
     stores: list[Node] = []
 
     def take_marker(call: Node) -> Node:
@@ -24,11 +36,15 @@ def _lower_store(store: Node) -> Node:
             return call.args[2]
         if name == FETCHING:
             _, cell, wanted, value = call.args
-            fetches.append(guarded(conjuncts(wanted), prefetch(cell)))
+            earlier.append(guarded(conjuncts(wanted), prefetch(cell)))
             return value
         if name == CLAIMING:
             _, ahead, value = call.args
-            fetches.append(prefetch(tirx.BufferLoad(store.buffer, [store.indices[0] + ahead]), near=True))
+            earlier.append(prefetch(tirx.BufferLoad(store.buffer, [store.indices[0] + ahead]), near=True))
+            return value
+        if name == ALSO_PUT:
+            _, cell, stored, valid, value = call.args
+            earlier.append(guarded(conjuncts(valid), tirx.BufferStore(cell.source, stored, cell.indices)))
             return value
         if name == PREFETCH:
             stores.append(prefetch(call.args[1]))
@@ -39,7 +55,7 @@ def _lower_store(store: Node) -> Node:
 
     value = tvm_ffi.structural_map(store.value, (ir.Call, take_marker))
     stores = stores or [tirx.BufferStore(store.buffer, value, store.indices)]
-    return guarded(needed, _merged(fetches + stores))
+    return guarded(needed, _merged(earlier + stores))
 
 
 def _split_guard(statement: Node) -> tuple[list[Node], Node]:
@@ -127,6 +143,15 @@ def _settled(branch: Node) -> Node:
     return guarded(list(map(_plain, conditions)), branch.then_case)
 
 
+def _proceeding(statements: list[Node]) -> Node:
+    """Puts all that follows a `proceeding` stage under its condition."""
+    for place, statement in enumerate(statements):
+        if isinstance(statement, tirx.BufferStore) and marker_name(statement.value) == PROCEED_IF:
+            rest = guarded([statement.value.args[1]], _proceeding(statements[place + 1 :]))
+            return sequence([*statements[:place], rest])
+    return sequence(statements)
+
+
 def lower_guards(body: Node) -> Node:
     body = tvm_ffi.structural_map(body, [(tirx.BufferStore, _lower_store), (tirx.For, _hoist)])
-    return tvm_ffi.structural_map(body, (tirx.IfThenElse, _settled))
+    return _proceeding(list(tirx.stmt_list(tvm_ffi.structural_map(body, (tirx.IfThenElse, _settled)))))

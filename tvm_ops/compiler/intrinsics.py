@@ -108,6 +108,15 @@ define {vector} @{name}({vector} %mask) alwaysinline {{
 }}"""
         return tirx.call_pure_extern(mask.ty, name, mask)
 
+    def barrier(self) -> Node:
+        """Each launch declares the shared scratch anew, so LLVM is told that two launches' never overlap."""
+        self.definitions["barrier"] = """
+define void @barrier() alwaysinline {
+  call void asm sideeffect "", "~{memory}"()
+  ret void
+}"""
+        return tirx.Evaluate(tirx.call_extern("void", "barrier"))
+
     def wrapping(self, instruction: str, left: Node, right: Node) -> Node:
         """TVM tells LLVM that integers of 32 bits never overflow, and LLVM then folds them as if so."""
         name, vector = f"wrapping_{instruction}_{dtype_of(left)}", f"<{lanes_of(left)} x i32>"

@@ -9,7 +9,7 @@ from tvm import ir, s_tir, tirx
 from tvm_ops.compiler.flatten import flattened
 from tvm_ops.compiler.guards import lower_guards
 from tvm_ops.compiler.intrinsics import Library
-from tvm_ops.compiler.ir import Node, apply, sequence
+from tvm_ops.compiler.ir import Node, apply, guarded, sequence
 from tvm_ops.compiler.overlay import overlaid
 from tvm_ops.compiler.vectorize import vectorize
 from tvm_ops.kernels.stages.axes import OWN, Task, unflatten_unsigned
@@ -72,6 +72,14 @@ def _one_loop(task: Task, body: Node, declarations: list[Node]) -> Node:
     return tirx.For(number, index(0), index(math.prod(counts)), tirx.ForKind.PARALLEL, body)
 
 
+def _of_parameters(condition: Node, buffers: list[Node]) -> Node:
+    """Reads the launch's own buffers, in place of the flat views that its body declares."""
+    named = {buffer.name: buffer for buffer in buffers}
+    return tvm_ffi.structural_map(
+        condition, (ir.TensorLoad, lambda load: tirx.BufferLoad(named[load.source.name], load.indices))
+    )
+
+
 def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
     function = apply(
         launch.schedule.mod["main"],
@@ -85,6 +93,10 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
     parameters, count = list(function.params), len(launch.memories)
     buffers, results = parameters[:count], parameters[count : count + len(launch.results)]
     body = overlaid(function.body, launch.overlay) if launch.overlay else function.body
+    conditions = []
+    if launch.is_conditional:
+        *statements, last = tirx.stmt_list(body)
+        body, conditions = sequence(statements), [_of_parameters(last.value.args[1], buffers)]
     # Unrolling comes first, so that the vectoriser sees which taps, phases and tails are constant.
     function = function.with_body(_over_tasks(launch.task, lower_guards(body)))
     function = apply(function, tirx.transform.UnrollLoop(), tirx.transform.StmtSimplify())
@@ -104,4 +116,4 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
     body = vectorize(function.body, machine, library)
     body = tvm_ffi.structural_map(body, [(tirx.DeclBuffer, drop_result), (tirx.AllocBuffer, allocate)])
     others = [buffer for buffer in buffers if not buffer.name.startswith(OWN)]
-    return Lowered(_one_loop(launch.task, body, own), others, scratch.used)
+    return Lowered(guarded(conditions, _one_loop(launch.task, body, own)), others, scratch.used)

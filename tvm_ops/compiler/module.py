@@ -12,6 +12,7 @@ from tvm_ops.compiler.intrinsics import Library
 from tvm_ops.compiler.ir import Node, apply, sequence
 from tvm_ops.compiler.lower import Scratch, bytes_of, lower
 from tvm_ops.kernels.algorithm import Program
+from tvm_ops.kernels.stages.findings import FINDINGS, FINDINGS_BYTES
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
 from tvm_ops.kernels.stages.status import STATUS
@@ -28,12 +29,12 @@ _MOST_WORK = 2**63 - 1
 
 @dataclass(frozen=True)
 class Module:
-    """<symbol>_run_body and any _pack_body take the extents, their `operands` and the status word.
-    <symbol>_measure takes the extents, and fills in the packed, shared and thread's bytes, and the work."""
+    """<symbol>_run_body and any _pack_body take the extents, their `operands`, the status word and the
+    findings. <symbol>_measure takes the extents, and fills in the packed, shared and thread's bytes, and the
+    work."""
 
     llvm: Any
     operands: dict[str, list[str]]
-    reports: bool
 
 
 class _Function:
@@ -47,6 +48,8 @@ class _Function:
 
     def add(self, launch: Launch, machine: Machine, library: Library) -> None:
         lowered = lower(launch, machine, library)
+        if self.statements:
+            self.statements.append(library.barrier())
         for buffer in lowered.buffers:
             if buffer.name in self.pointers:
                 if buffer.name not in self.used:
@@ -97,10 +100,10 @@ def _with_extents(pointers: Sequence[Node], statements: Sequence[Node], count: i
 
 
 def module_of(problem: Problem, program: Program, machine: Machine, symbol: str) -> Module:
-    names = [operand.name for operand in problem.inputs]
-    run = ["packed" if name == "weight" else name for name in names] + [each.name for each in problem.outputs]
-    operands = {"run": run} | ({"pack": ["weight", "packed"]} if program.pack else {})
-    library, functions = Library(), {role: _Function([*names, STATUS]) for role, names in operands.items()}
+    run = [operand.name for operand in (*problem.inputs, *problem.outputs)]
+    operands = {"run": [*run, "packed"], "pack": ["weight", "packed"]} if program.pack else {"run": run}
+    library = Library()
+    functions = {role: _Function([*names, STATUS, FINDINGS]) for role, names in operands.items()}
     for role, function in functions.items():
         for launch in getattr(program, role):
             function.add(launch, machine, library)
@@ -110,7 +113,7 @@ def module_of(problem: Problem, program: Program, machine: Machine, symbol: str)
 
     work = problem.work
     measures = [
-        bytes_of(functions["pack"].used["packed"]) if program.pack else index(0),
+        bytes_of(functions["pack"].used["packed"]) + FINDINGS_BYTES if program.pack else index(0),
         functools.reduce(tirx.max, (function.shared.used for function in functions.values())),
         functools.reduce(tirx.max, (function.thread_bytes for function in functions.values())),
         index(work if is_open(work) else min(work, _MOST_WORK)),
@@ -130,4 +133,4 @@ def module_of(problem: Problem, program: Program, machine: Machine, symbol: str)
         body = body.with_attrs({"global_symbol": name, "target": target, "tirx.noalias": True})
         bodies[name] = apply(body, tirx.transform.ConvertSSA(), tirx.transform.LowerIntrin())
     llvm = tvm.get_global_func("target.build.llvm")(tvm.IRModule(bodies), target)
-    return Module(llvm, operands, any(STATUS in function.used for function in functions.values()))
+    return Module(llvm, operands)

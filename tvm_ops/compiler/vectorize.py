@@ -51,8 +51,9 @@ class _Loop:
     def pattern(self, index: Node) -> tuple[Node, list[int]] | None:
         """The index in lane 0 and each lane's distance from it, if those distances are constants."""
         linear = sym.detect_linear_equation(index, [self.lane])
-        if len(linear) and isinstance(linear[0], tirx.IntImm):
-            return linear[1], [linear[0].value * lane for lane in range(self.lanes)]
+        if len(linear) and isinstance(coefficient := linear[0], tirx.IntImm):
+            step = coefficient.value
+            return linear[1], [step * lane for lane in range(self.lanes)]
         base = self.at(index, 0)
         distances = [self.analyzer.simplify(self.at(index, lane) - base) for lane in range(self.lanes)]
         return (

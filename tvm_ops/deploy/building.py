@@ -7,8 +7,7 @@ from typing import Any
 
 from tvm_ops.compiler import worker
 from tvm_ops.deploy.manifest import Built
-from tvm_ops.dispatch.choice import LITERAL, Choice, choose_for, choose_for_class, kernel_key
-from tvm_ops.dispatch.solver import reads_indices
+from tvm_ops.dispatch.choice import choose_for, choose_for_class, kernel_key
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES, Machine
 from tvm_ops.problem.base import Problem
@@ -32,18 +31,10 @@ def machines_for(problem: Problem, isas: tuple[str, ...]) -> list[Machine]:
     return [machine for machine in MACHINES.values() if machine.name in names and machine.isa in isas]
 
 
-def build_with_literal(
-    problem: Problem, algorithm: str, machine: Machine, threads: int
-) -> tuple[Linkable, Linkable | None]:
-    """The kernel that a call would run, or that of a class, and the literal one if that may ask for it."""
+def build_kernel(problem: Problem, algorithm: str, machine: Machine, threads: int) -> Linkable:
+    """The kernel that a call would run, or that of a class."""
     choose = choose_for_class if any(map(is_open, problem.extents)) else choose_for
-    best = _build(choose(problem, machine, threads, algorithm), machine)
-    if not best.parts["reports"] or reads_indices(problem):
-        return best, None
-    return best, _build(choose(problem, machine, threads, LITERAL), machine)
-
-
-def _build(choice: Choice, machine: Machine) -> Linkable:
+    choice = choose(problem, machine, threads, algorithm)
     subject = (choice.compiled_for, choice.plan, machine)
     key = kernel_key(*subject)
     symbol = "tvm_ops_" + hashlib.sha256(key.encode()).hexdigest()[:16]

@@ -48,7 +48,7 @@ static char *aligned(const void *pointer) { return (char *)rounded((size_t)point
 /* What follows from a call's size and threads. */
 typedef struct {
     const Variant *variant;
-    int64_t *extents, (*shapes)[MAX_RANK], best[4], literal[4];
+    int64_t *extents, (*shapes)[MAX_RANK], measured[4];
     size_t *bytes, scratch_bytes;
     int threads;
     char *scratch;
@@ -82,8 +82,8 @@ static int check_size(const Function *function, const int64_t *size, Call *call)
     return OK;
 }
 
-static size_t working_bytes(const int64_t *measured, int threads) {
-    return rounded(measured[SHARED] + threads * measured[PER_THREAD]);
+static size_t working_bytes(const Call *call) {
+    return rounded(call->measured[SHARED] + call->threads * call->measured[PER_THREAD]);
 }
 
 static int plan_call(const Function *function, const int64_t *size, int threads, Call *call) {
@@ -97,13 +97,10 @@ static int plan_call(const Function *function, const int64_t *size, int threads,
         if (function->serves(each - function->variants, size)) call->variant = each;
     if (!call->variant) return fail(BAD_ARGUMENT, function, "the bundle holds no kernel for this size");
 
-    call->variant->best.measure(call->extents, call->best);
-    if (call->variant->literal.run) call->variant->literal.measure(call->extents, call->literal);
-    call->threads = call->best[WORK] < bundle_parallel_from_work ? 1 : threads ? threads : default_threads();
+    call->variant->kernel.measure(call->extents, call->measured);
+    call->threads = call->measured[WORK] < bundle_parallel_from_work ? 1 : threads ? threads : default_threads();
     /* A weight that was packed for another class of size is packed again, into scratch. */
-    size_t best = working_bytes(call->best, call->threads) + (function->size_count ? call->best[PACKED] : 0);
-    size_t rerun = working_bytes(call->literal, call->threads) + call->literal[PACKED];
-    call->scratch_bytes = ALIGNMENT + (best > rerun ? best : rerun);
+    call->scratch_bytes = ALIGNMENT + working_bytes(call) + (function->size_count ? call->measured[PACKED] : 0);
     return OK;
 }
 
@@ -123,18 +120,16 @@ size_t bundle_scratch_bytes(const Function *function, const int64_t *size, int t
     return plan_call(function, size, threads, &call) ? 0 : call.scratch_bytes;
 }
 
-/* A packed weight is this header, one kernel's form, and then the weight itself if another kernel may need it.
-   That is rare, so the other packs into scratch when it is called. */
-typedef struct { const Variant *variant; size_t form_bytes; int status; } PackedHeader;
+/* A packed weight is this header, one kernel's form, and then the weight itself, which every kernel takes too. */
+typedef struct { const Variant *variant; size_t form_bytes; } PackedHeader;
 
 static size_t packed_bytes(const Function *function, const Call *call, size_t form_bytes) {
-    int keeps_plain = function->size_count || call->variant->literal.run;
-    return 2 * ALIGNMENT + rounded(form_bytes) + (keeps_plain ? call->bytes[function->weight] : 0);
+    return 2 * ALIGNMENT + rounded(form_bytes) + call->bytes[function->weight];
 }
 
 size_t bundle_packed_bytes(const Function *function, const int64_t *size) {
     DECLARE_CALL(function);
-    return plan_call(function, size, 1, &call) ? 0 : packed_bytes(function, &call, call.best[PACKED]);
+    return plan_call(function, size, 1, &call) ? 0 : packed_bytes(function, &call, call.measured[PACKED]);
 }
 
 typedef struct { const char *name; const void *start; size_t bytes, item; } Span;
@@ -167,14 +162,14 @@ int bundle_pack(const Function *function, const int64_t *size, const void *weigh
     DECLARE_CALL(function);
     int error = plan_call(function, size, threads, &call);
     if (error) return error;
-    size_t form_bytes = call.best[PACKED], all_bytes = packed_bytes(function, &call, form_bytes);
+    size_t form_bytes = call.measured[PACKED], all_bytes = packed_bytes(function, &call, form_bytes);
     Span spans[3] = {{"weight", weight, bytes[function->weight], function->operands[function->weight].item},
                      {"packed", packed, all_bytes, 1}};
     if ((error = begin_call(function, spans, 3, 1, scratch, scratch_bytes, &call))) return error;
     char *form = aligned(packed) + ALIGNMENT;
-    int status = call.variant->best.pack(call.scratch, call.threads, extents, (void *)weight, form);
-    memcpy(form + rounded(form_bytes), weight, all_bytes - 2 * ALIGNMENT - rounded(form_bytes));
-    *(PackedHeader *)aligned(packed) = (PackedHeader){call.variant, form_bytes, status};
+    call.variant->kernel.pack(call.scratch, call.threads, extents, (void *)weight, form);
+    memcpy(form + rounded(form_bytes), weight, bytes[function->weight]);
+    *(PackedHeader *)aligned(packed) = (PackedHeader){call.variant, form_bytes};
     free(call.owned);
     return OK;
 }
@@ -187,18 +182,18 @@ static void zero_fill_lanes(const Operand *operand, const int64_t *shape, size_t
 }
 
 /* Packs the weight for the kernel first, unless `header` holds its form. */
-static int run_kernel(const Function *function, const Kernel *kernel, const int64_t *measured,
-                      const PackedHeader *header, void **operands, const Call *call) {
+static int run_kernel(const Function *function, const PackedHeader *header, void **given, const Call *call) {
+    const Kernel *kernel = &call->variant->kernel;
+    void *operands[function->operand_count + 1];
+    memcpy(operands, given, function->operand_count * sizeof *given);
     if (header) {
-        char *form = (char *)header + ALIGNMENT;
-        int status = header->status;
-        if (kernel != &header->variant->best) {
-            char *plain = form + rounded(header->form_bytes);
-            form = call->scratch + working_bytes(measured, call->threads);
-            status = kernel->pack(call->scratch, call->threads, call->extents, plain, form);
+        char *form = (char *)header + ALIGNMENT, *plain = form + rounded(header->form_bytes);
+        if (call->variant != header->variant) {
+            form = call->scratch + working_bytes(call);
+            kernel->pack(call->scratch, call->threads, call->extents, plain, form);
         }
-        if (status) return status;
-        operands[function->weight] = form;
+        operands[function->weight] = plain;
+        operands[function->operand_count] = form;
     }
     return kernel->run(call->scratch, call->threads, call->extents, operands);
 }
@@ -221,11 +216,8 @@ int bundle_run(const Function *function, const int64_t *size, void **operands, v
     if ((error = begin_call(function, spans, count + 1, function->inputs, scratch, scratch_bytes, &call))) return error;
 
     for (int i = function->inputs; i < count; i++) zero_fill_lanes(&function->operands[i], shapes[i], bytes[i], operands[i]);
-    int status = run_kernel(function, &call.variant->best, call.best, header, operands, &call);
-    if (status == STRAY_INDEX)
+    if (run_kernel(function, header, operands, &call) == STRAY_INDEX)
         error = fail(BAD_ARGUMENT, function, "indices are out of range: pass those of the forward pass");
-    else if (status > 0)
-        run_kernel(function, &call.variant->literal, call.literal, header, operands, &call);
     free(call.owned);
     return error;
 }

@@ -16,8 +16,7 @@ typedef struct {
     int (*run)(void *scratch, int threads, const int64_t *extents, void **operands);
 } Kernel;
 
-/* `literal` runs when `best` asks for it. It is empty if that cannot happen. */
-typedef struct { int machine; Kernel best, literal; } Variant;
+typedef struct { int machine; Kernel kernel; } Variant;
 
 typedef struct {
     const char *name;

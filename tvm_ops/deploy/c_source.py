@@ -128,12 +128,10 @@ class _Source:
     def definition(self) -> str:
         name, problem, operands = self.name, self.problem, self.operands
         has_weight = "_pack" in self._forms()
-        spread = ", ".join(f"operands[{index}]" for index in range(len(operands)))
+        spread = ", ".join(f"operands[{index}]" for index in range(len(operands) + has_weight))
         callers: list[str] = []
 
-        def kernel(built: Built | None) -> str:
-            if not built:
-                return "{0}"
+        def kernel(built: Built) -> str:
             caller = f"{name}_caller{len(callers)}"
             callers.append(
                 f"static int {caller}(void *scratch, int threads, const int64_t *extents, void **operands) "
@@ -142,7 +140,7 @@ class _Source:
             return f"{{{built.symbol}_measure, {f'{built.symbol}_pack' if has_weight else 0}, {caller}}}"
 
         variants = ", ".join(
-            f"{{{list(MACHINES).index(each.machine)}, {kernel(each.code)}, {kernel(each.literal)}}}"
+            f"{{{list(MACHINES).index(each.machine)}, {kernel(each.code)}}}"
             for each in self.function.variants
         )
         extents = [

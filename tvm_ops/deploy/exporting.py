@@ -7,7 +7,7 @@ from pathlib import Path
 from tvm_ops.compiler import worker
 from tvm_ops.deploy import c_source
 from tvm_ops.deploy import manifest as manifests
-from tvm_ops.deploy.building import build_with_literal, machines_for
+from tvm_ops.deploy.building import build_kernel, machines_for
 from tvm_ops.deploy.linking import Library, versions
 from tvm_ops.deploy.manifest import Function, Manifest, Variant
 from tvm_ops.deploy.size_classes import classes_for
@@ -56,23 +56,15 @@ def export(
         for function, (layer, which) in passes.items()
         for machine, _, kind in wanted[function]
     }
-    built = dict(zip(jobs, worker.in_parallel(build_with_literal, list(jobs), progress), strict=True))
-    kernels = {each.built.symbol: each.parts for pair in built.values() for each in pair if each}
+    built = dict(zip(jobs, worker.in_parallel(build_kernel, list(jobs), progress), strict=True))
+    kernels = {each.built.symbol: each.parts for each in built.values()}
 
     functions = []
     for function, (layer, which) in passes.items():
         algorithm, variants = layer.algorithm_of(which), []
         for machine, least, kind in wanted[function]:
-            best, literal = built[kind, algorithm, machine, threads]
-            variants.append(
-                Variant(
-                    machine.name,
-                    best.built,
-                    literal.built if literal else None,
-                    kind if any_size else None,
-                    least,
-                )
-            )
+            code = built[kind, algorithm, machine, threads].built
+            variants.append(Variant(machine.name, code, kind if any_size else None, least))
         functions.append(
             Function(function, layer.to_json(), which, layer.problem(which), algorithm, tuple(variants))
         )

@@ -6,13 +6,14 @@ import os
 
 from tvm_ops import dispatch
 from tvm_ops.deploy import manifest as manifests
-from tvm_ops.deploy.manifest import Built, Manifest, Variant
-from tvm_ops.dispatch.choice import LITERAL, Choice, LoadedBundle, bundles
+from tvm_ops.deploy.earlier_formats import EarlierCode
+from tvm_ops.deploy.manifest import Manifest, Variant
+from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import launcher, openmp
-from tvm_ops.runtime.kernel import Code, FixedCode
+from tvm_ops.runtime.kernel import Code
 
 _libraries: dict[bytes, ctypes.CDLL] = {}
 
@@ -59,22 +60,24 @@ def _loaded(path: str, manifest: Manifest, content: bytes, strict: bool) -> Load
             f"{path} holds kernels for {', '.join(manifest.isas)}, and this CPU{cap} runs only "
             f"{', '.join(usable)}: export it again with that instruction set"
         )
-    library, kind_of_code = _open(content), FixedCode if manifest.format == 1 else Code
+    library = _open(content)
 
-    def choice(built: Built, variant: Variant, problem: Problem) -> Choice:
-        source, code = f"bundle {path} ({variant.machine})", kind_of_code(library, built.symbol)
-        return Choice("tvm", built.plan, source, variant.kind or problem, code)
+    def choice(variant: Variant, problem: Problem) -> Choice:
+        code = Code(library, variant.code.symbol)
+        if manifest.format < manifests.FORMAT:
+            code = EarlierCode(library, manifest.format, variant, problem)
+        return Choice(
+            "tvm", variant.code.plan, f"bundle {path} ({variant.machine})", variant.kind or problem, code
+        )
 
     # What a function was exported for comes before what else it can serve.
     asked: list[tuple[str, int, Choice]] = []
     also_served: list[tuple[str, int, Choice]] = []
     for function, machine in zip(manifest.functions, chosen, strict=True):
         for variant in (each for each in function.variants if each.machine == machine):
-            main = choice(variant.code, variant, function.problem)
+            main = choice(variant, function.problem)
             asked.append((function.algorithm, variant.least, main))
             also_served += [(family, variant.least, main) for family in ("auto", variant.code.family)]
-            if variant.literal:
-                also_served.append((LITERAL, 0, choice(variant.literal, variant, function.problem)))
     loaded = LoadedBundle({}, strict)
     for algorithm, least, each in asked + also_served:
         if manifest.any_size:

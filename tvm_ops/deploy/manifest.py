@@ -11,7 +11,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.workloads.layer import problem_of
 
-FORMAT = 2  # in format 1, kernels took no extents
+FORMAT = 3  # earlier_formats.py tells how the others differ
 KIND = sealed.Kind("bundle", b"tvm-ops bundle manifest:", FORMAT)
 MAX_FILE_BYTES = 1 << 30
 
@@ -38,19 +38,19 @@ class Built:
 
 @dataclass(frozen=True)
 class Variant:
-    """`literal` runs instead of `code` when that reports a non-finite value.
+    """In a bundle for any size, `kind` is the class that `code` computes, for volumes from `least` on.
 
-    In a bundle for any size, `kind` is the class that they compute, for volumes from `least` on.
+    Only formats 1 and 2 have a second kernel, `literal`.
     """
 
     machine: str
     code: Built
-    literal: Built | None
     kind: Problem | None = None
     least: int = 0
+    literal: Built | None = None
 
     def to_json(self) -> dict[str, Any]:
-        found = self.code.to_json() | {"literal": self.literal and self.literal.to_json()}
+        found = self.code.to_json()
         if not self.kind:
             return found
         layer = self.kind.with_extents([sizes.usual(extent) for extent in self.kind.extents]).to_json()
@@ -59,9 +59,8 @@ class Variant:
 
     @staticmethod
     def from_json(machine: str, fields: dict[str, Any]) -> "Variant":
-        found = Variant(
-            machine, Built.from_json(fields), fields["literal"] and Built.from_json(fields["literal"])
-        )
+        literal = fields.get("literal")
+        found = Variant(machine, Built.from_json(fields), literal=literal and Built.from_json(literal))
         if "extents" not in fields:
             return found
         kind = problem_of("problem", fields["problem"]).with_extents(

@@ -21,7 +21,6 @@ from tvm_ops.runtime import cache
 from tvm_ops.runtime.kernel import Code, cached_code
 
 BACKENDS = ("auto", "tvm", "dnnl")
-LITERAL = "literal"  # the family that runs when a kernel reports non-finite values, and never does itself
 ONEDNN = Plan("oneDNN", ())
 MAX_KERNELS = 512
 
@@ -112,10 +111,6 @@ def _recorded_extents(machine: Machine) -> list[tuple[object, ...]]:
 
 def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> Choice:
     """Guided by a record of one of its sizes, else by the cost model."""
-    from tvm_ops.planning.classes import at_middling_volume
-
-    if algorithm == LITERAL:  # rare enough for one kernel to serve every volume
-        kind = at_middling_volume(kind)
     plan, source = _plan_of_class(kind, machine, threads, algorithm)
     return Choice("tvm", Plan.of(*plan), source, kind)
 

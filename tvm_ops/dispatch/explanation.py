@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvm_ops.dispatch.choice import LITERAL, why_not_dnnl
+from tvm_ops.dispatch.choice import why_not_dnnl
 from tvm_ops.dispatch.solver import Solver
 from tvm_ops.machine.detection import host_machine
 
@@ -43,7 +43,7 @@ def explanation(title: str, solver: Solver) -> Explanation:
     passed_over = f"could serve, but passed over by {choice.source}"
     declined = {}
     for each in algorithms_for(problem):
-        if each.name != choice.plan.algorithm and each.family != LITERAL:
+        if each.name != choice.plan.algorithm:
             excluded = None if algorithm in ("auto", each.family) else f"excluded by algorithm={algorithm!r}"
             declined[each.name] = each.declines(problem, machine) or excluded or passed_over
     if solver.backend == "tvm":

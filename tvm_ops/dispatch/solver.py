@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.dispatch.choice import LITERAL, Choice, choose, code_of, forget_choices, is_at_hand
+from tvm_ops.dispatch.choice import Choice, choose, code_of, forget_choices, is_at_hand
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
@@ -26,7 +26,7 @@ PARALLEL_FROM_WORK = 200_000
 
 
 class Solver:
-    """Runs one size: provides scratch, packs the weight, and reruns a call whose result may be wrong."""
+    """Runs one size: provides scratch and packs the weight."""
 
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
         self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
@@ -57,9 +57,9 @@ class Solver:
                 _buffer, weight, status = packed.get(self._token) or self._keep(
                     scratch, addresses[at], packed
                 )
-            status = status or kernel.run(scratch, threads, *addresses[:at], weight, *addresses[at + 1 :])
+            status = status or kernel.run(scratch, threads, *addresses, weight)
         if status:
-            self._rerun(status, addresses, packed)
+            self._handle(status, addresses, packed)
 
     def _keep(self, scratch: int, weight: int, packed: PackedForms) -> tuple[np.ndarray, int, int]:
         buffer = memory.allocate(self.packed_bytes)
@@ -73,18 +73,15 @@ class Solver:
             packed.pop(token, None)
         return form
 
-    def _rerun(self, status: int, addresses: Sequence[int], packed: PackedForms | None) -> None:
+    def _handle(self, status: int, addresses: Sequence[int], packed: PackedForms | None) -> None:
+        """Our own kernel takes a call that oneDNN declines for its values."""
+        if status == Status.STRAY_INDEX:
+            raise ValueError("indices are out of range: expected those that the forward pass returned")
         if self.backend == "dnnl":
             from tvm_ops import dnnl
 
             raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
-        offloaded = self.choice.backend == "dnnl"
-        # Kernels of format 1 bundles had one status for both causes.
-        if status == Status.STRAY_INDEX or (self.choice.bundled and reads_indices(self.problem)):
-            raise ValueError("indices are out of range: expected those that the forward pass returned")
-        kernel_for(self.problem, self.threads, self.algorithm if offloaded else LITERAL, "tvm").run(
-            addresses, packed
-        )
+        kernel_for(self.problem, self.threads, self.algorithm, "tvm").run(addresses, packed)
 
 
 def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, object]:
@@ -99,10 +96,6 @@ def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, 
 
 def is_worth_threads(problem: Problem) -> bool:
     return problem.work >= PARALLEL_FROM_WORK
-
-
-def reads_indices(problem: Problem) -> bool:
-    return any(operand.name == "indices" for operand in problem.inputs)
 
 
 _choice = functools.lru_cache(MAX_SOLVERS)(choose)  # a network asks once to compile, and again to load

@@ -90,6 +90,7 @@ class Kernel:
         # At exit another thread may still be running it.
         weakref.finalize(self, self._binding.binding_destroy, self._handle).atexit = False
         self._addresses = ctypes.c_void_p * (len(problem.inputs) + len(problem.outputs))
+        self._weight = next((at for at, each in enumerate(problem.inputs) if each.name == "weight"), None)
         header = self._handle.contents
         self.sizes: tuple[int, int, int] = (header.packed, header.scratch, 0)
         self.implementation: str = header.implementation.decode()
@@ -98,6 +99,8 @@ class Kernel:
         return self._call(self._binding.binding_pack, scratch, weight, packed)
 
     def run(self, scratch: int, threads: int, *operands: int) -> int:
+        if self._weight is not None:  # it reads only the packed one
+            operands = (*operands[: self._weight], operands[-1], *operands[self._weight + 1 : -1])
         return self._call(self._binding.binding_run, scratch, self._addresses(*operands))
 
     def _call(self, function: Callable[..., int], *arguments: object) -> int:

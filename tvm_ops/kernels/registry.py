@@ -6,7 +6,7 @@ from tvm_ops.kernels.across_channels.algorithm import TiledArgMax, TiledLayerNor
 from tvm_ops.kernels.algorithm import Algorithm
 from tvm_ops.kernels.concat.algorithm import RowConcat
 from tvm_ops.kernels.copies.algorithm import BlockCopy, BlockPad
-from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows, Literal
+from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows
 from tvm_ops.kernels.elementwise.algorithm import VectorElementwise
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.normalize.algorithm import RowNormalize
@@ -28,7 +28,6 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     DepthwiseStrips(),
     Winograd(),
     PhasedWinograd(),
-    Literal(),
     TiledPool(),
     GlobalAverage(),
     ScatteredMaxGradient(),

@@ -7,8 +7,9 @@ from typing import Any
 
 from tvm_ops.compiler import worker
 from tvm_ops.deploy import exporting as bundles
-from tvm_ops.deploy.building import build_with_literal
+from tvm_ops.deploy.building import build_kernel
 from tvm_ops.deploy.linking import Library, versions
+from tvm_ops.graph.exactness import with_algorithm
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models import tables
@@ -26,22 +27,26 @@ def export(
     threads: int | None = None,
     any_size: bool = False,
     size: Sequence[int] | None = None,
+    algorithm: str = "auto",
     progress: bool = True,
 ) -> Path:
     """Builds an ONNX model, or every pass of some workloads, into `path` (libNAME.so) and NAME.h.
 
     `isa` narrows the instruction sets, and `threads` is the count that plans are chosen for. With `any_size`
     the workloads' kernels take the batch and the spatial sizes as arguments. A model's always do, and `size`
-    is a spatial size of its input to plan for beside the usual ones. Returns the library's path.
+    is a spatial size of its input to plan for beside the usual ones. With `algorithm="direct"` none of a
+    model's layers takes Winograd's. Returns the library's path.
     """
     if not isinstance(workloads, str | os.PathLike) or not is_onnx(workloads):
         if size is not None:
             raise ValueError("size goes with an ONNX model; workloads have sizes of their own")
+        if algorithm != "auto":
+            raise ValueError("algorithm goes with an ONNX model; each workload has one of its own")
         return bundles.export(workloads, path, isa=isa, threads=threads, any_size=any_size, progress=progress)
     from tvm_ops.onnx.reading import read_model
 
     library = Library(path, isa, threads)
-    source = read_model(workloads)
+    source = with_algorithm(read_model(workloads), algorithm)
     write_library(source, library, [] if size is None else [shapes_at(source, size)], progress)
     return library.path
 
@@ -63,14 +68,16 @@ def write_library(
         for step, pairs in zip(steps, wanted, strict=True)
         for machine, variant in pairs
     }
-    built = dict(zip(jobs, worker.in_parallel(build_with_literal, list(jobs), progress), strict=True))
-    compiled: list[list[tables.Compiled]] = [[] for _ in steps]
-    for step, pairs, found in zip(steps, wanted, compiled, strict=True):
-        for machine, variant in pairs:
-            best, literal = built[variant.kind, step.algorithm, machine, library.threads]
-            found.append(
-                tables.Compiled(machine.name, variant, best.built, literal.built if literal else None)
+    built = dict(zip(jobs, worker.in_parallel(build_kernel, list(jobs), progress), strict=True))
+    compiled = [
+        [
+            tables.Compiled(
+                machine.name, each, built[each.kind, step.algorithm, machine, library.threads].built
             )
+            for machine, each in pairs
+        ]
+        for step, pairs in zip(steps, wanted, strict=True)
+    ]
 
     source_tables = tables.Tables(source, compiled)
     described = tuple(
@@ -87,17 +94,17 @@ def write_library(
         Path(__file__).with_name("model.c"),
         source_tables.definitions(library.name),
         tables.header(manifest),
-        {each.built.symbol: each.parts for pair in built.values() for each in pair if each},
+        {each.built.symbol: each.parts for each in built.values()},
         data=source_tables.weights,
     )
 
 
 def _described(compiled: tables.Compiled) -> dict[str, Any]:
-    plan, least = compiled.best.plan, compiled.variant.least
+    plan, least = compiled.built.plan, compiled.variant.least
     return {
         "isa": compiled.machine,
         "least": None if least == LAST_RESORT else least,
         "algorithm": plan.algorithm,
         "knobs": plan.knobs,
-        "source": compiled.best.source,
+        "source": compiled.built.source,
     }

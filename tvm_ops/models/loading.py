@@ -2,17 +2,27 @@
 
 import os
 
+from tvm_ops.graph.exactness import ALGORITHMS, with_algorithm
 from tvm_ops.models.manifest import is_library
 from tvm_ops.models.model import Model
+from tvm_ops.problem.arguments import one_of
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """An ONNX file or an exported model as a function of arrays. Raises ValueError if it cannot be run."""
+def load_model(path: str | os.PathLike[str], *, algorithm: str = "auto") -> Model:
+    """An ONNX file or an exported model as a function of arrays. Raises ValueError if it cannot be run.
+
+    With `algorithm="direct"` no layer takes Winograd's. A library must have been exported so.
+    """
+    one_of("algorithm", algorithm, ALGORITHMS)
     if is_library(path):
         from tvm_ops.models.library import LibraryModel
 
-        return LibraryModel(path)
+        model = LibraryModel(path)
+        used = (kernel["algorithm"] for step in model.manifest.steps for kernel in step["kernels"])
+        if algorithm == "direct" and any(name.startswith("winograd") for name in used):
+            raise ValueError(f"{path} holds Winograd's kernels: export it again with algorithm='direct'")
+        return model
     from tvm_ops.models.compiled import CompiledModel
     from tvm_ops.onnx.reading import read_model
 
-    return CompiledModel(read_model(path))
+    return CompiledModel(with_algorithm(read_model(path), algorithm))

@@ -75,7 +75,7 @@ const char *tvm_ops_model_instructions(void) {
 /* `region` is the number of the buffer that it lies in, or this. */
 enum { WORKSPACE = -1 };
 typedef struct { int64_t bytes, offset; int first, last, region; } Block;
-typedef struct { const Variant *variant; int threads; int64_t best[4], literal[4]; } Choice;
+typedef struct { const Variant *variant; int threads; int64_t measured[4]; } Choice;
 
 /* What follows from a call's shapes and threads. After the buffers' blocks comes one of scratch for each step. */
 typedef struct { int64_t *numbers, workspace_bytes; Block *blocks, **order; Choice *choices; } Plan;
@@ -230,12 +230,10 @@ static int make_plan(const Shape *shapes, int threads, Plan *plan) {
         if (!(choice->variant = choose_variant(step, machine, plan->numbers)))
             return say(refuse(shapes), "the library holds no kernel for node %s at this size", step->name);
         gather(&step->extents, plan->numbers, extents);
-        choice->variant->best->measure(extents, choice->best);
-        if (choice->variant->literal) choice->variant->literal->measure(extents, choice->literal);
-        choice->threads = choice->best[WORK] < model->parallel_from_work ? 1 : threads ? threads : default_threads();
-        int64_t best = scratch_bytes(choice->best, choice->threads) + choice->best[PACKED];
-        int64_t literal = scratch_bytes(choice->literal, choice->threads) + choice->literal[PACKED];
-        plan->blocks[model->buffer_count + i] = (Block){rounded(best > literal ? best : literal, ALIGNMENT), 0, i, i, WORKSPACE};
+        choice->variant->kernel->measure(extents, choice->measured);
+        choice->threads = choice->measured[WORK] < model->parallel_from_work ? 1 : threads ? threads : default_threads();
+        int64_t bytes = scratch_bytes(choice->measured, choice->threads) + choice->measured[PACKED];
+        plan->blocks[model->buffer_count + i] = (Block){rounded(bytes, ALIGNMENT), 0, i, i, WORKSPACE};
     }
     place_all(plan);
     return OK;
@@ -268,7 +266,7 @@ static void release(Kept *kept) { __atomic_fetch_sub(&kept->users, 1, __ATOMIC_R
 
 /* Whether the caller has become a user of this kernel's form. It never waits: a call that meets another's use of
    a different form packs its own. */
-static int acquire(Kept *kept, const Kernel *kernel, size_t bytes, void *weight, const Setting *setting) {
+static int acquire(Kept *kept, const Kernel *kernel, size_t bytes, void *weight, const Setting *setting, int *status) {
     int users;
     do users = __atomic_load_n(&kept->users, __ATOMIC_ACQUIRE);
     while (users >= 0 && !exchange(&kept->users, users, users + 1));
@@ -280,9 +278,9 @@ static int acquire(Kept *kept, const Kernel *kernel, size_t bytes, void *weight,
         kept->form = new_pages(bytes);
         kept->bytes = kept->form ? bytes : 0;
     }
-    if (kept->form) kept->status = kernel->pack(setting->scratch, setting->threads, setting->extents, weight, kept->form);
     int filled = kept->form != NULL;
-    kept->kernel = filled && kept->status != TVM_OPS_INTERRUPTED ? kernel : NULL;
+    if (filled) *status = kernel->pack(setting->scratch, setting->threads, setting->extents, weight, kept->form);
+    kept->kernel = filled && !*status ? kernel : NULL;
     __atomic_store_n(&kept->users, filled, __ATOMIC_RELEASE);
     return filled;
 }
@@ -296,19 +294,16 @@ static void drop_pages(const void *start, int64_t bytes) {
 /* Running */
 
 static int run_kernel(const Step *step, const Kernel *kernel, const int64_t *measured, Kept *kept,
-                      void *const *addresses, const int64_t *numbers, const Setting *setting) {
-    void *operands[step->operands.count];
-    memcpy(operands, addresses, sizeof operands);
+                      void **operands, const int64_t *numbers, const Setting *setting) {
     int status = 0, held = 0;
     if (step->weight >= 0) {
         const Buffer *buffer = &model->buffers[step->operands.items[step->weight]];
-        void *weight = addresses[step->weight];
-        if (kept && buffer->home == STORED && is_worth_keeping(measured[PACKED], numbers[buffer->bytes]))
-            held = acquire(kept, kernel, measured[PACKED], weight, setting);
-        operands[step->weight] = held ? kept->form : setting->scratch + scratch_bytes(measured, setting->threads);
+        void *weight = operands[step->weight], **packed = &operands[step->operands.count];
+        if (buffer->home == STORED && is_worth_keeping(measured[PACKED], numbers[buffer->bytes]))
+            held = acquire(kept, kernel, measured[PACKED], weight, setting, &status);
+        *packed = held ? kept->form : setting->scratch + scratch_bytes(measured, setting->threads);
         if (held) drop_pages(weight, numbers[buffer->bytes]);
-        status = held ? kept->status
-                      : kernel->pack(setting->scratch, setting->threads, setting->extents, weight, operands[step->weight]);
+        else status = kernel->pack(setting->scratch, setting->threads, setting->extents, weight, *packed);
     }
     if (!status) status = kernel->run(setting->scratch, setting->threads, setting->extents, operands);
     if (held) release(kept);
@@ -336,13 +331,11 @@ static int run_step(int number, const Plan *plan, const Memory *memory) {
     const Step *step = &model->steps[number];
     const Choice *choice = &plan->choices[number];
     int64_t extents[step->extents.count];
-    void *addresses[step->operands.count];
+    void *addresses[step->operands.count + 1]; /* and the packed weight */
     gather(&step->extents, plan->numbers, extents);
     for (int i = 0; i < step->operands.count; i++) addresses[i] = address_of(step->operands.items[i], plan, memory);
     Setting setting = {address_in(memory, &plan->blocks[model->buffer_count + number]), choice->threads, extents};
-    int status = run_kernel(step, choice->variant->best, choice->best, &tvm_ops_kept[number], addresses, plan->numbers, &setting);
-    if (status > 0 && choice->variant->literal)
-        status = run_kernel(step, choice->variant->literal, choice->literal, NULL, addresses, plan->numbers, &setting);
+    int status = run_kernel(step, choice->variant->kernel, choice->measured, &tvm_ops_kept[number], addresses, plan->numbers, &setting);
     return status == TVM_OPS_INTERRUPTED ? status : OK;
 }
 
@@ -398,7 +391,7 @@ int tvm_ops_model_call(const Shape *shapes, const void *const *inputs, void *con
         double start = now();
         error = run_step(i, &plan, &memory);
         if (timings)
-            timings[i] = (Timing){step->name, step->operation, plan.choices[i].variant->best->algorithm,
+            timings[i] = (Timing){step->name, step->operation, plan.choices[i].variant->kernel->algorithm,
                                   shape_of(&step->shape, plan.numbers), now() - start};
     }
     if (owned) munmap(owned, plan.workspace_bytes);

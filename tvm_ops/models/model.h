@@ -29,9 +29,8 @@ typedef struct {
     int (*run)(void *scratch, int threads, const int64_t *extents, void **operands);
 } Kernel;
 
-/* It serves a call in which none of its `conditions` is negative, and best from its `least` volume on.
-   `literal` runs when `best` asks for it, and is NULL if that cannot happen. */
-typedef struct { int machine; List conditions; int64_t least; const Kernel *best, *literal; } Variant;
+/* It serves a call in which none of its `conditions` is negative, and best from its `least` volume on. */
+typedef struct { int machine; List conditions; int64_t least; const Kernel *kernel; } Variant;
 
 typedef struct {
     const char *name, *operation;
@@ -57,7 +56,7 @@ typedef struct {
 } Model;
 
 /* A weight in one kernel's form. `users` counts the calls that read it, or is -1 while one fills it. */
-typedef struct { int users, status; const Kernel *kernel; char *form; size_t bytes; } Kept;
+typedef struct { int users; const Kernel *kernel; char *form; size_t bytes; } Kept;
 
 extern const Model tvm_ops_model;
 extern Kept tvm_ops_kept[]; /* one for each step */

@@ -27,8 +27,7 @@ _LARGEST = 2**63 - 1
 class Compiled(NamedTuple):
     machine: str
     variant: Variant
-    best: Built
-    literal: Built | None
+    built: Built
 
 
 class _Numbers:
@@ -116,11 +115,9 @@ class Tables:
             for buffer in used
         ]
 
-    def _kernel(self, built: Built | None, step: Step) -> str:
-        if not built:
-            return "0"
-        symbol, count = built.symbol, len(step.reads) + len(step.writes)
+    def _kernel(self, built: Built, step: Step) -> str:
         packs = any(operand.name == "weight" for operand in step.problem.inputs)
+        symbol, count = built.symbol, len(step.reads) + len(step.writes) + packs
         self._kernels[symbol] = f"""
 static int {symbol}_spread(void *scratch, int threads, const int64_t *extents, void **operands) {{
     return {symbol}_run(scratch, threads, extents, {", ".join(f"operands[{n}]" for n in range(count))});
@@ -132,11 +129,11 @@ static const Kernel {symbol} = {{
 
     def _step(self, step: Step, label: Label, compiled: Sequence[Compiled]) -> str:
         numbers, problem, variants = self._numbers, step.problem, []
-        for machine, (kind, least), best, literal in compiled:
+        for machine, (kind, least), built in compiled:
             open_ones = {each: None for each in kind.conditions(problem.extents) if not surely(0, each)}
             variants.append(
                 f"{{{list(MACHINES).index(machine)}, {numbers.list_of(open_ones)}, {least}, "
-                f"{self._kernel(best, step)}, {self._kernel(literal, step)}}}"
+                f"{self._kernel(built, step)}}}"
             )
         names = [operand.name for operand in problem.inputs]
         by_volume = any(each.variant.least for each in compiled)

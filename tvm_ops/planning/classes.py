@@ -19,7 +19,7 @@ from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.resize import Resize
-from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
 # The common cubes of 8, 16 and 32 end their classes, since a plan for a larger volume costs them more.
@@ -85,28 +85,6 @@ def _open_axes(axes: Sequence[Axis], edge: float, longest: int, exact: bool) -> 
         sizes.append(size)
         outs.append(out)
     return [*sizes, *outs]
-
-
-def at_middling_volume(kind: Problem) -> Problem:
-    """The class with the same assumptions, planned for one typical size whatever its own."""
-
-    def middling(extent: Extent) -> Extent:
-        if not is_open(extent):
-            return extent
-        return sum(math.prod(map(of_atom, atoms), start=factor) for atoms, factor in extent.terms.items())
-
-    def of_atom(atom: Atom) -> Extent:
-        if atom.operator == "argument":
-            slot, typical, low, high = atom.operands
-            return argument(
-                slot,
-                _FEW if slot == 0 else max(_MIDDLING_EDGE, low + 1) if 4 <= slot < 7 else typical,
-                low,
-                high,
-            )
-        return MAKERS[atom.operator](*map(middling, atom.operands))
-
-    return kind.with_extents([middling(extent) for extent in kind.extents])
 
 
 @functools.singledispatch

@@ -69,7 +69,6 @@ def best_plan_of(algorithm: Algorithm[Any], problem: Problem, machine: Machine, 
 
 
 def families_of(family: str) -> tuple[str, ...]:
-    """A literal kernel tests every term, and so runs only when it is asked for."""
     return ("direct", "winograd") if family == "auto" else (family,)
 
 
@@ -91,11 +90,6 @@ def default_plan(problem: Problem, machine: Machine, threads: int, family: str =
         raise ValueError(f"algorithm={family!r} cannot serve this call: {reasons or fallback}")
     near = (each for each in rough if rough[each] <= _BRED_WITHIN * lowest)
     return min((best_plan_of(each, problem, machine, threads) for each in near), key=predicted)
-
-
-def literal_plan(problem: Problem, machine: Machine, threads: int) -> Plan:
-    """The plan to run instead when a kernel reports non-finite values. It never reports any itself."""
-    return default_plan(problem, machine, threads, "literal")
 
 
 def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, family: str) -> Plan:

@@ -12,7 +12,10 @@ from tvm_ops.runtime import cache, launcher, loader
 
 
 class Kernel(Protocol):
-    """Code for one size. `sizes` is the packed weight, the shared scratch and a thread's, in bytes."""
+    """Code for one size. `sizes` is the packed weight, the shared scratch and a thread's, in bytes.
+
+    `run` takes the problem's inputs and outputs, and then the packed weight if there is one.
+    """
 
     sizes: tuple[int, int, int]
 
@@ -45,18 +48,10 @@ class Code:
     def at(self, extents: Sequence[int]) -> Kernel:
         given, found = (ctypes.c_int64 * len(extents))(*extents), (ctypes.c_int64 * 4)()
         getattr(self.library, f"{self.symbol}_measure")(given, found)
-        return _Call(self, (found[0], found[1], found[2]), [given])
+        return SizedCode(self, (found[0], found[1], found[2]), [given])
 
 
-class FixedCode(Code):
-    """As bundles of format 1 hold it: with constant sizes, and no extents."""
-
-    def at(self, extents: Sequence[int]) -> Kernel:
-        packed, shared, per_thread = (ctypes.c_int64 * 3).in_dll(self.library, f"{self.symbol}_sizes")
-        return _Call(self, (packed, shared, per_thread), [])
-
-
-class _Call:
+class SizedCode:
     def __init__(self, code: Code, sizes: tuple[int, int, int], arrays: list[Any]) -> None:
         self.sizes, self._code, self._arrays = sizes, code, arrays
         self._leading = [ctypes.addressof(array) for array in arrays]

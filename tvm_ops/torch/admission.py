@@ -12,7 +12,7 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
-from tvm_ops.torch.exactness import algorithm_for
+from tvm_ops.torch.exactness import asked
 from tvm_ops.torch.reading import Call, DeclinedError
 from tvm_ops.torch.results import result_dtype, result_layout
 from tvm_ops.torch.tensors import PLAIN, shape_in_3d
@@ -59,10 +59,7 @@ def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
         raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
     strides = list(map(backlog.disguises.strides, volumes))
     layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, strides, shape)
-    if (
-        isinstance(call.operator, Convolution)
-        and (family := algorithm_for(call.operator, given[1])) != "auto"
-    ):
+    if isinstance(call.operator, Convolution) and (family := asked.get()) != "auto":
         call.operator = replace(call.operator, algorithm=family)
     return Admitted(name, call, shape, dtype, layout)
 

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.exactness import counts
-from tvm_ops.graph.running import array_at
+from tvm_ops.graph.exactness import ALGORITHMS
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch.tensors import layout_of, weight_operand
 
-ALGORITHMS = ("auto", "direct")
 # Winograd's error is about 3e-6 of the values. A normalisation would raise it past 3e-4 of a smaller spread.
 _FLAT_SPREAD = 1e-2
 
@@ -33,13 +30,6 @@ def algorithm(name: str) -> Iterator[None]:
 def _may_mix_cells(convolution: Convolution, weight: Tensor) -> bool:
     kernel = weight.shape[2:]
     return any(taps > step for taps, step in zip(kernel, convolution.stride[-len(kernel) :], strict=True))
-
-
-def algorithm_for(convolution: Convolution, weight: Tensor) -> str:
-    if asked.get() == "direct" or not _may_mix_cells(convolution, weight):
-        return asked.get()
-    dense = weight if layout_of(weight) else weight.detach().contiguous()
-    return "direct" if counts(array_at(dense.data_ptr(), weight_operand(dense))) else "auto"
 
 
 def keeps_flat(convolution: Convolution, weight: Tensor) -> bool:

@@ -17,8 +17,7 @@ from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
 from tvm_ops.torch.eager import Applying, Convolving
-from tvm_ops.torch.exactness import algorithm_for, asked
-from tvm_ops.torch.launch import is_traced
+from tvm_ops.torch.exactness import asked
 from tvm_ops.torch.reference import in_pytorch
 from tvm_ops.torch.rules import BentNorm
 from tvm_ops.torch.tensors import dtype_name, layout_of, needs_grad
@@ -67,10 +66,9 @@ def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, *
     )
     if internals.is_transformed():
         return _bent(in_pytorch(operator, x, weight, bias), slope)
-    family = asked.get() if is_traced(weight) or not weight.is_cpu else algorithm_for(operator, weight)
     fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
     inputs, layout = (x, weight, bias), layout_of(x) or PLANAR
-    (y,) = Convolving(replace(operator, algorithm=family), inputs, x.dtype, layout, fused).run()
+    (y,) = Convolving(replace(operator, algorithm=asked.get()), inputs, x.dtype, layout, fused).run()
     return y if fused else _bent(y, slope)
 
 

@@ -34,7 +34,7 @@ class Mounted:
                     self.kernel.pack, *start, addresses[at], self.packed.ctypes.data
                 )
                 self.pack()
-                addresses[at] = self.packed.ctypes.data
+                addresses = [*addresses, self.packed.ctypes.data]
         self.run = functools.partial(self.kernel.run, *start, *addresses)
 
 

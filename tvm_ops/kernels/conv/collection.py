@@ -8,25 +8,32 @@ from tvm import te, tirx
 from tvm_ops.kernels.conv.geometry import Geometry
 from tvm_ops.kernels.conv.phases import view_of
 from tvm_ops.kernels.conv.split import Split
+from tvm_ops.kernels.conv.term_by_term import WholeGradient
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, memory, own_memory, stage
+from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, put
 from tvm_ops.kernels.stages.prefetch import claiming
-from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.stages.views import View, encode, flat
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import smaller
 
 
 class Collection:
-    """A task sums the rounds of one part. If there are several parts, a second launch merges them."""
+    """A task sums the rounds of one part. If there are several parts, a second launch merges them.
+
+    Zeros stand in for padding and for the rest of a last block, and Winograd's transforms mix the taps. So a
+    result that is not finite may be misplaced, and all are then summed term by term.
+    """
 
     summing: Launch
     merging: Launch | None = None
     merged: Stage
 
-    def __init__(self, problem: Conv, geometry: Geometry, split: Split, reports: bool) -> None:
-        self.problem, self.split, self.geometry, self.reports = problem, split, geometry, reports
+    def __init__(self, problem: Conv, machine: Machine, geometry: Geometry, split: Split) -> None:
+        self.problem, self.split, self.geometry = problem, split, geometry
+        self.term_by_term = WholeGradient(problem, machine)
         x, y = (problem.y, problem.x) if geometry.swapped else (problem.x, problem.y)
         self.x, self.y, self.weight = view_of(x, geometry), View.of(y, geometry.y), flat(problem.weight)
         self.task = Task(**split.grid)
@@ -37,7 +44,7 @@ class Collection:
 
     @property
     def launches(self) -> list[Launch]:
-        return [self.summing, self.merging] if self.merging else [self.summing]
+        return [self.summing, *filter(None, [self.merging]), self.term_by_term.launch]
 
     def block_number(self, at: At) -> Expr:
         """One past the last lies outside the volume and adds nothing."""
@@ -92,4 +99,4 @@ class Collection:
         exists = self.geometry.has_weight(channel, at.each("tap"))
         valid = all_of(valid, channel < split.channels, filter_ < split.filters, *exists)
         written = put(cell, encode(value, self.problem.weight_dtype), valid)
-        return written + report_non_finite(value, valid) if self.reports else written
+        return written + Finding.SOME_TERMS.note_unless_finite(value, valid)

@@ -5,19 +5,20 @@ import math
 import operator
 from collections.abc import Sequence
 
-from tvm import tirx
+from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage
 from tvm_ops.kernels.stages.elementary import Shared, expanded
+from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, index, put
-from tvm_ops.kernels.stages.status import report, report_non_finite
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, round_up
-from tvm_ops.problem.status import FLAT_BELOW, Status
 
 WIDE = "float64"  # so that a variance survives a large mean
+# A variance over this share of the mean square keeps four digits after float32's and Winograd's rounding.
+_FLAT_BELOW = 1e-3
 
 
 @expanded
@@ -28,16 +29,15 @@ def _squared(_: Shared, value: Expr) -> Expr:
 class Moments:
     """Each block of an item has sums of its own, which a last launch adds in order.
 
-    A task adds to those of `count` channels from `first`, up to `end`. `rounded` ones add a few values
-    and their squares in float32 first, and report a result that is too flat or large for that, or not finite.
+    A task adds to those of `count` channels from `first`, up to `end`. It adds a few values and their squares
+    in float32 first. A result that is too flat or too large for that is read `again`, once it is final.
     """
 
     def __init__(
         self, problem: Conv, blocks: Extent, item: Expr, block: Expr, first: Expr, count: int, end: Expr,
-        lanes: int, rounded: bool,
+        lanes: int,
     ) -> None:  # fmt: skip
         self.problem, self.lanes, self._own = problem, lanes, {"item": item, "block": block}
-        self._dtype = "float32" if rounded else WIDE
         self._channels = channels = problem.target.shape[1]
         axes = {"item": problem.batch, "block": blocks, "power": 2, "channel": round_up(channels, lanes)}
         self._sums = memory("moments", axes, WIDE)
@@ -54,28 +54,39 @@ class Moments:
             lambda at: self._sums(at, **task),
             {"block": blocks},
         )
-        self.launch = Launch(task, self._result(task, rounded))
+        self.launch = Launch(task, self._result(task, self.totals), when=tirx.Not(Finding.ALL_TERMS.holds))
+
+        task = Task(item=problem.batch)
+        target, count = flat(problem.target), math.prod(problem.target.shape[2:])
+
+        def stored(at: At) -> Expr:
+            cell = target(offset=(task.item * lowered(count) + at.cell) * channels + at.channel).astype(WIDE)
+            value = te.if_then_else(at.channel < channels, cell, tirx.const(0, WIDE))
+            return chosen(at.power, [value, _squared(value)])
+
+        self.stored_totals = stage("totals", self.totals.axes, stored, {"cell": count})
+        is_due = tirx.Or(Finding.ALL_TERMS.holds, Finding.MOMENTS.holds)
+        self.again = Launch(task, self._result(task, self.stored_totals), when=is_due)
 
     def added(self, channel: Expr, sums: Sequence[tuple[Expr, Expr]], valid: Expr) -> Expr:
         """Puts that add a few sums, each with whether it is in the target. Their bias comes in at the end."""
-        kept = [
-            tirx.Select(inside, value, tirx.const(0, "float32")).astype(self._dtype) for value, inside in sums
-        ]
+        kept = [tirx.Select(inside, value, tirx.const(0, "float32")) for value, inside in sums]
         puts = []
         for power, terms in enumerate((kept, map(_squared, kept))):
             cell = self._sums(self._own, power=power, channel=channel)
             puts.append(put(cell, cell + functools.reduce(operator.add, terms).astype(WIDE), valid))
         return puts[0] + puts[1]
 
-    def _result(self, task: Task, rounded: bool) -> Stage:
+    def _result(self, task: Task, totals: Stage) -> Stage:
+        is_gathered = totals is self.totals
         problem, groups = self.problem, self.problem.epilogue.moment_groups
         members = self._channels // groups
         cells = index(math.prod(problem.target.shape[2:])).astype(WIDE)
-        biases = flat(problem.inputs[2]) if problem.epilogue.bias_dtype else None
+        biases = flat(problem.inputs[2]) if is_gathered and problem.epilogue.bias_dtype else None
 
         def share(at: At) -> Expr:
             channel = at.group * members + at.member
-            mean, square = (self.totals(power=power, channel=channel) / cells for power in (0, 1))
+            mean, square = (totals(power=power, channel=channel) / cells for power in (0, 1))
             bias = biases(offset=channel).astype(WIDE) if biases else tirx.const(0, WIDE)
             return chosen(at.moment, [mean + bias, square + (2 * mean + bias) * bias, square]) / members
 
@@ -88,7 +99,9 @@ class Moments:
             puts = put(means(offset=offset), mean.astype("float32")) + put(
                 variances(offset=offset), variance.astype("float32")
             )
-            is_flat = variance < unbiased * tirx.const(FLAT_BELOW, WIDE)
-            return puts + report(Status.FLAT, is_flat) + report_non_finite(unbiased) if rounded else puts
+            if not is_gathered:
+                return puts
+            is_flat = variance < unbiased * tirx.const(_FLAT_BELOW, WIDE)
+            return puts + Finding.ALL_TERMS.note(is_flat) + Finding.MOMENTS.note_unless_finite(unbiased)
 
         return stage("result", {"group": groups}, write)

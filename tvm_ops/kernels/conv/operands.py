@@ -41,12 +41,16 @@ class GatherOperands:
             return self.source
         return JoinedView.joining(self.problem.source, self.geometry.source, word.size)
 
-    def launch(self, task: Task, result: Stage, overlay: Overlay | None = None) -> Launch:
-        return Launch(task, *([self.moments.cleared] if self.moments else []), result, overlay=overlay)
+    def launch(
+        self, task: Task, *results: Stage, overlay: Overlay | None = None, when: Expr = True
+    ) -> Launch:
+        cleared = [self.moments.cleared] if self.moments else []
+        return Launch(task, *cleared, *results, overlay=overlay, when=when)
 
-    def around(self, launch: Launch) -> list[Launch]:
-        """All of a kernel's launches, given the one that gathers."""
-        return [*self._preparing, launch, *([self.moments.launch] if self.moments else [])]
+    def around(self, launch: Launch, term_by_term: Launch | None) -> list[Launch]:
+        """All of a kernel's launches, given the one that gathers and any that corrects it."""
+        moments = (self.moments.launch, self.moments.again) if self.moments else (None, None)
+        return [*self._preparing, *filter(None, (launch, moments[0], term_by_term, moments[1]))]
 
     def read_weight(
         self, word: Word, group: Expr, number: Expr, target: Expr, taps: Sequence[Expr], linear: bool = False
@@ -61,7 +65,7 @@ class GatherOperands:
             word, number, self.geometry.source_channels, self.problem.weight_dtype, stored, linear
         )
 
-    def finish(self, total: Expr, at: Sequence[Expr], valid: Expr) -> Expr:
+    def finish(self, total: Expr, at: Sequence[Expr], valid: Expr, may_stream: bool = True) -> Expr:
         """Takes a sum through the epilogue, and writes it where `valid` says that `at` is in the target."""
         epilogue, channel, dtype = (
             self.problem.epilogue,
@@ -83,4 +87,4 @@ class GatherOperands:
         value = activated(value, epilogue.activation)
         if epilogue.residual == "after":
             value += self._others["residual"].read(at, dtype)
-        return self.target.write(at, value, valid, self.streamed)
+        return self.target.write(at, value, valid, may_stream and self.streamed)

@@ -14,9 +14,13 @@ from tvm_ops.problem.base import Axis, Operand
 @dataclass(frozen=True)
 class _Phases(View):
     geometry: Geometry
-    whole: View
+    unsplit: View
     axes: Sequence[Axis]
     interleaved = True
+
+    @property
+    def whole(self) -> View:
+        return self.unsplit
 
     def _in_whole(self, at: Sequence[Expr], phases: Sequence[Expr]) -> Sequence[Expr]:
         n, channel, *cells = at

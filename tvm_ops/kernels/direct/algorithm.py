@@ -29,7 +29,6 @@ class Direct(Algorithm[Conv]):
     name = "direct"
     solves = Conv
     across: Across = "filters"
-    literal = False
     fitted = BLOCK_KNOBS
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
@@ -63,7 +62,7 @@ class Direct(Algorithm[Conv]):
             counts = (geometry.channels, geometry.filters)[:swaps]
             channels = [size for count in counts for size in costs.channel_chunks(count, 128)]
             splits = {"channels": costs.first(channels, 32), "parts": costs.part_counts(threads)}
-            pairs = pairs_bfloat16(problem, machine) and self.across == "filters" and not self.literal
+            pairs = pairs_bfloat16(problem, machine) and self.across == "filters"
             paired = {"paired": (0, 1)} if pairs else {}
             return {"swapped": (0, 1)[:swaps]} | found | splits | {"staged": (1, 0)} | paired
         planar_patch = self.across == "width" or geometry.source.planar
@@ -83,10 +82,8 @@ class Direct(Algorithm[Conv]):
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":
-            return estimate_gradient(
-                GradientTiling(problem, machine, self.across, knobs, self.literal), machine
-            )
-        return estimate_gather(DirectTiling(problem, machine, self.across, knobs, self.literal), machine)
+            return estimate_gradient(GradientTiling(problem, machine, self.across, knobs), machine)
+        return estimate_gather(DirectTiling(problem, machine, self.across, knobs), machine)
 
     def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.direct.gather import DirectGather
@@ -94,13 +91,16 @@ class Direct(Algorithm[Conv]):
         from tvm_ops.schedules.direct import schedule_gather, schedule_gradient, schedule_pack
 
         if problem.contraction == "weights":
-            gradient = DirectGradient(GradientTiling(problem, machine, self.across, knobs, self.literal))
+            gradient = DirectGradient(GradientTiling(problem, machine, self.across, knobs))
             schedule_gradient(gradient)
             return Program(gradient.collection.launches)
-        gather = DirectGather(DirectTiling(problem, machine, self.across, knobs, self.literal))
+        gather = DirectGather(DirectTiling(problem, machine, self.across, knobs))
         schedule_gather(gather)
         schedule_pack(gather)
-        return Program(gather.operands.around(gather.launch), [gather.packing])
+        return Program(
+            gather.operands.around(gather.launch, gather.borders.launch if gather.borders else None),
+            [gather.packing],
+        )
 
 
 class DirectRows(Direct):
@@ -128,11 +128,3 @@ class Depthwise(Direct):
         if geometry.groups == 1 or geometry.target_channels >= machine.lanes(ITEM_BYTES[problem.sum_dtype]):
             return "it is for groups too small to fill a vector"
         return super().declines(problem, machine)
-
-
-class Literal(Direct):
-    """Tests every term, and adds none for padding. It runs when another kernel meets a non-finite value."""
-
-    name = "literal"
-    family = "literal"
-    literal = True

@@ -7,15 +7,16 @@ from tvm import tirx
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
+from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.direct.patch import Patch, Place
 from tvm_ops.kernels.direct.tiling import DirectTiling
 from tvm_ops.kernels.direct.trickle import lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
+from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import word_dtype
-from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 
@@ -31,6 +32,10 @@ class DirectGather:
         grid = groups | blocks if tiling.geometry.source.planar else blocks | groups
         self.task = task = Task(**grid, chunk=tiling.chunks)
         self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
+        # A zero that stands for no term at all must not meet a non-finite weight.
+        self.borders = (
+            Borders(self.operands) if tiling.padded and tiling.problem.sum_dtype != "int32" else None
+        )
         self.source = self.operands.source_in(tiling.word)
         # Weights are packed in the order that the sum reads them.
         panel = self._in_order_of_sum(tiling.geometry.kernel) | {"filter": tiling.tile_filters}
@@ -101,8 +106,6 @@ class DirectGather:
     def _packing(self) -> Launch:
         tiling, geometry = self.tiling, self.tiling.geometry
         task = Task(group=tiling.groups, panel=tiling.filter_tiles, word=tiling.words)
-        # A zero that stands for no term at all must not meet a non-finite weight.
-        reports = tiling.padded and not tiling.literal and tiling.problem.sum_dtype != "int32"
 
         def pack(at: At) -> Expr:
             filter_ = at.column * tiling.filter_lanes + at.lane
@@ -114,11 +117,11 @@ class DirectGather:
             value = self.operands.read_weight(tiling.word, owner, task.word, target, at.each("tap"))
             halves = (
                 [tirx.reinterpret("float32", half) for half in (value, value << 16)]
-                if reports and tiling.word.size > 1
+                if self.borders and tiling.word.size > 1
                 else [value]
             )
             stored = put(self.packed(at, **task, filter=filter_), value)
-            return sum(map(report_non_finite, halves), stored) if reports else stored
+            return sum(map(Finding.SOME_TERMS.note_unless_finite, halves), stored) if self.borders else stored
 
         axes = each("tap", geometry.kernel) | {"column": tiling.columns, "lane": tiling.filter_lanes}
         return Launch(task, stage("pack", axes, pack))
@@ -162,10 +165,8 @@ class DirectGather:
         needed = [first_unit < tiling.units, panel * tiling.tile_filters < tiling.filters]
         needed += self._tile_starts_inside(at) if tiling.turned else []
         firsts = self._in_volume(self._position(first_unit, 0))
-        for sweep, phase, tap, cell in zip(sweeps, phases, taps, cells, strict=True):
+        for sweep, phase, tap in zip(sweeps, phases, taps, strict=True):
             needed += sweep.has_tap(phase, tap)
-            if tiling.literal and sweep.padded:
-                needed += [cell >= 0, cell < lowered(sweep.source)]
         return Factors(source, self._with_trickle(at, firsts, weight) if tiling.trickled else weight, needed)
 
     def _with_trickle(self, at: At, firsts: Sequence[Expr], value: Expr) -> Expr:
@@ -260,13 +261,7 @@ class DirectGather:
         block, start = flatten(task.each("block")[1:], tiling.blocks[1:]), task.group * tiling.filters
         filters = (start + task.chunk * tiling.chunk_filters, tiling.chunk_filters, start + tiling.filters)
         return Moments(
-            tiling.problem,
-            math.prod(tiling.blocks[1:]),
-            task.block_n,
-            block,
-            *filters,
-            tiling.lanes,
-            rounded=not tiling.literal,
+            tiling.problem, math.prod(tiling.blocks[1:]), task.block_n, block, *filters, tiling.lanes
         )
 
     @property

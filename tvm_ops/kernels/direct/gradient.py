@@ -23,10 +23,7 @@ class DirectGradient:
 
     def __init__(self, tiling: GradientTiling) -> None:
         self.tiling, split = tiling, tiling.split
-        # Zeros stand in for padding and for the rest of a last block, and must not meet a non-finite value.
-        self.collection = collection = Collection(
-            tiling.problem, tiling.geometry, split, reports=not tiling.literal
-        )
+        self.collection = collection = Collection(tiling.problem, tiling.machine, tiling.geometry, split)
         channels, taps = {"source_channel": split.chunk_channels}, each("tap", tiling.geometry.kernel)
         self.pairs = channels | taps if tiling.planar_patch else taps | channels
         outer = collection.blocks
@@ -104,12 +101,8 @@ class DirectGradient:
             task.filter_chunk * tiling.chunk_filters + first_filter < tiling.filters,
         ]
         firsts = self._in_volume(at, (*rows, unit * tiling.width_lanes))
-        for axis, cell, first, size in zip(axes, cells, firsts, tiling.spans, strict=True):
-            if tiling.literal:
-                needed += [cell >= 0, cell < lowered(axis.size)]
-            zeros_serve = (
-                tiling.staged and tiling.staged_grad and not tiling.literal and not is_open(axis.out)
-            )
+        for axis, first, size in zip(axes, firsts, tiling.spans, strict=True):
+            zeros_serve = tiling.staged and tiling.staged_grad and not is_open(axis.out)
             if not zeros_serve and not divides(size, axis.out):
                 needed.append(first < lowered(axis.out))
 

@@ -89,8 +89,8 @@ class Footprint:
 class Blocking:
     """What the direct contractions share: a block of positions, and what a vector's lanes hold."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
-        self.problem, self.machine, self.across, self.literal = problem, machine, across, literal
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs) -> None:
+        self.problem, self.machine, self.across = problem, machine, across
         self.geometry: Geometry = geometry_of(problem, bool(knobs.get("swapped")))
         geometry = self.geometry
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
@@ -156,8 +156,8 @@ class DirectTiling(Blocking):
     """A task is one block of positions times one chunk of a group's filters. Its register tile is
     `rows` units by `columns` filters, or vectors of filters."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
-        super().__init__(problem, machine, across, knobs, literal)
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs) -> None:
+        super().__init__(problem, machine, across, knobs)
         geometry = self.geometry
         self.rows = min(self.rows, self.units)
         self.tile_width = self.rows * self.width_lanes
@@ -207,8 +207,8 @@ def can_skip_staging(problem: Conv, across: Across, word: Word) -> bool:
 class GradientTiling(Blocking):
     """The weights contraction. A register tile's rows are (tap, channel) pairs."""
 
-    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs, literal: bool) -> None:
-        super().__init__(problem, machine, across, knobs, literal)
+    def __init__(self, problem: Conv, machine: Machine, across: Across, knobs: Knobs) -> None:
+        super().__init__(problem, machine, across, knobs)
         geometry = self.geometry
         self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
         in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype

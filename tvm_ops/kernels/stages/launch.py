@@ -7,8 +7,8 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
-from tvm_ops.kernels.stages.axes import WHOLE, Stage, Task
-from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
+from tvm_ops.kernels.stages.axes import WHOLE, Stage, Task, stage
+from tvm_ops.kernels.stages.markers import PROCEED_IF, SIZE_OF_VARIABLE, Expr, index
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,22 @@ class Overlay:
         return max((k + 1) * written - first * read for k, first in enumerate(self.first_read))
 
 
-class Launch:
-    """Every task of a grid runs the `results` stages in turn. `schedule` holds the loops of one task."""
+def proceeding(name: str, condition: Expr) -> Stage:
+    """A result stage that ends its task unless the condition holds."""
+    return stage(name, {}, lambda _: tirx.call_pure_extern("int32", PROCEED_IF, condition))
 
-    def __init__(self, task: Task, *results: Stage, overlay: Overlay | None = None) -> None:
+
+class Launch:
+    """Every task of a grid runs the `results` stages in turn. `schedule` holds the loops of one task.
+
+    `when` reads only memory, and is tested once before any thread is woken.
+    """
+
+    def __init__(
+        self, task: Task, *results: Stage, overlay: Overlay | None = None, when: Expr = True
+    ) -> None:
+        self.is_conditional = when is not True
+        results = (*results, proceeding("when", when)) if self.is_conditional else results
         self.task, self.results, self.overlay = task, results, overlay
         self.memories = _placeholders([result.tensor for result in results])
         tensors = [*self.memories, *(result.tensor for result in results)]

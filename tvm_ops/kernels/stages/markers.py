@@ -14,7 +14,7 @@ Expr = Any  # a TVM expression, or a Python number that converts to one
 PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
 WITH_PRODUCERS = "tvm_ops.with_producers"  # of a condition
 PREFETCH, AFTER, FETCHING = "tvm_ops.prefetch", "tvm_ops.after", "tvm_ops.fetching"
-CLAIMING = "tvm_ops.claiming"
+CLAIMING, ALSO_PUT, PROCEED_IF = "tvm_ops.claiming", "tvm_ops.also_put", "tvm_ops.proceed_if"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 TO_BFLOAT16 = "tvm_ops.to_bfloat16"  # of a float32, as its bits
 SIZE_OF_VARIABLE: dict[str, Size] = {}  # by name. The compiler binds each at the start of its kernel.
@@ -69,6 +69,16 @@ def put(cell: Expr, value: Expr, valid: Expr = True, streamed: Expr = False) -> 
     if streamed is not False:
         value = tirx.call_pure_extern(dtype_of(value), STREAM, value, _boolean(streamed))
     return tirx.call_pure_extern("int32", PUT, cell, value, _boolean(valid))
+
+
+def also_put(cell: Expr, stored: Expr, valid: Expr, value: Expr) -> Expr:
+    """`value`, whose statement first writes `stored` to `cell` where `valid` holds."""
+    return tirx.call_pure_extern(dtype_of(value), ALSO_PUT, cell, stored, _boolean(valid), value)
+
+
+def following(earlier: Any, value: Expr) -> Expr:
+    """`value`, made a consumer of a stage that it does not read, so that it comes later."""
+    return tirx.call_pure_extern(dtype_of(value), AFTER, earlier(dict.fromkeys(earlier.axes, 0)), value)
 
 
 def outgrows(nbytes: Extent, capacity: int, row_bytes: Extent = 0) -> Expr:

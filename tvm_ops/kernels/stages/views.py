@@ -60,6 +60,11 @@ class View:
     def of(operand: Operand, strided: Strided | None = None) -> "View":
         return View(flat(operand), operand.dtype, strided or Strided.of(operand))
 
+    @property
+    def whole(self) -> "View":
+        """The volume as the problem has it, if this one is interleaved."""
+        return self
+
     def behind(self, box: Box) -> list[tuple["View", Box]]:
         """The arrays that hold a box's cells, each with the box that they take up there."""
         return [(self, box)]

@@ -73,4 +73,7 @@ class DepthwiseStrips(Algorithm[Conv]):
             return Program(gradient.collection.launches)
         gather = StripGather(GatherStrips(problem, machine, knobs))
         schedule_gather(gather)
-        return Program(gather.operands.around(gather.launch), [gather.packing])
+        return Program(
+            gather.operands.around(gather.launch, gather.borders.launch if gather.borders else None),
+            [gather.packing],
+        )

@@ -4,12 +4,13 @@ import math
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
+from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
+from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put
 from tvm_ops.kernels.stages.packing import multiply
 from tvm_ops.kernels.stages.prefetch import after
-from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.strips.ahead import runs_ahead
 from tvm_ops.kernels.strips.rows import Rows, turned
 from tvm_ops.kernels.strips.tiling import GatherStrips
@@ -21,6 +22,9 @@ class StripGather:
     def __init__(self, tiling: GatherStrips) -> None:
         self.tiling, self.task = tiling, Task(**tiling.grid)
         self.operands = GatherOperands(tiling.problem, tiling.machine, tiling.streamed, self._moments())
+        # A zero that stands for no term at all must not meet a non-finite weight.
+        has_zeros = tiling.width.padded and tiling.problem.sum_dtype != "int32"
+        self.borders = Borders(self.operands) if has_zeros else None
         weights = each("tap", tiling.geometry.kernel) | {"turn": tiling.turns, "lane": tiling.lanes}
         self.packed = memory("packed", {"vector": tiling.vectors} | weights, tiling.problem.sum_dtype)
         self.packing = self._packing(weights)
@@ -41,8 +45,6 @@ class StripGather:
 
     def _packing(self, axes: dict[str, int]) -> Launch:
         tiling, task = self.tiling, Task(vector=self.tiling.vectors)
-        # A zero that stands for no term at all must not meet a non-finite weight.
-        reports = tiling.width.padded and tiling.problem.sum_dtype != "int32"
 
         def pack(at: At) -> Expr:
             channel = task.vector * tiling.lanes + at.lane
@@ -53,7 +55,7 @@ class StripGather:
             )
             # An integer is multiplied as a pair of 16-bit halves, whose upper product must vanish.
             stored = put(self.packed(at, **task), value & 0xFFFF if tiling.product.size > 1 else value)
-            return stored + report_non_finite(value) if reports else stored
+            return stored + Finding.SOME_TERMS.note_unless_finite(value) if self.borders else stored
 
         return Launch(task, stage("pack", axes, pack))
 
@@ -166,6 +168,4 @@ class StripGather:
         counts = [tiling.grid[axis] for axis in axes]
         block = flatten([task[axis] for axis in axes], counts)
         channels = (0, tiling.channels, tiling.channels)
-        return Moments(
-            tiling.problem, math.prod(counts), task.item, block, *channels, tiling.lanes, rounded=True
-        )
+        return Moments(tiling.problem, math.prod(counts), task.item, block, *channels, tiling.lanes)

@@ -16,8 +16,9 @@ class StripGradient:
 
     def __init__(self, tiling: GradientStrips) -> None:
         self.tiling = tiling
-        # Zeros stand in for padding and for the rest of a last strip, and must not meet a non-finite value.
-        self.collection = collection = Collection(tiling.problem, tiling.geometry, tiling.split, reports=True)
+        self.collection = collection = Collection(
+            tiling.problem, tiling.machine, tiling.geometry, tiling.split
+        )
         self.blocks = Coordinates.of(collection.blocks, 2, collection.block_number, tiling.blocks)
         outer = collection.blocks | {"vector": tiling.vectors}
         tiles = outer | {"tap_d": tiling.depth.taps, "row_tile": tiling.height.taps // tiling.rows}

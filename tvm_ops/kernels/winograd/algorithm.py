@@ -88,7 +88,8 @@ class Winograd(Algorithm[Conv]):
             return Program(gradient.collection.launches)
         schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs, self.phased)))
         schedule_pack(gather.weights)
-        return Program(gather.operands.around(gather.launch), [gather.weights.launch])
+        correction = gather.term_by_term.launch if gather.term_by_term else None
+        return Program(gather.operands.around(gather.launch, correction), gather.weights.launches)
 
 
 class PhasedWinograd(Winograd):

@@ -92,15 +92,21 @@ def _charge_transform(
         ledger.charge("half_lines", vectors * points * 0.5)
 
 
+def gather_error(tiling: WinogradTiling) -> float:
+    """In float32, over the result's size, for uncorrelated data."""
+    amplification = math.prod(transform.gather_error for transform in tiling.transforms)
+    return _ERROR_UNIT * amplification * math.sqrt(tiling.words * math.prod(tiling.folds) + _TRANSFORM_TERMS)
+
+
 def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None:
     geometry, rows, columns, item = tiling.geometry, tiling.rows, tiling.columns, tiling.item_bytes
     points, terms = math.prod(tiling.points), tiling.words * math.prod(tiling.folds)
     source = points * terms * tiling.block_tiles * item
     products = points * tiling.row_tiles * rows * tiling.pass_filters * item
     packed = points * terms * tiling.filter_tiles * tiling.tile_filters * item
-    amplification = math.prod(transform.gather_error for transform in tiling.transforms)
-    error = _ERROR_UNIT * amplification * math.sqrt(terms + _TRANSFORM_TERMS)
-    exact_enough = error <= _GATHER_ERROR if tiling.word.size == 1 else _exact_on_integers(tiling)
+    exact_enough = (
+        gather_error(tiling) <= _GATHER_ERROR if tiling.word.size == 1 else _exact_on_integers(tiling)
+    )
     if not exact_enough or not fits_registers(machine, rows, columns, tiling.word):
         return None
     if source + products > MAX_THREAD_BYTES or packed * geometry.groups > _MAX_PACKED_BYTES:

@@ -9,7 +9,7 @@ from tvm_ops.kernels.stages.packing import read_word, settled
 from tvm_ops.kernels.stages.prefetch import claiming, fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.winograd.separable import Separable, separable
+from tvm_ops.kernels.winograd.separable import Separable, Watch, separable
 from tvm_ops.kernels.winograd.tiling import TileBlocks
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div, is_open
@@ -37,10 +37,14 @@ class Runs:
         """The condition under which a slot's stages run."""
         return with_producers(slot < self.filled(at, step)) if is_open(self.tiling.all_runs) else True
 
+    def tile(self, at: At) -> list[Expr]:
+        """The item, and the tile's number along D, H and W, of the axes `run` and `tile`."""
+        *batch, depth, height, run = self.coordinates(at, at.run)
+        return [batch[0] if batch else self._item, depth, height, run * self.tiling.run + at.tile]
+
     def cell(self, at: At, source: bool) -> list[Expr]:
         """The (n, d, h, w) of the axes `run` and `cell_d` to `cell_w`, in the source or in the target."""
-        *batch, depth, height, run = self.coordinates(at, at.run)
-        tiles, transforms = (depth, height, run * self.tiling.run), self.tiling.transforms
+        (n, *tiles), transforms = self.tile(at.moved(tile=0)), self.tiling.transforms
         d, h, w = (
             tile // t.spread * t.spread * (t.advance if source else t.outputs)
             + tile % t.spread
@@ -48,7 +52,7 @@ class Runs:
             for tile, t in zip(tiles, transforms, strict=True)
         )
         d, h = d + at.cell_d * transforms[0].spread, h + at.cell_h * transforms[1].spread
-        return [batch[0] if batch else self._item, d, h, w + at.cell_w]
+        return [n, d, h, w + at.cell_w]
 
     def prefetches(
         self, view: View, source: bool, outer: Axes, slots: Axes, channels: int, first: Callable[[At], Expr],
@@ -86,8 +90,9 @@ class Transformed:
 
 
 def transformed(
-    name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int, step: int = 1
-) -> Transformed:
+    name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int, step: int = 1,
+    watch: Watch | None = None,
+) -> Transformed:  # fmt: skip
     """Applies B to the source, or A's transpose to the target, for `channels` from the `first`.
 
     The products read `step` slots at a time.
@@ -135,7 +140,7 @@ def transformed(
         return fetching(view, ahead, at.cell_w >= matrices[2].shape[1] - advance, value)
 
     tiles = runs.outer | run | lines | tile
-    steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, costly_read=not patch)
+    steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, not patch, watch)
     # A product that sums over tiles wants them side by side, and one that sums over channels wants those.
     order = lines | run | tile if tiling.problem.contraction == "weights" else run | tile | lines
     axes = runs.outer | steps.cells | order | {"channel": line}

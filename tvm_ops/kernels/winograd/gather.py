@@ -3,17 +3,21 @@
 import itertools
 import math
 
+from tvm import tirx
+
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
+from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Overlay
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
 from tvm_ops.kernels.stages.prefetch import prefetch
-from tvm_ops.kernels.stages.status import report_non_finite
 from tvm_ops.kernels.winograd.domain import Runs, transformed
+from tvm_ops.kernels.winograd.guard import Guard
 from tvm_ops.kernels.winograd.separable import separable
+from tvm_ops.kernels.winograd.term_by_term import TermByTerm
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.kernels.winograd.weights import PackedWeights
 from tvm_ops.machine.table import LINE_BYTES, lanes_for
@@ -27,6 +31,7 @@ class WinogradGather:
 
     by_tile: Stage
     by_cell: Stage | None = None
+    term_by_term: TermByTerm | None = None
 
     def __init__(self, tiling: WinogradTiling) -> None:
         self.tiling, self.task = tiling, Task(**tiling.grid)
@@ -37,9 +42,10 @@ class WinogradGather:
         self.weights = PackedWeights(tiling, self.operands)
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
         self.view = self.operands.source_in(tiling.word)
-        self.source = transformed(
-            "source", self.runs, self.view, True, task.group * channels, channels, tiling.rows
-        )
+        # Integers are exact.
+        self.guard = guard = Guard(tiling, self.operands, task, self.runs) if tiling.word.size == 1 else None
+        first, watch = task.group * channels, guard.seeing if guard else None
+        self.source = transformed("source", self.runs, self.view, True, first, channels, tiling.rows, watch)
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
         register_tiles = passes | points | {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles}
@@ -61,7 +67,13 @@ class WinogradGather:
             self.result = self._turned_result(lines)
         else:
             self.result = stage("result", tiles | self.output.cells | {"channel": self.line}, self._result)
-        self.launch = self.operands.launch(task, self.result, self._overlay() if tiling.overlaid else None)
+        results, when = [self.result], True
+        if guard:
+            guard.judge_after(self.source.points)
+            results, when = [guard.cleared, guard.verdict, self.result], tirx.Not(Finding.ALL_TERMS.holds)
+            self.term_by_term = TermByTerm(tiling, self.operands, guard.doubts)
+        overlay = self._overlay() if tiling.overlaid else None
+        self.launch = self.operands.launch(task, *results, overlay=overlay, when=when)
 
     def _overlay(self) -> Overlay:
         tiling, rows = self.tiling, list(self.source.separable.cells.values())
@@ -111,12 +123,8 @@ class WinogradGather:
         place, inside = self._target_cell(at)
         if self.tiling.word.size > 1:  # the weights were scaled to keep them whole
             scale = math.prod(transform.denominator for transform in self.tiling.transforms)
-            return self.operands.finish(exact_quotient(total, scale), place, all_of(valid, inside))
-        # The transforms smear a non-finite value over its tile. Tested before an activation can hide it.
-        written = self.operands.finish(total, place, all_of(valid, inside))
-        if self.operands.moments:  # which test their own sums
-            return written
-        return written + report_non_finite(total, all_of(valid, inside))
+            total = exact_quotient(total, scale)
+        return self.operands.finish(total, place, all_of(valid, inside))
 
     def _in_run(self, at: At) -> At:
         return at.moved(cell_w=self.tiling.within_run(at.tile, at.cell_w, source=False))
@@ -173,7 +181,7 @@ class WinogradGather:
             return None
         count, start = tiling.passes * tiling.pass_filters, task.group * tiling.filters
         own = (task.item, task.block, start + task.chunk * count, count, start + tiling.filters)
-        return Moments(tiling.problem, tiling.blocks, *own, tiling.lanes, rounded=True)
+        return Moments(tiling.problem, tiling.blocks, *own, tiling.lanes)
 
     def _prefetch_volumes(self, passes: dict[str, int], points: dict[str, int]) -> list[Stage]:
         """The next block's source, and this pass's target unless that is streamed."""

@@ -14,7 +14,7 @@ class WinogradGradient:
 
     def __init__(self, tiling: WinogradGradientTiling) -> None:
         self.tiling, split = tiling, tiling.split
-        self.collection = collection = Collection(tiling.problem, tiling.geometry, split, reports=True)
+        self.collection = collection = Collection(tiling.problem, tiling.machine, tiling.geometry, split)
         self.runs = runs = Runs(tiling, collection.blocks, collection.block_number)
         x, first_channel, channels = collection.x, collection.first_channel, split.chunk_channels
         y, first_filter, filters = collection.y, collection.first_filter, split.chunk_filters

@@ -13,6 +13,8 @@ from tvm_ops.kernels.stages.markers import Expr, dtype_of
 from tvm_ops.kernels.winograd.transforms import is_identity
 
 Read = Callable[[At], Expr]  # of a tile, its cell_d, cell_h and cell_w, and a channel
+# Takes a line of cells that a first step reads, whether this is the line's first point, and that point.
+Watch = Callable[[At, Sequence[Expr], Expr, Expr], Expr]
 Term = tuple[float, Expr]
 
 
@@ -66,11 +68,13 @@ def _row(matrix: np.ndarray, which: int, cells: Sequence[Expr]) -> Expr:
     return _combined(terms)
 
 
-def _along(matrix: np.ndarray, axis: str, read: Read, at: At) -> Expr:
+def _along(matrix: np.ndarray, axis: str, read: Read, watch: Watch | None, at: At) -> Expr:
     cells = [read(at.moved(**{axis: cell})) for cell in range(matrix.shape[1])]
     if isinstance(at[axis], int):
         return _row(matrix, at[axis], cells)
-    return chosen(at[axis], [_row(matrix, which, cells) for which in range(len(matrix))])
+    value = chosen(at[axis], [_row(matrix, which, cells) for which in range(len(matrix))])
+    used = [cell for cell, column in zip(cells, matrix.T, strict=True) if column.any()]
+    return watch(at, used, at[axis] < 1, value) if watch else value
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Separable:
 
 def separable(
     name: str, matrices: Sequence[np.ndarray], order: Sequence[int], read: Read, tiles: Axes, channels: int,
-    lanes: int, costly_read: bool = False,
+    lanes: int, costly_read: bool = False, watch: Watch | None = None,
 ) -> Separable:  # fmt: skip
     axes = [axis for axis in order if not is_identity(matrices[axis])] or [2]
     cells, channel = each("cell", [matrix.shape[1] for matrix in matrices]), {"channel": channels}
@@ -97,7 +101,7 @@ def separable(
     for axis in axes:
         along = list(cells)[axis]
         cells = cells | {along: len(matrices[axis])}
-        read = functools.partial(_along, matrices[axis], along, read)
+        read = functools.partial(_along, matrices[axis], along, read, watch if axis == axes[0] else None)
         if axis != axes[-1]:
             stages.append(read := stage(f"{name}_{'dhw'[axis]}", tiles | cells | channel, read))
     return Separable(tuple(axes), tuple(stages), loaded, read, cells, lanes)

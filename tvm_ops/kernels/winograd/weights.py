@@ -8,6 +8,7 @@ from tvm_ops.kernels.stages.axes import At, Task, each, flatten, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, at_most, put
 from tvm_ops.kernels.stages.packing import settled, word_dtype
+from tvm_ops.kernels.winograd.limits import Limits
 from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import LINE_BYTES
@@ -38,9 +39,13 @@ class PackedWeights:
             )
 
         matrices = [(t.g * t.denominator).round() if tiling.word.size > 1 else t.g for t in tiling.transforms]
-        self.separable = separable(
-            "weights", matrices, (2, 1, 0), load, {}, tiling.tile_filters, tiling.lanes, costly_read=True
+        self.taps = stage(
+            "taps", each("cell", tiling.geometry.kernel) | {"channel": tiling.tile_filters}, load
         )
+        self.separable = separable(
+            "weights", matrices, (2, 1, 0), self.taps, {}, tiling.tile_filters, tiling.lanes
+        )
+        self.limits = Limits(tiling, task, self.taps) if tiling.word.size == 1 else None
         # Larger ones leave the caches before they are read.
         streamed = (
             line in (tiling.tile_filters, tiling.lanes)
@@ -59,9 +64,9 @@ class PackedWeights:
             cell = self.cell(at, task.filter_tile // tiling.pass_tiles, within)
             return put(cell, settled(tiling.word, self.separable.read(at)), streamed=streamed)
 
-        self.launch = Launch(
-            task, stage("pack", self.separable.cells | {"channel": tiling.tile_filters}, pack)
-        )
+        packing = stage("pack", self.separable.cells | {"channel": tiling.tile_filters}, pack)
+        self.launch = Launch(task, packing, *([self.limits.stored] if self.limits else []))
+        self.launches = [self.launch, *([self.limits.launch] if self.limits else [])]
 
     def cell(self, at: At, panels: Expr, within: Sequence[Expr]) -> Expr:
         """At the `group` and point of `at`. `within` is a place in the panel."""

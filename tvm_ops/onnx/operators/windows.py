@@ -2,11 +2,9 @@
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any, Literal
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.exactness import counts
 from tvm_ops.graph.movement import Padding
 from tvm_ops.graph.pooling import WindowPooling
 from tvm_ops.onnx.building import Builder
@@ -60,8 +58,6 @@ class _Window:
             self.x, self.before, self.after = self._builder.add(padding, self.x), (0, 0, 0), (0, 0, 0)
 
     def convolved(self, operator: Convolution, weight: int, bias: Value | None) -> Tensor:
-        if max(self.kernel) > 1 and counts(self._builder.constants[weight].ravel()):
-            operator = replace(operator, algorithm="direct")
         return self.result(operator, weight, self._builder.vector(bias, "a bias"))
 
     def result(self, operator: Any, *operands: int | None) -> Tensor:

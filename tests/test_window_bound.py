@@ -1,0 +1,107 @@
+"""Each result's error is bounded by its own window, counting is exact, and NaN lands where it should."""
+
+import numpy as np
+import pytest
+import uneven
+from guarded import check, check_uneven, compiled, run_guarded
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import ndimage
+from test_conv_kernels import HOST, axis, conv, plan_of
+
+import tvm_ops
+from tvm_ops import reference
+from tvm_ops.planning.classes import class_of
+from tvm_ops.problem.fusion import Epilogue
+
+VOLUME = [axis(9), axis(10), axis(13)]
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("winograd", conv("forward", 6, 20, [axis(5, before=4), axis(9, 3, 2), axis(13)], "NCDHW", groups=2)),
+        ("winograd", conv("data", 20, 24, [axis(9, 3, 2), axis(10, 2, 2), axis(13, 3, 1, 2)], batch=2)),
+        ("winograd_phases", conv("forward", 2, 16, [axis(1, 1), axis(20, 3, 2), axis(23, 7, 2)])),
+        ("winograd", conv("weights", 5, 9, [axis(5), axis(7, 3, 2), axis(6)])),
+        ("direct", conv("data", 16, 20, [axis(9, 3, 2), axis(10), axis(13)])),
+        ("depthwise_strips", conv("forward", 24, 24, VOLUME, groups=24)),
+        ("depthwise_strips", conv("weights", 24, 24, VOLUME, groups=24)),
+    ],
+)
+def test_one_kernel_takes_uneven_and_non_finite_values(name, problem):
+    kind = class_of(problem)
+    check(kind, plan_of(name, kind), HOST, sizes=[problem], is_uneven=True)
+
+
+@pytest.fixture(scope="module")
+def largest_tiles():
+    problem = conv("forward", 4, 8, [axis(16)] * 3, epilogue=Epilogue("float32", moment_groups=4))
+    return problem, compiled(problem, plan_of("winograd", problem, tile_d=4, tile_h=6, tile_w=4), HOST)
+
+
+@pytest.mark.parametrize("edit", uneven.EDITS)
+def test_the_largest_tiles_meet_the_bound(largest_tiles, edit):
+    problem, code = largest_tiles
+    for seed in range(12):
+        check_uneven(code, problem, edit, seed)
+
+
+@pytest.mark.parametrize("size", [1e37, 1e-39])
+def test_values_near_the_ends_of_the_range_keep_their_bound(largest_tiles, size):
+    problem, code = largest_tiles
+    x, weight, bias = reference.make_inputs(problem)
+    inputs = [x * np.float32(size), weight * np.float32(0.05 if size > 1 else 1e6), bias * 0]
+    _, (result, *_) = run_guarded(code, problem, inputs, True, 2)
+    assert uneven.share_of_bound(problem, inputs, result) < 0.01
+
+
+def test_a_flat_result_stays_flat_and_has_no_variance():
+    problem = conv("forward", 8, 8, [axis(12, before=0)] * 3, epilogue=Epilogue(moment_groups=8))
+    x, weight = reference.make_inputs(problem)
+    code = compiled(problem, plan_of("winograd", problem), HOST)
+    _, (result, mean, variance) = run_guarded(code, problem, [np.full_like(x, 700), weight], True, 2)
+    assert_array_equal(result, np.broadcast_to(mean.reshape(1, -1, 1, 1, 1), result.shape))
+    assert_allclose(mean, 700 * weight.sum(axis=(1, 2, 3, 4), dtype=np.float64), atol=0.1)
+    assert variance.max() < 1e-4
+
+
+def box_mask(channels):
+    mask = np.zeros((1, channels, 32, 32, 32), np.float32)
+    mask[..., 9:19, 10:21, 13:22] = 1
+    return mask
+
+
+def winograd(x, weight):
+    return tvm_ops.conv3d(x, weight.astype(np.float32), padding=1, algorithm="winograd")
+
+
+def test_a_mask_value_spoils_only_the_windows_that_hold_it():
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((1, 16, 32, 32, 32), np.float32), rng.normal(0, 0.03, (16, 16, 3, 3, 3))
+    clean = winograd(x, weight)
+    x[0, 3, 14, 15, 16] = -1e9
+    differences = np.abs(winograd(x, weight) - clean)
+    differences[..., 13:16, 14:17, 15:18] = 0
+    assert differences.max() < 5e-5
+
+
+def test_a_window_of_zeros_gives_zero():
+    result = winograd(box_mask(16), np.random.default_rng(0).standard_normal((16, 16, 3, 3, 3)))
+    assert_array_equal(result.any(axis=1)[0], ndimage.maximum_filter(box_mask(1)[0, 0], 3) > 0)
+
+
+CROSS = ndimage.generate_binary_structure(3, 1)
+NARROW_BLUR = ndimage.gaussian_filter(np.pad([[[1.0]]], 1), 0.3)
+
+
+@pytest.mark.parametrize("taps", [np.ones((3, 3, 3)), CROSS * np.arange(1, 4), CROSS / 7, NARROW_BLUR])
+def test_weights_that_count_or_blur_touch_only_what_they_should(taps):
+    got = winograd(box_mask(16), np.broadcast_to(taps, (16, 16, 3, 3, 3)))
+    want = 16 * ndimage.correlate(box_mask(1)[0, 0].astype(np.float64), taps.astype(np.float64))
+    is_whole = (taps == np.rint(taps)).all()
+    assert_allclose(got[0, 5], want, rtol=0 if is_whole else 1e-5)
+
+
+def test_counting_is_exact_in_float64_too():
+    got = tvm_ops.deconv2d(np.ones((1, 8, 2, 65)), np.ones((8, 8, 3, 3)), padding=1)
+    assert set(got.ravel()) == {32, 48}

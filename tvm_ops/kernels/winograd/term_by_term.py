@@ -1,0 +1,146 @@
+"""Sums, by the definition, the tiles that Winograd's algorithm cannot answer for."""
+
+from tvm import te, tirx
+
+from tvm_ops.kernels.conv.geometry import geometry_of
+from tvm_ops.kernels.conv.operands import GatherOperands
+from tvm_ops.kernels.stages.axes import At, Stage, Task, each, stage
+from tvm_ops.kernels.stages.findings import Finding
+from tvm_ops.kernels.stages.launch import Launch, proceeding
+from tvm_ops.kernels.stages.magnitudes import largest_lane, magnitude, magnitude_of
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, with_producers
+from tvm_ops.kernels.stages.views import decode
+from tvm_ops.kernels.winograd.guard import first_position, is_near_enough
+from tvm_ops.kernels.winograd.tiling import WinogradTiling
+from tvm_ops.machine.table import lanes_for
+from tvm_ops.problem.sizes import ceil_div, round_up
+
+_MOST_ROWS = 12  # sums in registers, which AVX2 too has room for
+# What a tile needs, by its worst window.
+_NOTHING, _ZEROS, _SUMS = 0, 1, 2
+
+
+class TermByTerm:
+    """A task takes one tile that the guard doubts: its `patch`, each result's `window`, and what it `needs`.
+
+    Windows of zeros only have their sums set to zero. If another fails, all get the `total` over the taps of
+    their `sums` over the channels.
+    """
+
+    def __init__(self, tiling: WinogradTiling, operands: GatherOperands, doubts: Stage) -> None:
+        self.tiling, self.operands, self._dtype = tiling, operands, tiling.problem.sum_dtype
+        self._geometry = geometry = geometry_of(tiling.problem)
+        self._axes = list(zip(tiling.transforms, geometry.sweeps[1:], strict=True))
+        self.task = Task(**doubts.axes)
+        self._doubt, sweeps = doubts(self.task), geometry.sweeps[1:]
+        counts = [transform.outputs // sweep.phases for transform, sweep in self._axes]
+        phases, positions = each("phase", [sweep.phases for sweep in sweeps]), each("position", counts)
+        taps, channels = each("tap", [sweep.taps for sweep in sweeps]), geometry.source_channels
+        self.band = max(rows for rows in range(1, _MOST_ROWS // counts[2] + 1) if counts[1] % rows == 0)
+
+        self.lanes = lanes_for(channels, tiling.vector)
+        cells = [
+            (count - 1) * sweep.step + (sweep.extremes[1] - sweep.extremes[0]) // transform.spread + 1
+            for count, (transform, sweep) in zip(counts, self._axes, strict=True)
+        ]
+        self.patch = stage(
+            "patch", each("cell", cells) | {"channel": round_up(channels, self.lanes)}, self._cell
+        )
+        results, over = (
+            phases | positions | {"lane": self.lanes},
+            taps | {"vector": ceil_div(channels, self.lanes)},
+        )
+        self.by_lane = stage("by_lane", results, self._magnitude, over, reducer=te.max)
+        self.window = stage("window", results, lambda at: largest_lane(self.by_lane(at)), whole_from="lane")
+        self.needs = stage("needs", {}, self._need, phases | positions, reducer=te.max)
+        self._is_summed = tirx.Or(Finding.ALL_TERMS.holds, self.needs() >= _SUMS)
+
+        outer, lane = {"vector": ceil_div(tiling.filters, tiling.lanes)} | phases, {"lane": tiling.lanes}
+        self.weights = stage("weights", outer | taps | {"channel": channels} | lane, self._weight)
+        self.sums = stage("sums", outer | taps | positions | lane, self._product, {"channel": channels})
+        self.total = stage("total", outer | positions | lane, self._term, taps)
+        self.result = stage("result", outer | positions | lane, self._result)
+        self.launch = Launch(
+            self.task,
+            proceeding("doubted", tirx.Or(Finding.ALL_TERMS.holds, self._doubt > 0)),
+            proceeding("failed", tirx.Or(Finding.ALL_TERMS.holds, self.needs() > _NOTHING)),
+            self.result,
+            when=tirx.Or(Finding.ALL_TERMS.holds, Finding.SOME_TERMS.holds),
+        )
+
+    def _firsts(self) -> list[Expr]:
+        tiles = self.task.each("tile")[1:]
+        return [first_position(*axis, tile) for axis, tile in zip(self._axes, tiles, strict=True)]
+
+    def _in_source(self, cells: list[Expr], channel: Expr = 0) -> list[Expr]:
+        """The (n, c, d, h, w) of a cell of the patch."""
+        places = zip(self._axes, self._firsts(), cells, strict=True)
+        cells = [
+            first * sweep.step + sweep.extremes[0] + cell * transform.spread
+            for (transform, sweep), first, cell in places
+        ]
+        return [self.task.tile_n, channel, *cells]
+
+    def _in_target(self, at: At, channel: Expr = 0) -> list[Expr]:
+        places = zip(self._axes, self._firsts(), at.each("position"), at.each("phase"), strict=True)
+        cells = [
+            (first + position * transform.spread) * sweep.phases + phase
+            for (transform, sweep), first, position, phase in places
+        ]
+        return [self.task.tile_n, channel, *cells]
+
+    def _tapped(self, at: At) -> list[Expr]:
+        """The cell of the patch that a tap of a result reads."""
+        places = zip(self._axes, at.each("position"), at.each("phase"), at.each("tap"), strict=True)
+        return [
+            position * sweep.step
+            + (sweep.first(phase) + tap * sweep.spacing - sweep.extremes[0]) // transform.spread
+            for (transform, sweep), position, phase, tap in places
+        ]
+
+    def _has_tap(self, at: At) -> Expr:
+        places = zip(self._axes, at.each("phase"), at.each("tap"), strict=True)
+        return all_of(*(test for (_, sweep), phase, tap in places for test in sweep.has_tap(phase, tap)))
+
+    def _cell(self, at: At) -> Expr:
+        view, channels = self.operands.source.whole, self._geometry.source_channels
+        valid = all_of(view.inside(self._in_source(at.each("cell"))), at.channel < channels)
+        return view.read(
+            self._in_source(at.each("cell"), self.task.group * channels + at.channel), self._dtype, valid
+        )
+
+    def _magnitude(self, at: At) -> Expr:
+        value = self.patch(each("cell", self._tapped(at)), channel=at.vector * self.lanes + at.lane)
+        return only_if(self._has_tap(at), magnitude(value))
+
+    def _is_zero(self, at: At) -> Expr:
+        return self.window(at, lane=0) <= magnitude_of(0, self._dtype)
+
+    def _need(self, at: At) -> Expr:
+        passes = is_near_enough(self.window(at, lane=0), self._doubt, self._dtype)
+        need = tirx.Select(self._is_zero(at), _ZEROS, tirx.Select(passes, _NOTHING, _SUMS))
+        return only_if(self.operands.target.inside(self._in_target(at)), need)
+
+    def _weight(self, at: At) -> Expr:
+        tiling, places = self.tiling, zip(self._axes, at.each("phase"), at.each("tap"), strict=True)
+        taps = [sweep.tap(phase, tap) for (_, sweep), phase, tap in places]
+        reaches = round_up(tiling.filters, tiling.lanes) - 1
+        filter_ = at_most(at.vector * tiling.lanes + at.lane, tiling.filters - 1, reaches)
+        offset = self._geometry.weight_offset(self.task.group, at.channel, filter_, taps, lowered)
+        return decode(self.operands.weight(offset=offset), tiling.problem.weight_dtype, self._dtype)
+
+    def _product(self, at: At) -> Expr:
+        return self.patch(each("cell", self._tapped(at)), channel=at.channel) * self.weights(at)
+
+    def _term(self, at: At) -> Expr:
+        """Padding adds none, whatever the weight."""
+        inside = self.operands.source.whole.inside(self._in_source(self._tapped(at)))
+        needed = all_of(with_producers(self._is_summed), with_producers(self._has_tap(at)), inside)
+        return only_if(needed, self.sums(at))
+
+    def _result(self, at: At) -> Expr:
+        tiling, filter_ = self.tiling, at.vector * self.tiling.lanes + at.lane
+        place = self._in_target(at, self.task.group * tiling.filters + filter_)
+        valid = all_of(self.operands.target.inside(self._in_target(at)), filter_ < tiling.filters)
+        written = self.operands.finish(self.total(at), place, valid, may_stream=False)
+        return only_if(tirx.Or(self._is_summed, self._is_zero(at)), written)
