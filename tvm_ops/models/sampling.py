@@ -55,14 +55,28 @@ class Sampler:
                 self._groups[axis].append(slot)
         self._edges = [slot for axis, slots in self._groups.items() if axis for slot in slots]
 
-    def usual(self, volumes: Sequence[int] = USUAL_VOLUMES) -> np.ndarray:
-        """For each volume the nearest row of one item with equal edges, of those that it takes if any."""
-        rows = self._swept(self._fixed, self._edges)
+    def usual(self, asked: Sequence[Sequence[int]]) -> np.ndarray:
+        """For each usual volume the nearest row of one item with equal edges, of those that it takes if any.
+
+        An axis that the model keeps short, or at another batch, stays as in the first row that is `asked`.
+        """
+        base, edges = self._fixed.copy(), self._edges
+        for row in self._taken(np.array(asked[:1], float)) if asked else ():
+            held = [
+                slot
+                for slots in self._groups.values()
+                if self._taken(self._swept(row, slots))[:, slots].max(initial=0) < 2 * row[slots].max()
+                for slot in slots
+            ]
+            # Edges that must equal each other only seem held.
+            edges = [slot for slot in edges if slot not in held] or edges
+            base[held] = row[held]
+        rows = self._swept(base, edges)
         rows = taken if len(taken := self._taken(rows)) else rows
         own = rows[:, : len(self._source.inputs[0].shape)]
         channels = next((size for size in self._source.inputs[0].shape[1:] if isinstance(size, int)), 1)
         positions = own.prod(axis=1) / channels
-        return rows[[np.abs(np.log(positions / volume)).argmin() for volume in volumes]]
+        return rows[[np.abs(np.log(positions / volume)).argmin() for volume in USUAL_VOLUMES]]
 
     def varied(self, known: np.ndarray) -> np.ndarray:
         """Rows of every kind that the model takes, given some `known` ones. Those with no short edge come
@@ -81,18 +95,6 @@ class Sampler:
         edges = rows[:, self._edges]
         shortest = edges.min(axis=1, initial=np.inf)
         return rows[np.lexsort((edges.max(axis=1, initial=0), -shortest))]
-
-    def neighbour(self, shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]] | None:
-        """Shapes of the inputs that the model takes, and that differ from these a little on each open axis
-        where any can. None if none can."""
-        row = given = np.array([size for shape in shapes for size in shape], float)
-        for slots in (*self._groups.values(), self._edges):
-            rows = np.tile(row, (len(_LENGTHS), 1))
-            rows[:, slots] += _LENGTHS[:, None]
-            if (row[slots] == given[slots]).all() and len(taken := self._taken(rows)):
-                row = taken[0]
-        sizes = iter(row.astype(int).tolist())
-        return None if row is given else [tuple(next(sizes) for _ in shape) for shape in shapes]
 
     def _swept(self, base: np.ndarray, slots: list[int]) -> np.ndarray:
         rows = np.tile(base, (len(_LENGTHS), 1))

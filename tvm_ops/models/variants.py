@@ -26,7 +26,7 @@ class Variants:
     def __init__(self, source: OpenProgram, asked: Sequence[Sequence[int]] = ()) -> None:
         """`asked` are further arguments of the program to plan for."""
         sampler = Sampler(source)
-        usual = np.array([*asked, *sampler.usual()], float)
+        usual = np.array([*asked, *sampler.usual(asked)], float)
         self._usual, self._varied = Samples(usual), Samples(sampler.varied(usual))
         self._middle = 0 if asked else len(USUAL_VOLUMES) // 2
 

@@ -1,10 +1,19 @@
-"""A PyTorch model as a model library, by way of PyTorch's ONNX exporter."""
+"""A PyTorch model as a model library, by way of PyTorch's tracer and ONNX exporter."""
 
+import functools
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor, nn
+
+from tvm_ops.graph.exactness import ALGORITHMS, with_algorithm
+from tvm_ops.machine.detection import usable_machines
+from tvm_ops.problem.arguments import one_of
+from tvm_ops.runtime.folders import write_atomically
+from tvm_ops.torch import exactness
+from tvm_ops.torch.model import Optimized
 
 
 def export(
@@ -14,16 +23,21 @@ def export(
     *,
     isa: str | Iterable[str] | None = None,
     threads: int | None = None,
+    algorithm: str = "auto",
     progress: bool = True,
 ) -> Path:
     """Builds the model, as it runs in evaluation, into `path` (libNAME.so) and NAME.h.
 
-    `example` holds the arguments of one call. Their batch and spatial sizes stay open, and are planned for
-    beside the usual ones. The other options are those of `tvm_ops.export`. Returns the library's path.
+    `example` holds the arguments of one call. Their batch and spatial sizes stay open, as far as the model's
+    Python does the same at others, and are planned for beside the usual ones. The other options are those of
+    `tvm_ops.export`. Returns the library's path. Raises ValueError, and writes nothing, if a library would
+    not do what the model does.
     """
     # Late, since a program that only runs models should not pay for these.
-    from tvm_ops.deploy.linking import Library
+    from tvm_ops.deploy.linking import Library, header_path
     from tvm_ops.models.exporting import write_library
+    from tvm_ops.models.library import LibraryModel
+    from tvm_ops.torch.comparison import check_on_example
     from tvm_ops.torch.tracing import traced
 
     if not isinstance(model, nn.Module):
@@ -31,6 +45,21 @@ def export(
     tensors = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not tensors or not all(isinstance(each, Tensor) for each in tensors):
         raise TypeError(f"example must be a tensor or a tuple of tensors, not {example!r:.60}")
+    algorithm = _algorithm_of(model, one_of("algorithm", algorithm, ALGORITHMS))
     library = Library(path, isa, threads)
-    write_library(traced(model, tensors), library, [[tuple(each.shape) for each in tensors]], progress)
+    source = with_algorithm(traced(model, tensors), algorithm)
+    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
+        draft = Library(Path(folder, library.path.name), library.isas, library.threads)
+        write_library(source, draft, [[tuple(each.shape) for each in tensors]], progress)
+        if any(machine.isa in library.isas for machine in usable_machines()):
+            check_on_example(LibraryModel(draft.path), model, tensors)
+        content, header = draft.path.read_bytes(), header_path(draft.path).read_bytes()
+    write_header = functools.partial(write_atomically, header_path(library.path), header)
+    write_atomically(library.path, content, mode=0o777, when_written=write_header)
     return library.path
+
+
+def _algorithm_of(model: nn.Module, given: str) -> str:
+    """Direct if it was asked for in any way, for any part of the model."""
+    of_parts = (each._tvm_ops_algorithm for each in model.modules() if isinstance(each, Optimized))
+    return "direct" if "direct" in (given, exactness.asked.get(), *of_parts) else "auto"

@@ -1,103 +1,199 @@
-"""A PyTorch model as one program for all of its sizes."""
+"""A PyTorch model as one program for all of the sizes at which its Python does the same."""
 
+import contextlib
 import inspect
+import itertools
+import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
-from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.models.sampling import Sampler
-from tvm_ops.onnx.reading import read_model
+from tvm_ops.graph.open_program import OpenProgram, Requirement
+from tvm_ops.onnx.document import Declared, Document, read_document
+from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.schema import messages
+from tvm_ops.onnx.values import extents
+from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
+from tvm_ops.torch import script
+from tvm_ops.torch.model import Optimized, _sharing
+from tvm_ops.torch.tracer.effects import Effects, RefusedError
+from tvm_ops.torch.tracer.recording import END_OF_PATH, Recording, results_of
+from tvm_ops.torch.tracer.sizes import Condition
+from tvm_ops.torch.tracer.state import in_evaluation, state_of
+from tvm_ops.torch.tracer.threads import refusing_threads
 
 _OPSET = 20  # the newest that the tracing exporter writes
 _AXES = ("depth", "height", "width")
 
 
 def traced(model: nn.Module, example: tuple[Tensor, ...]) -> OpenProgram:
-    """With the example's sizes fixed, and a warning, if the model's Python makes constants of them.
+    """It requires of sizes whatever the model's Python asked of them, and warns where that fixes one.
 
-    Raises ValueError if it makes constants of the example's values, since the trace then fits no other.
+    Raises ValueError if values steer the Python, or if one call differs from the next.
     """
     messages()  # whose error names the extra to install
-    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-        path = Path(folder, f"{type(model).__name__}.onnx")
+    example = _plain(example)
+    with contextlib.suppress(RefusedError):  # which the trace repeats, with the line of a script too
+        evaluated(model, example)  # so that no cache of the model's gets an open size
+    try:
+        source, lines = _program(model, example, opened=True)
+        limit = lines and f"only some sizes: Python takes the example's at {'; '.join(lines):.600}"
+    except Exception as error:  # fixed sizes ask for less, and say why if they fail too
+        limit = f"only the example's sizes. With open ones: {error!s:.400}"
         try:
-            return _with_open_sizes(model, example, path)
-        except ValueError as error:  # fixed sizes ask for less, and say why if they fail too
-            cause = str(error)
-        graph, source = _write(model, example, path, opened=False), _read(model, path)
-        others = _others(example, [each.shape for each in example])
-        if (
-            not isinstance(model, torch.jit.ScriptModule)
-            and _write(model, others, path, opened=False) != graph
-        ):
-            raise ValueError(
-                f"cannot export {type(model).__name__}: it turns values of its input into constants, as "
-                ".item(), .data, .numpy() or a branch does. PyTorch's TracerWarning points at the line"
-            )
-    if any(each.ndim for each in example):
-        warnings.warn(
-            f"the library takes only the example's sizes. With open ones: {cause:.400}",
-            stacklevel=3,
-        )
+            source, _ = _program(model, example, opened=False)
+        except (ValueError, torch.onnx.OnnxExporterError) as cause:
+            raise ValueError(f"cannot export {type(model).__name__}: {cause!s:.1000}") from None
+    if limit and any(each.ndim for each in example):
+        warnings.warn(f"the library takes {limit}", stacklevel=3)
     return source
 
 
-def _with_open_sizes(model: nn.Module, example: tuple[Tensor, ...], path: Path) -> OpenProgram:
-    graph, source = _write(model, example, path, opened=True), _read(model, path)
-    if isinstance(model, torch.jit.ScriptModule):  # which is translated, not run
-        return source
-    shapes = Sampler(source).neighbour([each.shape for each in example])
-    if not shapes or _write(model, _others(example, shapes), path, opened=True) != graph:
-        raise ValueError(
-            f"{type(model).__name__} turns a size into a constant, as int(x.shape[2]) or a branch does"
+def evaluated(model: nn.Module, example: tuple[Tensor, ...]) -> list[Tensor]:
+    """The results of PyTorch's own kernels, in evaluation. The model and the example stay as they are."""
+    # tvm_ops.torch.enable() stands aside for a function mode.
+    with _evaluating(model) as plain, Effects() as effects, BaseTorchFunctionMode():
+        try:
+            return results_of(plain(*(each.clone() for each in _plain(example))))
+        except Exception as error:  # TorchScript wraps a refusal
+            raise effects.refused or error from None
+
+
+def _plain(example: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(each.as_subclass(Tensor).detach().contiguous() for each in example)
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
+    """The model as it was before any part of it was optimised."""
+
+    def plain(module: Any) -> Any:
+        return _sharing(module._tvm_ops_original, module) if isinstance(module, Optimized) else module
+
+    with in_evaluation(model), torch.no_grad():
+        for module in list(model.modules()):
+            if isinstance(module._modules, dict):
+                module._modules.update({name: plain(each) for name, each in module._modules.items()})
+        yield plain(model)
+
+
+def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tuple[OpenProgram, list[str]]:
+    """And the lines that fix a size."""
+    inputs = [
+        Declared(name, str(each.dtype).removeprefix("torch."), _axes(each.shape, opened))
+        for name, each in zip(_input_names(model, len(example)), example, strict=True)
+    ]
+    with _evaluating(model) as plain, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.onnx")
+        recording = Recording(plain, opened)
+        try:
+            function = _trace(plain, recording, example)
+        except (script._UnreadableError, RuntimeError) as error:
+            # At fixed sizes, the exporter translates a script that keeps no state or else refuses it.
+            graph = plain.inlined_graph if isinstance(plain, torch.jit.ScriptModule) else None
+            if opened or not graph or graph.findNode("prim::SetAttr"):
+                raise RefusedError(f"it cannot be traced: {error}") from error
+            evaluated(plain, example)
+            function = plain
+        document = _translated(function, example, inputs)
+    count = len(document.outputs) - len(recording.sizes)
+    # The exporter drops an input that is not used.
+    reading = Reading(replace(document, inputs=inputs, outputs=document.outputs[:count]), as_pytorch=True)
+    sizes = [extents(reading.values[each.name], "a size")[0] for each in document.outputs[count:]]
+    source, lines = _with_conditions(reading.program(), recording.conditions.found.values(), sizes)
+    source.at([each.shape for each in example])  # which fails if an open axis of one cell was broadcast
+    return source, lines
+
+
+def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declared]) -> Document:
+    axes = {
+        each.name: {axis: size for axis, size in enumerate(each.shape or ()) if isinstance(size, str)}
+        for each in inputs
+    }
+    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
+        path = Path(folder, "model.onnx")
+        # The other exporter needs onnxscript, and takes no TorchScript.
+        torch.onnx.export(
+            function,
+            example,
+            path,
+            dynamo=False,
+            opset_version=_OPSET,
+            input_names=[*axes],
+            dynamic_axes=axes,
         )
-    return source
+        document = read_document(path)
+    calls = [replace(each, name=re.sub(rf"{END_OF_PATH}(_\d+)?", "", each.name)) for each in document.calls]
+    return replace(document, calls=calls)
 
 
-def _others(example: tuple[Tensor, ...], shapes: Iterable[Sequence[int]]) -> tuple[Tensor, ...]:
-    """Inputs with other values, from 0 to 1, which few models refuse."""
-    generator = torch.Generator().manual_seed(0)
-    drawn = (torch.rand(tuple(shape), generator=generator) for shape in shapes)
-    return tuple(
-        (values if each.is_floating_point() else values.round()).to(each.dtype)
-        for each, values in zip(example, drawn, strict=True)
-    )
+def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...]) -> Any:
+    """Of a first call. The next must do the same, and leave the model as it found it."""
+    function = torch.jit.trace(lambda *inputs: recording.trace(*inputs), example, check_trace=False)
+    between, again = state_of(model), recording.next_call()
+    others = tuple(map(_other_values, example))
+    with refusing_threads():
+        torch.jit.trace(lambda *inputs: again.trace(*inputs), others, check_trace=False)
+    after = state_of(model)
+    if changed := [path for path in after | between if after.get(path) != between.get(path)]:
+        raise RefusedError(f"{changed[0].replace('._modules', '')} changes with each call")
+    for first, second in itertools.zip_longest(recording.steps, again.steps):
+        if not first or not second or first[0] != second[0]:
+            raise RefusedError(f"at {(first or second)[1]}, one call differs from the next")
+    recording.conditions.found |= again.conditions.found
+    if recording.sizes:
+        _forget_sizes(function.graph)
+    return function
 
 
-def _read(model: nn.Module, path: Path) -> OpenProgram:
-    try:
-        return read_model(path, as_pytorch=True)
-    except ValueError as error:
-        raise ValueError(str(error).replace(f"load {path}", f"export {type(model).__name__}")) from None
+def _other_values(tensor: Tensor) -> Tensor:
+    """They show what an extension read of the input through its address, where no mode can watch."""
+    values = 1000 * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+    return (values if tensor.is_floating_point() else values > 0).to(tensor.dtype)
 
 
-def _write(model: nn.Module, example: tuple[Tensor, ...], path: Path, opened: bool) -> list[Any]:
-    """Returns the graph's nodes and weights."""
-    names = _input_names(model, len(example))
-    axes = {name: _open_axes(each.ndim) for name, each in zip(names, example, strict=True) if opened}
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.onnx")
-            # The other exporter needs onnxscript, and takes no TorchScript.
-            torch.onnx.export(
-                model, example, path, dynamo=False, opset_version=_OPSET, input_names=names, dynamic_axes=axes
+def _forget_sizes(graph: Any) -> None:
+    """Where the exporter cannot infer a size, it would take the example's."""
+    for node in graph.nodes():
+        for value in node.outputs() if node.kind() != "prim::Constant" else ():
+            if value.isCompleteTensor():
+                value.setType(value.type().with_sizes([None] * value.type().dim()))
+
+
+def _with_conditions(
+    source: OpenProgram, conditions: Iterable[Condition], sizes: Sequence[Extent]
+) -> tuple[OpenProgram, list[str]]:
+    value, fixing = evaluator(sizes), dict[str, None]()
+    requirements = {each[:3]: each for each in source.requirements}
+    for condition in conditions:
+        left, right, equal = value(condition.left), value(condition.right), condition.relation == "=="
+        failure = "a size must be at most another, as in the example"
+        if equal:
+            failure = (
+                "a size must be as in the example"
+                if condition.fixes
+                else "two sizes must be equal, as in the example"
             )
-    except torch.onnx.OnnxExporterError as error:
-        raise ValueError(f"cannot export {type(model).__name__}: {error!s:.1000}") from None
-    finally:
-        for module, mode in modes.items():  # the exporter gives them all the outermost one's
-            module.training = mode
-    graph = messages().ModelProto.FromString(path.read_bytes()).graph
-    return [*graph.node, *graph.initializer]
+        elif condition.relation == "!=":
+            gap = left - right
+            left, right = 1, gap if surely(0, gap) else -gap if surely(gap, 0) else larger(gap, -gap)
+            failure = "two sizes must differ, as in the example"
+        if left == right or (not equal and surely(left, right)):
+            continue
+        if condition.fixes and is_open(left - right):
+            fixing[condition.line] = None
+        text = f"at {condition.line}, {failure}"
+        requirements.setdefault((left, right, equal), Requirement(left, right, equal, text))
+    return replace(source, requirements=tuple(requirements.values())), list(fixing)
 
 
 def _input_names(model: nn.Module, count: int) -> list[str]:
@@ -109,7 +205,7 @@ def _input_names(model: nn.Module, count: int) -> list[str]:
     return [names[number] if number < len(names) else f"input_{number}" for number in range(count)]
 
 
-def _open_axes(rank: int) -> dict[int, str]:
-    """All but the channels."""
-    spatial = zip(range(rank - 1, 1, -1), reversed(_AXES), strict=False)
-    return {0: "batch", **dict(spatial)} if rank else {}
+def _axes(shape: Sequence[int], opened: bool) -> tuple[int | str, ...]:
+    """If `opened`, with a name for each but the channels."""
+    names = {0: "batch", **dict(zip(range(len(shape) - 1, 1, -1), reversed(_AXES), strict=False))}
+    return tuple(names.get(axis, size) if opened else size for axis, size in enumerate(shape))
