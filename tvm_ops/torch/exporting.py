@@ -54,6 +54,7 @@ def export(
         if any(machine.isa in library.isas for machine in usable_machines()):
             check_on_example(LibraryModel(draft.path), model, tensors)
         content, header = draft.path.read_bytes(), header_path(draft.path).read_bytes()
+    Library(path, library.isas, library.threads)  # checks the place again, after minutes of compiling
     write_header = functools.partial(write_atomically, header_path(library.path), header)
     write_atomically(library.path, content, mode=0o777, when_written=write_header)
     return library.path
