@@ -25,15 +25,19 @@ FROZEN = Path(__file__).parent / "frozen"
 EVERY = FROZEN / "every_algorithm"
 PROBLEMS = [problem for layer in layers_of(EVERY / "layers.json") for problem in layer.problems.values()]
 WITH_NO_COMPILER = """
-    import sys
+    import itertools, sys
     from tvm_ops import reference
     from tvm_ops.dispatch.solver import run_problem
     from tvm_ops.workloads.files import layers_of
 
     tvm_ops.load_bundle("libfrozen.so", strict=True)
     for layer in layers_of("layers.json"):
-        for problem in layer.problems.values():
+        for problem, poisoned in itertools.product(layer.problems.values(), (None, 0, 1)):
             inputs = reference.make_inputs(problem)
+            if poisoned is not None:  # which the bundle holds second kernels for
+                if problem.op != "conv" or problem.sum_dtype == "int32":
+                    continue
+                inputs[poisoned].flat[0] = np.inf
             results = run_problem(problem, list(map(reference.to_memory, problem.inputs, inputs)))
             outputs = list(map(reference.from_memory, problem.outputs, results))
             reference.assert_matches(problem, inputs, outputs)

@@ -63,3 +63,8 @@ def test_resizing_picks_the_cells_that_pytorch_picks(mode, corners):
             (want,) = torch.autograd.grad(y, x, torch.tensor(grad_y))
             (got,) = run(replace(problem, backward=True), [grad_y])
             assert reference.mismatch(got, want.numpy(), 2e-5) is None
+
+
+def test_a_layer_norm_of_one_channel_passes_no_gradient_back():
+    problem = LayerNorm(5, 1, (3, 1, 17), layout="NDHWC", eps=0.1, backward=True)
+    assert not run(problem, reference.make_inputs(problem))[0].any()

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 import uneven
 from guarded import check, check_uneven, compiled, run_guarded
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx_models import Sketch
 from scipy import ndimage
 from test_conv_kernels import HOST, axis, conv, plan_of
 
 import tvm_ops
+import tvm_ops.torch
 from tvm_ops import reference
 from tvm_ops.planning.classes import class_of
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.fusion import Epilogue
 
 VOLUME = [axis(9), axis(10), axis(13)]
@@ -65,6 +69,13 @@ def test_a_flat_result_stays_flat_and_has_no_variance():
     assert variance.max() < 1e-4
 
 
+def test_windows_that_lie_wholly_in_the_padding_give_zero():
+    axes = Axis(1, 1, 2, before=-1), Axis(3, 1, 7, before=1), Axis(6, 1, 3, dilation=3)
+    problem = conv("data", 3, 12, axes, groups=3)
+    kind = class_of(problem.with_extents((2, 3, 6, 15, 3, 4, 10, 3)))
+    check(kind, plan_of("winograd", kind, tile_d=6, tile_h=2, tile_w=1), HOST, sizes=[problem])
+
+
 def box_mask(channels):
     mask = np.zeros((1, channels, 32, 32, 32), np.float32)
     mask[..., 9:19, 10:21, 13:22] = 1
@@ -105,3 +116,57 @@ def test_weights_that_count_or_blur_touch_only_what_they_should(taps):
 def test_counting_is_exact_in_float64_too():
     got = tvm_ops.deconv2d(np.ones((1, 8, 2, 65)), np.ones((8, 8, 3, 3)), padding=1)
     assert set(got.ravel()) == {32, 48}
+
+
+@pytest.fixture(scope="module")
+def layer_file(tmp_path_factory):
+    """Saves one layer with a given weight. All such files share their kernels."""
+
+    def save(weight):
+        s = Sketch()
+        y = s.Conv(s.input("x", (1, 16, 32, 32, 32)), weight, pads=[1] * 6)
+        return s.save(tmp_path_factory.mktemp("layer") / "layer.onnx", y)
+
+    return save
+
+
+def through_pytorch(weight, layer_file):
+    layer = torch.nn.Conv3d(16, 16, 3, padding=1, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.from_numpy(weight))
+    return lambda x: tvm_ops.torch.optimize(layer)(torch.from_numpy(x)).numpy()
+
+
+def through_onnx(weight, layer_file):
+    return tvm_ops.load_model(layer_file(weight))
+
+
+def through_a_library(weight, layer_file):
+    path = layer_file(weight)
+    return tvm_ops.load_model(tvm_ops.export(path, path.with_name("liblayer.so"), isa=HOST.isa))
+
+
+@pytest.mark.parametrize("front_end", [through_pytorch, through_onnx, through_a_library])
+def test_every_front_end_keeps_the_bound_and_counts_exactly(front_end, layer_file):
+    problem = conv("forward", 16, 16, [axis(32)] * 3)
+    x, weight = uneven.edited(problem, uneven.zeros_around)
+    x[0, 3, 14, 15, 16] = -1e9
+    assert uneven.share_of_bound(problem, [x, weight], front_end(weight, layer_file)(x)) < 0.01
+    counts = front_end(np.ones_like(weight), layer_file)(box_mask(16))
+    assert_array_equal(counts[0, 0], 16 * ndimage.correlate(box_mask(1)[0, 0], np.ones((3, 3, 3))))
+
+
+def test_a_model_can_be_kept_from_winograd(layer_file):
+    path = layer_file(Sketch().weight(16, 16, 3, 3, 3))
+    fast = tvm_ops.export(path, path.with_name("libfast.so"), isa=HOST.isa)
+    direct = tvm_ops.export(path, path.with_name("libdirect.so"), isa=HOST.isa, algorithm="direct")
+    for source, algorithm, kernel in (
+        (path, "auto", "winograd"),
+        (path, "direct", "direct"),
+        (direct, "direct", "direct"),
+    ):
+        (model := tvm_ops.load_model(source, algorithm=algorithm))(box_mask(16))
+        assert kernel in [row.kernel for row in model.report()]
+    with pytest.raises(ValueError, match="export it again with algorithm='direct'"):
+        tvm_ops.load_model(fast, algorithm="direct")
+    with pytest.raises(ValueError, match="algorithm"):
+        tvm_ops.load_model(path, algorithm="fft")

@@ -92,12 +92,14 @@ def layer_norm_gradient(problem: LayerNorm, tile: Tile, streamed: Expr) -> tuple
     moments = tile.cells(
         "moments", lambda at: tirx.Select(tile.live(at), grad_y(at) * centred(at) * factor(at), zero)
     )
-    total = tile.over_channels("grad_total", lambda at: grad_y(at) * gamma(offset=at.channel))
+    # Rounded once. A fused product less its rounded self is not zero, as a lone channel's gradient is.
+    weighted = tile.cells("weighted", lambda at: grad_y(at) * gamma(offset=at.channel))
+    total = tile.over_channels("grad_total", weighted)
     moment = tile.over_channels("grad_moment", lambda at: moments(at) * gamma(offset=at.channel))
 
     def gradient(at: At) -> Expr:
         common = (total(at) + centred(at) * factor(at) * moment(at)) * share
-        return (grad_y(at) * gamma(offset=at.channel) - common) * factor(at)
+        return (weighted(at) - common) * factor(at)
 
     tile.store(problem.outputs[0], tile.cells("gradient", gradient), streamed)
     merging, totals = Task(run=tile.runs), []
