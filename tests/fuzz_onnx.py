@@ -1,6 +1,7 @@
 """Loads mutated models under caps on memory and time: python tests/fuzz_onnx.py [COUNT [FIRST_SEED]]
 
-Each must be refused with a ValueError, or else give a program that is consistent at some size.
+Each must be refused with a ValueError, or else give a program that is consistent at some size, and
+has a kernel for each step.
 """
 
 import math
@@ -16,6 +17,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx_models import NETWORKS, Sketch, attention
 
+from tvm_ops.kernels.registry import algorithms_for
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
@@ -139,6 +142,7 @@ def examine(path):
             each.operand.nbytes for each in (*step.reads, *step.writes)
         ]
         assert min(step.problem.outputs[0].shape, default=1) > 0
+        assert not all(each.declines(step.problem, host_machine()) for each in algorithms_for(step.problem))
     return True
 
 

@@ -5,6 +5,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tvm_ops.dispatch.choice import choose_for
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.folding import by_reference
 from tvm_ops.onnx.reading import read_model
 
@@ -79,6 +81,12 @@ def interpret(source, *arrays):
     results = by_reference(program, source.constants | dict(enumerate(arrays)))
     leaving = zip(results, shapes, source.outputs, strict=True)
     return [result.reshape(shape).view(port.dtype) for result, shape, port in leaving]
+
+
+def plans(source, shapes):
+    """As a call would choose them. Raises ValueError if a step has no kernel."""
+    steps = source.at(shapes)[0].steps
+    return [choose_for(step.problem, host_machine(), 2, step.algorithm).plan for step in steps]
 
 
 def assert_close(got, want, bound=2e-5):

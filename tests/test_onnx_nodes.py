@@ -1,13 +1,14 @@
 """The onnx package's own node tests, for every operator that is claimed.
 
 A test's first input is the model's input, as are later ones for operators that compute on several tensors.
-The rest become initializers. Each step runs by its problem's reference, or with TVM_OPS_NODE_KERNELS=1 by
-its kernel, which takes minutes to compile. Operators on sizes and constants have every input constant.
+The rest become initializers. Each step's kernel is planned, and it runs by its problem's reference, or with
+TVM_OPS_NODE_KERNELS=1 by that kernel, which takes minutes to compile. Operators on sizes and constants
+have every input constant.
 """
 
-import contextlib
 import functools
 import importlib
+import itertools
 import os
 import pkgutil
 import re
@@ -19,12 +20,11 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_cases
-from onnx_models import interpreted
+from onnx_models import interpret, plans
 
 import tvm_ops
 from tvm_ops.onnx.document import read_document
-from tvm_ops.onnx.errors import Unsupported
-from tvm_ops.onnx.reading import Reading
+from tvm_ops.onnx.reading import Reading, read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
 SEVERAL_TENSORS = {
@@ -45,12 +45,26 @@ SEVERAL_TENSORS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual",
 KNOWN_RESULTS = {"ConstantOfShape", "Shape", "Size"}
 COMPUTED = {"float32", "float16", "bool"}
 NUMBERS = {*COMPUTED, "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
-# Tests of what docs/models.md says is refused.
-REFUSED = "|".join([
-    "training", "dropout_default_mask", "maxpool_with_argmax",
-    "resize_.*(cubic|antialias|tf_crop)", "cast(like)?_FLOAT(16)?_to_DOUBLE",
-    "einsum_(?!batch_matmul|inner_prod)",
-])  # fmt: skip
+# What docs/models.md says is refused: the reason that loading gives, and the tests that it holds for.
+REFUSED = {
+    "training_mode": "training_dropout.*|batchnorm_.*_training_mode",
+    "output number 2 in use": "dropout_default_mask.*|maxpool_with_argmax.*",
+    "antialias=1": "resize_.*_antialias",
+    "mode='cubic'": "resize_.*_cubic.*",
+    "tf_crop_and_resize": "resize_tf_crop_and_resize.*",
+    "to float64": "cast(like)?_FLOAT(16)?_to_DOUBLE",
+    "an ellipsis, or other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
+}
+REFUSED_IF_OPEN = {
+    "channels that depends on the size": "(and|or)_bcast(3v2d|4v3d)|pow_bcast_array",
+    "a second factor of open size": "einsum_(inner_prod|batch_matmul)|matmul_([234]d|bcast|1d_[13]d|4d_1d)",
+    "an axis that is open": "argmax_(default_axis_(example|random)|negative_axis_keepdims_random).*",
+    "if its padding is not counted": "averagepool_(2d_precomputed|1d_dilations)_same_upper",
+    "keep_aspect_ratio_policy": "resize_(up|down)sample_sizes_nearest_not_(larger|smaller)",
+    "output_shape on open sizes": "convtranspose_(output|kernel)_shape",
+}
+# It alone divides by the cells of a last window that lie past the padding. PyTorch and ONNX Runtime do not.
+COUNTS_PAST_THE_PADDING = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache
@@ -123,7 +137,9 @@ def check(case, outputs, run):
 
 def computed(path, arrays):
     if not os.environ.get("TVM_OPS_NODE_KERNELS"):
-        return interpreted(path, *arrays)
+        source = read_model(path)
+        assert len(plans(source, [each.shape for each in arrays])) == len(source.program.steps)
+        return interpret(source, *arrays)
     results = tvm_ops.load_model(path)(*arrays)
     return results if isinstance(results, tuple) else [results]
 
@@ -141,26 +157,42 @@ def test_the_manual_lists_the_operators_that_are_read():
     assert set(re.findall(r"\w+", listed)) == {*ON_TENSORS, *ON_KNOWN}
 
 
+def refusal(case, given, opened):
+    if types := {each.dtype.name for each in given} - COMPUTED:
+        return "a tensor of integers" if types <= {"int8", "uint8", "int32", "int64"} else "expected one of"
+    listed = REFUSED | (REFUSED_IF_OPEN if opened else {})
+    return next((why for why, names in listed.items() if re.fullmatch(f"test_({names})", case.name)), None)
+
+
+def over_cells_inside(case, x, averages):
+    """That test has no padding, so its divisor is to be the product of each axis's taps that lie in x."""
+    options = {each.name: each.ints for each in case.model.graph.node[0].attribute}
+    rows = zip(options["kernel_shape"], options["strides"], options["dilations"], strict=True)
+    for axis, (taps, stride, gap) in enumerate(rows, 2):
+        cells = np.arange(averages.shape[axis])[:, None] * stride + np.arange(taps) * gap
+        averages = averages * (taps / (cells < x.shape[axis]).sum(1)).reshape(-1, *[1] * (4 - axis))
+    return averages.astype(np.float32)
+
+
 @pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS))
 def test_operators_on_tensors(operator, tmp_path):
-    """Those of float32, float16 and bool, with no empty axis. With open sizes, each is right or refused."""
+    """Each is right, with fixed and with open sizes, or else is refused at load for its listed reason."""
     ran = 0
-    for case, inputs, outputs in cases()[operator]:
+    for (case, inputs, outputs), opened in itertools.product(cases()[operator], (False, True)):
         free = len(inputs) if operator in SEVERAL_TENSORS else 1
-        if not all(each.dtype.name in COMPUTED and each.size for each in inputs[:free]) or not all(
-            each.size for each in outputs
-        ):
-            continue
-        path = saved(case, inputs, free, tmp_path / f"{case.name}.onnx")
-        if re.search(REFUSED, case.name):
-            with pytest.raises(ValueError, match="not supported"):
+        path = saved(case, inputs, free, tmp_path / f"{case.name}.onnx", opened)
+        if case.name == COUNTS_PAST_THE_PADDING:
+            outputs = [over_cells_inside(case, *inputs, *outputs)]
+        if reason := refusal(case, inputs[:free], opened):
+            with pytest.raises(ValueError, match=reason):
                 tvm_ops.load_model(path)
+        elif not all(each.size for each in (*inputs[:free], *outputs)):
+            # A declared size of zero is an open one, so only the call may tell.
+            with pytest.raises(ValueError, match=r"against 0|0 against|cannot have shape|leaves nothing"):
+                tvm_ops.load_model(path)(*inputs[:free])
         else:
             check(case, outputs, functools.partial(computed, path, inputs[:free]))
             ran += 1
-            with contextlib.suppress(Unsupported):
-                Reading(read_document(saved(case, inputs, free, path, opened=True)))
-                check(case, outputs, functools.partial(computed, path, inputs[:free]))
     assert ran
 
 

@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_ops.graph.network import Operator, Shape, check_per_channel
 from tvm_ops.graph.program import Buffer
-from tvm_ops.problem.across_channels import LayerNorm, Softmax
+from tvm_ops.problem.across_channels import MOST_CHANNELS, LayerNorm, Softmax
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
     from tvm_ops.graph.lowering import Lowering
+
+
+def _within_limit(x: Shape) -> Shape:
+    if x[1] > MOST_CHANNELS:
+        raise ValueError(f"its kernel takes up to {MOST_CHANNELS} channels, not {x[1]}")
+    return x
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class ChannelSoftmax(Operator):
     log: bool = False
 
     def shape(self, x: Shape) -> Shape:
-        return x
+        return _within_limit(x)
 
     def problem(self, x: Any) -> Softmax:
         formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
@@ -36,7 +42,7 @@ class ChannelNorm(Operator):
 
     def shape(self, x: Shape, gamma: Shape | None, beta: Shape | None) -> Shape:
         check_per_channel(x[1], gamma=gamma, beta=beta)
-        return x
+        return _within_limit(x)
 
     def problem(self, x: Any) -> LayerNorm:
         formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Conversion(Operator):
-    """A formula of one volume of any type. The result has its node's."""
+    """A formula of one volume of any type. The result has its node's, and an integer wraps round."""
 
     formula: Formula
 
@@ -27,7 +27,9 @@ class Conversion(Operator):
         source = into.stored(task.head.inputs[0])
         x: Any = source.operand
         formats = {"layout": x.layout, "dtypes": (x.dtype,), "out_dtype": task.head.dtype}
-        return into.step(Elementwise(x.shape[0], x.shape[1], x.shape[2:], self.formula, **formats), source)[0]
+        wraps = "int" in task.head.dtype
+        problem = Elementwise(x.shape[0], x.shape[1], x.shape[2:], self.formula, wraps=wraps, **formats)
+        return into.step(problem, source)[0]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from tvm_ops.graph.network import Input, Node
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import WHOLE, Activate, Pointwise, Prelu, Sum
 from tvm_ops.graph.pooling import WindowPooling
-from tvm_ops.problem.formula import source
+from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, source
 
-_MOST_WORDS, _MOST_INPUTS = 64, 8  # of one formula
 _MOST_PARTS = 4  # of a concatenation that is read in place; each is more code in the convolution's kernel
 
 
@@ -128,7 +127,7 @@ class _Fuser:
             formula, spans = node.operator.terms()
             at = node.inputs.index(task.result)
             words, inputs = len(formula) + (words - 1) * formula.count(*source(at)), inputs + len(spans) - 1
-            if spans[at] != WHOLE or words > _MOST_WORDS or inputs > _MOST_INPUTS:
+            if spans[at] != WHOLE or words > MOST_WORDS or inputs > MOST_INPUTS:
                 return
             task.values.append(user)
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
     from tvm_ops.graph.lowering import Lowering
 
+_MOST_PARTS = 32  # of one kernel, in which each is an argument and code of its own
+
 
 @dataclass(frozen=True)
 class Concatenation(Operator):
@@ -31,8 +33,14 @@ class Concatenation(Operator):
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
         node: Any = task.head
         parts = [into.volume(part, CHANNELS_LAST) for part in node.inputs]
-        channels = tuple(part.operand.shape[1] for part in parts)
-        return into.step(Concat(node.shape[0], channels, node.shape[2:], node.dtype), *parts)[0]
+
+        def joined(group: list[Buffer]) -> Buffer:
+            channels = tuple(part.operand.shape[1] for part in group)
+            return into.step(Concat(node.shape[0], channels, node.shape[2:], node.dtype), *group)[0]
+
+        while len(parts) > _MOST_PARTS:
+            parts = [joined(parts[at : at + _MOST_PARTS]) for at in range(0, len(parts), _MOST_PARTS)]
+        return joined(parts)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Resampling(Operator):
     coordinates: str = "half_pixel"
     scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
     single: bool = False
+    onnx_runtime: bool = False
 
     def shape(self, x: Shape) -> Shape:
         return (*x[:2], *self.size)
@@ -73,7 +82,8 @@ class Resampling(Operator):
     def problem(self, x: Any) -> Resize:
         return Resize(
             x.shape[0], x.shape[1], x.shape[2:], self.size, self.mode, self.coordinates,
-            scales=self.scales, single=self.single, layout=x.layout, dtype=x.dtype,
+            scales=self.scales, single=self.single, onnx_runtime=self.onnx_runtime,
+            layout=x.layout, dtype=x.dtype,
         )  # fmt: skip
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:

@@ -1,11 +1,14 @@
-"""The sum of each channel as a node."""
+"""Sums and means over any of a volume's axes, as a node."""
 
+import itertools
+import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tvm_ops.graph.network import PLANAR, Operator, Shape
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Operator, Shape
 from tvm_ops.graph.program import Buffer
-from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.channelwise import ItemSum
+from tvm_ops.problem.sizes import Extent
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
@@ -14,14 +17,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Total(Operator):
-    """Over the batch and the volume."""
+    """Over some axes of NCDHW, of which one at least is longer than a cell. Only the whole sum is divided."""
+
+    axes: tuple[int, ...]
+    divisor: Extent = 1
 
     def shape(self, x: Shape) -> Shape:
-        return (1, x[1], 1, 1, 1)
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(x))
 
     def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        source = into.volume(task.head.inputs[0])
-        x: Any = source.operand
-        (result,) = into.step(ChannelSum(x.shape[0], x.shape[1], x.shape[2:], layout=x.layout), source)
-        result.operand = replace(result.operand, shape=task.head.shape, layout=PLANAR)
-        return result
+        """A pass for each run of those axes that lie side by side in memory, the outermost first."""
+        found = into.volume(task.head.inputs[0])
+        x = found.operand
+        long = [axis for axis in map(PLANAR.index, x.layout) if x.shape[axis] != 1]
+        runs = [
+            (summed, math.prod(x.shape[axis] for axis in axes))
+            for summed, axes in itertools.groupby(long, self.axes.__contains__)
+        ]
+        for at, (summed, count) in enumerate(runs):
+            if summed:
+                outer = math.prod(cells for gone, cells in runs[:at] if not gone)
+                inner = math.prod(cells for _, cells in runs[at + 1 :])
+                divisor = 1 if any(later for later, _ in runs[at + 1 :]) else self.divisor
+                layout = PLANAR if inner == 1 else CHANNELS_LAST
+                (found,) = into.step(ItemSum(outer, inner, (1, 1, count), divisor, layout=layout), found)
+        layout = into.layout(task.result, x.layout)
+        found.operand = replace(found.operand, shape=task.head.shape, layout=layout)
+        return found

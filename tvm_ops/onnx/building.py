@@ -47,6 +47,8 @@ class Builder:
         self.labels: dict[int, Label] = {}
         self.label, self.place = Label("", ""), ""  # of the node that is being read
         self.results = 1  # how many outputs that node has
+        self.types: list[str] = []  # those that the file gives its inputs
+        self.feeds_layers = False  # whether only a network's layers read its result
         self.shared: set[int] = set()  # values that several nodes read, or that leave
         # What some copies were made from. A later node may read that instead, and the copy then never runs.
         self.crops: dict[Tensor, tuple[Tensor, Mapping[int, Run]]] = {}
@@ -148,6 +150,7 @@ class Builder:
 
     def stored(self, array: np.ndarray, shape: Extents, layout: str = "") -> int:
         """A constant as an input of the graph."""
+        array = array.astype(np.float32) if array.dtype == bool else array
         if array.dtype.kind != "f" or array.dtype == np.float64:
             raise Unsupported(f"arithmetic in {array.dtype} on the values of an input")
         if not array.size:

@@ -15,6 +15,7 @@ from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch, Call, Declared, Document, read_document
+from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted
 from tvm_ops.onnx.folding import folded
 from tvm_ops.onnx.operators.formulas import converted
@@ -54,6 +55,9 @@ class Reading:
         self._readers: dict[str, list[Call]] = collections.defaultdict(list)
         self._note_readers(document.calls)
         self._leaving = {each.name for each in document.outputs}
+        self._feeding_layers = feeding_layers(document.calls, self._readers, self._leaving)
+        self._types = {each.name: each.dtype for each in document.inputs}
+        self._note_types(document.constants)
         self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
         self._names: dict[Extent, str] = {}  # of the inputs' open axes
         self._slots = 0
@@ -76,6 +80,11 @@ class Reading:
         for call in calls:
             for name in (*call.inputs, *call.captured) if call.operator not in _READ_ONLY_SHAPES else ():
                 self._readers[name].append(call)
+
+    def _note_types(self, constants: dict[str, Any]) -> None:
+        self._types |= {
+            name: each.dtype.name for name, each in constants.items() if isinstance(each, np.ndarray)
+        }
 
     def _bind(self, name: str, value: Value) -> None:
         self.values[name] = value
@@ -161,14 +170,17 @@ class Reading:
         if on_tensors and call.operator not in ON_TENSORS:
             raise Unsupported("the values of an input")
         self._builder.results = len(call.outputs)
+        self._builder.types = types = [self._types.get(name, "") for name in call.inputs]
+        self._builder.feeds_layers = self._feeding_layers >= {*call.outputs}
         try:
             made = function(self._builder, *inputs, **call.attributes)
         except (ArithmeticError, IndexError, TypeError) as error:
             if on_tensors:
                 raise
             raise ValueError(error) from None  # NumPy has checked the constants
-        if isinstance(made, Branch):
-            if (made := self._results_of(made, call)) is None:
+        branch = made if isinstance(made, Branch) else None
+        if branch:
+            if (made := self._results_of(branch, call)) is None:
                 return
         elif isinstance(made, Tensor) and not on_tensors:
             made = folded(self._builder, made)
@@ -181,12 +193,16 @@ class Reading:
                 if result.ndim > MAX_RANK:
                     raise Unsupported(f"more than {MAX_RANK} axes")
                 self._bind(name, result)
+                self._types[name] = (
+                    self._types[branch.outputs[number]] if branch else result_type(call, types, result)
+                )
             elif name and (self._readers[name] or name in self._leaving):
                 raise Unsupported(f"its output number {number + 1} in use")
 
     def _results_of(self, branch: Branch, owner: Call) -> list[Value] | None:
         """None if one of its nodes is refused."""
         self._note_readers([*branch.calls, replace(owner, inputs=tuple(branch.outputs), attributes={})])
+        self._note_types(branch.constants)
         around = self.values
         self.values = inside = collections.ChainMap(dict(branch.constants), around)
         try:
@@ -206,7 +222,7 @@ class Reading:
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
         program = lower(builder.finished_nodes(), leaving)
 
-        dtypes = [each.dtype or made.dtype for each, made in zip(document.outputs, leaving, strict=True)]
+        dtypes = list(map(self._port_type, document.outputs))
 
         def port(declared: Declared, tensor: Tensor, dtype: Any) -> Port:
             given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
@@ -232,9 +248,11 @@ class Reading:
             tuple(label(step.values) for step in program.steps),
         )
 
+    def _port_type(self, output: Declared) -> str:
+        return output.dtype or self._types.get(output.name, "")
+
     def _output(self, declared: Declared) -> tuple[Tensor, Output]:
-        builder, value = self._builder, self.values[declared.name]
-        dtype = declared.dtype or (builder.dtype_of(value.value) if isinstance(value, Tensor) else "float32")
+        builder, value, dtype = self._builder, self.values[declared.name], self._port_type(declared)
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:
             if isinstance(value, Unsupported):

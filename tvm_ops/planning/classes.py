@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
+from tvm_ops.problem.channelwise import ItemSum
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
@@ -181,6 +182,14 @@ def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
 def _open_run(slot: int, count: int) -> Extent:
     """The length of a contiguous run. A short one stays fixed, and is then a vector of its own."""
     return count if count <= _SHORT_RUN else argument(slot, 64, 1, _MOST_CELLS)
+
+
+@class_of.register
+def _of_item_sum(problem: ItemSum) -> Problem:
+    """Each extent may be a product of several axes."""
+    batch, *size, divisor = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in (0, 1, 2, 3, 5))
+    channels = _open_run(4, problem.channels) if problem.layout == "NDHWC" else problem.channels
+    return problem.with_extents([batch, *size, channels, divisor])
 
 
 @class_of.register

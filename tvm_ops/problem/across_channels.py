@@ -6,6 +6,8 @@ from typing import ClassVar
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Channelwise
 
+MOST_CHANNELS = 1 << 14  # a tile's sums are plain ones, and it should stay in the cache
+
 
 @dataclass(frozen=True)
 class Softmax(Channelwise):

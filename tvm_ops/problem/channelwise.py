@@ -54,6 +54,26 @@ class ChannelSum(Channelwise):
 
 
 @dataclass(frozen=True)
+class ItemSum(ChannelSum):
+    """The sums of each item by itself, over `divisor`. In NDHWC that reduces the middle axis of any three."""
+
+    op: ClassVar[str] = "item_sum"
+
+    divisor: Extent = 1
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("sum", (self.batch, self.channels, 1, 1, 1), self.out_dtype, self.layout),)
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (*super().extents, self.divisor)
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        return replace(super().with_extents(extents[:-1]), divisor=extents[-1])
+
+
+@dataclass(frozen=True)
 class Reorder(Channelwise):
     """A copy of x in another layout. The types are equal, or both floating-point."""
 

@@ -16,6 +16,9 @@ class Elementwise(Problem):
     `spans` names the axes that each input has in full: "NCDHW" for a volume, "C" for a vector by channel, ""
     for a scalar. It is broadcast along the others. All operands share one layout. An integer result is
     rounded to even and saturated. y may be an input's memory, if that spans all axes and has y's type.
+
+    If it `wraps`, the integer result is x86's cast instead, as in PyTorch and ONNX Runtime: the fraction is
+    dropped, what 32 bits cannot hold (for int64, 64) becomes their least value, and the low bits are kept.
     """
 
     op: ClassVar[str] = "elementwise"
@@ -29,6 +32,7 @@ class Elementwise(Problem):
     layout: str = "NCDHW"
     dtypes: tuple[str, ...] = ()  # of the inputs; with none, all are float32
     out_dtype: str = "float32"
+    wraps: bool = False
 
     def __post_init__(self) -> None:
         substituted(self.formula, [source(number) for number in range(len(self.spans))])
@@ -58,6 +62,8 @@ class Elementwise(Problem):
 
     @property
     def work_dtype(self) -> str:
+        if self.wraps and self.formula == source(0) and self.dtypes:  # float64 lacks the low bits of an int64
+            return "float32" if "float16" in self.dtypes[0] else self.dtypes[0]
         wide = {"float64", "int32", "int64"} & {*self.dtypes, self.out_dtype}
         return "float64" if wide else "float32"
 

@@ -16,13 +16,15 @@ CURVES = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")  # the activations tha
 SLOPES = tuple(f"{curve}_slope" for curve in CURVES)  # their derivatives
 # "less" and "equal" give 0 or 1, and "where" takes its second operand unless the first is 0.
 # "min" and "max" keep NaN, "round" goes to even, and "leaky_relu" and "elu" take their alpha second.
+# "float16" rounds to that type.
 ARITIES = {
     **dict.fromkeys(("neg", "abs", "sqrt", "exp", "log", "erf", "softplus", "floor", "ceil", "round"), 1),
-    **dict.fromkeys(("relu", *CURVES, *SLOPES), 1),
+    **dict.fromkeys(("float16", "relu", *CURVES, *SLOPES), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "min", "max", "less", "equal"), 2),
     **dict.fromkeys(("leaky_relu", "elu"), 2),
     "where": 3,
 }
+MOST_WORDS, MOST_INPUTS = 64, 8  # of one kernel
 _INPUT = re.compile(r"x(\d+)")
 
 

@@ -10,6 +10,7 @@ from tvm_ops.problem.sizes import Extent
 # All but the first take the nearest cell, and say how a coordinate is rounded to one.
 MODES = ("linear", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners")
+TIE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Resize(Problem):
 
     With `single`, coordinates are rounded to float32 at the steps where PyTorch rounds them. Its "nearest" is
     then "floor" and "asymmetric", and its "nearest-exact" is "round_prefer_ceil" and "half_pixel".
+
+    With `onnx_runtime` instead, they are rounded where ONNX Runtime rounds them, which divides by the scale.
+    It takes a coordinate within TIE of a half for a tie, and copies a volume that keeps its size.
     """
 
     op: ClassVar[str] = "resize"
@@ -31,6 +35,7 @@ class Resize(Problem):
     _: KW_ONLY
     scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
     single: bool = False
+    onnx_runtime: bool = False
     backward: bool = False
     layout: str = "NCDHW"
     dtype: str = "float32"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_ops.problem.channelwise import ChannelSum, Channelwise, Lrn
+from tvm_ops.problem.channelwise import ChannelSum, Channelwise, ItemSum, Lrn
 from tvm_ops.reference.base import Arrays, evaluate
 
 
@@ -11,6 +11,9 @@ def channelwise(problem: Channelwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
     if "int" in problem.dtype:
         return (inputs[0],)
     x = inputs[-1].astype(np.float64)
+    if isinstance(problem, ItemSum):
+        with np.errstate(all="ignore"):
+            return (x.sum(axis=(2, 3, 4), keepdims=True) / problem.divisor,)
     if isinstance(problem, ChannelSum):
         return (x.sum(axis=(0, 2, 3, 4)),)
     if not isinstance(problem, Lrn):

@@ -29,6 +29,7 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "floor": np.floor, "ceil": np.ceil, "round": np.rint, "less": np.less, "equal": np.equal,
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.float_power,
     "min": np.minimum, "max": np.maximum, "where": np.where,
+    "float16": lambda x: x.astype(np.float32).astype(np.float16),
     "softplus": lambda x: np.logaddexp(x, 0),
     "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
@@ -46,11 +47,21 @@ def _operated(operator: str, *operands: np.ndarray) -> np.ndarray:
     return np.asarray(_OPERATORS[operator](*operands), np.float64)
 
 
+def _wrapped(y: np.ndarray, dtype: str) -> np.ndarray:
+    if "int" not in y.dtype.name:
+        wide = np.iinfo(np.int64 if dtype == "int64" else np.int32)
+        y = np.where(np.abs(y) < -float(wide.min), y, wide.min).astype(wide.dtype)
+    return y.astype(dtype)
+
+
 @evaluate.register
 def _elementwise(problem: Elementwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    work = problem.work_dtype if "int" in problem.work_dtype else "float64"
     with np.errstate(all="ignore"):
-        y = folded(problem.formula, [x.astype(np.float64) for x in inputs], np.asarray, _operated)
-    if "int" in problem.out_dtype:
+        y = folded(problem.formula, [x.astype(work) for x in inputs], np.asarray, _operated)
+    if problem.wraps:
+        y = _wrapped(y, problem.out_dtype)
+    elif "int" in problem.out_dtype:
         limits = np.iinfo(problem.out_dtype)
         y = np.rint(y).clip(limits.min, limits.max).astype(problem.out_dtype)
     return (np.broadcast_to(y, problem.y.shape),)

@@ -5,24 +5,40 @@ from math import ceil, floor
 
 import numpy as np
 
-from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.resize import TIE, Resize
 from tvm_ops.reference.base import Arrays, evaluate
 
 _HALF = Fraction(1, 2)
 _ROUNDINGS = {
-    "floor": floor,
-    "ceil": ceil,
-    "round_prefer_floor": lambda at: ceil(at - _HALF),
-    "round_prefer_ceil": lambda at: floor(at + _HALF),
+    "floor": lambda at, half: floor(at),
+    "ceil": lambda at, half: ceil(at),
+    "round_prefer_floor": lambda at, half: ceil(at - half),
+    "round_prefer_ceil": lambda at, half: floor(at + half),
 }
+
+
+def _in_float32(kind: str, *numbers: float) -> np.floating:
+    size, out, scale, cell, half = np.array([*numbers, 0.5], np.float32)
+    scale = scale or out / size
+    if kind == "align_corners":
+        return np.float32(cell * (size - 1) / max(out - 1, 1))
+    if kind == "half_pixel_symmetric":
+        return np.float32(
+            float(size / 2 * (1 - out / (scale * size))) + float(cell + half) / float(scale) - 0.5
+        )
+    return np.float32(cell / scale if kind == "asymmetric" else (cell + half) / scale - half)
 
 
 def _coordinate(problem: Resize, size: int, out: int, scale: float, cell: int) -> Fraction:
     kind = problem.coordinates
+    if problem.onnx_runtime and problem.size == problem.out:
+        return Fraction(cell)
     if problem.single and problem.mode == "linear" and size == out:
         return Fraction(cell)
     if kind == "pytorch_half_pixel" and out == 1:
         return Fraction(0)
+    if problem.onnx_runtime:
+        return Fraction(float(_in_float32(kind, size, out, scale, cell)))
     step = 1 / Fraction(scale) if scale else Fraction(size, out)
     if kind == "align_corners":
         length = out if problem.single else size / step
@@ -44,7 +60,7 @@ def _matrix(problem: Resize, axis: int) -> np.ndarray:
         if problem.mode == "linear":
             matrix[cell] = np.maximum(0, 1 - abs(np.arange(size) - float(at)))
         else:
-            matrix[cell, _ROUNDINGS[problem.mode](at)] = 1
+            matrix[cell, _ROUNDINGS[problem.mode](at, _HALF + Fraction(TIE) * problem.onnx_runtime)] = 1
     return matrix
 
 

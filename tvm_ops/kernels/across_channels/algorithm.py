@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program, streamed_if_over
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
+from tvm_ops.problem.across_channels import MOST_CHANNELS, ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES
 from tvm_ops.problem.channelwise import Channelwise
 from tvm_ops.problem.plan import Knobs
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from tvm_ops.kernels.stages.markers import Expr
 
 P = TypeVar("P", bound=Channelwise)
-_MOST_CHANNELS = 1 << 14  # a tile's sums are plain ones, and it should stay in the cache
 
 
 class _Tiled(Algorithm[P]):
@@ -27,8 +26,8 @@ class _Tiled(Algorithm[P]):
         operands = (*problem.inputs, *problem.outputs)
         if any(operand.layout in CHANNEL_BLOCKS for operand in operands):
             return "it takes no blocked layout"
-        if is_open(problem.channels) or problem.channels > _MOST_CHANNELS:
-            return f"it takes a fixed count of channels, up to {_MOST_CHANNELS}"
+        if is_open(problem.channels) or problem.channels > MOST_CHANNELS:
+            return f"it takes a fixed count of channels, up to {MOST_CHANNELS}"
         return "it takes no integers" if "int" in problem.dtype + problem.out_dtype else None
 
     def choices(self, problem: P, machine: Machine, threads: int) -> Choices:

@@ -7,10 +7,10 @@ from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES
 from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import is_open
 
-MOST_WORDS, MOST_INPUTS = 64, 8
 _SINGLE_PRECISION = {"erf", "gelu", "gelu_slope"}
 
 
@@ -26,7 +26,7 @@ class VectorElementwise(Algorithm[Elementwise]):
             return f"it takes at most {MOST_WORDS} words and {MOST_INPUTS} inputs"
         if problem.out_dtype == "float64" and _SINGLE_PRECISION.intersection(problem.formula):
             return "its error function has only the precision of float32"
-        return "it gives no int64" if problem.out_dtype == "int64" else None
+        return "it does not saturate int64" if problem.out_dtype == "int64" and not problem.wraps else None
 
     def choices(self, problem: Elementwise, machine: Machine, threads: int) -> Choices:
         large = is_open(problem.y.nbytes) or problem.y.nbytes >= machine.last_level_bytes
@@ -48,4 +48,4 @@ class VectorElementwise(Algorithm[Elementwise]):
 
 
 def _runs(problem: Elementwise, machine: Machine) -> Runs:
-    return Runs(problem, machine.lanes(ITEM_BYTES[problem.work_dtype]))
+    return Runs(problem, machine.lanes(max(ITEM_BYTES[problem.work_dtype], 4)))

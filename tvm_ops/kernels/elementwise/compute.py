@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from tvm_ops.kernels.elementwise.steps import Steps, wrapped
 from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.kernels.stages.axes import At, Task, flatten, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, only_if, put
-from tvm_ops.kernels.stages.operators import operated
 from tvm_ops.kernels.stages.views import decode, encode, flat
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import folded
@@ -39,9 +39,12 @@ def elementwise_launch(problem: Elementwise, runs: Runs, streamed: Expr) -> Laun
             decode(memory(offset=offset([run.spanned[number] for run in runs.all])), operand.dtype, work)
             for number, (memory, operand) in enumerate(zip(inputs, problem.inputs, strict=True))
         ]
-        value = folded(problem.formula, values, lambda number: tirx.const(number, work), operated)
+        steps = Steps(at, runs.lanes, live)
+        value = folded(problem.formula, values, lambda number: tirx.const(number, work), steps)
         target = y(offset=offset([True] * len(cell)))
-        return only_if(needed, put(target, encode(value, problem.out_dtype), live, streamed))
+        stored = (wrapped if problem.wraps else encode)(value, problem.out_dtype)
+        first, *rest = *steps.puts, put(target, stored, live, streamed)
+        return only_if(needed, sum(rest, first))
 
     axes = {"step": runs.task_steps, "vector": runs.task_vectors, "lane": runs.lanes}
     return Launch(task, stage("result", axes, result))

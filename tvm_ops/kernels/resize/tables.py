@@ -5,7 +5,7 @@ from tvm import sym, te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, memory, stage
 from tvm_ops.kernels.stages.markers import Expr, index, only_if, put
-from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.resize import TIE, Resize
 from tvm_ops.problem.sizes import Extent
 
 
@@ -43,11 +43,31 @@ def _coordinate(problem: Resize, axis: int, cell: Expr) -> Expr:
     return tirx.min(tirx.max(found, _real(0.0)), size - one)
 
 
-def _rounded(mode: str, coordinate: Expr) -> Expr:
+def _onnx_runtime_coordinate(problem: Resize, axis: int, cell: Expr) -> Expr:
+    size, out, kind = _real(problem.size[axis]), _real(problem.out[axis]), problem.coordinates
+    zero, half, one, place = _real(0.0), _real(0.5), _real(1.0), _real(cell)
+    scale = _single(_real(float(problem.scales[axis])) if problem.scales[axis] else out / size)
+    if kind == "asymmetric":
+        found = place / scale
+    elif kind == "align_corners":
+        found = _single(place * (size - one)) / tirx.max(out - one, one)
+    elif kind == "half_pixel_symmetric":
+        offset = _single(size * half * _single(one - _single(out / _single(scale * size))))
+        found = offset + (place + half) / scale - half
+    else:
+        found = _single((place + half) / scale) - half
+    if kind == "pytorch_half_pixel":
+        found = tirx.Select(one < out, found, zero)
+    changes = sum(tirx.abs(_real(a) - _real(b)) for a, b in zip(problem.size, problem.out, strict=True))
+    return tirx.min(tirx.max(tirx.Select(changes < half, place, _single(found)), zero), size - one)
+
+
+def _rounded(problem: Resize, coordinate: Expr) -> Expr:
+    mode, half = problem.mode, _real(0.5 + TIE * problem.onnx_runtime)
     if mode == "round_prefer_floor":
-        return tirx.ceil(coordinate - _real(0.5))
+        return tirx.ceil(coordinate - half)
     if mode == "round_prefer_ceil":
-        return tirx.floor(coordinate + _real(0.5))
+        return tirx.floor(coordinate + half)
     return tirx.ceil(coordinate) if mode == "ceil" else tirx.floor(coordinate)
 
 
@@ -63,8 +83,11 @@ class Table:
         self._firsts = memory(f"firsts_{name}", {"cell": cells}, "int32")
 
         def sources(at: At) -> Expr:
-            coordinate = _coordinate(problem, axis, te.min(at.cell, index(self.out - 1)))
-            low = _rounded(problem.mode, coordinate)
+            find = (
+                _onnx_runtime_coordinate if problem.onnx_runtime and not problem.keeps(axis) else _coordinate
+            )
+            coordinate = find(problem, axis, te.min(at.cell, index(self.out - 1)))
+            low = _rounded(problem, coordinate)
             share = (coordinate - low).astype(dtype)
             return put(self._lows(at), low.astype("int32")) + put(self._shares(at), share)
 

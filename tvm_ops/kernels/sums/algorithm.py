@@ -12,13 +12,14 @@ from tvm_ops.kernels.tiled.tiling import in_one_row
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Operand
-from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.channelwise import ChannelSum, ItemSum
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pool, Pooling
-from tvm_ops.problem.sizes import Extent, ceil_div, larger, round_up, smaller
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open, larger, round_up, smaller
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
+_OPEN_VECTORS = 8  # of a row, when the channels are open
 _SUM_CHOICES: Choices = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
 
 
@@ -33,6 +34,8 @@ def _summation(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> S
         all_rows = ceil_div(positions, width)
     elif x.layout in CHANNEL_BLOCKS:
         width = CHANNEL_BLOCKS[x.layout]
+    elif is_open(channels):
+        width, vectors = register, _OPEN_VECTORS
     else:
         width = min(width, channels)
         tiles = ceil_div(channels * item_bytes(x), knobs["row_kib"] << 10)
@@ -49,7 +52,7 @@ def _summation(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> S
 def _estimate_sum(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> Estimate:
     """Short pieces of long rows make more tasks, but the hardware prefetches them less well."""
     cut = _summation(x, results, machine, knobs)
-    pieces = x.layout == "NDHWC" and cut.channel_tiles > 1
+    pieces = x.layout == "NDHWC" and float(cut.channel_tiles) > 1
     return Estimate(cut.tasks, {"memory": x.nbytes / 8 * (1 + pieces / 2 / knobs["row_kib"])})
 
 
@@ -70,14 +73,17 @@ class BlockedSum(Algorithm[ChannelSum]):
         return _SUM_CHOICES
 
     def estimate(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Estimate | None:
-        return _estimate_sum(self._terms(problem), 1, machine, knobs)
+        results = problem.batch if isinstance(problem, ItemSum) else 1
+        return _estimate_sum(self._terms(problem), results, machine, knobs)
 
     def build(self, problem: ChannelSum, machine: Machine, knobs: Knobs) -> Program:
+        if isinstance(problem, ItemSum):
+            return _build_sum(self._terms(problem), problem.outputs[0], problem.divisor, machine, knobs)
         result = Operand("sum", (1, problem.channels, 1, 1, 1), problem.out_dtype, "NDHWC")
         return _build_sum(self._terms(problem), result, 1, machine, knobs)
 
     def _terms(self, problem: ChannelSum) -> Operand:
-        if problem.layout == "NDHWC":  # the batch is then just more positions
+        if problem.layout == "NDHWC" and not isinstance(problem, ItemSum):  # the batch is just more positions
             return replace(problem.x, shape=(1, problem.channels, 1, 1, problem.batch * problem.positions))
         return in_one_row(problem.x)
 

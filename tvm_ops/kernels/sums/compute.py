@@ -1,6 +1,8 @@
 """Sums over a volume's positions, in blocks and in an order that no thread count changes."""
 
-from tvm import tirx
+import math
+
+from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Coordinates, Task, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -8,7 +10,7 @@ from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.sums.tiling import ROWS_TOGETHER, Summation
 from tvm_ops.problem.base import Operand
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import Extent, is_open
 
 
 class BlockSums:
@@ -16,7 +18,7 @@ class BlockSums:
 
     def __init__(self, x: Operand, result: Operand, cut: Summation, divisor: Extent) -> None:
         source, target = View.of(x), View.of(result)
-        channels, positions = x.shape[1], lowered(x.shape[-1])
+        channels, positions = lowered(x.shape[1]), lowered(x.shape[-1])
         dtype = "float64" if x.dtype == "float64" else "float32"
         task = Task(result=cut.results, tile=cut.channel_tiles, part=cut.parts)
         turns, lanes = {"turn": cut.turns}, {"vector": cut.vectors, "lane": cut.width}
@@ -33,6 +35,8 @@ class BlockSums:
             else:
                 channel, position = (task.tile * cut.vectors + at.vector) * cut.width + at.lane, row
                 needed, live = position < positions, channel < channels
+                if is_open(x.shape[1]):
+                    needed = all_of(needed, (task.tile * cut.vectors + at.vector) * cut.width < channels)
             value = source.read((task.result + item, channel, 0, 0, position), dtype, live)
             exists = task.part * lowered(cut.turns) + at.turn < lowered(cut.items * cut.blocks)
             return only_if(all_of(needed, exists), value)
@@ -43,7 +47,18 @@ class BlockSums:
         self.lanes = stage("lanes", lanes, lambda at: self.blocks(at).astype("float64"), turns)
         # Lanes are channels, or else positions that are still to be added up.
         kept = dict.fromkeys(lanes, 1) if cut.planar else lanes
-        partial = memory("partial", task.grid | kept, "float64")
+        # Open channels may be far fewer than a tile's, so only those that exist have room.
+        room = x.shape[1] if is_open(x.shape[1]) else cut.channel_tiles * math.prod(kept.values())
+        partial = memory("partial", {"result": cut.results, "part": cut.parts, "channel": room}, "float64")
+
+        def channel_of(task: Task, at: At) -> Expr:
+            return (task.tile * kept["vector"] + at.vector) * kept["lane"] + at.lane
+
+        def kept_sum(task: Task, at: At, part: Expr) -> tuple[Expr, Expr]:
+            """Its cell, and whether that exists."""
+            channel = channel_of(task, at)
+            exists = channel < channels if is_open(room) else True
+            return partial(result=task.result, part=part, channel=channel), exists
 
         def task_sum(at: At) -> Expr:
             return (
@@ -53,17 +68,25 @@ class BlockSums:
             )
 
         def write(task: Task, at: At, total: Expr) -> Expr:
-            channel = (task.tile * kept["vector"] + at.vector) * kept["lane"] + at.lane
-            mean = total * (tirx.const(1, "float64") / index(divisor).astype("float64"))
+            channel, mean = channel_of(task, at), total / index(divisor).astype("float64")
             return target.write((task.result, channel, 0, 0, 0), mean, channel < channels)
 
         if cut.parts == 1:
             self.launches = [Launch(task, stage("result", kept, lambda at: write(task, at, task_sum(at))))]
             return
         last = Task(result=cut.results, tile=cut.channel_tiles)
-        self.total = stage("total", kept, lambda at: partial(at, **last), {"part": cut.parts})
+
+        def keep(at: At) -> Expr:
+            cell, exists = kept_sum(task, at, task.part)
+            return put(cell, task_sum(at), exists)
+
+        def recall(at: At) -> Expr:
+            cell, exists = kept_sum(last, at, at.part)
+            return cell if exists is True else te.if_then_else(exists, cell, tirx.const(0, "float64"))
+
+        self.total = stage("total", kept, recall, {"part": cut.parts})
         self.launches = [
-            Launch(task, stage("result", kept, lambda at: put(partial(at, **task), task_sum(at)))),
+            Launch(task, stage("result", kept, keep)),
             Launch(last, stage("result", kept, lambda at: write(last, at, self.total(at)))),
         ]
 

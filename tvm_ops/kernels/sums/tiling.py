@@ -20,7 +20,7 @@ class Summation:
     blocks: Extent
     rows: Extent
     planar: bool
-    channel_tiles: int
+    channel_tiles: Extent
     vectors: int
     width: int
     parts: Extent

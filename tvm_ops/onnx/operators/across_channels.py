@@ -1,4 +1,8 @@
-"""Softmax and layer normalisation."""
+"""Softmax, layer normalisation and ArgMax.
+
+Their kernels hold all of a position's channels in cache. An axis that is too long for that, or open, is
+reduced in passes of its own.
+"""
 
 import functools
 import math
@@ -7,28 +11,69 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_ops.graph.across_channels import ChannelNorm, ChannelSoftmax
+from tvm_ops.graph.conversion import ArgMax
 from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined, per_channel
+from tvm_ops.onnx.operators.formulas import calculated, converted, parsed
+from tvm_ops.onnx.operators.reductions import on_five_axes, reduced, without
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value, axis_of
+from tvm_ops.problem.across_channels import MOST_CHANNELS
+from tvm_ops.problem.sizes import is_open
+
+_MOST_INDICES = 2**24  # which float32 holds exactly
 
 
-def _rows(builder: Builder, x: Value, axis: int) -> Tensor:
-    """With all axes from that one on as its channels."""
-    return builder.along_channels(reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:]))), axis)
+def _fits_kernel(x: Value, axes: list[int]) -> bool:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return not is_open(count) and count <= MOST_CHANNELS
+
+
+def _rows(builder: Builder, x: Value, axes: list[int]) -> Tensor:
+    """With those neighbouring axes as its channels."""
+    first, end = axes[0], axes[-1] + 1
+    merged = reshaped(x, (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]))
+    return builder.along_channels(merged, first)
+
+
+def _shared(builder: Builder, x: Tensor) -> Tensor:
+    """Several passes read it, so its formula is not to be repeated in one of them."""
+    builder.shared.add(x.value)
+    return x
+
+
+def _long_softmax(log: bool, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
+    x, axes = on_five_axes(builder, _shared(builder, x), axes)
+    largest = reduced("max", builder, x, axes)
+    powers = _shared(builder, calculated(builder, parsed("x0 x1 sub exp"), x, largest))
+    total = reduced("sum", builder, powers, axes)
+    if log:
+        return calculated(builder, parsed("x0 x1 sub x2 log sub"), x, largest, total)
+    return calculated(builder, parsed("x0 x1 div"), powers, total)
 
 
 def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) -> Tensor:
     if builder.opset < 13:
-        rows = _rows(builder, x, axis_of(1 if axis is None else axis, x.ndim))
+        axes = list(range(axis_of(1 if axis is None else axis, x.ndim), x.ndim))
     else:
-        rows = builder.along_channels(x, axis_of(-1 if axis is None else axis, x.ndim))
+        axes = [axis_of(-1 if axis is None else axis, x.ndim)]
+    if not _fits_kernel(x, axes):
+        return replace(_long_softmax(log, builder, builder.tensor(x), axes), shape=x.shape)
+    rows = _rows(builder, x, axes)
     return replace(rows, value=builder.add(ChannelSoftmax(log), rows.value), shape=x.shape)
 
 
 reads("Softmax")(functools.partial(_softmax, False))
 reads("LogSoftmax")(functools.partial(_softmax, True))
+
+
+def _long_layer_norm(builder: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
+    x, axes = on_five_axes(builder, _shared(builder, x), axes)
+    centred = _shared(builder, calculated(builder, parsed("x0 x1 sub"), x, reduced("avg", builder, x, axes)))
+    variance = reduced("avg", builder, calculated(builder, parsed("x0 x0 mul"), centred), axes)
+    return calculated(builder, parsed("x0 x1 epsilon add sqrt div", epsilon=epsilon), centred, variance)
 
 
 @reads("LayerNormalization")
@@ -38,13 +83,46 @@ def _layer_norm(
 ) -> Value:  # fmt: skip
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
-    axis, bias = axis_of(axis, x.ndim), np.zeros((), np.float32) if bias is None else bias
-    rows = _rows(builder, x, axis)
-    gamma, beta = (
-        per_channel(builder, rows, each) if rows.shape == x.shape else None for each in (scale, bias)
+    axes, bias = (
+        list(range(axis_of(axis, x.ndim), x.ndim)),
+        np.zeros((), np.float32) if bias is None else bias,
     )
-    if gamma is not None and beta is not None:
-        vectors = builder.vector(gamma, "a scale"), builder.vector(beta, "a bias")
-        return replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, *vectors))
-    y = replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, None, None), shape=x.shape)
-    return combined("Add", builder, combined("Mul", builder, y, scale), bias)
+    if _fits_kernel(x, axes):
+        rows = _rows(builder, x, axes)
+        gamma, beta = (
+            per_channel(builder, rows, each) if rows.shape == x.shape else None for each in (scale, bias)
+        )
+        if gamma is not None and beta is not None:
+            vectors = builder.vector(gamma, "a scale"), builder.vector(beta, "a bias")
+            return replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, *vectors))
+        y = replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, None, None))
+    else:
+        y = _long_layer_norm(builder, builder.tensor(x), axes, epsilon)
+    return combined("Add", builder, combined("Mul", builder, replace(y, shape=x.shape), scale), bias)
+
+
+def _long_argmax(builder: Builder, x: Tensor, axis: int, last: bool) -> Tensor:
+    """The best rank among the cells that hold the maximum, which is NaN if any cell is."""
+    count = x.shape[axis]
+    if is_open(count) or count > _MOST_INDICES:
+        raise Unsupported(f"an axis that is open, or longer than {_MOST_INDICES}")
+    builder.spend(4 * count)
+    ranks = np.arange(count, dtype=np.float32) * (1 if last else -1)
+    ranks = ranks.reshape(count, *[1] * (x.ndim - 1 - axis))
+    largest = reduced("max", builder, _shared(builder, x), [axis])
+    ranked = calculated(builder, parsed("x0 x1 equal 1 x0 x0 equal sub max x2 -inf where"), x, largest, ranks)
+    return converted(builder, "x0 abs", reduced("max", builder, ranked, [axis]), "int64")
+
+
+@reads("ArgMax")
+def _argmax(
+    builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    axis, last = axis_of(axis, x.ndim), bool(select_last_index)
+    if _fits_kernel(x, [axis]):
+        x = builder.along_channels(x, axis)
+        value = builder.add(ArgMax(last), x.value, dtype="int64")
+        y = replace(x, value=value, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    else:
+        y = _long_argmax(builder, builder.tensor(x), axis, last)
+    return y if keepdims else without(y, [axis])

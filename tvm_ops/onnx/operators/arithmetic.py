@@ -9,13 +9,21 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.movement import Concatenation, Padding, Resampling
 from tvm_ops.graph.normalization import VolumeNorm
-from tvm_ops.graph.pointwise import Calculate
+from tvm_ops.graph.pointwise import Activate, Calculate, Prelu, Sum
+from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.formulas import calculated, parsed
 from tvm_ops.onnx.operators.size_arithmetic import binary
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant, volume_shape
+from tvm_ops.problem.fusion import Activation
+
+_PASSING_ON = (Activate, AdaptivePooling, Padding, Prelu, Resampling, VolumeNorm, WindowPooling)
+_SATURATING = (Activate(Activation("sigmoid")), Activate(Activation("tanh")))  # they reach exactly 1
+_SAMPLED_WEIGHTS = 256
+_MOST_ANCESTORS = 256  # only a deep network has so many, and loading must not take quadratic time
 
 
 def per_channel(builder: Builder, x: Tensor, value: Value) -> np.ndarray | None:
@@ -33,8 +41,6 @@ def per_channel(builder: Builder, x: Tensor, value: Value) -> np.ndarray | None:
 
 def _scaled(builder: Builder, x: int, scale: np.ndarray, shift: np.ndarray) -> int:
     """x * scale + shift, by channel."""
-    if (scale == 1).all() and not shift.any():
-        return x
     if node := builder.maker(x, VolumeNorm):
         gamma, beta = builder.constants.get(node.inputs[1], 1), builder.constants[node.inputs[2]]
         vectors = builder.vector(gamma * scale, "a scale"), builder.vector(beta * scale + shift, "a bias")
@@ -47,7 +53,37 @@ def _scaled(builder: Builder, x: int, scale: np.ndarray, shift: np.ndarray) -> i
     return builder.add(VolumeNorm(len(scale), "given", 0.0), x, *operands)
 
 
+def _may_sum_exactly(weight: np.ndarray) -> bool:
+    """As a filter that was written by hand may: it has whole numbers, short binary fractions or one size."""
+    sizes = np.abs(weight.flat[:_SAMPLED_WEIGHTS].astype(np.float64))
+    return len(set(sizes[sizes * 256 % 1 != 0].tolist())) <= 1
+
+
+def _is_learnt(builder: Builder, value: int) -> bool:
+    """Whether it comes from a layer whose own rounding already depends on the order of its sums.
+
+    Nobody can then count on its last bit, as they can on that of an input, a mask or a count.
+    """
+    seen, waiting = set[int](), [value]
+    while waiting and len(seen) < _MOST_ANCESTORS:
+        if (value := waiting.pop()) in seen:
+            continue
+        seen.add(value)
+        operator, inputs = builder.graph.nodes[value][:2]
+        if isinstance(operator, Convolution):
+            if inputs[1] not in builder.constants or _may_sum_exactly(builder.constants[inputs[1]]):
+                return False
+        elif isinstance(operator, Concatenation | Sum):
+            waiting += inputs
+        elif not isinstance(operator, _PASSING_ON) or operator in _SATURATING:
+            return False
+        elif not isinstance(operator, VolumeNorm) or operator.statistics == "given":
+            waiting.append(inputs[0])
+    return True
+
+
 def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> Tensor | None:
+    """As a scale and a shift, unless that would change a rounding that may matter."""
     x, other = (first, second) if isinstance(first, Tensor) else (second, first)
     assert isinstance(x, Tensor)
     vector = per_channel(builder, x, other)
@@ -58,9 +94,16 @@ def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> 
     form = (forms | {"Mul": (vector, zero), "Div": (1 / vector, zero)}).get(name)
     if form is None or not np.isfinite(np.array(form, np.float32)).all():  # or inf * 0 would spread NaN
         return None
+    if (form[0] == 1).all() and not form[1].any():
+        return x
     if set(other.shape) <= {1} and not builder.maker(x, (VolumeNorm, Convolution)):
         return None
-    return replace(x, value=_scaled(builder, x.value, *form))
+    # A convolution with no bias yet does one such step as it stores, and rounds it as the node would.
+    node = builder.maker(x, Convolution)
+    exact = node and node.inputs[2] is None and (name != "Div" or (abs(np.frexp(vector)[0]) == 0.5).all())
+    return (
+        replace(x, value=_scaled(builder, x.value, *form)) if exact or _is_learnt(builder, x.value) else None
+    )
 
 
 def combined(name: str, builder: Builder, first: Value, second: Value) -> Value:
@@ -74,12 +117,8 @@ def variadic(name: str, builder: Builder, first: Value, *others: Value) -> Value
     return functools.reduce(functools.partial(combined, name, builder), others, first)
 
 
-def _truths_as_floats(value: Value) -> Value:
-    return value.astype("f") if isinstance(value, np.ndarray) and value.dtype == bool else value
-
-
 def _compared(text: str, builder: Builder, first: Value, second: Value) -> Tensor:
-    return calculated(builder, parsed(text), _truths_as_floats(first), _truths_as_floats(second))
+    return calculated(builder, parsed(text), first, second)
 
 
 for _name in ("Add", "Sub", "Mul", "Div", "Pow"):
@@ -102,4 +141,4 @@ def mean(builder: Builder, first: Value, *others: Value) -> Value:
 
 @reads("Where")
 def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Tensor:
-    return calculated(builder, parsed("x0 x1 x2 where"), _truths_as_floats(condition), x, y)
+    return calculated(builder, parsed("x0 x1 x2 where"), condition, x, y)

@@ -1,19 +1,17 @@
 """Operators that make known arrays, or pass a value on."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from tvm_ops.graph.conversion import ArgMax
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.formulas import calculated, converted, parsed
-from tvm_ops.onnx.operators.size_arithmetic import Ratio, cast, known
+from tvm_ops.onnx.operators.size_arithmetic import cast, known
 from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.tensors import dtype_of
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant, scalar
+from tvm_ops.onnx.values import Tensor, Value, constant, scalar
 
 
 @folds("Constant")
@@ -72,23 +70,18 @@ def _dropout(
 def _as_type(builder: Builder, x: Value, dtype: str) -> Value:
     if not isinstance(x, Tensor):
         return cast(builder, x, dtype)
-    node, held = builder.graph.nodes[x.value], builder.dtype_of(x.value)
-    if held == dtype or (held == "float32" and dtype in FLOATS):
+    given, held = builder.types[0], builder.dtype_of(x.value)
+    if dtype == given:
         return x
-    if dtype in (*FLOATS, "bool"):
-        text = "1 x0 0 equal sub" if dtype == "bool" else "x0"
-        return (
-            calculated(builder, parsed(text), x)
-            if held == "float32"
-            else converted(builder, text, x, "float32")
-        )
-    if dtype in INTEGERS and held == "float32":
-        return converted(builder, "x0 0 less x0 ceil x0 floor where", x, dtype)
-    # A kernel saturates where ONNX wraps around.
-    labels = builder.shape_of(node.inputs[0])[CHANNELS] if isinstance(node.operator, ArgMax) else math.inf
-    if dtype not in INTEGERS or not (np.can_cast(held, dtype) or labels <= np.iinfo(dtype).max + 1):
-        raise Unsupported(f"the values of an input from {held} to {dtype}")
-    return converted(builder, "x0", x, dtype)
+    if dtype in INTEGERS:
+        return converted(builder, "x0", x, dtype)
+    if dtype not in (*FLOATS, "bool"):
+        raise Unsupported(f"the values of an input from {given} to {dtype}")
+    rounds = dtype == "float16" and given != "bool" and not builder.feeds_layers
+    text = "1 x0 0 equal sub" if dtype == "bool" else "x0 float16" if rounds else "x0"
+    if held != "float32":
+        return converted(builder, text, x, "float32")
+    return x if text == "x0" else calculated(builder, parsed(text), x)
 
 
 @reads("Cast")
@@ -97,10 +90,7 @@ def _cast(builder: Builder, x: Value, *, to: int, saturate: int = 1, round_mode:
 
 
 @reads("CastLike")
-def _cast_like(builder: Builder, x: Value, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    if isinstance(like, Tensor):
-        return _as_type(builder, x, builder.dtype_of(like.value))
-    if like.dtype == object:
-        floats = any(isinstance(item, float | Ratio) for item in like.flat)
-        return _as_type(builder, x, "float32" if floats else "int64")
-    return _as_type(builder, x, like.dtype.name)
+def _cast_like(
+    builder: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+) -> Value:
+    return _as_type(builder, x, builder.types[1])

@@ -17,17 +17,15 @@ from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
 from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape
 from tvm_ops.problem import formula
-from tvm_ops.problem.formula import Formula, source
+from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, Formula, source
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.problem.sizes import Extent, is_open
-
-_MOST_WORDS, _MOST_INPUTS = 64, 8  # of one kernel
 
 
 def parsed(text: str, **numbers: float) -> Formula:
     """From words in postfix order, in which these names stand for numbers."""
     words = tuple(repr(numbers[word]) if word in numbers else word for word in text.split())
-    return formula.substituted(words, list(map(source, range(_MOST_INPUTS))))
+    return formula.substituted(words, list(map(source, range(MOST_INPUTS))))
 
 
 def _canonical(words: Formula) -> Any:
@@ -100,7 +98,7 @@ def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
     ]
     words = formula.substituted(words, leaves)
     joined, inputs = _joined(builder, words, values, volume)
-    if len(joined) <= _MOST_WORDS and len(inputs) <= _MOST_INPUTS:
+    if len(joined) <= MOST_WORDS and len(inputs) <= MOST_INPUTS:
         words, values = joined, inputs
     shapes = [
         tuple(1 if own == 1 else size for own, size in zip(builder.volume_of(each), volume, strict=True))
@@ -140,7 +138,7 @@ def _counted(builder: Builder, extent: Extent) -> Value:
         return np.array(extent, np.float32)
     one = builder.tensor(np.ones((1,) * 5, np.float32))
     ones = builder.walked(one, [(), (), (), (), (Walk(0, 0, extent),)])
-    return Tensor(builder.add(Total(), ones.value), ())
+    return Tensor(builder.add(Total((0, 1, 2, 3, 4)), ones.value), ())
 
 
 def _as_vector(builder: Builder, value: int, volume: Extents) -> int:

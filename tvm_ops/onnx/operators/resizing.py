@@ -3,9 +3,12 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from tvm_ops.graph.movement import Resampling
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.operators.scaled_sizes import as_written, scaled_size
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value, axes_of, extents
@@ -22,17 +25,16 @@ def _by_scale(builder: Builder, size: Extent, scale: Any) -> Target:
         return out, 0.0
     if not isinstance(scale, float) or not 1 / MAX_EXTENT <= scale <= MAX_EXTENT:
         raise ValueError(f"a scale must be a positive float, not {scale!s:.40}")
-    numerator, denominator = scale.as_integer_ratio()
-    return size * numerator // denominator, scale
+    if builder.as_pytorch:
+        scale = float(as_written(scale))
+    return scaled_size(size, scale, "float64" if builder.as_pytorch else "float32"), scale
 
 
 def _keeping_ratio(policy: str, sizes: list[Extent], outs: list[Extent]) -> list[Target]:
     if any(map(is_open, (*sizes, *outs))):
         raise Unsupported("keep_aspect_ratio_policy on open sizes")
-    scale = (min if policy == "not_larger" else max)(
-        out / size for size, out in zip(sizes, outs, strict=True)
-    )
-    return [(math.floor(scale * size + 0.5), scale) for size in sizes]
+    scale = (min if policy == "not_larger" else max)(np.array(outs, "f") / np.array(sizes, "f"))
+    return [(math.floor(float(scale * np.float32(size)) + 0.5), float(scale)) for size in sizes]
 
 
 def _resampled(
@@ -45,7 +47,8 @@ def _resampled(
     kept = [(size, 0.0) for size in builder.shape_of(volume)]
     size, scales = zip(*(on_volume.get(axis, kept[axis]) for axis in (2, 3, 4)), strict=True)
     shape = tuple(targets.get(axis, (own,))[0] for axis, own in enumerate(x.shape))
-    return Tensor.framed(builder.add(Resampling(size, mode, coordinates, scales), volume), shape, frame)
+    operator = Resampling(size, mode, coordinates, scales, builder.as_pytorch, not builder.as_pytorch)
+    return Tensor.framed(builder.add(operator, volume), shape, frame)
 
 
 @reads("Resize")

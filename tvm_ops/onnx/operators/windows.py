@@ -142,14 +142,11 @@ def _pool(
     ):
         raise ValueError(f"pads {pads} must be smaller than the window")
     window.pad_as(auto_pad, {"max": -math.inf, "lp": 0.0}.get(kind, 0.0 if count_include_pad else None))
-    counted = kind == "avg" and bool(count_include_pad)
     return window.result(
         WindowPooling(
             kind, window.kernel, window.stride, window.before, window.after, window.dilation,
             ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
-            # Unlike PyTorch, ONNX also counts the cells of a last window that pass the padding.
-            divisor=math.prod(window.kernel) if counted and not builder.as_pytorch else None,
-            counts_padding=counted,
+            counts_padding=kind == "avg" and bool(count_include_pad),
             power=float(p) if kind == "lp" else None,
         )
     )  # fmt: skip

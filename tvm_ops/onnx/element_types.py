@@ -1,0 +1,52 @@
+"""The types that a file gives its tensors. Kernels hold bool and float16 as float32, so only casts ask."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from tvm_ops.onnx.document import Call
+from tvm_ops.onnx.tensors import dtype_of
+from tvm_ops.onnx.values import Value
+
+_FIXED = {
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "bool"),
+    **dict.fromkeys(("ArgMax", "Shape", "Size"), "int64"),
+}
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "GroupNormalization", "InstanceNormalization"}
+_BETWEEN_LAYERS = {
+    "Add", "AveragePool", "BatchNormalization", "Concat", "Elu", "Gelu", "Identity", "LeakyRelu", "MaxPool",
+    "Mul", "Pad", "PRelu", "Relu", "Reshape", "Resize", "Sigmoid", "Swish", "Transpose",
+}  # fmt: skip
+
+
+def result_type(call: Call, given: Sequence[str], result: Value) -> str:
+    """Of a node other than If, from the types of its inputs."""
+    if call.operator == "Cast":
+        return dtype_of(call.attributes["to"])
+    if call.operator == "ConstantOfShape":
+        return str(call.attributes.get("value", np.float32()).dtype.name)
+    if call.operator == "Constant" and isinstance(result, np.ndarray):
+        return result.dtype.name
+    return _FIXED.get(call.operator) or given[call.operator in ("CastLike", "Where")]
+
+
+def feeding_layers(
+    calls: Sequence[Call], readers: Mapping[str, list[Call]], leaving: Collection[str]
+) -> set[str]:
+    """The results that reach nothing but convolutions, products and normalisations.
+
+    Like ONNX Runtime, we run those in float32 and do not round what they read to float16. Mixed precision
+    casts between all of its layers, and that would part each from the next.
+    """
+    found: set[str] = set()
+
+    def leads_to_layers(call: Call) -> bool:
+        return call.operator in _LAYERS or (call.operator in _BETWEEN_LAYERS and found >= {*call.outputs})
+
+    for call in reversed(calls):
+        for name in call.outputs:
+            # A cast that only leaves is rounded as it is stored.
+            stored = call.operator in ("Cast", "CastLike") and not readers.get(name)
+            if (stored or name not in leaving) and all(map(leads_to_layers, readers.get(name, ()))):
+                found.add(name)
+    return found
