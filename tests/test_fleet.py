@@ -1,12 +1,14 @@
-"""Tuning through a real RPC tracker and two workers, all on 127.0.0.1."""
+"""Tuning through a real RPC tracker and two workers, all on loopback."""
 
 import contextlib
 import ctypes
 import os
+import pickle
 import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -15,7 +17,10 @@ from tvm import rpc
 
 import tvm_ops
 from tvm_ops.planning import records
-from tvm_ops.tuning import fleet
+from tvm_ops.runtime.toolchain import build_library
+from tvm_ops.tuning import channel, fleet
+from tvm_ops.tuning.tracker import address_of
+from tvm_ops.workloads.files import layers_of
 
 LAYERS = [
     {"op": "avg_pool3d", "in_channels": 8, "size": 8, "kernel": k, "passes": "forward"} for k in (2, 3, 4)
@@ -31,10 +36,15 @@ def kill_tree(process):
 
 
 def wait_until_free(tracker, key, count):
-    session, deadline = rpc.connect_tracker(*fleet.address_of(tracker)), time.monotonic() + 120
+    session, deadline = rpc.connect_tracker(*address_of(tracker)), time.monotonic() + 120
     while session.summary()["queue_info"].get(key, {}).get("free") != count:
         assert time.monotonic() < deadline
         time.sleep(0.2)
+
+
+def listening(process):
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    return [each.laddr for member in family for each in member.net_connections() if each.status == "LISTEN"]
 
 
 def fall_silent(address):
@@ -70,11 +80,7 @@ def workers(tracker):
 
 
 def test_a_fleet_tunes_for_its_own_cpu_and_outlives_a_worker(tracker, workers, tmp_path, monkeypatch):
-    children = [child for worker in workers for child in psutil.Process(worker.pid).children()]
-    listening = [
-        each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"
-    ]
-    assert listening == ["127.0.0.1"] * 2
+    assert [address.ip for worker in workers for address in listening(worker)] == ["127.0.0.1"] * 2
 
     ask, asked, lost = fleet.RemoteRunner.ask, set(), []
 
@@ -103,20 +109,107 @@ def test_a_fleet_tunes_for_its_own_cpu_and_outlives_a_worker(tracker, workers, t
     assert [(record.machine, record.threads) for record in stored] == [("generic", 1)] * 3
 
 
-def test_a_worker_is_found_at_its_own_address_and_outlives_a_vanished_tuner(tracker):
-    """It reaches the tracker from 127.0.0.1, where it does not listen."""
-    server = fleet.serve(tracker, "second", "127.0.0.2", 19500, silence=2)
+@pytest.fixture(scope="module")
+def worker(tracker):
+    """Its address. It reaches the tracker from 127.0.0.1, where it does not listen."""
+    script = f"""
+from tvm_ops.tuning import server
+server._SILENCE, server._UNUSED_AFTER = 2, 1
+server.Worker({tracker!r}, "second", "127.0.0.2", 0).run()"""
+    process = subprocess.Popen([sys.executable, "-c", script])
     try:
         wait_until_free(tracker, "second", 1)
-        vanishing = rpc.connect_tracker(*fleet.address_of(tracker)).request("second", max_retry=1)
-        assert vanishing.get_function("tvm_ops.ask")
-        fall_silent(("127.0.0.2", server.port))
-        wait_until_free(tracker, "second", 1)
-        (runner,) = fleet.claim(tracker, "second")
-        assert runner.ask("describe", 120, [])["threads"] >= 1
-        runner.close()
+        (address,) = listening(process)
+        yield tuple(address)
+        assert listening(process) == [address]
     finally:
-        server.terminate()
+        kill_tree(process)
+
+
+def runner_of(tracker):
+    wait_until_free(tracker, "second", 1)
+    (runner,) = fleet.claim(tracker, "second")
+    return contextlib.closing(runner)
+
+
+def wait_until_closed(connection):
+    with contextlib.suppress(ConnectionResetError):
+        while connection.recv(1024):
+            pass
+
+
+def test_a_worker_is_found_at_its_own_address_and_outlives_a_vanished_tuner(tracker, worker):
+    with runner_of(tracker) as vanishing:
+        assert vanishing.ask("describe", 120, [])["threads"] >= 1
+        fall_silent(worker)
+        with runner_of(tracker) as runner:
+            assert runner.ask("describe", 120, [])["threads"] >= 1
+
+
+def test_a_worker_loads_a_kernel_only_for_a_tuner_that_holds_its_secret(
+    tracker, worker, tmp_path, monkeypatch
+):
+    loaded, kernel = tmp_path / "loaded", tmp_path / "kernel.so"
+    (tmp_path / "kernel.c").write_text(
+        f'#include <stdio.h>\n__attribute__((constructor)) void mark(void) {{ fopen("{loaded}", "w"); }}'
+    )
+    build_library([tmp_path / "kernel.c"], kernel)
+    problem = layers_of(LAYERS[0])[0].problem("forward").to_json()
+
+    with monkeypatch.context() as another_user:
+        another_user.setenv("TVM_OPS_HOME", str(tmp_path / "other"))
+        with (
+            runner_of(tracker) as runner,
+            pytest.raises(fleet.RunnerLost, match=r"another secret.*worker\.secret"),
+        ):
+            runner.ask("check", 120, [str(kernel)], problem=problem, threads=1)
+    with pytest.raises(RuntimeError):
+        rpc.connect(*worker, "second")
+    for content in (pickle.dumps(None, 0) * 9, channel._GREETING + bytes(200)):
+        with socket.create_connection(worker, 10) as connection:
+            connection.sendall(content)
+            wait_until_closed(connection)
+    assert not loaded.exists()
+
+    # A connection that says nothing does not hold up the owner.
+    with socket.create_connection(worker), runner_of(tracker) as runner:
+        with pytest.raises(fleet.CandidateError, match="tvm_ops_measure"):
+            runner.ask("check", 120, [str(kernel)], problem=problem, threads=1)
+        assert loaded.exists()
+
+
+@pytest.mark.parametrize("fault", ["altered", "repeated", "reflected"])
+def test_a_message_counts_only_as_and_where_it_was_sent(fault):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), 10) as near,
+    ):
+        far, ends = server.accept()[0], []
+        with far:
+            greeter = threading.Thread(target=lambda: ends.append(channel.Channel.to_tuner(far, b"secret")))
+            greeter.start()
+            tuner = channel.Channel.to_worker(near, b"secret")
+            greeter.join()
+            tuner.send("kernel")
+            sent = far.recv(1024, socket.MSG_PEEK if fault == "repeated" else 0)
+            if fault == "repeated":
+                assert ends[0].receive() == "kernel"
+            sender, receiver = (far, tuner) if fault == "reflected" else (near, ends[0])
+            sender.sendall(sent.replace(b"kernel", b"others") if fault == "altered" else sent)
+            with pytest.raises(channel.Unproven):
+                receiver.receive()
+
+
+def test_the_secret_is_made_once_and_must_stay_private(home):
+    secret, path = channel.read_secret(), channel.secret_file()
+    assert channel.read_secret() == secret and len(secret) == 64
+    assert list(home.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
+    path.write_text("")
+    with pytest.raises(ValueError, match="at least 32 characters"):
+        channel.read_secret()
+    path.chmod(0o640)
+    with pytest.raises(PermissionError, match="mode 0600"):
+        channel.read_secret()
 
 
 def test_a_wrong_key_or_address_is_named(tracker, tmp_path):

@@ -1,7 +1,8 @@
-"""Lend this machine to `tune --rpc`. It will run any code that a client sends it."""
+"""Lend this machine to `tune --rpc`. It serves only a tuner that holds your secret file."""
 
 import argparse
 import signal
+import sys
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tvm_ops.tuning import fleet
+    from tvm_ops.tuning.channel import secret_file
+    from tvm_ops.tuning.server import Worker
 
-    server = fleet.serve(args.rpc, args.key, args.host, args.port)
-    try:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would go on listening
-        server.proc.join()
-    finally:
-        server.terminate()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that uploaded kernels are removed
+    with Worker(args.rpc, args.key, args.host, args.port) as worker:
+        place = f"{args.host}:{worker.server_address[1]}"
+        print(f"Listening on {place} for tuners that hold the secret in {secret_file()}", file=sys.stderr)
+        worker.run()
