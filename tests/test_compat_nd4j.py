@@ -102,8 +102,12 @@ def check_pool(op, rows, same, channels_last, extra):
     assert_close(nd4j.run(f"{op}_bp", [x, grad], [*iargs, extra, channels_last]), [grad_x])
 
 
-def test_padding_mode_2_is_same():
-    check_conv("conv3dnew", [(4, 3, 1, 0, 1)] * 3, 2, 0, 0, bias_gradient=False)
+@pytest.mark.parametrize("same", [2, 3, -1])
+@pytest.mark.parametrize("op", ["conv3dnew", "conv3dnew_bp"])
+def test_causal_padding_is_refused(op, same):
+    inputs = [np.ones((1, 1, 1, 1, 1), np.float32)] * (3 if op.endswith("_bp") else 2)
+    with pytest.raises(ValueError, match=f"{op}: the padding mode must be 0 or 1"):
+        nd4j.run(op, inputs, geometry(op, [(1, 1, 1, 0, 1)] * 3, same)[1])
 
 
 # Under SAME, the leading pads of a convolution are -1, -2 and 1, and of a deconvolution -1, -2 and 0.

@@ -147,6 +147,10 @@ def _conv(call: _Call, out_dtype: Any) -> list[np.ndarray]:
     transposed = ours == "deconv3d"
     arrays, iargs = call.arrays(5, ("x", "weights"), ("x", "weights", "bias")), call.integers(13, 15)
     call.floats(0, 0)
+    if not transposed and iargs[12] not in (0, 1):  # only here does libnd4j read it as more than a flag
+        raise ValueError(
+            f"the padding mode must be 0 or 1 (SAME), not {iargs[12]}: causal padding is not allowed"
+        )
     x, weights, bias = arrays["x"], arrays["weights"], arrays.get("bias")
     letters = weight_layouts[arguments.integer("the weight format", iargs[14], 0, 2)]
     extents = dict(zip(letters, weights.shape, strict=True))
