@@ -1,9 +1,12 @@
 """tvm-ops run."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+
+from tvm_ops.cli.run import _STARTUP
 
 PREDICT = """
 import multiprocessing, sys, torch
@@ -38,6 +41,24 @@ def test_a_process_without_torch_notices_nothing(tmp_path):
     options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     plain = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **options)
     assert run(sys.executable, "-c", script, **options).stdout == plain.stdout != ""
+
+
+def test_under_another_installs_run(tmp_path):
+    """Stand-ins for torch and for our side of it keep this quick."""
+    outer = shutil.copytree(_STARTUP, tmp_path / "outer")
+    (tmp_path / "torch.py").write_text("")
+    script = """
+import sys, types
+sys.modules["tvm_ops.torch.everywhere"] = types.SimpleNamespace(enable=lambda: print("enabled"))
+import torch
+print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__, "Torch" in str(sys.meta_path))"""
+    done = run(
+        sys.executable,
+        "-c",
+        script,
+        env=os.environ | {"PYTHONPATH": f"{outer}:{tmp_path}:{_STARTUP.parents[2]}"},
+    )
+    assert done.stdout.endswith("enabled\nSourceFileLoader SourceFileLoader False\n"), done.stderr
 
 
 def test_streams_status_and_signals_pass_through():

@@ -17,11 +17,17 @@ def _enable() -> None:
 
 
 class _TorchFinder:
+    _asking = False  # another finder that asks all the rest, as another install's does, comes back here
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "torch":
+        if name != "torch" or self._asking:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, None) for each in others)), None)
+        self._asking = True
+        try:
+            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+            spec = next(filter(None, (each.find_spec(name, None) for each in finders)), None)
+        finally:
+            self._asking = False
         if spec and hasattr(spec.loader, "exec_module"):
             spec.loader = _Enabling(spec, self)  # type: ignore[assignment]
         return spec
