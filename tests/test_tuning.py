@@ -199,25 +199,29 @@ def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path, isa
     assert len(machine.trials.tried) == 24
 
 
-@pytest.mark.parametrize("source", ["this run", "shipped trials", "the cache"])
-def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeypatch, source):
-    def timed(edge):
-        space = Space(layers_of(LAYER | {"size": edge})[0].problem("forward"), host_machine(), 2, "auto")
-        plans = [
-            Plan.of("winograd", plan.knobs | {"prefetched": at % 2})
-            for at, plan in enumerate(space.around([])[:40])
-            if plan.algorithm == "winograd"
-        ]
-        # Here the cost model is right but for one thing: prefetching takes half as long again.
-        return space, {
-            plan: 1e-9 * space.predicted(plan) * (1 + plan.knobs["prefetched"] / 2) for plan in plans
-        }
+@pytest.mark.parametrize(
+    ("source", "factor"), [("this run", 1.5), ("this run", 0.7), ("shipped trials", 1.5), ("the cache", 1.5)]
+)
+def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeypatch, source, factor):
+    """The cost model is right but for one thing: prefetching multiplies the time by `factor`."""
 
-    other, truth = timed(28)
+    def twins(channels, edge):
+        layer = LAYER | {"in_channels": channels, "out_channels": channels, "size": edge}
+        space = Space(layers_of(layer)[0].problem("forward"), host_machine(), 2, "winograd")
+        knobs = [plan.knobs for plan in space.around([]) if plan.algorithm == "winograd"][:20]
+        return space, [Plan.of("winograd", each | {"prefetched": on}) for each in knobs for on in (0, 1)]
+
     trials = [
-        records.Record(taught.problem, cpu_name(), taught.machine.name, 2, *each)
-        for taught, times in map(timed, (16, 20, 24))
-        for each in times.items()
+        records.Record(
+            space.problem,
+            cpu_name(),
+            space.machine.name,
+            2,
+            plan,
+            1e-9 * space.predicted(plan) * factor ** plan.knobs["prefetched"],
+        )
+        for space, plans in (twins(16, 20), twins(64, 12))
+        for plan in plans
     ]
     (tmp_path / "trials").write_bytes(lzma.compress("\n".join(each.to_line() for each in trials).encode()))
     monkeypatch.setattr(learning, "trials_file", lambda isa: tmp_path / "trials")
@@ -225,11 +229,13 @@ def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeyp
     if source == "the cache":
         monkeypatch.delattr(learning, "shipped_trials")
         learner = experienced("avx2", cpu_name())
+    other, plans = twins(32, 28)
     alone, corrected = (
-        each.expected(other.problem, other.machine, 2, [*truth]) for each in (Learner(), learner)
+        each.expected(other.problem, other.machine, 2, plans) for each in (Learner(), learner)
     )
-    errors = [np.std([each[plan] - math.log(truth[plan]) for plan in truth]) for each in (alone, corrected)]
-    assert errors[0] > 0.1 and errors[1] < errors[0] / 3
+    off, on = np.exp([corrected[plan] - alone[plan] for plan in plans]).reshape(-1, 2).T
+    assert len(on) == 20
+    np.testing.assert_allclose(on / off, factor, rtol=0.05)
 
 
 def test_a_budget_goes_to_the_passes_that_hold_the_time():
