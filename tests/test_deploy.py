@@ -132,7 +132,15 @@ def test_an_unsupported_cpu_gets_an_error(folder, tmp_path, monkeypatch):
         tvm_ops.load_bundle(path)
 
 
+def assert_needs_only_glibc_2_17(library):
+    """With any headers: those of glibc 2.38 give scanf and strtol new names."""
+    symbols = run("readelf", "--dyn-syms", "--wide", library)
+    assert max(map(int, re.findall(r"@GLIBC_2\.(\d+)", symbols))) <= 17
+    assert not re.findall(r"UND \w*(?:scanf|strtou?[li])\w*", symbols)
+
+
 def test_it_needs_only_the_c_and_openmp_libraries(folder):
+    assert_needs_only_glibc_2_17(folder / "libnet.so")
     needed = re.findall(r"NEEDED.*\[(.+?)\.so", run("readelf", "-d", folder / "libnet.so"))
     assert "libc" in needed and set(needed) <= {"libc", "libm", "libgomp", "libpthread", "ld-linux-x86-64"}
 

@@ -15,7 +15,7 @@ import tvm_ops
 from tvm_ops import cli
 from tvm_ops.compiler import worker
 from tvm_ops.planning import records
-from tvm_ops.runtime import cgroups, launcher, limits, openmp, threads
+from tvm_ops.runtime import cgroups, launcher, limits, openmp, threads, toolchain
 
 GIB = 1 << 30
 HUGE = {"name": "huge", "op": "conv3d", "in_channels": 32, "out_channels": 32, "size": 2048, "kernel": 3}
@@ -27,6 +27,11 @@ V1 = (
         "/docker/id {root}/cpu rw - cgroup cgroup rw,cpu,cpuacct",
         "/docker/id {root}/mem rw - cgroup x rw,memory",
     ],
+)
+# As systemd names a unit with a dash. mountinfo escapes some characters, and /proc/self/cgroup none.
+ESCAPED = (
+    "0::/a\\x2db \r\f.scope/box",
+    ["/a\\134x2db\\040\r\f.scope {root}/c\\040g\\134 rw - cgroup2 cgroup2 rw"],
 )
 
 
@@ -55,6 +60,7 @@ def container(tmp_path, monkeypatch):
         (V2, {"pod/box/cpu.max": "max 100000"}, 64),
         (V2, {"pod/box/cpu.max": "200000 100000"}, 2),
         (V2, {"pod/box/cpu.max": "900000 100000", "pod/cpu.max": "125000 50000"}, 3),
+        (ESCAPED, {"c g\\/box/cpu.max": "500000 100000"}, 5),
         (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
         (V1, {"cpu/cpu.cfs_quota_us": "20000", "cpu/cpu.cfs_period_us": "100000"}, 1),
     ],
@@ -113,6 +119,55 @@ def test_openmps_pinning_is_not_taken_for_a_limit(python, first, variable, value
         assert process.Process().call("os:sched_getaffinity", 0)[0] == allowed
     """
     python(script, **{variable: value})
+
+
+# As LLVM's and Intel's do, it pins the thread that first uses it.
+PINNING_OPENMP = """
+#define _GNU_SOURCE
+#include <sched.h>
+static int cpus[CPU_SETSIZE], count;
+int omp_get_num_places(void) {
+    cpu_set_t set;
+    if (count || sched_getaffinity(0, sizeof set, &set)) return count;
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+        if (CPU_ISSET(cpu, &set) && (cpus[count++] = cpu, count > 1)) CPU_CLR(cpu, &set);
+    sched_setaffinity(0, sizeof set, &set);
+    return count;
+}
+int omp_get_place_num_procs(int place) { return 1; }
+void omp_get_place_proc_ids(int place, int *ids) { *ids = cpus[place]; }
+"""
+
+
+@pytest.mark.parametrize(("name", "preloaded"), [("libiomp5.so", True), ("libomp.so.5", False)])
+def test_kmp_affinity_is_not_taken_for_a_limit(python, tmp_path, name, preloaded):
+    (tmp_path / "openmp.c").write_text(PINNING_OPENMP)
+    toolchain.build_library([tmp_path / "openmp.c"], tmp_path / name)
+    script = f"""
+        import ctypes, os
+        from tvm_ops.runtime import openmp
+        allowed = os.sched_getaffinity(0)
+        ctypes.CDLL("./{name}").omp_get_num_places()
+        assert len(os.sched_getaffinity(0)) == 1
+        assert openmp.cpus() == allowed and tvm_ops.get_num_threads() == {limits.usable_cpus()}
+        # libgomp's threads take this one's affinity, unless the library that pinned it starts them instead.
+        assert len(os.sched_getaffinity(0)) == (1 if {preloaded} else len(allowed))
+    """
+    settings = {"KMP_AFFINITY": "granularity=fine,compact,1,0", "OMP_NUM_THREADS": ""}
+    python(script, LD_PRELOAD=tmp_path / name if preloaded else "", **settings)
+
+
+@pytest.mark.parametrize("closed", [(), (0, 1, 2)])
+def test_what_python_prints_or_reads_as_it_starts_does_not_reach_a_workers_calls(python, tmp_path, closed):
+    (tmp_path / "sitecustomize.py").write_text("import sys; print('Welcome'); sys.stdin.read(1)")
+    script = f"""
+        import os
+        from tvm_ops.runtime.process import Process
+        list(map(os.close, {closed}))
+        os.environ["PYTHONUNBUFFERED"] = "1"
+        assert Process().call("builtins:abs", -3, timeout=60) == (3, None)
+    """
+    python(script)
 
 
 def test_affinity_and_named_places_bind_us_and_our_workers(python):

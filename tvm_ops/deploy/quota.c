@@ -1,5 +1,6 @@
 /* The threads of a call that names no count. OpenMP's default is every CPU that a container sees, however
    little time its control groups allow. runtime/cgroups.py reads the same files for Python. */
+#define _GNU_SOURCE
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,22 +15,36 @@
 
 enum { LINE = 4096 };
 
-/* Leaves the numbers as they are if the file is missing or says "max". */
-static void read_numbers(const char *folder, const char *name, long long *first, long long *second) {
-    char path[3 * LINE];
+/* The first or second number of a file. 0 if that is missing, or says "max" or -1. */
+static uint64_t number_in(const char *folder, const char *name, int second) {
+    char path[3 * LINE], text[64];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
-    if (!file) return;
-    if (fscanf(file, "%lld %lld", first, second) < 1) *first = -1;
-    fclose(file);
+    const char *start = file ? fgets(text, sizeof text, file) : NULL;
+    if (file) fclose(file);
+    if (start && second) start = strchr(start, ' ');
+    return start ? read_decimal(start + second) : 0;
 }
 
 static int cpus_of(const char *folder) {
-    long long quota = -1, period = -1, unused;
-    read_numbers(folder, "cpu.max", &quota, &period);
-    read_numbers(folder, "cpu.cfs_quota_us", &quota, &unused);
-    read_numbers(folder, "cpu.cfs_period_us", &period, &unused);
-    return quota > 0 && period > 0 && quota / period < INT_MAX ? (quota - 1) / period + 1 : INT_MAX;
+    uint64_t quota = number_in(folder, "cpu.max", 0), period = number_in(folder, "cpu.max", 1);
+    if (!period) {
+        quota = number_in(folder, "cpu.cfs_quota_us", 0);
+        period = number_in(folder, "cpu.cfs_period_us", 0);
+    }
+    return quota && period && quota / period < INT_MAX ? (quota - 1) / period + 1 : INT_MAX;
+}
+
+/* In place. mountinfo writes a space, a tab, a newline and a backslash in octal. */
+static char *unescaped(char *field) {
+    char *to = field;
+    for (const char *from = field; *from; to++) {
+        int octal = *from == '\\' && strspn(from + 1, "01234567") >= 3;
+        *to = octal ? (from[1] - '0') << 6 | (from[2] - '0') << 3 | (from[3] - '0') : *from;
+        from += octal ? 4 : 1;
+    }
+    *to = 0;
+    return field;
 }
 
 static int lists_cpu(const char *names) {
@@ -54,23 +69,31 @@ static int cpus_under(const char *mount, const char *root, const char *group) {
 }
 
 static int cpu_quota(void) {
-    char line[LINE], first[LINE], second[LINE], unified[LINE] = "", separate[LINE] = ""; /* versions 2 and 1 */
+    char *line = NULL, unified[LINE] = "", separate[LINE] = ""; /* the groups of versions 2 and 1 */
+    size_t room = 0;
     FILE *file = fopen(PROCESS "/cgroup", "re");
-    while (file && fgets(line, LINE, file))
-        if (sscanf(line, "%*d::%[^\n]", unified) < 1 && sscanf(line, "%*d:%[^:]:%[^\n]", first, second) == 2 &&
-            lists_cpu(first))
-            strcpy(separate, second);
+    while (file && getline(&line, &room, file) > 0) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":"), *group = strsep(&rest, "\n");
+        if (group && (!*controllers || lists_cpu(controllers)))
+            snprintf(*controllers ? separate : unified, LINE, "%s", group);
+    }
     if (file) fclose(file);
 
+    enum { ROOT = 3, MOUNT, FIELDS };
     int least = INT_MAX;
     file = fopen(PROCESS "/mountinfo", "re");
-    while (file && fgets(line, LINE, file)) {
-        const char *kind = strstr(line, " - cgroup");
-        if (!kind || sscanf(line, "%*s %*s %*s %s %s", first, second) < 2) continue;
-        int cpus = cpus_under(second, first, strstr(kind, " - cgroup2 ") ? unified : separate);
+    while (file && getline(&line, &room, file) > 0) {
+        const char *group = strstr(line, " - cgroup2 ") ? unified : strstr(line, " - cgroup ") ? separate : NULL;
+        char *rest = line, *fields[FIELDS];
+        for (int i = 0; i < FIELDS; i++) fields[i] = strsep(&rest, " ");
+        if (!group || !rest || strlen(fields[MOUNT]) >= LINE) continue;
+        int cpus = cpus_under(unescaped(fields[MOUNT]), unescaped(fields[ROOT]), group);
         if (cpus < least) least = cpus;
     }
     if (file) fclose(file);
+    free(line);
     return least;
 }
 

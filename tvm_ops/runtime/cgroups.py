@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,11 +33,11 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 def _folders(controller: str) -> Iterator[Path]:
     groups: dict[str, Path] = {}  # by controller; version 2 has one for all, under an empty name
-    for line in _text(_PROCESS / "cgroup").splitlines():
+    for line in _lines("cgroup"):
         _, controllers, group = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), Path(group))
-    for line in _text(_PROCESS / "mountinfo").splitlines():
-        _, _, _, root, mount, *_, kind, _, options = line.split(" ")
+    for line in _lines("mountinfo"):
+        _, _, _, root, mount, *_, kind, _, options = map(_unescaped, line.split(" "))
         if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
             group_path = groups.get("" if kind == "cgroup2" else controller)
             # A container mounts its own group as the root.
@@ -44,7 +46,17 @@ def _folders(controller: str) -> Iterator[Path]:
                 yield from (mount / each for each in (inside, *inside.parents))
 
 
+def _lines(name: str) -> Iterator[str]:
+    """A group's name may hold any of the other characters that Python takes for a line's end."""
+    return filter(None, _text(_PROCESS / name).split("\n"))
+
+
+def _unescaped(field: str) -> str:
+    """mountinfo writes a space, a tab, a newline and a backslash in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
+
+
 def _text(path: Path) -> str:
     with contextlib.suppress(OSError):
-        return path.read_text(errors="surrogateescape")
+        return os.fsdecode(path.read_bytes())
     return ""

@@ -49,15 +49,14 @@ static void forget_team(void) {
 
 /* Linux marks a task that was forked and has not called exec. Of a process's threads, that can be the first. */
 static int came_through_fork(void) {
-    enum { PF_FORKNOEXEC = 0x40 };
+    enum { PF_FORKNOEXEC = 0x40, FIELDS_TO_FLAGS = 7 };
     char line[512] = "";
-    unsigned flags = 0;
     FILE *file = syscall(SYS_gettid) == getpid() ? fopen("/proc/self/stat", "re") : NULL;
     if (!file) return 0;
-    char *past_name = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
-    if (past_name) sscanf(past_name, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+    const char *field = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
     fclose(file);
-    return flags & PF_FORKNOEXEC;
+    for (int skipped = 0; field && skipped < FIELDS_TO_FLAGS; skipped++) field = strchr(field + 1, ' ');
+    return field && read_decimal(field + 1) & PF_FORKNOEXEC;
 }
 
 /* For a fork that came before we were loaded. */

@@ -20,6 +20,14 @@ int tvm_ops_end(int status);
 void tvm_ops_enter_team(int threads);
 void tvm_ops_leave_team(int threads);
 
+/* 0 unless `text` starts with a digit. With the headers of glibc 2.38, scanf and strtol would make an exported
+   library need that release. */
+static inline uint64_t read_decimal(const char *text) {
+    uint64_t number = 0;
+    while (*text >= '0' && *text <= '9') number = number * 10 + (*text++ - '0');
+    return number;
+}
+
 #pragma GCC visibility push(hidden)
 void survive_fork(void);  /* forks.c: call before a parallel region */
 int is_interrupted(void); /* interrupts.c */

@@ -10,14 +10,15 @@ from pathlib import Path
 from tvm_ops.runtime import loader
 
 SONAME = "libgomp.so.1"
-# With one of these set, libgomp pins the thread that loads it to the first of its places.
-_PINNING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY")
+# With one of these set, OpenMP pins the thread that starts it to the first of its places.
+_PINNING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
+_PRELOADED = None  # as a library's name: the process's global symbols, which kernels bind to first
 
 
 @functools.cache
 def load() -> ctypes.CDLL:
     """The one that is loaded already, else the system's, else the copy in xgboost's wheel."""
-    if _pins() and not _places_of(SONAME):
+    if _pins() and not (_places_of(_PRELOADED) or _places_of(SONAME)):
         os.sched_setaffinity(0, _unpinned_cpus())  # or it would take another copy's first place for all
     try:
         return ctypes.CDLL(SONAME)
@@ -46,17 +47,23 @@ def _pins() -> bool:
 
 
 def _unpinned_cpus() -> set[int]:
-    copies = re.findall(rb"/(libgomp-[\w.]+)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
-    places = [place for name in {SONAME, *map(bytes.decode, copies)} for place in _places_of(name)]
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    gnus, others = (
+        set(re.findall(rf" (/(?:.*/)?lib{name}[-.][\w.]+)$", maps, re.MULTILINE))
+        for name in ("gomp", "i?omp5?")
+    )
+    # Asking starts Intel's or LLVM's, and the second of those to start aborts the process.
+    names = {_PRELOADED, SONAME, *gnus, *(others if len(others) == 1 else ())}
+    places = [place for name in names for place in _places_of(name)]
     own, everywhere = os.sched_getaffinity(0), set().union(*places)
     return everywhere if own in places else own & everywhere or own
 
 
-def _places_of(soname: str) -> list[set[int]]:
+def _places_of(name: str | None) -> list[set[int]]:
     """None, unless that library is loaded."""
     places = []
     with contextlib.suppress(OSError, AttributeError):
-        library = ctypes.CDLL(soname, os.RTLD_NOLOAD)
+        library = ctypes.CDLL(name, os.RTLD_NOLOAD)
         for place in range(library.omp_get_num_places()):
             numbers = (ctypes.c_int * library.omp_get_place_num_procs(place))()
             library.omp_get_place_proc_ids(place, numbers)

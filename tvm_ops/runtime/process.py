@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import math
 import os
 import pickle
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import Any, BinaryIO
 
 from tvm_ops.runtime import background, openmp
 
@@ -35,20 +36,25 @@ class CallFailed(Exception):
 class Process:
     def __init__(self, idle_seconds: float | None = None) -> None:
         """It ends with this process, or after that long with nothing to do."""
+        # The standard streams will not do: whatever runs as Python starts may print or read.
+        (requests, self._requests), (self._replies, replies) = _pipe(), _pipe()
+        ends = (requests.fileno(), replies.fileno())
         # It would inherit this thread's affinity, which OpenMP may have narrowed to one place.
         program = (
             f"import os; os.sched_setaffinity(0, {openmp.cpus()}); "
-            f"import {__name__} as process; process.serve({idle_seconds})"
+            f"import {__name__} as process; process.serve(*{ends}, {idle_seconds})"
         )
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # which keeps Ctrl-C from it
-            # NumPy's BLAS would start a thread for each of the machine's CPUs.
-            env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-        )
+        with requests, replies:
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", program],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=ends,
+                start_new_session=True,  # which keeps Ctrl-C from it
+                # NumPy's BLAS would start a thread for each of the machine's CPUs.
+                env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+            )
 
     def call(self, function: str, *arguments: Any, timeout: float = math.inf) -> tuple[Any, Exception | None]:
         """The result of "module:function" and its error. If this raises, the process has been stopped."""
@@ -61,16 +67,15 @@ class Process:
             raise
 
     def _exchange(self, request: bytes, timeout: float) -> tuple[Any, Exception | None]:
-        assert self._popen.stdin and self._popen.stdout
-        self._popen.stdin.write(request)
-        self._popen.stdin.flush()
+        self._requests.write(request)
+        self._requests.flush()
         replies, deadline = select.poll(), time.monotonic() + timeout
-        replies.register(self._popen.stdout, select.POLLIN)
+        replies.register(self._replies, select.POLLIN)
         while not replies.poll(_CHECK_EVERY_MS):
             background.check()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"it had not finished after {timeout:.0f} s")
-        return pickle.load(self._popen.stdout)
+        return pickle.load(self._replies)
 
     def kill(self) -> None:
         """Safe while another thread is in `call`, which then raises ProcessEnded."""
@@ -78,26 +83,43 @@ class Process:
         self._popen.wait()
 
     def stop(self) -> int:
-        with contextlib.suppress(BrokenPipeError), self._popen:
+        with contextlib.suppress(BrokenPipeError), self._replies, self._requests:
             self._popen.kill()
         return self._popen.wait()
 
 
-def serve(idle_seconds: float | None) -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    threading.Thread(target=_end_with_input, daemon=True).start()
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while select.select([sys.stdin], [], [], idle_seconds)[0]:
-            pickle.dump(_reply(*pickle.load(sys.stdin.buffer)), replies)
+def _pipe() -> tuple[BinaryIO, BinaryIO]:
+    """Its ends to read and to write. Neither takes the number of a standard stream that a daemon has closed."""
+    low = os.pipe()
+    reading, writing = (fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in low)
+    for end in low:
+        os.close(end)
+    return open(reading, "rb"), open(writing, "wb")
+
+
+def serve(reading: int, writing: int, idle_seconds: float | None) -> None:
+    for end in (reading, writing):
+        os.set_inheritable(end, False)
+    with contextlib.suppress(OSError):
+        os.dup2(2, 1)
+    threading.Thread(target=_end_with_input, args=[reading], daemon=True).start()
+    waiting = select.poll()
+    waiting.register(reading, select.POLLIN)
+    with (
+        contextlib.suppress(EOFError, BrokenPipeError),
+        open(reading, "rb") as requests,
+        open(writing, "wb") as replies,
+    ):
+        while waiting.poll(idle_seconds and idle_seconds * 1000):
+            pickle.dump(_reply(*pickle.load(requests)), replies)
             replies.flush()
     os._exit(0)
 
 
-def _end_with_input() -> None:
+def _end_with_input(reading: int) -> None:
     """Even in the middle of a call."""
     closing = select.poll()
-    closing.register(sys.stdin, select.POLLHUP)
+    closing.register(reading, select.POLLHUP)
     closing.poll()
     os._exit(0)
 

@@ -89,7 +89,8 @@ def _empty_library(soname: str) -> bytes:
 def _linker(*compiler: str) -> list[str]:
     if compiler[0] == _zig():
         return [compiler[0], "ld.lld", "--threads=1"]
-    return [_run([*compiler, "-print-prog-name=ld"]).strip()]
+    # A wrapper round the compiler may print first.
+    return _run([*compiler, "-print-prog-name=ld"]).strip().splitlines()[-1:] or ["ld"]
 
 
 class _LinkMap(ctypes.Structure):
