@@ -1,9 +1,12 @@
 """Whole models exported as one library."""
 
+import gc
 import json
 import lzma
+import pickle
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +23,11 @@ from onnx_models import (
     unet,
     volume,
 )
+from test_deploy import assert_needs_only_glibc_2_17
 
 import tvm_ops
 from tvm_ops.cli import main
+from tvm_ops.deploy.linking import Library
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.models.layers import layers_at
 from tvm_ops.models.manifest import FORMAT, KIND
@@ -181,6 +186,57 @@ def test_format_1_still_runs_and_a_replaced_file_is_seen(source, library, tmp_pa
     assert (old.manifest.isas, tvm_ops.load_model(path).manifest.isas) == (("generic",), (ISA,))
     for got, want in zip(old(X), expected(source, X), strict=True):
         assert_close(got, want)
+
+
+def test_a_library_that_is_overwritten_in_place_still_runs(library, tmp_path, python):
+    (tmp_path / "libold.so").write_bytes(lzma.decompress((HERE / "frozen/model_format_1.so.xz").read_bytes()))
+    python(
+        f"""
+        import shutil
+        x, old = np.ones({X.shape}, "f"), tvm_ops.load_model("libold.so")
+        want = old(x)[0]
+        shutil.copyfile({str(library)!r}, "libold.so")
+        new = tvm_ops.load_model("libold.so")
+        open("libold.so", "wb").close()
+        assert (old.manifest.isas, new.manifest.isas) == (("generic",), ({ISA!r},))
+        assert (old(x)[0] == want).all() and np.allclose(new(x)[0], want, atol=1e-4)
+        """
+    )
+
+
+def test_a_dropped_model_frees_its_workspace_at_once(source, library):
+    for path in (source, library):
+        (model := tvm_ops.load_model(path))(X)
+        gc.disable()
+        try:
+            model(X), model.report()
+            workspace = weakref.ref(model._workspaces._idle[0])
+            del model
+            assert workspace() is None
+        finally:
+            gc.enable()
+
+
+def test_a_pickled_library_is_loaded_again_unless_it_has_changed(library, tmp_path):
+    model = tvm_ops.load_model(path := Path(shutil.copy(library, tmp_path)))
+    want, pickled = model(X)[0], pickle.dumps(model)
+    assert (pickle.loads(pickled)(X)[0] == want).all()
+    path.write_bytes(lzma.decompress((HERE / "frozen/model_format_1.so.xz").read_bytes()))
+    with pytest.raises(ValueError, match="no longer the file"):
+        pickle.loads(pickled)
+
+
+def test_an_export_replaces_only_a_header_that_an_export_wrote(source, library, tmp_path):
+    Library(library, ISA, 1)
+    (header := tmp_path / "net.h").write_text("int mine;\n")
+    for exported in (source, [{"op": "max_pool1d", "in_channels": 1, "size": 4, "kernel": 2}]):
+        with pytest.raises(FileExistsError, match=r"no export wrote.*net\.h"):
+            tvm_ops.export(exported, tmp_path / "libnet.so", isa=ISA)
+    assert list(tmp_path.iterdir()) == [header] and header.read_text() == "int mine;\n"
+
+
+def test_a_library_needs_only_glibc_2_17(library):
+    assert_needs_only_glibc_2_17(library)
 
 
 def test_a_cpu_that_runs_none_of_its_kernels_is_told(library, python):

@@ -10,9 +10,8 @@ from tvm_ops.deploy.earlier_formats import EarlierCode
 from tvm_ops.deploy.manifest import Manifest, Variant
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
-from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.problem.base import Problem
-from tvm_ops.runtime import launcher, openmp
+from tvm_ops.runtime import launcher, loader, openmp
 from tvm_ops.runtime.kernel import Code
 
 _libraries: dict[bytes, ctypes.CDLL] = {}
@@ -88,13 +87,10 @@ def _loaded(path: str, manifest: Manifest, content: bytes, strict: bool) -> Load
 
 
 def _open(content: bytes) -> ctypes.CDLL:
-    """From memory: the loader would mistake a new file for an older one that it knows by the same path."""
+    """The bytes that were checked, whatever becomes of their file."""
     digest = hashlib.sha256(content).digest()
     if digest not in _libraries:
         openmp.load()
-        descriptor = memory_file("tvm-ops bundle")  # stays open, so that its number names only this
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(content)
-        _libraries[digest] = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+        _libraries[digest] = loader.load_bytes(content)
         launcher.heed_interrupts(_libraries[digest])
     return _libraries[digest]

@@ -3,16 +3,17 @@
 import ctypes
 import functools
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
+from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.models import manifest as manifests
 from tvm_ops.models.model import Model, Row, Shapes, Sized
 from tvm_ops.runtime import launcher, loader, openmp
 
 _ERRORS = {1: ValueError, 2: RuntimeError, 3: MemoryError}
 _libraries: dict[bytes, ctypes.CDLL] = {}  # by digest. None is ever unloaded
-_mapped: set[tuple[int, int]] = set()  # their files
 
 
 class _Shape(ctypes.Structure):
@@ -30,34 +31,56 @@ class _Step(ctypes.Structure):
     )
 
 
-class LibraryModel(Model):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        with open(path, "rb") as file:
-            self.manifest, digest = manifests.read(path, file)
-            self._library = _libraries.get(digest) or _libraries.setdefault(digest, _load(file))
-        super().__init__(self.manifest.inputs, self.manifest.outputs)
-        if not self._text("isa"):
-            raise RuntimeError(f"cannot run {os.fspath(path)}: {self._text('last_error')}")
+class _Library:
+    """A copy in memory. Writing over the file that a process has mapped would crash it."""
 
-    def _text(self, function: str) -> str:
-        found = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{self.manifest.name}_{function}", self._library))()
+    def __init__(self, path: str | os.PathLike[str], expected: bytes | None) -> None:
+        with open(path, "rb") as file, open(memory_file("tvm-ops model"), "w+b") as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            self.manifest, self.digest = manifests.read(path, copy)
+            if expected not in (None, self.digest):
+                raise ValueError(f"{os.fspath(path)} is no longer the file that this model was loaded from")
+            if self.digest not in _libraries:
+                openmp.load()
+                launcher.heed_interrupts(loaded := loader.load_open(copy))
+                _libraries.setdefault(self.digest, loaded)
+        self._loaded = _libraries[self.digest]
+
+    def text(self, function: str) -> str:
+        found = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{self.manifest.name}_{function}", self._loaded))()
         return (found or b"").decode(errors="replace")
 
-    def _call(self, function: str, *arguments: Any) -> None:
-        status = getattr(self._library, f"{self.manifest.name}_{function}")(*arguments)
+    def call(self, function: str, *arguments: Any) -> None:
+        status = getattr(self._loaded, f"{self.manifest.name}_{function}")(*arguments)
         if status == launcher.INTERRUPTED:
             raise KeyboardInterrupt
         if status:
-            raise _ERRORS[status](self._text("last_error"))
+            raise _ERRORS[status](self.text("last_error"))
+
+
+class LibraryModel(Model):
+    def __init__(self, path: str | os.PathLike[str], expected: bytes | None = None) -> None:
+        """`expected` is a digest that the library must have."""
+        self._library, self._path = _Library(path, expected), os.path.abspath(path)
+        self.manifest = self._library.manifest
+        super().__init__(self.manifest.inputs, self.manifest.outputs)
+        if not self._library.text("isa"):
+            raise RuntimeError(f"cannot run {os.fspath(path)}: {self._library.text('last_error')}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the same file."""
+        return LibraryModel, (self._path, self._library.digest)
 
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
-        return _Sized(self._call, self.manifest, shapes, threads)
+        return _Sized(self._library, shapes, threads)
 
 
 class _Sized(Sized):
-    def __init__(
-        self, call: Callable[..., None], manifest: manifests.Manifest, shapes: Shapes, threads: int
-    ) -> None:
+    """Its model keeps it for the report, so a reference back would keep the workspaces of a dropped model."""
+
+    def __init__(self, library: _Library, shapes: Shapes, threads: int) -> None:
+        call, manifest = library.call, library.manifest
         self._call, self._steps, self._threads = call, manifest.steps, threads
         self._shapes = (_Shape * len(shapes))(*(_Shape(len(shape), shape) for shape in shapes))
         found, nbytes = (_Shape * len(manifest.outputs))(), ctypes.c_size_t()
@@ -75,18 +98,3 @@ class _Sized(Sized):
         for step, each in zip(self._steps, timed, strict=True):
             shape, kernel = each.shape.as_tuple(), each.kernel.decode()
             yield Row(step["name"], step["operation"], shape, kernel, each.seconds * 1e3)
-
-
-def _load(file: BinaryIO) -> ctypes.CDLL:
-    """The file that was checked, whatever its path names by now. Processes then share its weights."""
-    openmp.load()
-    status = os.fstat(file.fileno())
-    identity = (status.st_dev, status.st_ino)
-    # The loader would mistake a file that has been overwritten for what it held before.
-    if identity in _mapped or os.fstatvfs(file.fileno()).f_flag & os.ST_NOEXEC:
-        library = loader.load_bytes(file.read())
-    else:
-        library = loader.load_open(file)
-        _mapped.add(identity)
-    launcher.heed_interrupts(library)
-    return library

@@ -1,8 +1,10 @@
 """Where the user's files live, and how they are written."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 def _home() -> Path | None:
@@ -28,15 +30,13 @@ def cache_folder() -> Path:
     return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
 
 
-def write_atomically(
-    path: Path, data: bytes | bytearray, mode: int = 0o666, *, when_written: Callable[[], None] = lambda: None
-) -> None:
-    """Leaves the old file or the whole new one, however the process ends or `when_written` fails."""
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only if the block ends well."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-        when_written()
+            yield file
         partial.replace(path)
     except OSError as error:
         if error.filename not in (None, str(partial), partial):
@@ -45,3 +45,13 @@ def write_atomically(
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write_atomically(
+    path: Path, data: bytes | bytearray, mode: int = 0o666, *, when_written: Callable[[], None] = lambda: None
+) -> None:
+    """Leaves the old file or the whole new one, however the process ends or `when_written` fails."""
+    with replacing(path, mode) as file:
+        file.write(data)
+        file.close()  # which may be the first to find the disk full
+        when_written()

@@ -89,7 +89,7 @@ class Process:
 
 
 def _pipe() -> tuple[BinaryIO, BinaryIO]:
-    """Its ends to read and to write. Neither takes the number of a standard stream that a daemon has closed."""
+    """Its ends to read and to write. Neither takes the number of a closed standard stream."""
     low = os.pipe()
     reading, writing = (fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in low)
     for end in low:
