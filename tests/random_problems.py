@@ -11,7 +11,7 @@ from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.base import LAYOUTS, Axis
-from tvm_ops.problem.channelwise import ChannelSum, Lrn, Reorder
+from tvm_ops.problem.channelwise import ChannelSum, ItemSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import PAD_MODES, Pad, StridedCopy
@@ -140,6 +140,12 @@ def channelwise(kind, random, layout, *fields):
     return kind(*shape, *fields, layout=layout, dtype=dtype, out_dtype=out_dtype)
 
 
+def channel_sum(random, layout):
+    if random.random() < 0.5:
+        return channelwise(ChannelSum, random, layout)
+    return channelwise(ItemSum, random, layout, random.choice((1, 41)))
+
+
 def lrn(random, layout):
     before, after = random.choices((0, 1, 2, 2, 11), k=2)
     beta, backward = random.choice((0.75, 0.5, 0.6)), random.random() < 0.5
@@ -179,14 +185,17 @@ def elementwise(random, layout):
     for number in range(1, len(spans)):
         formula = applied(random.choice(("add", "sub", "mul", "min", "max")), formula, source(number))
     *dtypes, out_dtype = float_types(random, len(spans) + 1)
+    wraps = False
     if random.random() < 0.2:
         dtypes = random.choices(("uint8", "int8", "int64"), k=len(spans))
-        out_dtype = random.choice(("uint8", "int8", "int32", "float32"))
+        out_dtype = random.choice(("uint8", "int8", "int32", "float32", "int64"))
+        wraps = out_dtype == "int64" or ("int" in out_dtype and random.random() < 0.5)
+        formula = source(0) if wraps and len(spans) == 1 else formula
     else:
         formula = applied(random.choice(("neg", "abs", "erf", "softplus", *CURVES, *SLOPES)), formula)
     shape = (random.choice((1, 2, 5)), random.choice(CHANNELS), volume(random))
     return Elementwise(
-        *shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype
+        *shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype, wraps=wraps
     )
 
 
@@ -201,11 +210,11 @@ def resize(random, layout):
         random.choice((1.0, 2.0, 2.0, 0.5, 1.7, 0.3, 3.0) if cells > 3 else (1.0, 2.0, 2.5)) for cells in size
     ]
     out = tuple(int(cells * scale) for cells, scale in zip(size, scales, strict=True))
-    mode = random.choice(("linear", random.choice(MODES)))
+    mode, rounding = random.choice(("linear", random.choice(MODES))), random.randrange(3)
     dtype = random.choice(FLOATS if backward or mode == "linear" else (*FLOATS, "uint8", "int64"))
     return Resize(
         random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(COORDINATES),
-        scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=random.random() < 0.5,
+        scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=rounding == 1, onnx_runtime=rounding == 2,
         backward=backward, layout=layout, dtype=dtype,
     )  # fmt: skip
 
@@ -240,7 +249,7 @@ def pad(random, _):
 GENERATORS = {
     Conv: conv,
     Pooling: pooling,
-    ChannelSum: lambda random, layout: channelwise(ChannelSum, random, layout),
+    ChannelSum: channel_sum,
     Lrn: lrn,
     Reorder: reorder,
     Normalize: normalize,

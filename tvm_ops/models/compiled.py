@@ -22,6 +22,10 @@ class CompiledModel(Model):
         self._source, self._tables = source, source.tables()
         self._packed: dict[int, dict[Any, Any]] = collections.defaultdict(dict)  # by weight, its last form
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process packs the weights and maps a workspace of its own."""
+        return CompiledModel, (self._source,)
+
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
         # They lie where a change of records or bundles drops them.
         known = prepared_calls.setdefault(CompiledModel, weakref.WeakKeyDictionary()).setdefault(self, {})
