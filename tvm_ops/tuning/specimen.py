@@ -58,11 +58,12 @@ class Specimen:
             self.problem.outputs, self._samples, results, *witnesses, strict=False
         ):
             bound = reference.error_bound(operand)
-            if not np.isfinite(got).all():
+            # A kernel that updates part of an array leaves the rest blank, as its reference says.
+            if not np.isfinite(got).all() and np.isfinite(want).all():
                 return f"part of {operand.name} is unwritten or not finite"
             if wrong := reference.mismatch(got[index], want, bound):
                 return wrong
-            limit = 2 * bound * float(np.abs(got).max())
+            limit = 2 * bound * float(np.abs(got).max(where=np.isfinite(got), initial=0))
             if any(_largest_difference(got, other) > limit for other in others):
                 return f"{operand.name} differs from the previous plan's"
         return _fault_of_moments(self.problem.outputs[0], *results) if _has_moments(self.problem) else None
@@ -89,7 +90,7 @@ def _fault_of_moments(
 
 def _largest_difference(first: np.ndarray, second: np.ndarray) -> float:
     difference = np.subtract(first, second, dtype=np.float64)
-    return float(np.abs(difference, out=difference).max())
+    return float(np.fmax.reduce(np.abs(difference, out=difference), axis=None, initial=0))
 
 
 def _aligned(operand: Operand, content: np.ndarray) -> np.ndarray:
