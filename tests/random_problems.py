@@ -214,7 +214,8 @@ def resize(random, layout):
     dtype = random.choice(FLOATS if backward or mode == "linear" else (*FLOATS, "uint8", "int64"))
     return Resize(
         random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(COORDINATES),
-        scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=rounding == 1, onnx_runtime=rounding == 2,
+        scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=rounding == 1,
+        onnx_runtime=rounding == 2,
         backward=backward, layout=layout, dtype=dtype,
     )  # fmt: skip
 
