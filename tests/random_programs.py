@@ -2,9 +2,13 @@
 
 import contextlib
 import copy
+import ctypes
+import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -37,6 +41,71 @@ def rolled(x):
 def halve(x):
     return x.mul_(0.5)
 """)
+
+
+# A pybind11 function that is handed a tensor and tells no mode, as a C++ extension's is.
+address_of = torch._C._data_address
+
+
+def cells_at(address, like):
+    """What C++ would read there, taking it for a contiguous tensor."""
+    memory = bytearray(ctypes.string_at(address + like.storage_offset() * like.itemsize, like.nbytes))
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+
+
+class Extension(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return cells_at(address_of(x), x) * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def in_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _through_an_extension(m, a, b):
+    a = a.contiguous()
+    return cells_at(address_of(a), a)
+
+
+def _through_an_unreported_call(m, a, b, address_of=functools.partial(address_of)):  # noqa: B008
+    a = m.conv(a).contiguous()
+    return cells_at(address_of(a), a)
+
+
+def _refills_in_a_thread(m, a, b):
+    y = m.conv(m.buffer)
+    in_a_thread(m.buffer.add_, 1)
+    return y + m.conv(m.buffer)
+
+
+def _writes_to_shared_arrays(m, a, b):
+    y = m.conv(m.shared) + m.conv(a)
+    for array in m.arrays():
+        array *= 0.9
+    return y
+
+
+def _zeroes_through_data(m, a, b):
+    b.data[:, :2] = 0
+    return a
+
+
+def _rebinds_data(m, a, b):
+    b.data = b.data * 0.5
+    return a
+
+
+def _is_interrupted(m, a, b):
+    m.kept.append(m.conv(a))
+    if m.calls or m.training:
+        raise KeyboardInterrupt
+    return b
 
 
 def _through_numpy(m, a, b):
@@ -124,6 +193,17 @@ THEIRS = [
     _writes_a_slice,
     _without_gradients,
     _keeps,
+    _through_an_extension,
+    _through_an_unreported_call,
+    lambda m, a, b: Extension.apply(a.contiguous()),
+    lambda m, a, b: in_a_thread(lambda: a.view(-1).view(SHAPE)),
+    _refills_in_a_thread,
+    _writes_to_shared_arrays,
+    _zeroes_through_data,
+    _rebinds_data,
+    lambda m, a, b: (b.data.mul_(1.5), a)[1],
+    lambda m, a, b: a * 2 if type(a) is torch.Tensor else a,
+    _is_interrupted,
 ]
 
 
@@ -171,10 +251,20 @@ def _outcome(model, x, mode, kind):
     torch.manual_seed(1)
     if model.hooked:
         getattr(model, model.hooked).register_forward_hook(lambda module, given, y: model.kept.append(y))
+    model.buffer, model.shared = x.cos(), torch.from_numpy(array := x.sin().numpy().copy())
+    if any(statement is _writes_to_shared_arrays for statement, *_ in model.statements):
+        arrays = [array, model.conv.bias.detach().numpy(), np.from_dlpack(model.conv.weight.detach())]
+        model.arrays = lambda: arrays
     x = x.clone().as_subclass(kind).requires_grad_(mode is contextlib.nullcontext)
     try:
         with mode():
-            result = model({"x": x * 1})
+            given = x * 1
+            try:
+                result = model({"x": given})
+            except KeyboardInterrupt:
+                given.data.zero_()
+                result = {"last": model.kept[-1], "others": []}
+                model.calls = None
         tensors = [result["last"], *result["others"], *model.kept]
         facts, grads = _facts(tensors), []
         if result["last"].requires_grad:
@@ -199,11 +289,9 @@ def check(seed, dtype=torch.float32):
     kind = random.choice([torch.Tensor] * 3 + [Tagged])
     fast = optimize(copy.deepcopy(model))
     (got, told), (want, expected) = (_outcome(each, x, mode, kind) for each in (fast, model))
-    if kind is Tagged and str(expected).startswith("A view was created in no_grad"):
-        return 0  # PyTorch wraps a subclass's result in a view, which it then refuses to edit. We make none.
     assert told == expected
     largest = max((float(each.detach().abs().max()) for each in want), default=0)
     for ours, theirs in zip(got, want, strict=True):
         bound = 2e-4 * float(theirs.detach().abs().max()) + 1e-5 * largest  # some gradients are all rounding
         torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
-    return sum(bool(row.kernel) for row in report(fast)) if got else 0
+    return sum(bool(row.kernel) for row in report(fast)) if got and fast.calls is not None else 0

@@ -125,12 +125,6 @@ def test_training_and_inference(body, x):
     alike(body, x)
 
 
-def test_c_code_is_never_handed_a_null_pointer(x):
-    model = Custom(lambda model, x: torch._C._to_dlpack(model.a(x)))
-    with torch.no_grad(), pytest.raises(RuntimeError, match="Cannot access data pointer"):
-        optimize(model)(x)
-
-
 def test_higher_derivatives_of_a_layer_that_is_used_twice(x):
     def penalty_gradients(model):
         given = x.clone().requires_grad_()
@@ -282,7 +276,7 @@ def test_python_state_and_a_size_that_the_model_refuses(x):
 def test_a_result_on_huge_pages_is_as_pytorch_makes_it(body, x, monkeypatch):
     advised, model = [], Custom(lambda model, x: body(x))
     monkeypatch.setattr(huge_pages, "LEAST_CELLS", 1)
-    monkeypatch.setattr(huge_pages, "_madvise", lambda start, nbytes, advice: advised.append(nbytes))
+    monkeypatch.setattr(huge_pages, "advise_huge_pages", lambda new: advised.append(new.nbytes))
     got, want = optimize(model)(x), model(x)
     assert torch.equal(got, want) and got.stride() == want.stride()
     assert advised == [want.nbytes] == [got.untyped_storage().nbytes()]
@@ -396,6 +390,20 @@ class Scripted(nn.Module):
     @torch.jit.export
     def once(self, x):
         return self.layer(x)
+
+
+def test_a_script_that_repeats_a_list_stays_with_torchscript(x):
+    class Repeats(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = conv()
+
+        def forward(self, x):
+            return torch.cat([self.layer(x)] * 2)
+
+    model = torch.jit.script(Repeats())
+    agrees(fast := optimize(model), model, x)
+    assert "aten::mul.left_t" in report(fast)[0].reason
 
 
 def test_a_script_with_loops_branches_state_and_another_method(x):

@@ -12,6 +12,7 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.runtime import limits
 from tvm_ops.torch.exactness import asked
 from tvm_ops.torch.reading import Call, DeclinedError
 from tvm_ops.torch.results import result_dtype, result_layout
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tvm_ops.torch.backlog import Backlog
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
+_CHECKED_FROM_BYTES = 1 << 30
 # These are quicker than PyTorch's on any volume. The rest pay only beside one of them.
 _WORTH_STARTING = (VolumeNorm, ChannelNorm, ResponseNorm, WindowPooling, AdaptivePooling)
 
@@ -35,19 +37,18 @@ class Admitted(NamedTuple):
     layout: str
 
 
-def is_readable(tensor: Any, backlog: "Backlog") -> bool:
-    if type(tensor) not in PLAIN:
-        if not isinstance(tensor, Tensor):
-            return False
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            return backlog.is_pending(tensor)
+def is_readable(tensor: Any) -> bool:
+    if type(tensor) not in PLAIN and (
+        not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return False
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
 
 
 def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
     """Raises DeclinedError."""
     given = [each for each in (*call.operands, *call.running[:2]) if each is not None]
-    if not all([is_readable(each, backlog) and each.numel() for each in given]):
+    if not all([is_readable(each) and each.numel() for each in given]):
         raise DeclinedError("its tensors are not dense and on the CPU, or one is empty")
     if computed := [each for each in given[call.volumes :] if each in backlog]:
         backlog.reveal(computed)  # a weight's strides decide those of the result
@@ -57,8 +58,8 @@ def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
     dtype = result_dtype(call)
     if call.in_place and (dtype, shape) != (volumes[0].dtype, volumes[0].shape):
         raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
-    strides = list(map(backlog.disguises.strides, volumes))
-    layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, strides, shape)
+    _check_fits(math.prod(shape) * dtype.itemsize)
+    layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, shape)
     if isinstance(call.operator, Convolution) and (family := asked.get()) != "auto":
         call.operator = replace(call.operator, algorithm=family)
     return Admitted(name, call, shape, dtype, layout)
@@ -75,6 +76,15 @@ def _result_shape(call: Call) -> tuple[int, ...]:
     except ValueError as error:
         raise DeclinedError(str(error)) from None
     return shape[:2] + shape[7 - call.operands[0].dim() :]
+
+
+def _check_fits(nbytes: int) -> None:
+    """PyTorch then raises at this call, where the model may be ready for it."""
+    if nbytes >= _CHECKED_FROM_BYTES:
+        try:
+            limits.check_fits(nbytes, "its result")
+        except MemoryError as error:
+            raise DeclinedError(str(error)) from None
 
 
 def _check_worth(call: Call, shape: tuple[int, ...]) -> None:

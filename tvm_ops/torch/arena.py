@@ -24,14 +24,10 @@ class Arena:
 
     def __init__(self, nbytes: int) -> None:
         self._memory = memory.region(nbytes)
-        self._start = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._free = [(0, nbytes)]  # starts and ends, in order
         # An array may die in a collection inside `allocate`, so its range only joins this queue.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()
         self._lock = threading.Lock()
-
-    def holds(self, address: int) -> bool:
-        return 0 <= address - self._start < len(self._memory)
 
     def allocate(self, nbytes: int) -> np.ndarray | None:
         """None if there is no room or another thread is here. A forked child could wait for that for ever."""
@@ -73,8 +69,7 @@ def _arena(most_bytes: int) -> Arena:
 def allocate(nbytes: int) -> np.ndarray:
     """Uninitialised bytes, aligned to 64."""
     array = _arena(ARENA_BYTES).allocate(max(nbytes, 1))
-    return memory.allocate(nbytes) if array is None else array
-
-
-def holds(address: int) -> bool:
-    return _arena(ARENA_BYTES).holds(address)
+    try:
+        return memory.allocate(nbytes) if array is None else array
+    except MemoryError as error:
+        raise RuntimeError(f"can't allocate memory: {error}") from None  # as PyTorch's allocator does

@@ -52,6 +52,7 @@ class Layer:
 
     operator: Convolution
     ran: Ran | None
+    visible: bool = False  # whether the model's code gets the result as it is
 
 
 def _in_pytorch(layer: Layer, problem: Conv, first: Tensor, second: Tensor) -> Any:
@@ -81,6 +82,7 @@ class Contraction(Function):
         return launch(
             problem, first, second, *([] if bias is None else [bias]), algorithm=layer.operator.algorithm,
             keep_packed=not learning and not backward, ran=layer.ran, backward=backward,
+            visible=layer.visible and not backward,
         )[0]  # fmt: skip
 
     @staticmethod

@@ -1,30 +1,45 @@
-"""Tensors that lie channels last in memory, though PyTorch would have made them contiguous."""
+"""Computed results that keep our layout and memory, behind placeholders with PyTorch's strides."""
 
+import functools
 import time
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tvm_ops.graph.network import PLANAR
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.problem.base import Operand
+from tvm_ops.torch import internals
 from tvm_ops.torch.launch import conformed
-from tvm_ops.torch.tensors import form_of, needs_grad, strides_in, volume_operand
+from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d
 from tvm_ops.torch.trail import Ran
 
 
 @dataclass(slots=True)
-class _Mark:
+class Mark:
+    """It outlives a disguise, to tell the backward pass whether the model's code has had the tensor."""
+
     revealed: bool = False
+
+
+@dataclass(slots=True)
+class _Disguise:
+    placeholder: "weakref.ref[Tensor]"
+    real: Tensor
+    made_with_grad: bool
+    mark: Mark = field(default_factory=Mark)
+    readers: list[tuple[Tensor, Any]] = field(default_factory=list)  # an alias, and the node that saves it
 
 
 class _Alias(Function):
     """Unlike a view, its result does not keep its input alive."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mark: _Mark) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mark: Mark) -> Tensor:
         ctx.mark = mark
         return x.detach()
 
@@ -33,58 +48,116 @@ class _Alias(Function):
         return grad.contiguous() if ctx.mark.revealed else grad, None  # whoever has seen x may see this
 
 
+def _follow(alias: Tensor, node: Any, tensor: Tensor) -> None:
+    """Has the node read what the tensor holds by then, as if it had saved that and not the alias."""
+    alias.data, alias.source, saved = tensor.data, tensor, weakref.ref(alias)  # type: ignore[attr-defined]
+
+    def refresh(_: Any) -> None:
+        if (found := saved()) is not None:
+            internals.revive(found)
+            with internals.unwatched():
+                found.data = found.source.data  # type: ignore[attr-defined]
+
+    node.register_prehook(refresh)
+
+
+def _refill(saved: Tensor, shown: Tensor, _: Any) -> None:
+    with internals.unwatched():
+        saved.copy_(shown)
+
+
 class Disguises:
-    """Their values and histories are right. Each gets PyTorch's strides before any code can tell."""
+    """A real tensor has the values and the history. It takes its placeholder's place when it is revealed."""
 
     def __init__(self, trail: list[Ran]) -> None:
-        self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._marks: dict[int, _Mark] = {}
+        self._disguises: dict[int, _Disguise] = {}  # by the placeholder's id
         self._trail = trail
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._tensors
+        return id(tensor) in self._disguises
 
-    def add(self, tensor: Tensor) -> bool:
-        """Returns whether it needs a disguise."""
-        if needed := tensor.stride() != strides_in(PLANAR, tensor.shape):
-            self._tensors[id(tensor)], self._marks[id(tensor)] = tensor, _Mark()
-        return needed
+    def __bool__(self) -> bool:
+        return bool(self._disguises)
 
-    def hand_over(self, tensor: Tensor, view: Tensor) -> None:
-        """To the only view of it, with which a subclass has wrapped it."""
-        self._tensors[id(view)], self._marks[id(view)] = view, self._marks.pop(id(tensor))
-        del self._tensors[id(tensor)]
+    def add(self, placeholder: Tensor, real: Tensor, made_with_grad: bool) -> None:
+        key, drop = id(placeholder), self._disguises.pop
+        watch = weakref.ref(placeholder, lambda _: drop(key, None))
+        self._disguises[key] = _Disguise(watch, real, made_with_grad)
 
-    def alias(self, x: Tensor) -> Tensor:
-        """For autograd to save in place of x, which may then die without ever being revealed."""
-        return _Alias.apply(x, self._marks[id(x)] if x in self else _Mark()) if needs_grad(x) else x.detach()
+    def real(self, tensor: Tensor) -> Tensor:
+        return found.real if (found := self._disguises.get(id(tensor))) else tensor
 
-    def strides(self, tensor: Tensor) -> tuple[int, ...]:
-        return strides_in(PLANAR, tensor.shape) if tensor in self else tensor.stride()
+    def mark(self, tensor: Tensor) -> Mark:
+        return found.mark if (found := self._disguises.get(id(tensor))) else Mark(True)
+
+    def call(
+        self, function: Callable[[list[Any]], Any], operands: Sequence[Any], aliased: Sequence[bool]
+    ) -> Any:
+        """function(operands) on real tensors. Its result is a tensor, or a tuple that starts with one.
+
+        Autograd saves an alias in place of an `aliased` operand, which may then die without being revealed.
+        """
+        given = [
+            self._alias(each) if flag else self.real(each)
+            for each, flag in zip(operands, aliased, strict=True)
+        ]
+        result = function(given)
+        if node := (result[0] if isinstance(result, tuple) else result).grad_fn:
+            for operand, alias, flag in zip(operands, given, aliased, strict=True):
+                if flag and operand in self:
+                    self._disguises[id(operand)].readers.append((alias, node))
+                elif flag:
+                    _follow(alias, node, operand)
+        return result
+
+    def _alias(self, x: Tensor) -> Tensor:
+        real = self.real(x)
+        if not needs_grad(real):
+            return real.detach()
+        return _Alias.apply(real, self.mark(x) if x.is_contiguous() else Mark())
 
     def reveal(self, tensor: Tensor) -> None:
-        """Swaps its memory for a contiguous copy. It stays the same object, with the same history."""
-        if tensor not in self:
+        """It stays the same object, and becomes what PyTorch would have made."""
+        if not (disguise := self._disguises.get(id(tensor))):
             return
-        ran, start = Ran("reorder", tensor.shape, ()), time.perf_counter()
-        with torch.inference_mode(tensor.is_inference()):
-            copy = tensor.detach()
-            if not copy.is_contiguous() and 3 <= copy.dim() <= 5 and copy.is_floating_point():
-                copy = conformed(
-                    copy, form_of(replace(volume_operand(copy), layout=PLANAR), copy.dim() - 2), ran
-                )
-            copy = copy.contiguous().as_strided(copy.shape, strides_in(PLANAR, copy.shape))
-            if tensor._base is not None:
-                tensor._base.data = copy
-            tensor.data = copy
-        del self._tensors[id(tensor)]
-        self._marks.pop(id(tensor)).revealed = True
-        ran.seconds, ran.reason = (
-            time.perf_counter() - start,
-            None if ran.algorithms else "it is a small copy",
-        )
-        self._trail.append(ran)
+        real = disguise.real
+        with torch.inference_mode(real.is_inference()):
+            if real.stride() != tensor.stride() or not real.untyped_storage().resizable():
+                self._move(disguise, tensor)
+            disguise.mark.revealed = True
+            if type(tensor) is not Tensor:  # PyTorch wraps a subclass's result in a view
+                with torch.set_grad_enabled(disguise.made_with_grad or real.requires_grad):
+                    real = real.as_subclass(Tensor)
+            internals.check_unheld(tensor)
+            del self._disguises[id(tensor)]
+            internals.exchange(tensor, real)
+            for alias, node in disguise.readers:
+                _follow(alias, node, tensor)
+
+    def _move(self, disguise: _Disguise, placeholder: Tensor) -> None:
+        """Into memory of PyTorch's, with the placeholder's strides."""
+        ran, start = Ran("reorder", placeholder.shape, ()), time.perf_counter()
+        real, old = disguise.real, disguise.real.data
+        if 3 <= old.dim() <= 5 and old.is_floating_point():
+            layout = PLANAR if placeholder.is_contiguous() else CHANNELS_LAST
+            operand = Operand("x", shape_in_3d(old.shape), dtype_name(old.dtype), layout)
+            new = conformed(old, form_of(operand, old.dim() - 2), ran, visible=True)
+        else:
+            new = old.contiguous()
+        if not new.untyped_storage().resizable():
+            new = new.clone()
+        copied = new is not old
+        real.data = new = new.as_strided(old.shape, placeholder.stride())
+        for alias, _ in disguise.readers:
+            alias.data = new
+        if copied and real.grad_fn and internals.has_aliases(old):  # its node has saved it, out of our reach
+            real.grad_fn.register_prehook(functools.partial(_refill, old, new))
+        ran.seconds = time.perf_counter() - start
+        ran.reason = None if ran.algorithms else "it is a small copy"
+        if copied:
+            self._trail.append(ran)
 
     def reveal_all(self) -> None:
-        for tensor in list(self._tensors.values()):
-            self.reveal(tensor)
+        for disguise in list(self._disguises.values()):
+            if (tensor := disguise.placeholder()) is not None:
+                self.reveal(tensor)

@@ -1,6 +1,7 @@
 """Runs one operator at once and under autograd, as training needs."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -53,8 +54,8 @@ class Convolving:
     def kernels(self) -> list[tuple[Problem, str]]:
         return kernels_of(self.problem, self.operator.algorithm, *map(needs_grad, self.inputs))
 
-    def run(self, ran: Ran | None = None) -> tuple[Tensor, ...]:
-        return (Contraction.apply(*self.inputs, self.problem, Layer(self.operator, ran), False),)
+    def run(self, ran: Ran | None = None, visible: bool = False) -> tuple[Tensor, ...]:
+        return (Contraction.apply(*self.inputs, self.problem, Layer(self.operator, ran, visible), False),)
 
 
 class Applying:
@@ -76,42 +77,52 @@ class Applying:
             (each, "auto") for each in (self.rule.forward, self.rule.backward)[: 1 + needs_grad(*self.inputs)]
         ]
 
-    def run(self, ran: Ran | None = None) -> tuple[Tensor, ...]:
+    def run(self, ran: Ran | None = None, visible: bool = False) -> tuple[Tensor, ...]:
         """The result, and then any indices or moments."""
-        return _Ruled.apply(self.operator, self.rule, self.dtype, ran, *self.inputs)
+        return _Ruled.apply(self.operator, self.rule, self.dtype, ran, visible, *self.inputs)
 
 
-def bend(y: Tensor, slope: float) -> Tensor:
+def bend(y: Tensor, slope: float, is_intact: Callable[[], bool]) -> None:
     """A leaky ReLU in place, on a normalisation's result that nothing has read. Raises UnavailableError.
 
-    The normalisation's backward kernel takes on its gradient, which saves a pass over memory.
+    The normalisation's backward kernel takes on its gradient, which saves a pass over memory. It finds y's
+    signs from its own inputs, so only if `is_intact` says then that neither those nor y can have been edited.
     """
-    node = y.grad_fn
-    operator = BentNorm(node.operator, slope)
-    rule = rule_for(operator, node.rule.forward.x, ())
+    operator = BentNorm(y.grad_fn.operator, slope)
+    rule = rule_for(operator, y.grad_fn.rule.forward.x, ())
     solvers_for((rule.backward, "auto"))
-    _Bending.apply(y, slope)
-    node.operator, node.rule = operator, rule
-    return y
+    _Bending.apply(y, y.grad_fn, operator, rule, is_intact)
 
 
 class _Bending(Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, slope: float) -> Tensor:
+    def forward(ctx: Any, y: Tensor, node: Any, operator: BentNorm, rule: Rule, is_intact: Any) -> Tensor:
+        ctx.node, ctx.is_intact = node, is_intact
+        ctx.bent, ctx.unbent = (operator, rule), (node.operator, node.rule)
         ctx.mark_dirty(y)
         ctx.save_for_backward(y)
-        return functional.leaky_relu_(y, slope) if slope else y.relu_()
+        return functional.leaky_relu_(y, operator.slope) if operator.slope else y.relu_()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        _ = ctx.saved_tensors  # which raises, as PyTorch's would, if y has been overwritten since
-        return grad, None
+        (y,), intact = ctx.saved_tensors, ctx.is_intact()
+        ctx.node.operator, ctx.node.rule = ctx.bent if intact else ctx.unbent
+        if not intact:
+            slope, aten = ctx.bent[0].slope, torch.ops.aten
+            grad = (
+                aten.leaky_relu_backward(grad, y, slope, True)
+                if slope
+                else aten.threshold_backward(grad, y, 0)
+            )
+        return grad, None, None, None, None
 
 
 class _Ruled(Function):
     @staticmethod
-    def forward(ctx: Any, operator: Any, rule: Rule, dtype: Any, ran: Ran | None, *inputs: Any) -> Any:
-        y, *extra = rule.results(functools.partial(launch, ran=ran), inputs)
+    def forward(
+        ctx: Any, operator: Any, rule: Rule, dtype: Any, ran: Ran | None, visible: bool, *inputs: Any
+    ) -> Any:
+        y, *extra = rule.results(functools.partial(launch, ran=ran, visible=visible), inputs)
         ctx.operator, ctx.rule, ctx.ran = operator, rule, ran
         ctx.shapes = [None if each is None else (each.shape, each.dtype) for each in inputs]
         ctx.mark_non_differentiable(*extra)
@@ -124,7 +135,7 @@ class _Ruled(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        saved, rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[4:]
+        saved, rule, needed = ctx.saved_tensors, ctx.rule, ctx.needs_input_grad[5:]
         count = len(needed) * rule.saves_inputs
         if grad is None:
             grads = []
@@ -138,4 +149,4 @@ class _Ruled(Function):
             run = functools.partial(launch, ran=ctx.ran, backward=True)
             grads = rule.gradients(run, grad, saved[:count], saved[count:])
         wanted = [each if need else None for each, need in zip(grads, needed, strict=False)]
-        return None, None, None, None, *wanted, *[None] * (len(needed) - len(wanted))
+        return *[None] * 5, *wanted, *[None] * (len(needed) - len(wanted))

@@ -1,10 +1,12 @@
 """How a call of a model comes to run in a session."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -12,7 +14,6 @@ from tvm_ops.torch import exactness, internals
 from tvm_ops.torch.session import Session, listening
 from tvm_ops.torch.tensors import tensors_in
 from tvm_ops.torch.trail import Ran, listener
-from tvm_ops.torch.unannounced import announce_all
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, watching a 1D or 2D network costs more than its layers can gain
 
@@ -70,6 +71,22 @@ def _why_not_watch(notes: Notes | None, args: Sequence[Any], kwargs: dict[str, A
     )
 
 
+def _announced(call: Callable[..., Any]) -> Callable[..., Any]:
+    def announcing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not listening():
+            return call(self, *args, **kwargs)
+        return torch.overrides.handle_torch_function(self, tensors_in((args, kwargs)), *args, **kwargs)
+
+    return announcing
+
+
+@functools.cache
+def _announce_scripts() -> None:
+    """So that we can run a script, which tells no mode. Outside a session the wrappers do nothing."""
+    for kind in internals.SCRIPT_CALLABLES:
+        kind.__call__ = _announced(kind.__call__)
+
+
 def enter(
     model: nn.Module | None,
     function: Callable[..., Any],
@@ -91,7 +108,7 @@ def enter(
         finally:
             passed_over.model = outer
     else:
-        announce_all()
+        _announce_scripts()
         trail = (own := Session()).trail
         result = own.run(function, args, kwargs)
     if notes and (trail or session):

@@ -49,9 +49,10 @@ def _run(
     program = runner.program
     addresses = {value: inputs[value].data_ptr() for value in program.inputs}
     workspace = arena.allocate(runner.workspace_bytes)
-    results = [
-        form_of(each.operand, rank).pooled() for each, rank in zip(program.outputs, ranks, strict=True)
-    ]
+    results = []
+    for output, buffer, rank in zip(outputs, program.outputs, ranks, strict=True):
+        form = form_of(buffer.operand, rank)
+        results.append(form.visible() if output.layout or buffer.operand.layout == PLANAR else form.pooled())
     packed = {
         value: packed_forms(inputs[value], runner.solvers[step].packed_bytes)
         for step, value in runner.weights.items()

@@ -4,9 +4,7 @@ malloc maps each large tensor afresh, and faulting it in 4 KiB at a time takes s
 or a softmax does. Attention makes such tensors by the gigabyte.
 """
 
-import ctypes
 import math
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvm_ops.runtime.memory import MADV_HUGEPAGE
-from tvm_ops.torch.tensors import PLAIN, needs_grad
+from tvm_ops.torch.tensors import PLAIN, advise_huge_pages, needs_grad, tensors_in
 
 LEAST_CELLS = 8 << 20  # of float32; malloc recycles smaller blocks
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
 _Plan = tuple[Sequence[int], tuple[Any, ...]]  # the result's shape, and the arguments of torch's function
 
 
@@ -42,9 +36,10 @@ _PLANS: dict[str, Callable[..., _Plan]] = {
 }  # fmt: skip
 
 
-def large_result(name: str, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> Tensor | None:
-    """The result of a function that is not in place, or None if PyTorch should be called as it was."""
-    if name not in _PLANS or not tensors or not all(map(_is_ordinary, tensors)):
+def large_result(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Of a function of PyTorch's own that is not in place. None if it should be called as it was."""
+    tensors = tensors_in((*args, *kwargs.values())) if name in _PLANS else []
+    if not tensors or not all(map(_is_ordinary, tensors)):
         return None
     if math.prod([each.numel() for each in tensors]) < LEAST_CELLS:
         return None
@@ -57,7 +52,7 @@ def large_result(name: str, args: Any, kwargs: dict[str, Any], tensors: Sequence
     if math.prod(shape) < LEAST_CELLS:
         return None
     out = torch.empty(math.prod(shape), dtype=torch.float32, device="cpu")
-    _madvise(out.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, out.nbytes, MADV_HUGEPAGE)
+    advise_huge_pages(out)
     # Emptied, it keeps its memory, and PyTorch gives it the strides of a new result.
     return getattr(torch, name)(*arguments, out=out.resize_(0))
 

@@ -1,6 +1,9 @@
 """All that we ask of PyTorch beyond its public functions. Each name here exists from release 2.7 on."""
 
 import contextlib
+import ctypes
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -13,6 +16,45 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 without_modes = _C.DisableTorchFunction  # nor subclasses
 are_subclasses_heard = _C._is_torch_function_enabled
 SCRIPT_CALLABLES = (_C.ScriptMethod, _C.ScriptFunction)
+exchange = _C._swap_tensor_impl  # what two objects stand for. C++ must hold neither
+revive = _C.TensorBase._fix_weakref  # a tensor that only C++ held, and that a weak reference has given us
+# They take tensors, and tell no function mode.
+_UNHEARD = {"as_subclass", "set_", "from_numpy", "frombuffer"}
+# They only ask or set a thread's state.
+_STATE_FUNCTIONS = """
+    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_enabled
+    _is_torch_function_mode_enabled _len_torch_function_stack _pop_torch_function_stack _get_function_stack_at
+    _push_on_torch_function_stack _get_tracing_state _is_tracing _log_api_usage_once _set_grad_enabled
+    is_grad_enabled is_inference_mode_enabled is_autocast_enabled get_autocast_dtype get_default_dtype
+    _get_cudnn_enabled _get_deterministic_algorithms _are_functorch_transforms_active
+"""
+_PLACEHOLDER_ERRORS = (
+    "Cannot access data pointer of Tensor",
+    "its data is not allocated yet",
+    "dispatch_on_subclass called with NO overloaded",
+)
+UNSEEN_USE = (
+    "a layer's result was used before tvm-ops had stored it, by C code or a thread that Python did not "
+    "report. Call .data_ptr() on the result before handing it over"
+)
+
+
+def _is_heard(name: str) -> bool:
+    return not name.startswith("_") and name not in _UNHEARD
+
+
+@functools.cache
+def heard_functions() -> frozenset[Any]:
+    """PyTorch's C functions that go to a function mode before they touch a tensor, or that touch none."""
+    spaces = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+    found = [getattr(space, name) for space in spaces for name in dir(space) if _is_heard(name)]
+    found += [getattr(_C, name, None) for name in _STATE_FUNCTIONS.split()]
+    return frozenset(filter(inspect.isbuiltin, found))
+
+
+@functools.cache
+def heard_methods() -> frozenset[str]:
+    return frozenset(name for name in vars(_C.TensorBase) if _is_heard(name) or name.endswith("__"))
 
 
 def is_transformed() -> bool:
@@ -54,11 +96,6 @@ def is_function_watched() -> bool:
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
 
 
-def is_in_custom_function() -> bool:
-    """Autograd turns forward mode off around the forward method of an autograd.Function."""
-    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def is_saving_hooked() -> bool:
     """As in a checkpoint. A release that cannot say so directly still refuses to disable such hooks."""
     if top := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
@@ -77,11 +114,51 @@ def skip_in_dynamo(function: Any) -> None:
     skip_code(function.__code__)
 
 
-def wrapper(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor with no memory. C++ that asks for its address gets an error, not a null pointer."""
-    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device="cpu")
+class _Wrapper(Tensor):
+    """PyTorch makes a tensor with no memory only for a class that has this method."""
+
+    __torch_dispatch__ = NotImplemented  # type: ignore[assignment]
+
+
+def placeholder(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, requires_grad: bool = False
+) -> Tensor:
+    """A plain Tensor with no memory. Every operator raises on it, and so does asking for its address."""
+    tensor = Tensor._make_wrapper_subclass(
+        _Wrapper, shape, strides, dtype=dtype, device="cpu", requires_grad=requires_grad
+    )
     _C._set_throw_on_mutable_data_ptr(tensor)
+    tensor.__class__ = Tensor
     return tensor
+
+
+def is_about_a_placeholder(error: BaseException) -> bool:
+    return type(error) is RuntimeError and any(each in str(error) for each in _PLACEHOLDER_ERRORS)
+
+
+def check_unheld(placeholder: Tensor) -> None:
+    if placeholder._use_count() > 1:
+        raise RuntimeError(UNSEEN_USE)
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether more than the tensor and the storage's own Python object hold its storage."""
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether NumPy, DLPack or another process may write to its memory, and no function mode would hear.
+
+    Autograd holds a tensor that requires a gradient, and neither of the first two takes one.
+    """
+    if has_aliases(tensor) or (tensor._use_count() > 1 and not tensor.requires_grad):
+        return True
+    # A loaded weight is no more resizable than a NumPy array. But a StorageImpl that owns its memory starts
+    # with the address twice: as its data, and as what to free. Any other layout only costs us a copy.
+    storage = tensor.untyped_storage()
+    if storage.resizable():
+        return storage.is_shared()
+    return (ctypes.c_void_p * 5).from_address(storage._cdata)[:].count(storage.data_ptr()) != 2
 
 
 def convolution_format(x: Tensor, weight: Tensor, *options: Any) -> torch.memory_format:

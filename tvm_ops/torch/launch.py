@@ -51,15 +51,17 @@ def launch(
     keep_packed: bool = False,
     ran: Ran | None = None,
     backward: bool = False,
+    visible: bool = False,
 ) -> list[Tensor]:
     """The problem's outputs. An input that is not in its operand's layout and type is copied.
 
     The kernel is booked to `ran`, and its time too if it is part of a `backward` pass.
+    `visible` outputs are in PyTorch's own memory.
     """
     dense = _dense(problem, inputs)
     if is_traced(*dense):
         return torch.ops.tvm_ops._launch(json.dumps(problem.to_json()), algorithm, dense)
-    return _run(problem, dense, algorithm, keep_packed, ran, backward)
+    return _run(problem, dense, algorithm, keep_packed, ran, backward, visible)
 
 
 def _dense(problem: Problem, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -68,14 +70,22 @@ def _dense(problem: Problem, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _run(
-    problem: Problem, dense: list[Tensor], algorithm: str, keep_packed: bool, ran: Ran | None, backward: bool
+    problem: Problem,
+    dense: list[Tensor],
+    algorithm: str,
+    keep_packed: bool,
+    ran: Ran | None,
+    backward: bool,
+    visible: bool,
 ) -> list[Tensor]:
     (solver,), start = solvers_for((problem, algorithm)), time.perf_counter()
     if dispatch.recording():
         dispatch.note(KernelLayer(computes=problem, algorithm=algorithm), "run")
     packed = packed_forms(dense[1], solver.packed_bytes) if keep_packed else None
     room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
-    outputs = [form.pooled() for form in _forms(problem, dense[0].dim() - 2)[1]]
+    outputs = [
+        form.visible() if visible else form.pooled() for form in _forms(problem, dense[0].dim() - 2)[1]
+    ]
     addresses = [tensor.data_ptr() for tensor in (*dense, *outputs)]
     solver.run(addresses, packed, 0 if room is None else room.ctypes.data)
     if ran:
@@ -84,7 +94,7 @@ def _run(
     return outputs
 
 
-def conformed(tensor: Tensor, form: Form, ran: Ran | None = None) -> Tensor:
+def conformed(tensor: Tensor, form: Form, ran: Ran | None = None, visible: bool = False) -> Tensor:
     """The tensor, or else a copy that has the form. Autograd must not be recording."""
     if tensor.shape != form.shape or not tensor.is_cpu:
         raise ValueError(
@@ -103,7 +113,7 @@ def conformed(tensor: Tensor, form: Form, ran: Ran | None = None) -> Tensor:
             layout=x.layout, dtype=x.dtype, out_dtype=y.dtype,
         )  # fmt: skip
         try:
-            return launch(copy, tensor, ran=ran)[0]
+            return launch(copy, tensor, ran=ran, visible=visible)[0]
         except UnavailableError:
             pass
     return tensor.new_empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(tensor)
@@ -116,7 +126,7 @@ def _parsed(problem: str) -> Problem:
 
 def _launch_real(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     """A subclass that only has a __torch_function__ arrives here as it is, and has memory."""
-    return _run(_parsed(problem), _dense(_parsed(problem), inputs), algorithm, False, None, False)
+    return _run(_parsed(problem), _dense(_parsed(problem), inputs), algorithm, False, None, False, False)
 
 
 def _launch_fake(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:

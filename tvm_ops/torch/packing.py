@@ -9,10 +9,17 @@ from torch import Tensor
 # Of a packed form. A larger one comes from memory either way, so packing it again costs little more.
 _MOST_KEPT_BYTES = 4 << 20
 
-# By storage, then by the weight's place in it: a copy of its bytes, and its packed forms.
-_packed: weakref.WeakKeyDictionary[Any, dict[Any, tuple[bytearray, dict[Any, Any]]]] = (
-    weakref.WeakKeyDictionary()
-)
+# By storage, then by the weight's place in it: a copy of its bytes, and its packed forms. The copies
+# of a weight share one more such dict.
+_packed: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def note_copy(copy: Tensor, weight: Tensor) -> None:
+    """The copy finds the weight's packed forms."""
+    place = (weight.storage_offset(), weight.nbytes)
+    _packed[copy.untyped_storage()] = _packed.setdefault(weight.untyped_storage(), {}).setdefault(
+        (*place, "copy"), {}
+    )
 
 
 def packed_forms(weight: Tensor, packed_bytes: int) -> dict[Any, Any] | None:

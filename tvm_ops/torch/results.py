@@ -1,7 +1,6 @@
 """The type and the layout that PyTorch would give a call's result."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -67,19 +66,19 @@ def _tried(
         return None
 
 
-def result_layout(name: str, call: Call, strides: Sequence[tuple[int, ...]], shape: tuple[int, ...]) -> str:
-    """`strides` are those that PyTorch would have given the volumes, and `shape` is the result's."""
-    volumes = list(zip(call.operands, strides, strict=False))
-    planar = all(found == strides_in(PLANAR, x.shape) for x, found in volumes)
+def result_layout(name: str, call: Call, shape: tuple[int, ...]) -> str:
+    """`shape` is the result's."""
+    volumes = call.operands[: call.volumes]
+    planar = all(x.stride() == strides_in(PLANAR, x.shape) for x in volumes)
     if isinstance(call.operator, Convolution):
         weight = call.operands[1]
         if planar and weight.stride() == strides_in(PLANAR, weight.shape):
             return PLANAR
-        return _convolution_layout(call.operator, call.operands[0], strides[0], weight)
+        return _convolution_layout(call.operator, volumes[0], weight)
     if planar:
         return PLANAR
-    last = all(found == strides_in(CHANNELS_LAST, x.shape) for x, found in volumes)
-    plain = all(each[1] > 1 and max(each[2:]) > 1 for each in (shape, *(x.shape for x, _ in volumes)))
+    last = all(x.stride() == strides_in(CHANNELS_LAST, x.shape) for x in volumes)
+    plain = all(each[1] > 1 and max(each[2:]) > 1 for each in (shape, *(x.shape for x in volumes)))
     if last and plain and len(shape) > 3 and name in _KEEPING_CHANNELS_LAST:
         return CHANNELS_LAST
     if last and name in ("instance_norm", "softmax", "log_softmax"):
@@ -93,12 +92,10 @@ _KEEPING_CHANNELS_LAST = {
 }  # fmt: skip
 
 
-def _convolution_layout(operator: Convolution, x: Tensor, strides: tuple[int, ...], weight: Tensor) -> str:
+def _convolution_layout(operator: Convolution, x: Tensor, weight: Tensor) -> str:
     rank = x.dim() - 2
     if rank == 1 or (operator.before != operator.after and not operator.transposed):
         raise DeclinedError("we cannot tell the strides that PyTorch gives its result")
-    if x.stride() != strides:
-        x = torch.empty(x.shape, dtype=x.dtype, device="cpu")
     stride, before, after, gap = (
         each[-rank:] for each in (operator.stride, operator.before, operator.after, operator.dilation)
     )

@@ -14,9 +14,11 @@ from tvm_ops.torch.reading import READERS, Call, DeclinedError, functional_norm
 # They read neither values nor strides.
 _QUERIES = {
     "shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "len", "dtype", "device",
-    "layout", "element_size", "requires_grad", "is_leaf", "is_floating_point", "is_complex",
+    "layout", "element_size", "requires_grad", "is_floating_point", "is_complex",
     "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_mkldnn",
 }  # fmt: skip
+# They run code that is none of their arguments.
+_CALLING_BACK = {"backward", "grad", "apply_", "map_", "map2_"}
 # They make no view, draw random numbers in no order that strides set, and are as quick with channels last.
 _ANY_LAYOUT = {
     "add", "sub", "mul", "div", "true_divide", "__rsub__", "rsub", "neg", "abs", "exp", "sqrt", "square",
@@ -25,6 +27,8 @@ _ANY_LAYOUT = {
     "dropout3d", "feature_dropout", "pad", "interpolate", "upsample_nearest3d", "upsample_trilinear3d",
 }  # fmt: skip
 
+_PYTORCH_MODULES = ("torch._C.", "torch._tensor", "torch.nn.", "torch.functional")
+
 
 class Role(NamedTuple):
     name: str
@@ -32,6 +36,8 @@ class Role(NamedTuple):
     takes_any_layout: bool = False
     in_place: bool = False
     reader: Callable[..., Call] | None = None
+    is_known: bool = True  # that it touches no tensor but its arguments
+    is_named: bool = False  # that it is the function which PyTorch has under this name
 
     def read(self, args: Any, kwargs: dict[str, Any]) -> Call:
         if not self.reader:
@@ -50,12 +56,15 @@ def role_of(function: Any) -> Role:
     if name == "__get__":  # of a tensor's attribute
         name = getattr(function.__self__, "__name__", name)
         return Role(name, name in _QUERIES)
-    is_operator = getattr(function, "__module__", None) in ("torch._ops.aten", "torch._ops.prim")
+    module = str(getattr(function, "__module__", None))
+    is_operator = module in ("torch._ops.aten", "torch._ops.prim")
     name = name.partition(".")[0]
+    if name in _CALLING_BACK:
+        return Role(name, is_known=False)
     if not is_operator and all(
         getattr(owner, name, None) != function for owner in (torch, functional, Tensor)
     ):
-        return Role(name)
+        return Role(name, is_known=name == "__set__" or module.startswith(_PYTORCH_MODULES))
     in_place = name.endswith("_") and not name.endswith("__")
     name = name[:-1] if in_place else name
     reader = READERS.get(name)
@@ -63,4 +72,4 @@ def role_of(function: Any) -> Role:
         reader = functional_norm
     elif is_operator and name.startswith("adaptive_max_pool"):  # this spelling returns indices too
         reader = None
-    return Role(name, name in _QUERIES and not in_place, name in _ANY_LAYOUT, in_place, reader)
+    return Role(name, name in _QUERIES and not in_place, name in _ANY_LAYOUT, in_place, reader, is_named=True)

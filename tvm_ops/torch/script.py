@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import operator
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +41,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::list.t": list,
     "aten::add.t": operator.add,
     "aten::slice.t": lambda items, start, end, step: items[start:end:step],
-    # Through the dispatcher, these would have a deferred tensor computed.
+    # Through the dispatcher, these would have a pending result computed.
     "aten::dim": Tensor.dim,
     "aten::numel": Tensor.numel,
     "aten::size.int": Tensor.size,
@@ -90,7 +91,7 @@ def _operator(schema: str) -> Callable[[Handle, list[Any]], Any]:
     if function is None or "..." in schema:
         raise _UnreadableError(full_name)
     arguments = function._schema.arguments
-    kinds = [each.type for each in arguments if each.alias_info or "t" in str(each.type).strip("[]?").split()]
+    kinds = [each.type for each in arguments if each.alias_info or "t" in re.findall(r"\w+", str(each.type))]
     if any(kind != torch.TensorType.get() and "Tensor" not in str(kind) for kind in kinds):
         raise _UnreadableError(full_name)  # it aliases a container, or needs the type of one
     named = [each.name for each in arguments if each.kwarg_only]

@@ -1,23 +1,23 @@
 """The operators that wait to be fused, and the tensors that wait for them."""
 
-import functools
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import PLANAR, Graph, Node
 from tvm_ops.problem.base import Operand
-from tvm_ops.torch import deferred
+from tvm_ops.torch import internals
 from tvm_ops.torch.admission import Admitted
 from tvm_ops.torch.disguise import Disguises
 from tvm_ops.torch.exactness import is_flat, keeps_flat
 from tvm_ops.torch.execution import Timing, execute
-from tvm_ops.torch.launch import conformed
+from tvm_ops.torch.packing import note_copy
 from tvm_ops.torch.tensors import dtype_name, form_of, layout_of, shape_in_3d, strides_in
 from tvm_ops.torch.trail import Ran
 
@@ -25,17 +25,18 @@ from tvm_ops.torch.trail import Ran
 class _Pending(NamedTuple):
     value: int
     layout: str  # PyTorch's
+    placeholder: "weakref.ref[Tensor]"
+    made_with_grad: bool
 
 
 class Segment:
-    def __init__(self, demand: Callable[[Tensor], None], is_lent: Callable[[Any, bool], bool]) -> None:
-        """`is_lent` says of a storage, which may be a parameter's, whether NumPy may write to it unseen."""
+    def __init__(self, disguises: Disguises) -> None:
         self.graph, self.inference = Graph(), torch.is_inference_mode_enabled()
-        self._demand, self._is_lent = demand, is_lent
-        self._pending: dict[int, _Pending] = {}  # by the id of a deferred tensor, which may since have died
+        self._disguises = disguises
+        self._pending: dict[int, _Pending] = {}  # by the id of a placeholder, which may since have died
         self._inputs: dict[int, Tensor] = {}
         self._known: dict[int, tuple[int, Tensor]] = {}  # by an input's id: its value, and it to keep the id
-        self._storages: dict[int, Any] = {}  # of the inputs, by address
+        self._addresses: set[int] = set()  # of the inputs' storages
         self._volumes: list[Tensor] = []
         self._keeps_flat = False
         self._labels: dict[int, Ran] = {}
@@ -46,42 +47,51 @@ class Segment:
         return self._pending.keys()
 
     def holds(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._pending and deferred.waiting(id(tensor)) is tensor
+        return (found := self._pending.get(id(tensor))) is not None and found.placeholder() is tensor
 
     def concerns(self, tensor: Tensor) -> bool:
         """Whether it is a result to come, or shares memory with an operand."""
+        if self.holds(tensor):
+            return True
+        tensor = self._disguises.real(tensor)
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
             return True
-        return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._storages
+        return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._addresses
 
-    def add(self, admitted: Admitted) -> Tensor:
+    def add(self, admitted: Admitted, in_script: bool) -> Tensor:
+        """A script runs to its end before anything else can write to memory."""
         name, call, shape, dtype, layout = admitted
         convolves = isinstance(call.operator, Convolution)
         values = [
-            None if each is None else self._value(each, at < call.volumes, convolves and at == 1)
+            None if each is None else self._value(each, at < call.volumes, convolves and at == 1, in_script)
             for at, each in enumerate(call.operands)
         ]
         value = self.graph.add(call.operator, *values)
         self._keeps_flat |= convolves and keeps_flat(call.operator, call.operands[1])
         self._labels[value] = Ran(name, shape, list(map(id, call.operands[call.volumes :])))
         if call.in_place:
-            result, layout = call.operands[0], self._pending[id(call.operands[0])].layout
+            result = call.operands[0]
+            self._pending[id(result)] = self._pending[id(result)]._replace(value=value)
         else:
-            result = deferred.defer(shape, strides_in(layout, shape), dtype, self._demand)
-        self._pending[id(result)] = _Pending(value, layout)
+            result = internals.placeholder(shape, strides_in(layout, shape), dtype)
+            self._pending[id(result)] = _Pending(value, layout, weakref.ref(result), torch.is_grad_enabled())
         return result
 
-    def _value(self, tensor: Tensor, is_volume: bool, is_weight: bool) -> int:
+    def _value(self, tensor: Tensor, is_volume: bool, is_weight: bool, in_script: bool) -> int:
         if self.holds(tensor):
             return self._pending[id(tensor)].value
+        private, tensor = in_script or tensor in self._disguises, self._disguises.real(tensor)
         if id(tensor) in self._known:
             return self._known[id(tensor)][0]
-        layout, storage, held = layout_of(tensor), tensor.untyped_storage(), tensor.detach()
-        if not layout or self._is_lent(storage, isinstance(tensor, nn.Parameter)):
-            layout = layout or PLANAR
-            held = self._snapshot(held, layout)
+        layout, address = layout_of(tensor), tensor.untyped_storage().data_ptr()
+        if layout and (private or address in self._addresses or not internals.is_shared(tensor)):
+            self._addresses.add(address)
+            held = tensor.detach()
         else:
-            self._storages[storage.data_ptr()] = storage
+            layout = layout or PLANAR
+            held = self._snapshot(tensor.detach(), layout)
+            if is_weight:
+                note_copy(held, tensor)
         if is_volume:
             value = self.graph.input(shape_in_3d(tensor.shape), dtype_name(tensor.dtype), layout)
             self._volumes.append(held)
@@ -102,33 +112,27 @@ class Segment:
         operand = Operand("x", shape_in_3d(tensor.shape), dtype_name(tensor.dtype), layout)
         return form_of(operand, tensor.dim() - 2).pooled().copy_(tensor)
 
-    def compute(self, demanded: Collection[int], disguises: Disguises, trail: list[Ran]) -> list[int]:
-        """Fills every result that is still alive, and returns the ids of those that only forward.
-
-        One whose id is not `demanded` may come in disguise.
-        """
+    def compute(self, demanded: Collection[int], trail: list[Ran]) -> None:
+        """Computes every result that is still alive, in PyTorch's layout if its id is `demanded`."""
         alive = [
-            (tensor, each)
-            for key, each in self._pending.items()
-            if (tensor := deferred.waiting(key)) is not None
+            (tensor, each) for each in self._pending.values() if (tensor := each.placeholder()) is not None
         ]
         if not alive:
-            return []
+            return
         alive.sort(key=lambda entry: entry[1].value)
         outputs = tuple(
-            Output(value, layout if id(tensor) in demanded else None, dtype_name(tensor.dtype))
-            for tensor, (value, layout) in alive
+            Output(each.value, each.layout if id(tensor) in demanded else None, dtype_name(tensor.dtype))
+            for tensor, each in alive
         )
         with torch.inference_mode(self.inference), torch.no_grad():
             ranks = [tensor.dim() - 2 for tensor, _ in alive]
             results, timings = execute(self._nodes(), self._inputs, outputs, ranks)
-            for (tensor, (_, layout)), real in zip(alive, results, strict=True):
-                conform = functools.partial(_in_layout, layout)
-                became = deferred.fulfil(tensor, real if layout == PLANAR else conform(real), conform)
-                if became and layout == PLANAR:
-                    disguises.add(tensor)
         trail += self._rows(timings)
-        return [id(tensor) for tensor, _ in alive if isinstance(tensor, deferred.Deferred)]
+        for (tensor, each), real in zip(alive, results, strict=True):
+            self._disguises.add(tensor, real, each.made_with_grad)
+            del self._pending[id(tensor)]
+            if real.stride() == tensor.stride() and tensor.is_contiguous() and type(tensor) is Tensor:
+                self._disguises.reveal(tensor)  # it has nothing to hide
 
     def _nodes(self) -> tuple[Node, ...]:
         nodes = self.graph.nodes
@@ -152,10 +156,3 @@ class Segment:
             operands = [] if again else [each for label in heads for each in label.operands]
             rows.append(Ran(operation, labels[-1].shape, operands, reason, seconds, algorithms))
         return rows
-
-
-def _in_layout(layout: str, tensor: Tensor) -> Tensor:
-    """With exactly PyTorch's strides, even on axes of one cell."""
-    operand = Operand("y", shape_in_3d(tensor.shape), dtype_name(tensor.dtype), layout)
-    found, strides = conformed(tensor, form_of(operand, tensor.dim() - 2)), strides_in(layout, tensor.shape)
-    return found if found.stride() == strides else found.as_strided(found.shape, strides).detach()

@@ -1,7 +1,9 @@
 """PyTorch tensors as the operands of kernels."""
 
+import ctypes
 import functools
 import math
+import mmap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +18,14 @@ from tvm_ops.runtime import memory
 from tvm_ops.torch import arena
 
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
+_HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
+
+def advise_huge_pages(new: Tensor) -> None:
+    _madvise(new.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, new.nbytes, memory.MADV_HUGEPAGE)
 
 
 @functools.cache
@@ -105,6 +115,13 @@ class Form:
 
     def fresh(self, device: Any = "cpu") -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def visible(self) -> Tensor:
+        """For a result that the model's code will get, and may resize: only PyTorch's own memory can be."""
+        tensor = self.fresh()
+        if self.nbytes >= _HUGE_PAGES_FROM_BYTES:
+            advise_huge_pages(tensor)
+        return tensor
 
     def pooled(self) -> Tensor:
         """On memory that is already mapped. It is not a view, which autograd would forbid writing to."""

@@ -1,5 +1,6 @@
 """The calls of a session that cannot wait, since autograd records them or they update statistics."""
 
+import functools
 import math
 import time
 import weakref
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.movement import Concatenation
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
 from tvm_ops.torch.admission import Admitted
 from tvm_ops.torch.availability import UnavailableError, give_up
 from tvm_ops.torch.backlog import Backlog
+from tvm_ops.torch.disguise import Mark
 from tvm_ops.torch.eager import Applying, Convolving, bend
 from tvm_ops.torch.exactness import is_flat, keeps_flat
 from tvm_ops.torch.launch import solvers_for
@@ -31,18 +33,21 @@ from tvm_ops.torch.trail import Ran
 class Unread:
     """A normalisation's result, until the next call. If that activates it in place, the two share a node."""
 
-    def __init__(self, result: Tensor, ran: Ran) -> None:
-        self._result, self._ran = weakref.ref(result), ran
+    def __init__(self, result: Tensor, call: Call, backlog: Backlog, ran: Ran) -> None:
+        self._result, self._disguises, self._ran = weakref.ref(result), backlog.disguises, ran
+        self._marks = [backlog.disguises.mark(each) for each in (result, call.operands[0])]
+        self._factors = [each.detach() for each in call.operands[1:] if each is not None]
 
     def takes(self, name: str, call: Call) -> bool:
         slope = call.operator.activation.slope if isinstance(call.operator, Activate) else None
         if not call.in_place or call.operands[0] is not self._result() or slope is None or slope < 0:
             return False
-        if not torch.is_grad_enabled() or internals.is_saving_hooked():
+        if not torch.is_grad_enabled() or any(mark.revealed for mark in self._marks):
             return False
-        start = time.perf_counter()
+        start, copies = time.perf_counter(), [each.clone() for each in self._factors]
+        is_intact = functools.partial(_is_intact, self._marks, self._factors, copies)
         try:
-            bend(call.operands[0], slope)
+            bend(self._disguises.real(call.operands[0]), slope, is_intact)
         except UnavailableError:
             return False
         self._ran.operation += f" + {name}"
@@ -50,30 +55,34 @@ class Unread:
         return True
 
 
+def _is_intact(marks: list[Mark], factors: list[Tensor], copies: list[Tensor]) -> bool:
+    return not any(mark.revealed for mark in marks) and all(map(torch.equal, factors, copies))
+
+
 def run_at_once(admitted: Admitted, backlog: Backlog) -> tuple[Tensor, Unread | None]:
-    """Raises DeclinedError. Where the backlog may grow, a result that should be contiguous need not be."""
+    """Raises DeclinedError."""
     name, call, shape, dtype, layout = admitted
-    job = _job(admitted, backlog)
-    try:
-        solvers_for(*job.kernels)
-    except UnavailableError as error:
-        raise DeclinedError(give_up(error, (problem for problem, _ in job.kernels))) from None
-    ran, start = Ran(name, shape, list(map(id, call.operands))), time.perf_counter()
-    result, *moments = job.run(ran)
+    _check_differentiable(call)
+    backlog.compute()
+    operands, ran = list(call.operands), Ran(name, shape, list(map(id, call.operands)))
+    if name == "instance_norm":  # PyTorch's saves a copy of its weight
+        operands[1:] = [None if each is None else each.clone() for each in operands[1:]]
+    # Whatever made one of several volumes expects its gradient in the layout that it gave it.
+    aliased = [
+        each is not None and (type(each) not in PLAIN or each in backlog or call.volumes > 1)
+        for each in operands
+    ]
+    real, *moments = backlog.disguises.call(functools.partial(_run, admitted, ran), operands, aliased)
     if call.running:
         _update_running(moments, math.prod(shape) // shape[1], *call.running)
-    if (layout != PLANAR or not backlog.may_grow()) and result.stride() != strides_in(layout, shape):
-        result.data = (
-            result.detach().new_empty_strided(shape, strides_in(layout, shape)).copy_(result.detach())
-        )
-    ran.seconds = time.perf_counter() - start
     backlog.trail.append(ran)
+    result = backlog.present(real, strides_in(layout, shape))
     bendable = isinstance(call.operator, VolumeNorm) and result.requires_grad and dtype != torch.bfloat16
-    return result, Unread(result, ran) if bendable else None
+    return result, Unread(result, call, backlog, ran) if bendable else None
 
 
-def _job(admitted: Admitted, backlog: Backlog) -> Any:
-    call, operator = admitted.call, admitted.call.operator
+def _check_differentiable(call: Call) -> None:
+    operator = call.operator
     convolves = isinstance(operator, Convolution)
     if call.in_place or not (convolves or type(operator) in RULES):
         raise DeclinedError("we have no gradient for it")
@@ -82,22 +91,34 @@ def _job(admitted: Admitted, backlog: Backlog) -> Any:
         alike = convolves and (operator.transposed or operator.before == operator.after)
         if not alike or torch.is_autocast_enabled("cpu"):
             raise DeclinedError("hooks, such as a checkpoint's, watch what it saves")
-    backlog.compute()
-    inputs = tuple(
-        backlog.disguises.alias(each)
-        if each is not None and (type(each) not in PLAIN or each in backlog)
-        else each
-        for each in call.operands
-    )
-    if convolves:
+
+
+def _run(admitted: Admitted, ran: Ran, inputs: list[Any]) -> tuple[Tensor, ...]:
+    call, operator = admitted.call, admitted.call.operator
+    job: Convolving | Applying
+    if isinstance(operator, Convolution):
         if keeps_flat(operator, inputs[1]) and is_flat(inputs[0]):
             operator = replace(operator, algorithm="direct")
-        return Convolving(
-            operator, inputs, admitted.dtype, CHANNELS_LAST if backlog.may_grow() else admitted.layout
+        job, visible = (
+            Convolving(operator, tuple(inputs), admitted.dtype, CHANNELS_LAST),
+            admitted.shape[1] == 1,
         )
-    if isinstance(operator, Concatenation) and CHANNELS_LAST not in map(layout_of, inputs):
-        raise DeclinedError("its tensors are not channels last")
-    return Applying(operator, inputs, admitted.dtype, CHANNELS_LAST if call.channels_come_last else None)
+    else:
+        is_last = CHANNELS_LAST in map(layout_of, inputs[: call.volumes])
+        if isinstance(operator, Concatenation) and not is_last:
+            raise DeclinedError("its tensors are not channels last")
+        job = Applying(
+            operator, tuple(inputs), admitted.dtype, CHANNELS_LAST if call.channels_come_last else None
+        )
+        visible = call.channels_come_last or not is_last
+    try:
+        solvers_for(*job.kernels)
+    except UnavailableError as error:
+        raise DeclinedError(give_up(error, (problem for problem, _ in job.kernels))) from None
+    start = time.perf_counter()
+    results = job.run(ran, visible or admitted.layout == CHANNELS_LAST)
+    ran.seconds = time.perf_counter() - start
+    return results
 
 
 def _update_running(
