@@ -323,7 +323,7 @@ def test_a_profiler_keeps_hearing_and_a_tracer_costs_no_fusion(x):
         == 2
     )
     assert "conv3d" in kernels(fast)[0] and (
-        sys.version_info >= (3, 12) or "profiler" in report(fast)[0].reason
+        sys.version_info >= (3, 12) or "profile function" in report(fast)[0].reason
     )
     sys.settrace(trace := lambda frame, event, argument: lines.append(frame.f_code.co_name) or trace)
     try:

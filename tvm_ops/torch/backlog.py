@@ -55,8 +55,8 @@ class Backlog:
         if self._segment:
             try:
                 self._segment.compute(demanded, self.trail)
-            except Exception:
-                self._segment = None  # its placeholders raise if they are read
+            except RuntimeError:
+                self._segment = None  # it would fail again. Its placeholders raise if they are read
                 raise
             self._segment = None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import inspect
 from typing import Any
 
@@ -43,18 +42,16 @@ def _is_heard(name: str) -> bool:
     return not name.startswith("_") and name not in _UNHEARD
 
 
-@functools.cache
-def heard_functions() -> frozenset[Any]:
-    """PyTorch's C functions that go to a function mode before they touch a tensor, or that touch none."""
+def _heard_functions() -> frozenset[Any]:
     spaces = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
     found = [getattr(space, name) for space in spaces for name in dir(space) if _is_heard(name)]
     found += [getattr(_C, name, None) for name in _STATE_FUNCTIONS.split()]
     return frozenset(filter(inspect.isbuiltin, found))
 
 
-@functools.cache
-def heard_methods() -> frozenset[str]:
-    return frozenset(name for name in vars(_C.TensorBase) if _is_heard(name) or name.endswith("__"))
+# PyTorch's C functions that go to a function mode before they touch a tensor, or that touch none.
+HEARD_FUNCTIONS = _heard_functions()
+HEARD_METHODS = frozenset(name for name in vars(_C.TensorBase) if _is_heard(name) or name.endswith("__"))
 
 
 def is_transformed() -> bool:

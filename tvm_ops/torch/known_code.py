@@ -54,13 +54,13 @@ _MOST_CODES = 1 << 14
 
 def is_known_function(function: Any) -> bool:
     """Of one that is written in C."""
-    if function in internals.heard_functions():
+    if function in internals.HEARD_FUNCTIONS:
         return True
     owner = function.__self__
     if isinstance(owner, types.ModuleType):
         return owner.__name__ in _PURE_MODULES and function.__name__ not in _IMPURE
     if isinstance(owner, Tensor):
-        return function.__name__ in internals.heard_methods()
+        return function.__name__ in internals.HEARD_METHODS
     return isinstance(owner, _VALUES) or (isinstance(owner, type) and _is_known_class(owner))
 
 
@@ -190,6 +190,9 @@ def _read(code: types.CodeType) -> Code:
 _codes: dict[int, tuple[Code, types.CodeType]] = {}  # by id, since hashing a code object is slow
 
 
+plain_codes: set[int] = set()  # the ids of those among them that are known whatever their frame holds
+
+
 def code_of(frame: types.FrameType) -> Code:
     if found := _codes.get(id(frame.f_code)):
         return found[0]
@@ -204,8 +207,11 @@ def code_of(frame: types.FrameType) -> Code:
     else:
         code = _read(frame.f_code)
     if len(_codes) > _MOST_CODES:
+        plain_codes.clear()
         _codes.clear()
     _codes[id(frame.f_code)] = (code, frame.f_code)
+    if not code.is_foreign and not code.is_compiler:
+        plain_codes.add(id(frame.f_code))
     return code
 
 

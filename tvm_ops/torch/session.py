@@ -10,6 +10,7 @@ import functools
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ from tvm_ops.torch.watch import Watch
 _MOST_ROWS = 1 << 16
 _SCRIPT = Role("TorchScript")
 _WRAPPING_CODE = Tensor.__torch_function__.__code__
-_PROFILED = "a profiler or a debugger hides its Python from us, so no layers are fused"
+_PROFILED = "another profile function hides its Python from us, so no layers are fused"
 
 
 class _Current(threading.local):
@@ -61,7 +62,7 @@ class Session(TorchFunctionMode):
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if "torch._dynamo" in sys.modules:
             _keep_from_dynamo()
-        outer, hear = _current.session, self._watch.hear
+        outer, hear, results = _current.session, self._watch.hear, []
         try:
             _current.session = self
             with self:
@@ -69,22 +70,23 @@ class Session(TorchFunctionMode):
                     sys.setprofile(hear)
                 else:  # one that is written in C could not be put back
                     self.trail.append(Ran("model", (), (), _PROFILED))
-                return function(*args, **kwargs)
+                results.append(function(*args, **kwargs))
         except RuntimeError as error:
             if internals.is_about_a_placeholder(error):
                 raise RuntimeError(internals.UNSEEN_USE) from error
             raise
         finally:
             _current.session = outer
+            if sys.getprofile() is hear:
+                sys.setprofile(None)
             try:
-                if sys.getprofile() is hear:
-                    sys.setprofile(None)
-                self._backlog.settle()  # even after an error or an interrupt: it may have stored results
-            except KeyboardInterrupt:
-                if sys.getprofile() is hear:
-                    sys.setprofile(None)
+                self._backlog.settle()  # even after an error: the model may have stored results
+            except BaseException as error:  # most interrupts land here. Only what is stored is still wanted
+                results.clear()
+                traceback.clear_frames(error.__traceback__)
                 self._backlog.settle()
                 raise
+        return results[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():

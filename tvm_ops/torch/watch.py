@@ -7,7 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from tvm_ops.torch.backlog import Backlog
-from tvm_ops.torch.known_code import Code, code_of, has_known_globals, has_known_locals, is_known_function
+from tvm_ops.torch.internals import HEARD_FUNCTIONS
+from tvm_ops.torch.known_code import (
+    Code,
+    code_of,
+    has_known_globals,
+    has_known_locals,
+    is_known_function,
+    plain_codes,
+)
 
 
 class Watch:
@@ -30,16 +38,8 @@ class Watch:
                 if frame is self._compiler and event == "return":
                     self._compiler = None
             elif event == "call":
-                code = code_of(frame)
-                if code.is_foreign:
-                    if not self._is_known(code, frame):
-                        self._unknown.add(frame)
-                        self._backlog.settle()
-                    # Before 3.13 Python now writes these back, which would undo another thread's store.
-                    _ = frame.f_locals
-                elif code.is_compiler:
-                    self._compiler = frame
-                    self._backlog.settle()
+                if id(frame.f_code) not in plain_codes:
+                    self._enter(frame)
             elif event == "return":
                 if self._unknown or self._calling:
                     self._unknown.discard(frame)
@@ -47,6 +47,8 @@ class Watch:
                         self._backlog.settle()
             elif event != "c_call":
                 self._calling.discard(frame)
+            elif function in HEARD_FUNCTIONS:  # the commonest case, at the least cost
+                pass
             elif function is sys.getprofile:
                 self.hears = True
             elif not (is_known_function(function) or code_of(frame).is_ours or self._only_wraps(function)):
@@ -55,6 +57,18 @@ class Watch:
         except BaseException:  # such as an interrupt. The model may catch it, and we will hear no more
             self._backlog.settle()
             raise
+
+    def _enter(self, frame: FrameType) -> None:
+        code = code_of(frame)
+        if code.is_compiler:
+            self._compiler = frame
+            self._backlog.settle()
+        elif code.is_foreign:
+            if not self._is_known(code, frame):
+                self._unknown.add(frame)
+                self._backlog.settle()
+            # Before 3.13 Python now writes these back. Stale ones would undo another thread's store.
+            _ = frame.f_locals
 
     def _is_known(self, code: Code, frame: FrameType) -> bool:
         key = id(code), id(frame.f_globals)
