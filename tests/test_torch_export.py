@@ -16,6 +16,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx_models import assert_close, interpret, volume
+from scipy.fft import next_fast_len
 from torch import nn
 from torch.nn import functional as F
 
@@ -92,6 +93,7 @@ SHAPES = {
 }  # fmt: skip
 DEPTHS, NONE = {"shallow", "deeper", "twice"}, set()
 OTHERS = SHAPES.keys() - {"example"}
+EXTENSION = next_fast_len.__wrapped__  # any compiled function
 FILTER = torch.from_numpy(volume(2, 1, 3, 3, 3))
 TABLE = nn.Parameter(torch.from_numpy(volume(1, 2, 32, 1, 1)))
 
@@ -197,6 +199,9 @@ def line(text, refused):
         line("Unchanged.apply(x.relu()) * 2", NONE),
         line("torch.inference_mode()(lambda: F.instance_norm(F.dropout(x, training=False)).relu_())()", NONE),
         line("x * 2 if isinstance(x.shape[2], int) else x + 1", NONE),
+        line("x * 2 if type(x.shape[2]) is int and x.shape[2] > 8 else x + 1", OTHERS),
+        line("x * 2 if type(x) is torch.Tensor else x + 1", NONE),
+        line("x * EXTENSION(7)", OTHERS),
         line("x * 2 if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export() else x + 1", NONE),
         line("x * 2 if not torch.jit.is_tracing() and x.shape[2] > 8 else x + 1", {"deeper", "twice"}),
         line("x * 2 if x.shape[2] == 9 else x + 1", {"deeper"}),

@@ -27,7 +27,8 @@ from tvm_ops.torch.tracer.effects import Effects, RefusedError
 from tvm_ops.torch.tracer.recording import END_OF_PATH, Recording, results_of
 from tvm_ops.torch.tracer.sizes import Condition
 from tvm_ops.torch.tracer.state import in_evaluation, state_of
-from tvm_ops.torch.tracer.threads import refusing_threads
+from tvm_ops.torch.tracer.type_tests import instructions_near_type
+from tvm_ops.torch.tracer.unseen_calls import refusing_unseen_calls
 
 _OPSET = 20  # the newest that the tracing exporter writes
 _AXES = ("depth", "height", "width")
@@ -96,7 +97,7 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
         warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.onnx")
         recording = Recording(plain, opened)
         try:
-            function = _trace(plain, recording, example)
+            function = _trace(plain, recording, example, opened)
         except (script._UnreadableError, RuntimeError) as error:
             # At fixed sizes, the exporter translates a script that keeps no state or else refuses it.
             graph = plain.inlined_graph if isinstance(plain, torch.jit.ScriptModule) else None
@@ -136,12 +137,12 @@ def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declare
     return replace(document, calls=calls)
 
 
-def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...]) -> Any:
+def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...], opened: bool) -> Any:
     """Of a first call. The next must do the same, and leave the model as it found it."""
     function = torch.jit.trace(lambda *inputs: recording.trace(*inputs), example, check_trace=False)
     between, again = state_of(model), recording.next_call()
     others = tuple(map(_other_values, example))
-    with refusing_threads():
+    with refusing_unseen_calls(opened), instructions_near_type() as instructions:
         torch.jit.trace(lambda *inputs: again.trace(*inputs), others, check_trace=False)
     after = state_of(model)
     if changed := [path for path in after | between if after.get(path) != between.get(path)]:
@@ -149,6 +150,12 @@ def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...]) 
     for first, second in itertools.zip_longest(recording.steps, again.steps):
         if not first or not second or first[0] != second[0]:
             raise RefusedError(f"at {(first or second)[1]}, one call differs from the next")
+    if opened and instructions:
+        with instructions_near_type() as with_ints:
+            evaluated(model, example)
+        for ours, right in itertools.zip_longest(instructions, with_ints):
+            if ours != right:
+                raise RefusedError(f"in {(ours or right)[2]}, it branches on the type of a size")
     recording.conditions.found |= again.conditions.found
     if recording.sizes:
         _forget_sizes(function.graph)

@@ -22,6 +22,12 @@ _PASSED_OVER = (
 )
 
 
+def is_library(module: str) -> bool:
+    """Whether it is known to treat an open size as it does an int."""
+    package = module.partition(".")[0]
+    return package in (*_PASSED_OVER, "tvm_ops") or package in sys.stdlib_module_names
+
+
 def _frames() -> Iterator[FrameType]:
     """From the innermost, up to where the model was called."""
     frame: FrameType | None = sys._getframe()
