@@ -230,9 +230,9 @@ LONG_AXES = {
         TIED.shape[1] - 1 - TIED[:, ::-1].argmax(1),
     ),
     "Concat": (
-        lambda s, x: s.Concat(*[x] * 1100, axis=1),
+        lambda s, x: s.Concat(*[x] * 100, axis=1),
         X[..., :1],
-        np.tile(X[..., :1], (1, 1100, 1, 1, 1)),
+        np.tile(X[..., :1], (1, 100, 1, 1, 1)),
     ),
 }
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Operator, Shape
 from tvm_ops.graph.program import Buffer
 from tvm_ops.problem.channelwise import ItemSum
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import Extent, is_open
 
 if TYPE_CHECKING:
     from tvm_ops.graph.fusion import Task
@@ -40,7 +40,8 @@ class Total(Operator):
                 inner = math.prod(cells for _, cells in runs[at + 1 :])
                 divisor = 1 if any(later for later, _ in runs[at + 1 :]) else self.divisor
                 layout = PLANAR if inner == 1 else CHANNELS_LAST
-                (found,) = into.step(ItemSum(outer, inner, (1, 1, count), divisor, layout=layout), found)
+                problem = ItemSum(outer, inner, (1, 1, count), divisor, is_open(inner), layout=layout)
+                (found,) = into.step(problem, found)
         layout = into.layout(task.result, x.layout)
         found.operand = replace(found.operand, shape=task.head.shape, layout=layout)
         return found

@@ -188,7 +188,7 @@ def _open_run(slot: int, count: int) -> Extent:
 def _of_item_sum(problem: ItemSum) -> Problem:
     """Each extent may be a product of several axes."""
     batch, *size, divisor = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in (0, 1, 2, 3, 5))
-    channels = _open_run(4, problem.channels) if problem.layout == "NDHWC" else problem.channels
+    channels = argument(4, 1024, 1, _MOST_CELLS) if problem.any_channels else problem.channels
     return problem.with_extents([batch, *size, channels, divisor])
 
 

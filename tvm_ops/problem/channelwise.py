@@ -55,11 +55,15 @@ class ChannelSum(Channelwise):
 
 @dataclass(frozen=True)
 class ItemSum(ChannelSum):
-    """The sums of each item by itself, over `divisor`. In NDHWC that reduces the middle axis of any three."""
+    """The sums of each item by itself, over `divisor`. In NDHWC that reduces the middle axis of any three.
+
+    With `any_channels`, in NDHWC, one slower kernel serves every count of them.
+    """
 
     op: ClassVar[str] = "item_sum"
 
     divisor: Extent = 1
+    any_channels: bool = False
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
