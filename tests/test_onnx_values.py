@@ -214,14 +214,16 @@ def test_softmax_takes_a_whole_volume(shape, run):
     assert_allclose(run(lambda s, x: s.Softmax(s.Reshape(x, [0, 0, -1])), LONG, shape), ROWS.softmax(2), 1e-5)
 
 
-TIED = LONG.round().reshape(4, -1)
+PAST_LIMIT = LONG[..., :17].copy()
+ITS_ROWS = torch.tensor(PAST_LIMIT).double().flatten(2)
+TIED = PAST_LIMIT.round().reshape(4, -1)
 TIED[0, [7, 9]] = np.nan
 LONG_AXES = {
-    "LogSoftmax": (lambda s, x: s.LogSoftmax(x), ROWS.float().numpy(), ROWS.log_softmax(2)),
+    "LogSoftmax": (lambda s, x: s.LogSoftmax(x), ITS_ROWS.float().numpy(), ITS_ROWS.log_softmax(2)),
     "LayerNormalization": (
-        lambda s, x: s.LayerNormalization(x, LONG[0, 0], LONG[0, 1], axis=2),
-        LONG,
-        torch.layer_norm(ROWS, ROWS.shape[2:], *ROWS[0]).reshape(LONG.shape),
+        lambda s, x: s.LayerNormalization(x, *PAST_LIMIT[0], axis=2),
+        PAST_LIMIT,
+        torch.layer_norm(ITS_ROWS, ITS_ROWS.shape[2:], *ITS_ROWS[0]).reshape(PAST_LIMIT.shape),
     ),
     "ArgMax": (lambda s, x: s.ArgMax(x, axis=1, keepdims=0), TIED, TIED.argmax(1)),
     "the last ArgMax": (
