@@ -143,7 +143,8 @@ def channelwise(kind, random, layout, *fields):
 def channel_sum(random, layout):
     if random.random() < 0.5:
         return channelwise(ChannelSum, random, layout)
-    return channelwise(ItemSum, random, layout, random.choice((1, 41)))
+    any_channels = layout == "NDHWC" and random.random() < 0.5
+    return channelwise(ItemSum, random, layout, random.choice((1, 41)), any_channels)
 
 
 def lrn(random, layout):
