@@ -301,6 +301,9 @@ def test_an_interrupt_at_any_call_leaves_the_right_state(mode, x):
                 fast(given)
                 break
             assert sys.getprofile() is None and not torch._C._len_torch_function_stack()
+            assert torch._C._is_torch_function_enabled() and torch.is_grad_enabled() == (
+                mode is torch.enable_grad
+            )
             if model.state is not None:
                 given.zero_()
                 close(model.state.view(-1), want.view(-1))

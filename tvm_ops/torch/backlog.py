@@ -74,7 +74,7 @@ class Backlog:
     def settle(self) -> None:
         """Makes everything fit for any code."""
         if self:
-            with internals.unwatched():
+            with internals.without_modes(), internals.without_transforms():
                 try:
                     self.compute(self._segment.results if self._segment else ())
                 finally:

@@ -55,14 +55,14 @@ def _follow(alias: Tensor, node: Any, tensor: Tensor) -> None:
     def refresh(_: Any) -> None:
         if (found := saved()) is not None:
             internals.revive(found)
-            with internals.unwatched():
+            with internals.without_modes(), internals.without_transforms():
                 found.data = found.source.data  # type: ignore[attr-defined]
 
     node.register_prehook(refresh)
 
 
 def _refill(saved: Tensor, shown: Tensor, _: Any) -> None:
-    with internals.unwatched():
+    with internals.without_modes(), internals.without_transforms():
         saved.copy_(shown)
 
 
@@ -121,7 +121,7 @@ class Disguises:
         if not (disguise := self._disguises.get(id(tensor))):
             return
         real = disguise.real
-        with torch.inference_mode(real.is_inference()):
+        with internals.inference_mode(real.is_inference()):
             if real.stride() != tensor.stride() or not real.untyped_storage().resizable():
                 self._move(disguise, tensor)
             disguise.mark.revealed = True

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 _C = torch._C
 without_subclasses = _C.DisableTorchFunctionSubclass
 without_modes = _C.DisableTorchFunction  # nor subclasses
+# It also puts back the grad mode. Unlike torch.inference_mode it is all C, which no interrupt can cut short.
+inference_mode = _C._InferenceMode
 are_subclasses_heard = _C._is_torch_function_enabled
 SCRIPT_CALLABLES = (_C.ScriptMethod, _C.ScriptFunction)
 exchange = _C._swap_tensor_impl  # what two objects stand for. C++ must hold neither
@@ -76,10 +78,9 @@ def why_stand_aside() -> str | None:
     return None
 
 
-def unwatched() -> contextlib.ExitStack:
+def without_transforms() -> contextlib.ExitStack:
     """For work that was put off until inside a transform or a mode, whose tensors would have no memory."""
     guards = contextlib.ExitStack()
-    guards.enter_context(without_modes())
     if _C._are_functorch_transforms_active():
         guards.enter_context(_C._DisableFuncTorch())
     if is_dispatch_watched():
@@ -91,6 +92,12 @@ def is_function_watched() -> bool:
     """Whether a function mode is active, other than the one behind torch.set_default_device."""
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def remove_mode(mode: Any) -> None:
+    """An interrupt in PyTorch's own Python may have left it off the stack, or on it twice."""
+    while (depth := _C._len_torch_function_stack()) and _C._get_function_stack_at(depth - 1) is mode:
+        _C._pop_torch_function_stack()
 
 
 def is_saving_hooked() -> bool:

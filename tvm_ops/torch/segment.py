@@ -124,7 +124,8 @@ class Segment:
             Output(each.value, each.layout if id(tensor) in demanded else None, dtype_name(tensor.dtype))
             for tensor, each in alive
         )
-        with torch.inference_mode(self.inference), torch.no_grad():
+        with internals.inference_mode(self.inference):
+            torch.set_grad_enabled(False)
             ranks = [tensor.dim() - 2 for tensor, _ in alive]
             results, timings = execute(self._nodes(), self._inputs, outputs, ranks)
         trail += self._rows(timings)

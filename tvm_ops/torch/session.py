@@ -55,6 +55,7 @@ class Session(TorchFunctionMode):
         self.busy = False  # inside a function of PyTorch's, where a mode hears nothing
         self._backlog = Backlog(self.trail)
         self._unread: Unread | None = None
+        self._has_ended = False  # after an interrupt, PyTorch may put us back on its stack of modes
         self._watch = Watch(self._backlog)
         self._profile: Any = None  # our profile function, while we are busy and have taken it off
         self._subclass: type | None = None  # that is handling a call
@@ -65,31 +66,35 @@ class Session(TorchFunctionMode):
         outer, hear, results = _current.session, self._watch.hear, []
         try:
             _current.session = self
-            with self:
-                if sys.getprofile() is None:
-                    sys.setprofile(hear)
-                else:  # one that is written in C could not be put back
-                    self.trail.append(Ran("model", (), (), _PROFILED))
-                results.append(function(*args, **kwargs))
+            self.__enter__()
+            if sys.getprofile() is None:
+                sys.setprofile(hear)
+            else:  # one that is written in C could not be put back
+                self.trail.append(Ran("model", (), (), _PROFILED))
+            results.append(function(*args, **kwargs))
         except RuntimeError as error:
             if internals.is_about_a_placeholder(error):
                 raise RuntimeError(internals.UNSEEN_USE) from error
             raise
         finally:
-            _current.session = outer
-            if sys.getprofile() is hear:
-                sys.setprofile(None)
+            _current.session, self._has_ended = outer, True
             try:
-                self._backlog.settle()  # even after an error: the model may have stored results
+                self._end(hear)  # even after an error: the model may have stored results
             except BaseException as error:  # most interrupts land here. Only what is stored is still wanted
                 results.clear()
                 traceback.clear_frames(error.__traceback__)
-                self._backlog.settle()
+                self._end(hear)
                 raise
         return results[0]
 
+    def _end(self, hear: Any) -> None:
+        if sys.getprofile() is hear:
+            sys.setprofile(None)
+        internals.remove_mode(self)
+        self._backlog.settle()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._has_ended:
             return func(*args, **(kwargs or {}))
         self._watch.hears = False
         profile, outer = sys.getprofile(), self._profile
