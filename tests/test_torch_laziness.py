@@ -88,7 +88,7 @@ def shifts_a_normalisation_afterwards(m, x):
 def refills_a_buffer_in_a_thread(m, x):
     buffer, results = torch.empty(SHAPE), []
     for level in (1, 2, 3):
-        in_a_thread(buffer.data.fill_, level)
+        in_a_thread(lambda level: buffer.data.fill_(level), level)
         results.append(m.a(buffer))
     return m.b(sum(results) + x)
 
@@ -180,7 +180,11 @@ def test_a_custom_function_gets_a_contiguous_gradient(x):
         forward = staticmethod(lambda ctx, x: x * 1)
         backward = staticmethod(lambda ctx, grad: cells_at(address_of(grad), grad))
 
-    model = Custom(lambda m, x: m.b(Strict.apply(x) + m.a(x)) * 30)
+    def body(m, x):
+        skip = Strict.apply(x)
+        return m.b(m.a(x) + skip) * 30
+
+    model = Custom(body)
     trains_alike(optimize(copy.deepcopy(model)), model, x)
 
 
