@@ -12,6 +12,8 @@ _LAZY_FUNCTIONS = {
     "export": "models.exporting",
     "load_bundle": "deploy.loading",
     "load_model": "models.loading",
+    "resample": "predict.resampling",
+    "sliding_window": "predict.sliding",
 }
 
 

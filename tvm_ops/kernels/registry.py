@@ -13,11 +13,13 @@ from tvm_ops.kernels.normalize.algorithm import RowNormalize
 from tvm_ops.kernels.pool.algorithm import TiledPool
 from tvm_ops.kernels.pool_strips.algorithm import StripPool
 from tvm_ops.kernels.reorder.algorithm import TiledReorder
+from tvm_ops.kernels.resample.algorithm import RowMinMax, RowTake, SeparableLabels, SeparableResample
 from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
 from tvm_ops.kernels.spread.algorithm import SpreadAverageGradient
 from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
+from tvm_ops.kernels.window_mean.algorithm import RowWindowMean
 from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
 from tvm_ops.problem.base import Problem
 
@@ -46,6 +48,11 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     RowResize(),
     BlockCopy(),
     BlockPad(),
+    RowTake(),
+    SeparableResample(),
+    SeparableLabels(),
+    RowMinMax(),
+    RowWindowMean(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

@@ -18,8 +18,10 @@ from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool
+from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
+from tvm_ops.problem.window_mean import WindowMean
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
 # The common cubes of 8, 16 and 32 end their classes, since a plan for a larger volume costs them more.
@@ -245,3 +247,8 @@ def _of_pad(problem: Pad) -> Problem:
         shape[-1] = _open_run(rank - 1, problem.shape[-1])
     before = [_any_offset(2 * rank + axis) if axis < changed else 0 for axis in range(rank)]
     return problem.with_extents([*shape, *out[:changed], *shape[changed:], *before])
+
+
+@class_of.register
+def _of_any_size(problem: Tabulated | MinMax | WindowMean) -> Problem:
+    return problem.with_extents([argument(slot, _MIDDLING_EDGE) for slot in range(len(problem.extents))])

@@ -12,7 +12,9 @@ from tvm_ops.reference import (  # noqa: F401  (each registers its problems)
     elementwise,
     normalize,
     pool,
+    resample,
     resize,
+    window_mean,
 )
 from tvm_ops.reference.base import evaluate, make_inputs, sample
 from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch

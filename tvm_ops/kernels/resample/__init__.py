@@ -1,0 +1,1 @@
+"""Resampling by tables: to values, to labels, or by taking cells."""

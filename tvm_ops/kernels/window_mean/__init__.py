@@ -1,0 +1,1 @@
+"""The running mean of overlapping windows."""

@@ -1,0 +1,61 @@
+"""Resampling by tables, a tap at a time."""
+
+import numpy as np
+
+from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Tabulated, Take
+from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
+
+
+def _blended(x: np.ndarray, tables: Arrays) -> np.ndarray:
+    found = x.astype(np.float64)
+    for axis, (cells, weights) in enumerate(zip(tables[::2], tables[1::2], strict=True), 1):
+        found = np.moveaxis((np.moveaxis(found, axis, -1)[..., cells] * weights).sum(-1), -1, axis)
+    return found
+
+
+@evaluate.register
+def _take(problem: Take, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    ending_in_zero, (d, h, w) = np.pad(inputs[0], [(0, 0), (0, 1), (0, 1), (0, 1)]), np.ix_(*inputs[1:])
+    return (ending_in_zero[:, d, h, w],)
+
+
+@evaluate.register
+def _resample(problem: Resample, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    x, *tables, limits = inputs
+    return (np.clip(_blended(x, tables), limits[..., 0, None, None], limits[..., 1, None, None]),)
+
+
+@evaluate.register
+def _labels(problem: ResampleLabels, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    x, *tables, labels = inputs
+    logits = _blended(x, tables)
+    if not problem.regions:
+        return (labels[logits.argmax(0)].astype(problem.dtype),)
+    found = np.zeros(problem.out, problem.dtype)
+    for label, region in zip(labels, logits > 0, strict=True):
+        found[region] = label
+    return (found,)
+
+
+@evaluate.register
+def _min_max(problem: MinMax, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    x = inputs[0].astype(np.float64)
+    return (np.stack([np.fmin.reduce(x, 1, initial=np.inf), np.fmax.reduce(x, 1, initial=-np.inf)], 1),)
+
+
+@make_inputs.register
+def _inputs(problem: Tabulated, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
+    """Labels come from small integers, whose sums are exact and often tie."""
+    rng, sizes = np.random.default_rng(seed), dict(zip("dhw", problem.size, strict=True))
+    found = []
+    for operand in problem.inputs:
+        array = random_array(operand, rng, small_integers or isinstance(problem, ResampleLabels))
+        if operand.name.startswith("cells"):
+            least = -1 if isinstance(problem, Take) else 0
+            array = rng.integers(least, sizes[operand.name[-1]], operand.shape, np.int32)
+        elif operand.name == "labels":
+            array = rng.integers(0, 256, operand.shape, np.int32)
+        elif operand.name == "limits":
+            array = np.abs(array) * np.array([-9, 9], operand.dtype)
+        found.append(array)
+    return found
