@@ -5,6 +5,7 @@ import os
 import dask.array as da
 import numpy as np
 import pytest
+from clusters import local_client
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -136,7 +137,6 @@ def test_with_query_planning(python):
 
 def test_a_zarr_volume_larger_than_the_workers_memory(tmp_path):
     import zarr
-    from distributed import Client, LocalCluster
 
     shape, chunks, limit = (1, 1, 4096, 256, 256), (1, 1, 32, 256, 256), 400 << 20
     assert np.prod(shape) * 4 > 2 * limit
@@ -148,14 +148,7 @@ def test_a_zarr_volume_larger_than_the_workers_memory(tmp_path):
             period[:, :, np.arange(start, start + 32) % 7], chunks
         )
     weight = floats(1, 1, 3, 3, 3)
-    local = {"host": "tcp://127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, memory_limit=limit, local_directory=tmp_path,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"}, **local,
-        ) as cluster,
-        Client(cluster) as client,
-    ):  # fmt: skip
+    with local_client(tmp_path, limit) as client:
         workers = client.run(os.getpid)
         tvm_ops.dask.conv3d(da.from_zarr(source), weight, stride=2, padding=1).to_zarr(tmp_path / "y.zarr")
         assert client.run(os.getpid) == workers, "a worker passed its limit and was restarted"

@@ -1,52 +1,22 @@
 """`resample` against scikit-image."""
 
-import tracemalloc
+from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from skimage.transform import resize
+from volume_cases import assert_equals_skimage, by_skimage, check_resample, floats, peak_bytes
 
 import tvm_ops
 from tvm_ops.predict import volume as volumes
 from tvm_ops.predict.resampling import resampled
 from tvm_ops.reference import mismatch
-from tvm_ops.runtime import memory
 
 
-def floats(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def resized(volume, size, order):
-    wide = volume.astype(np.float64) if order else volume
-    return resize(wide, size, order, mode="edge", anti_aliasing=False, preserve_range=True)
-
-
-def by_skimage(x, size, order):
-    return np.array([[resized(channel, size, order) for channel in item] for item in x])
-
-
-def assert_equals_skimage(x, size, order, dtype=np.float32):
-    got = tvm_ops.resample(x, size, order=order)
-    assert got.dtype == dtype
-    assert (
-        mismatch(got, by_skimage(x, size, order), order and (1e-6 if dtype == np.float32 else 1e-12)) is None
-    )
-
-
-@settings(max_examples=60)
-@given(
-    data=st.data(), rank=st.integers(1, 3), order=st.sampled_from([0, 1, 3]), slab=st.sampled_from([1, 9000])
-)
-def test_any_sizes_and_memory_orders(data, rank, order, slab):
-    size, out = (data.draw(st.tuples(*[st.integers(1, 100 // rank)] * rank)) for _ in range(2))
-    axes = data.draw(st.permutations(range(rank + 2)))
-    x = floats(2, 2, *size).transpose(axes).copy().transpose(np.argsort(axes))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(volumes, "SLAB_BYTES", slab)
-        assert_equals_skimage(x[..., :: data.draw(st.sampled_from([1, -1, 2]))], out, order)
+@pytest.mark.parametrize("slab_bytes", [1, 9000, volumes.SLAB_BYTES])
+def test_any_sizes_and_memory_orders(slab_bytes, monkeypatch):
+    monkeypatch.setattr(volumes, "SLAB_BYTES", slab_bytes)
+    for seed in range(30):
+        check_resample(Random(seed + slab_bytes))
 
 
 def test_ties_of_order_0_fall_as_in_skimage():
@@ -107,14 +77,7 @@ def test_a_volume_in_slabs_with_thick_slices_apart(apart, order, order_apart):
 def test_an_integer_scan_is_never_converted_whole(monkeypatch):
     x = np.ones((1, 1, 2000, 32, 32), np.int16)
     monkeypatch.setattr(volumes, "SLAB_BYTES", 1 << 17)
-    tvm_ops.resample(x[:, :, :9], 4, order=3)
-    memory.release_idle()
-    tracemalloc.start()
-    try:
-        tvm_ops.resample(x, (200, 4, 4), order=3)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-    finally:
-        tracemalloc.stop()
+    assert peak_bytes(lambda: tvm_ops.resample(x, (200, 4, 4), order=3)) < x.nbytes / 2
 
 
 def test_an_empty_batch():

@@ -1,4 +1,4 @@
-"""Forward convolution, deconvolution and pooling of Dask arrays, for volumes larger than memory.
+"""Forward convolution, deconvolution, pooling and whole models on Dask arrays larger than memory.
 
 Each function takes the arguments of its namesake in tvm_ops, with a Dask array as x, and returns a lazy one.
 """
@@ -9,6 +9,7 @@ if not importlib.util.find_spec("dask"):
     raise ImportError("tvm_ops.dask needs Dask: pip install 'tvm-ops[dask]'")
 
 from tvm_ops.dask.chunked import chunked
+from tvm_ops.dask.windows import sliding_window
 
 conv1d, conv2d, conv3d = (chunked(f"conv{rank}d") for rank in (1, 2, 3))
 deconv1d, deconv2d, deconv3d = (chunked(f"deconv{rank}d") for rank in (1, 2, 3))
@@ -19,3 +20,4 @@ lp_pool1d, lp_pool2d, lp_pool3d = (chunked(f"lp_pool{rank}d") for rank in (1, 2,
 __all__ = [
     f"{op}{rank}d" for op in ("conv", "deconv", "max_pool", "avg_pool", "lp_pool") for rank in (1, 2, 3)
 ]
+__all__ += ["sliding_window"]

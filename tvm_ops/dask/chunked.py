@@ -13,7 +13,7 @@ import numpy as np
 from dask.base import tokenize
 
 from tvm_ops import dispatch
-from tvm_ops.dask.graph import map_windows
+from tvm_ops.dask.graph import check_chunked, map_windows
 from tvm_ops.dask.pieces import Piece, pieces_of
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.ops import public
@@ -37,10 +37,7 @@ def chunked(name: str) -> Callable[..., Any]:
 
 
 def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chunks: Any) -> Any:
-    if not isinstance(x, da.Array):
-        raise TypeError(f"x must be a Dask array, not {type(x).__name__}; dask.array.from_array makes one")
-    if np.isnan(x.shape).any():
-        raise ValueError("x has chunks of unknown size; call x.compute_chunk_sizes() first")
+    check_chunked(x)
     args, kwargs = dask.compute(args, kwargs)  # a weight may be a Dask array too
     operator = getattr(public, name)
     given = inspect.signature(operator).bind(x, *args, **kwargs).arguments

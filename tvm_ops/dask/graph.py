@@ -18,11 +18,18 @@ Index = tuple[int, ...]
 Tasks = dict[Any, Any]
 
 
+def check_chunked(x: Any) -> None:
+    if not isinstance(x, da.Array):
+        raise TypeError(f"x must be a Dask array, not {type(x).__name__}; dask.array.from_array makes one")
+    if np.isnan(x.shape).any():
+        raise ValueError("x has chunks of unknown size; call x.compute_chunk_sizes() first")
+
+
 def map_windows(
     function_at: Callable[[Index], Callable[..., np.ndarray]],
     x: Any,
     reads: Sequence[Sequence[slice]],
-    constants: Sequence[np.ndarray],
+    constants: Sequence[Any],
     chunks: tuple[tuple[int, ...], ...],
     dtype: np.dtype,
     name: str,

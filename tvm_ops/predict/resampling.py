@@ -44,8 +44,12 @@ def check_scan(shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         raise ValueError(f"x must be (batch, channels, and one to three spatial axes), not {tuple(shape)}")
     if 0 in shape[2:]:
         raise ValueError(f"x has an empty spatial axis: its shape is {tuple(shape)}")
+    check_real("x", dtype)
+
+
+def check_real(name: str, dtype: np.dtype[Any]) -> None:
     if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or dtype.itemsize > 8:
-        raise TypeError(f"x must hold real numbers of up to 64 bits, not {dtype}")
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {dtype}")
 
 
 def in_3d(array: np.ndarray, leading: int = 2) -> np.ndarray:

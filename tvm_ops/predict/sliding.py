@@ -5,17 +5,18 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from tvm_ops.models.model import Model
 from tvm_ops.predict import kernels
-from tvm_ops.predict.resampling import check_scan, in_3d
+from tvm_ops.predict.resampling import check_real, check_scan, in_3d
 from tvm_ops.predict.taps import Taps
-from tvm_ops.predict.windows import Windows, check_result, predict_along
+from tvm_ops.predict.windows import Network, Windows, check_result, predict_along
 from tvm_ops.problem import arguments
+from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.arrays import Form, as_array, numpy_dtype
 
 BLENDS = ("gaussian", "constant")
@@ -39,7 +40,7 @@ def sliding_window(
     job = Job.of(x.shape, x.dtype, patch, overlap, blend, mirror, labels, size)
     networks, progress = networks_of(model, job.rank, as_tensor), arguments.flag("progress", progress)
     kernels.compile_together(job.problems(), progress)
-    calls = len(x) * len(job.windows.over([axis.span for axis in job.taps])) * len(networks)
+    calls = len(x) * len(job.windows.read_by(job.taps)) * len(networks)
     with _progress_bar(calls * 2 ** len(job.mirror), progress) as on_call:
         return job.run(networks, x, on_call)
 
@@ -86,14 +87,27 @@ class Job:
         axis = min(range(3), key=lambda axis: (patch[axis] + 1) / lengths[axis])
         return cls(rank, windows, tuple(mirrored), taps, arguments.flag("labels", labels), axis)
 
-    def problems(self) -> list[Any]:
+    def cells_behind(self, axis: int, outs: slice, length: int) -> slice:
+        """The cells of x, which has that length, under the windows that those cells of the result read."""
+        starts = self.windows.starts_over(axis, self.taps[axis][outs].span)
+        return slice(max(starts[0], 0), min(starts[-1] + self.windows.weights.shape[axis], length))
+
+    def within(self, box: Sequence[slice], origin: Sequence[int]) -> Self:
+        """For a box of the result, from a block of x that starts at `origin`."""
+        starts, taps = list(self.windows.starts), list(self.taps)
+        for axis, (outs, first) in enumerate(zip(box, origin, strict=True), -self.rank):
+            starts[axis] = [start - first for start in starts[axis]]
+            taps[axis] = taps[axis][outs].counted_from(first)
+        return replace(self, windows=replace(self.windows, starts=starts), taps=taps)
+
+    def problems(self) -> list[Problem]:
         if self.labels:
             return [*kernels.window_problems(), kernels.labels_problem(2)]
         resamples = any(axis.count > 1 for axis in self.taps)
         return kernels.window_problems() + [kernels.resample_problem("float32")] * resamples
 
     def run(
-        self, networks: Sequence[Any], x: np.ndarray, on_call: Callable[[], Any] | None = None
+        self, networks: Sequence[Network], x: np.ndarray, on_call: Callable[[], Any] | None = None
     ) -> np.ndarray:
         result, size = None, [len(axis) for axis in self.taps][-self.rank :]
         for item, volume in enumerate(in_3d(x)):
@@ -126,7 +140,7 @@ def _weights(patch: Sequence[int], blend: str) -> np.ndarray:
     return np.maximum(np.multiply(d * h, w, weights), _LEAST_WEIGHT, out=weights)
 
 
-def networks_of(model: Any, rank: int, as_tensor: bool) -> list[Callable[[np.ndarray], np.ndarray]]:
+def networks_of(model: Any, rank: int, as_tensor: bool) -> list[Network]:
     """Each model as a function of 3D windows. A plain function gets tensors if `as_tensor`."""
     is_list = isinstance(model, list | tuple) or _is_from_torch(model, "nn.ModuleList")
     models = list(model) if is_list else [model]
@@ -158,6 +172,7 @@ def _call(model: Any, rank: int, as_tensor: bool, window: np.ndarray) -> np.ndar
             f"the model gave a {type(result).__name__}; wrap it in a function that picks one array"
         )
     result = as_array("the model's result", result.detach() if _is_from_torch(result, "Tensor") else result)
+    check_real("the model's result", result.dtype)
     check_result(result.shape, window.shape)
     return in_3d(result)
 

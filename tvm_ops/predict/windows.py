@@ -34,13 +34,12 @@ class Windows:
     def __len__(self) -> int:
         return math.prod(map(len, self.starts))
 
-    def over(self, box: Sequence[slice]) -> Self:
-        """Those that hold any of its cells."""
-        starts = [
-            [start for start in own if cells.start - length < start < cells.stop]
-            for own, length, cells in zip(self.starts, self.weights.shape, box, strict=True)
-        ]
-        return type(self)(starts, self.weights)
+    def starts_over(self, axis: int, cells: slice) -> list[int]:
+        """Of the windows that hold any of those cells."""
+        return [at for at in self.starts[axis] if cells.start - self.weights.shape[axis] < at < cells.stop]
+
+    def read_by(self, taps: Sequence[Taps]) -> Self:
+        return type(self)([self.starts_over(axis, each.span) for axis, each in enumerate(taps)], self.weights)
 
 
 @dataclass(frozen=True)
@@ -70,14 +69,15 @@ class Part:
 def predict(
     networks: Sequence[Network], volume: Volume, windows: Windows, mirror: Sequence[int] = (),
     size: Sequence[int] | None = None, apart: int | None = None, on_call: Callable[[], Any] | None = None,
+    along: int = 0,
 ) -> Iterator[Part]:  # fmt: skip
-    """The mean of the networks over all windows and mirror images, in parts, in order of depth.
+    """The mean of the networks over all windows and mirror images, in parts, in order `along` an axis.
 
     The logits are resampled to `size`: linearly, but along the axis `apart` at order 0.
     """
     pairs = enumerate(zip(volume.shape[1:], volume.shape[1:] if size is None else size, strict=True))
     taps = [Taps.of(length, out, int(axis != apart)) for axis, (length, out) in pairs]
-    return predict_along(0, networks, volume, windows, mirror, taps, on_call)
+    return predict_along(along, networks, volume, windows, mirror, taps, on_call)
 
 
 def predict_along(
@@ -85,7 +85,7 @@ def predict_along(
     taps: Sequence[Taps], on_call: Callable[[], Any] | None = None,
 ) -> Iterator[Part]:  # fmt: skip
     """Along any axis, if the volume is an array. Only the windows that `taps` read from are run."""
-    windows, weights = windows.over([each.span for each in taps]), kernels.dense(windows.weights, np.float32)
+    windows, weights = windows.read_by(taps), kernels.dense(windows.weights, np.float32)
     mirrors = list(itertools.product(*((False, True) if each in mirror else (False,) for each in range(3))))
     means, layers = _Means(axis, taps, weights), list(windows.starts[axis])
     for layer, following in zip(layers, [*layers[1:], math.inf], strict=True):

@@ -12,6 +12,7 @@ from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.problem.window_mean import WindowMean
 
 _TASK_ROWS = 32  # whose shares stay in L1
+_ZERO, _LARGEST = tirx.const(0, "float32"), tirx.max_value("float32")
 
 
 def window_mean(problem: WindowMean, lanes: int) -> Launch:
@@ -50,12 +51,11 @@ def window_mean(problem: WindowMean, lanes: int) -> Launch:
     def blend(own: At, target: At, live: Expr) -> Expr:
         d, h = (tirx.Select(flipped[n], patch[n] - 1 - at, at) for n, at in enumerate((own.d, own.h)))
         value = te.if_then_else(flipped[2], x(own, d=d, h=h, w=patch[2] - 1 - own.w), x(own, d=d, h=h))
-        old = old_means(target)
-        # Windows that agree give exactly their value.
-        is_value = tirx.Or(tirx.EQ(old_shares(own), tirx.const(0, "float32")), tirx.EQ(old, value))
-        return put(
-            means(target), tirx.Select(is_value, value, old * old_shares(own) + value * shares(own)), live
-        )
+        old, old_share, share = old_means(target), old_shares(own), shares(own)
+        # A step toward the value does not drift as two rounded shares do, but it would lose an infinity.
+        step = value - old
+        mean = tirx.Select(tirx.abs(step) <= _LARGEST, old + step * share, old * old_share + value * share)
+        return put(means(target), tirx.Select(tirx.EQ(old_share, _ZERO), value, mean), live)
 
     blending = stage("blend", {"channel": problem.channels} | cells, over_window(blend))
     return Launch(task, stage("weigh", cells, over_window(weigh)), blending)

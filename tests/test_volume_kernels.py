@@ -1,0 +1,19 @@
+"""The kernels of resampling and sliding windows against guard pages."""
+
+from random import Random
+
+import pytest
+from guarded import check, runnable_machines
+from random_volumes import GENERATORS
+
+from tvm_ops.planning.classes import class_of
+from tvm_ops.planning.planner import default_plan
+
+
+@pytest.mark.parametrize("machine", runnable_machines().values(), ids=lambda machine: machine.name)
+@pytest.mark.parametrize("generator", GENERATORS.values())
+def test_one_kernel_serves_every_size(generator, machine):
+    random = Random(machine.name)
+    kind = class_of(generator(random, "NCDHW"))
+    sizes = [kind.with_extents(generator(random, "NCDHW").extents) for _ in range(6)]
+    check(kind, default_plan(kind, machine, 2), machine, sizes=sizes)
