@@ -4,6 +4,7 @@ from random import Random
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from volume_cases import assert_equals_skimage, by_skimage, check_resample, floats, peak_bytes
 
 import tvm_ops
@@ -26,7 +27,7 @@ def test_ties_of_order_0_fall_as_in_skimage():
 
 
 @pytest.mark.parametrize(
-    "dtype", ["bool", "uint8", "int16", "uint16", ">i2", "int32", "int64", "float16", "float64"]
+    "dtype", ["bool", "uint8", "int16", "uint16", ">i2", "int32", "int64", "float16", bfloat16, "float64"]
 )
 def test_types(dtype):
     x = (np.abs(floats(1, 1, 9, 20, 21)) * 50).clip(0, 255).astype(int).astype(dtype)

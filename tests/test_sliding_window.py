@@ -81,6 +81,11 @@ def test_labels_hold_only_the_open_means_whichever_axis_is_long(axis):
     assert peak < 40 * x.nbytes / 4
 
 
+def test_logits_are_summed_where_they_are_returned():
+    x, model = floats(1, 1, 40, 40, 40), model_of((16, 16, 16), classes=40)
+    assert peak_bytes(lambda: tvm_ops.sliding_window(model, x, 16, overlap=0)) < 1.35 * 40 * x.nbytes
+
+
 @pytest.mark.parametrize("apart", [None, 0, 2])
 def test_a_scan_in_slabs_to_regions_and_probabilities_with_the_listed_kernels(apart):
     scan, size, regions = floats(1, 9, 8, 10), (9, 8, 10), (3, 1, 7)

@@ -25,8 +25,8 @@ def resample(x: Any, size: int | Sequence[int], *, order: int = 1) -> np.ndarray
         raise ValueError(f"order must be 0, 1 or 3, not {arguments.shown(order)}")
     size = arguments.per_axis("size", size, x.ndim - 2, 1, arguments.MAX_EXTENT)
     arguments.check_fits("the result", (*x.shape[:2], *size))
-    # In the order of memory, which for a NIfTI file's array is the reverse.
-    axes = (0, 1, *sorted(range(2, x.ndim), key=lambda axis: -abs(x.strides[axis])))
+    # In the order of memory, which for a NIfTI file's array is the reverse. Unit axes would waste vectors.
+    axes = (0, 1, *sorted(range(2, x.ndim), key=lambda axis: (x.shape[axis] > 1, -abs(x.strides[axis]))))
     dtype = _result_dtype(x.dtype, order)
     y = Form((*x.shape[:2], *size), f"V{dtype.itemsize}", axes).empty().view(dtype)
     if y.size:

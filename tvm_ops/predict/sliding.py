@@ -103,25 +103,34 @@ class Job:
     def problems(self) -> list[Problem]:
         if self.labels:
             return [*kernels.window_problems(), kernels.labels_problem(2)]
-        resamples = any(axis.count > 1 for axis in self.taps)
+        resamples = not all(axis.is_identity for axis in self.taps)
         return kernels.window_problems() + [kernels.resample_problem("float32")] * resamples
 
     def run(
         self, networks: Sequence[Network], x: np.ndarray, on_call: Callable[[], Any] | None = None
     ) -> np.ndarray:
-        result, size = None, [len(axis) for axis in self.taps][-self.rank :]
+        results: list[np.ndarray] = []  # one, once the model has told its classes
+
+        def result_of(item: int, dtype: str, *classes: int) -> np.ndarray:
+            if not results:
+                size = [len(axis) for axis in self.taps][-self.rank :]
+                results.append(Form((len(x), *classes, *size), dtype).empty())
+            elif results[0].shape[1 : -self.rank] != classes:
+                raise ValueError(f"a model gave {classes[0]} channels, after {results[0].shape[1]} before")
+            return in_3d(results[0], 1 + len(classes))[item]
+
+        in_place = not self.labels and all(axis.is_identity for axis in self.taps)
         for item, volume in enumerate(in_3d(x)):
-            for part in predict_along(
-                self.axis, networks, volume, self.windows, self.mirror, self.taps, on_call
-            ):
-                values = part.labels() if self.labels else part.logits()
-                if result is None:
-                    result = Form((len(x), *values.shape[:-3], *size), values.dtype.name).empty()
-                d, h, w = part.box
-                in_3d(result, values.ndim - 2)[item, ..., d, h, w] = values
-            del part, values  # or the next item's means would be held beside these
-        assert result is not None
-        return result
+            whole = functools.partial(result_of, item, "float32") if in_place else None
+            parts = predict_along(
+                self.axis, networks, volume, self.windows, self.mirror, self.taps, on_call, whole
+            )
+            for part in parts:
+                if not in_place:
+                    (d, h, w), values = part.box, part.labels() if self.labels else part.logits()
+                    result_of(item, values.dtype.name, *values.shape[:-3])[..., d, h, w] = values
+                del part  # or the next item's means would be held beside these
+        return results[0]
 
 
 def _starts(length: int, patch: int, overlap: float) -> list[int]:

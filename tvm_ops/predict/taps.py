@@ -45,6 +45,11 @@ class Taps:
         """The cells that it reads."""
         return slice(int(self.cells.min()), int(self.cells.max()) + 1)
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether it copies its span."""
+        return self.count == 1 and bool((np.diff(self.cells[:, 0]) == 1).all())
+
     def __len__(self) -> int:
         return len(self.cells)
 

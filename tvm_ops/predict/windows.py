@@ -6,6 +6,7 @@ whatever the next windows cannot change is handed out and forgotten.
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,10 +16,12 @@ import numpy as np
 from tvm_ops.predict import kernels
 from tvm_ops.predict.taps import Taps
 from tvm_ops.predict.volume import Volume, slabs
+from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import limits
 from tvm_ops.runtime.arrays import as_array
 
 Network = Callable[[np.ndarray], Any]  # from (1, channels, *patch) to (1, classes, *patch)
+Allocator = Callable[[int], np.ndarray]  # of float32 means for that many classes
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Part:
 
     def logits(self) -> np.ndarray:
         """Perhaps a view of the means, which does not outlast the part."""
-        if all(axis.count == 1 and (np.diff(axis.cells[:, 0]) == 1).all() for axis in self._taps):
+        if all(axis.is_identity for axis in self._taps):
             return self._means[:, *(axis.span for axis in self._taps)]
         found = np.empty((len(self._means), *map(len, self._taps)), np.float32)
         kernels.resample(self._means, self._taps, found)
@@ -82,12 +85,15 @@ def predict(
 
 def predict_along(
     axis: int, networks: Sequence[Network], volume: Volume, windows: Windows, mirror: Sequence[int],
-    taps: Sequence[Taps], on_call: Callable[[], Any] | None = None,
+    taps: Sequence[Taps], on_call: Callable[[], Any] | None = None, whole: Allocator | None = None,
 ) -> Iterator[Part]:  # fmt: skip
-    """Along any axis, if the volume is an array. Only the windows that `taps` read from are run."""
+    """Along any axis, if the volume is an array. Only the windows that `taps` read from are run.
+
+    A caller who keeps all the means provides their array by `whole`, and there is then no ring.
+    """
     windows, weights = windows.read_by(taps), kernels.dense(windows.weights, np.float32)
     mirrors = list(itertools.product(*((False, True) if each in mirror else (False,) for each in range(3))))
-    means, layers = _Means(axis, taps, weights), list(windows.starts[axis])
+    means, layers = _Means(axis, taps, weights, whole), list(windows.starts[axis])
     for layer, following in zip(layers, [*layers[1:], math.inf], strict=True):
         first = max(layer, 0)
         slab = kernels.dense(volume[:, *_along(axis, slice(first, layer + weights.shape[axis]))], np.float32)
@@ -138,21 +144,25 @@ def check_result(shape: Sequence[int], window: Sequence[int]) -> None:
 class _Means:
     """Of the cells that the taps read, counted from the first of those."""
 
-    def __init__(self, axis: int, taps: Sequence[Taps], weights: np.ndarray) -> None:
-        self._axis, self._weights = axis, weights
+    def __init__(self, axis: int, taps: Sequence[Taps], weights: np.ndarray, whole: Allocator | None) -> None:
+        self._axis, self._weights, self._allocate = axis, weights, whole or self._ring_buffer
         self._origin = [each.span.start for each in taps]
         self._taps = [each.counted_from(each.span.start) for each in taps]
         size = [each.span.stop for each in self._taps]
         # The spare cell is the last finished one, which linear resampling pairs with the next.
-        self._length, self._ring = size[axis], min(size[axis], weights.shape[axis] + 1)
+        self._length = size[axis]
+        self._ring = self._length if whole else min(self._length, weights.shape[axis] + 1)
         self._totals = np.zeros(_replaced(size, axis, self._ring), np.float32)
         self._means = np.empty(0, np.float32)  # until the first result tells the classes
         self._closed = self._handed_out = 0  # cells of the means, and of the result
 
+    def _ring_buffer(self, classes: int) -> np.ndarray:
+        limits.check_fits(classes * self._totals.nbytes, "a layer of windows")
+        return np.zeros((classes, *self._totals.shape), np.float32)
+
     def add(self, logits: np.ndarray, start: Sequence[int], flips: Sequence[bool]) -> None:
         if not self._means.size:
-            limits.check_fits(len(logits) * self._totals.nbytes, "a layer of windows")
-            self._means = np.zeros((len(logits), *self._totals.shape), np.float32)
+            self._means = self._allocate(len(logits))
         if len(logits) != len(self._means):
             raise ValueError(f"a model gave {len(logits)} channels, after {len(self._means)} before")
         axis, ring = self._axis, self._ring
@@ -164,18 +174,15 @@ class _Means:
 
     def finished(self, next_start: float) -> Iterator[Part]:
         """The parts of the result that read only cells before the next window."""
-        axis, along = self._axis, self._taps[self._axis]
-        closed = int(min(next_start - self._origin[axis], self._length))
-        ready = int(np.searchsorted(along.cells[:, -1], closed))
-        # A part ends where the ring does, so that it can be a view.
-        laps = np.searchsorted(along.cells[:, 0], range(0, self._length, self._ring)).tolist()
-        ends = {self._handed_out, ready, *(lap for lap in laps if self._handed_out < lap < ready)}
-        for first, end in itertools.pairwise(sorted(ends)):
-            yield from self._parts(
-                _replaced([slice(0, len(each)) for each in self._taps], axis, slice(first, end))
-            )
-        self._totals[*_along(axis, np.arange(self._closed, closed) % self._ring)] = 0
-        self._closed, self._handed_out = max(closed, 0), ready
+        axis, ring, cells = self._axis, self._ring, self._taps[self._axis].cells
+        closed = int(min(max(next_start - self._origin[axis], 0), self._length))
+        whole, ready = [slice(0, len(each)) for each in self._taps], bisect_left(cells[:, -1], closed)
+        while (first := self._handed_out) < ready:
+            # A part ends where the ring does, so that it can be a view.
+            self._handed_out = bisect_left(cells[:, 0], round_up(int(cells[first, 0]) + 1, ring), hi=ready)
+            yield from self._parts(_replaced(whole, axis, slice(first, self._handed_out)))
+        self._totals[*_along(axis, np.arange(self._closed, closed) % ring)] = 0
+        self._closed = closed
 
     def _parts(self, box: Sequence[slice]) -> Iterator[Part]:
         depth, height, width = (cells.stop - cells.start for cells in box)

@@ -9,7 +9,11 @@ from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
 def _blended(x: np.ndarray, tables: Arrays) -> np.ndarray:
     found = x.astype(np.float64)
     for axis, (cells, weights) in enumerate(zip(tables[::2], tables[1::2], strict=True), 1):
-        found = np.moveaxis((np.moveaxis(found, axis, -1)[..., cells] * weights).sum(-1), -1, axis)
+        rows = np.moveaxis(found, axis, -1)
+        total = np.zeros((*rows.shape[:-1], len(cells)))
+        for tap in range(cells.shape[1]):
+            total += rows[..., cells[:, tap]] * weights[:, tap]
+        found = np.moveaxis(total, -1, axis)
     return found
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, own_memory, stage
-from tvm_ops.kernels.stages.dense import named, volume
+from tvm_ops.kernels.stages.dense import fetching_next_channel, named, volume
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
 from tvm_ops.kernels.stages.operators import operated
@@ -31,9 +31,11 @@ class _Table:
         self._cells, self._weights = named(cells, "out", "tap"), named(weights, "out", "tap")
         self._last, self.taps = index(cells.shape[0] - 1), {"tap": cells.shape[1]}
 
+    def cell(self, out: Expr, tap: Expr) -> Expr:
+        return self._cells(out=tirx.min(out, self._last), tap=tap).astype("int64")
+
     def term(self, out: Expr, tap: Expr, read: Callable[[Expr], Expr]) -> Expr:
-        entry = {"out": tirx.min(out, self._last), "tap": tap}
-        return read(self._cells(entry).astype("int64")) * self._weights(entry)
+        return read(self.cell(out, tap)) * self._weights(out=tirx.min(out, self._last), tap=tap)
 
     def pair(self, out: Expr, read: Callable[[Expr], Expr]) -> Expr:
         """In this order the multiplication that is fused is the one that a loop over the taps fuses."""
@@ -162,7 +164,13 @@ def resample_labels(problem: ResampleLabels, lanes: int) -> Labelling:
         def read(d: Expr, h: Expr) -> Expr:
             return te.if_then_else(at.w < index(width), x(at, d=d, h=h), zero)
 
-        return along_h.pair(task.rows * lanes + at.row, lambda h: along_d.pair(task.d, lambda d: read(d, h)))
+        out = task.rows * lanes + at.row
+        value = along_h.pair(out, lambda h: along_d.pair(task.d, lambda d: read(d, h)))
+        for tap in (0, 1):
+            value = fetching_next_channel(
+                x, at.moved(d=along_d.cell(task.d, tap), h=along_h.cell(out, 1)), value
+            )
+        return value
 
     channels, padded = {"channel": problem.channels}, round_up(width, lanes)
     rows = stage("rows", channels | {"row": lanes, "w": padded}, row, whole_from="row")

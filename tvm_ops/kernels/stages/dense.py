@@ -1,6 +1,9 @@
 """Operands in plain C order, read by their axes' names."""
 
-from tvm_ops.kernels.stages.axes import Stage, memory
+from tvm import tirx
+
+from tvm_ops.kernels.stages.axes import At, Stage, memory
+from tvm_ops.kernels.stages.markers import FETCHING, Expr, dtype_of, index
 from tvm_ops.problem.base import Operand
 
 
@@ -12,3 +15,13 @@ def named(operand: Operand, *axes: str) -> Stage:
 
 def volume(operand: Operand) -> Stage:
     return named(operand, "channel", "d", "h", "w")
+
+
+def fetching_next_channel(of: Stage, at: At, value: Expr) -> Expr:
+    """`value`, whose statement also fetches a volume's cell in the channel after this one.
+
+    A few rows of each channel are too short a run for the CPU to foresee.
+    """
+    following = at.channel + 1
+    wanted = following < index(of.axes["channel"])
+    return tirx.call_pure_extern(dtype_of(value), FETCHING, of(at, channel=following), wanted, value)

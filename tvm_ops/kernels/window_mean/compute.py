@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Task, own_memory, stage
-from tvm_ops.kernels.stages.dense import named, volume
+from tvm_ops.kernels.stages.dense import fetching_next_channel, named, volume
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
 from tvm_ops.problem.sizes import ceil_div
@@ -55,6 +55,7 @@ def window_mean(problem: WindowMean, lanes: int) -> Launch:
         # A step toward the value does not drift as two rounded shares do, but it would lose an infinity.
         step = value - old
         mean = tirx.Select(tirx.abs(step) <= _LARGEST, old + step * share, old * old_share + value * share)
+        mean = fetching_next_channel(old_means, target, fetching_next_channel(x, own.moved(d=d, h=h), mean))
         return put(means(target), tirx.Select(tirx.EQ(old_share, _ZERO), value, mean), live)
 
     blending = stage("blend", {"channel": problem.channels} | cells, over_window(blend))
