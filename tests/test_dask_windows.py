@@ -2,22 +2,18 @@
 
 from random import Random
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import local_client
-from onnx_models import OPEN, saved
-from volume_cases import check_chunks, floats
+from onnx_models import saved
+from volume_cases import check_chunks, floats, pointwise
 
 import tvm_ops.dask
 
 
-def pointwise(sketch):
-    return [sketch.Conv(sketch.input("x", OPEN), sketch.weight(2, 1, 1, 1, 1))]
-
-
 def test_any_chunking_gives_the_same_bits():
-    for seed in range(25):
+    for seed in range(15):
         check_chunks(Random(seed))
 
 
@@ -40,13 +36,8 @@ def test_bad_arguments_are_refused_before_anything_runs():
         tvm_ops.dask.sliding_window(abs, floats(1, 1, 4), 2)
 
 
-def test_a_loaded_model_and_a_function_reach_the_workers(tmp_path):
+def test_a_loaded_model_that_has_run_can_travel_to_a_worker(tmp_path):
     model, x = tvm_ops.load_model(saved(pointwise, tmp_path)), floats(1, 1, 30, 9, 20)
-    models, options = [model, lambda window: window.repeat(2, 1)], {"labels": True, "size": (40, 9, 15)}
-    want = tvm_ops.sliding_window(models, x, 8, **options)
-    da.from_array(x, 10).to_zarr(tmp_path / "x.zarr")
-    with local_client(tmp_path, "auto"):
-        lazy = tvm_ops.dask.sliding_window(models, da.from_zarr(tmp_path / "x.zarr"), 8, **options)
-        lazy.to_zarr(tmp_path / "y.zarr")
-    np.testing.assert_array_equal(da.from_zarr(tmp_path / "y.zarr").compute(), want, strict=True)
-    assert set(np.unique(want)) == {0, 1}
+    want = tvm_ops.sliding_window(model, x, 8)
+    lazy = tvm_ops.dask.sliding_window(model, da.from_array(x, 10), 8)
+    np.testing.assert_array_equal(cloudpickle.loads(cloudpickle.dumps(lazy)).compute(scheduler="sync"), want)

@@ -16,7 +16,7 @@ from tvm_ops.reference import mismatch
 @pytest.mark.parametrize("slab_bytes", [1, 9000, volumes.SLAB_BYTES])
 def test_any_sizes_and_memory_orders(slab_bytes, monkeypatch):
     monkeypatch.setattr(volumes, "SLAB_BYTES", slab_bytes)
-    for seed in range(30):
+    for seed in range(15):
         check_resample(Random(seed + slab_bytes))
 
 

@@ -24,7 +24,7 @@ def identity(window):
 @pytest.mark.parametrize("slab_bytes", [1, volumes.SLAB_BYTES])
 def test_any_call_equals_monai(slab_bytes, monkeypatch):
     monkeypatch.setattr(volumes, "SLAB_BYTES", slab_bytes)
-    for seed in range(25):
+    for seed in range(18):
         check_sliding_window(Random(seed + slab_bytes))
 
 

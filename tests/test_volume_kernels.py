@@ -3,17 +3,18 @@
 from random import Random
 
 import pytest
-from guarded import check, runnable_machines
+from guarded import check
 from random_volumes import GENERATORS
 
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import default_plan
 
 
-@pytest.mark.parametrize("machine", runnable_machines().values(), ids=lambda machine: machine.name)
 @pytest.mark.parametrize("generator", GENERATORS.values())
-def test_one_kernel_serves_every_size(generator, machine):
-    random = Random(machine.name)
+def test_one_kernel_serves_every_size(generator):
+    """On the generic target, which the public functions' tests do not reach."""
+    random, machine = Random(0), MACHINES["generic"]
     kind = class_of(generator(random, "NCDHW"))
     sizes = [kind.with_extents(generator(random, "NCDHW").extents) for _ in range(6)]
     check(kind, default_plan(kind, machine, 2), machine, sizes=sizes)

@@ -8,6 +8,7 @@ from random import Random
 import dask.array as da
 import numpy as np
 from clusters import local_client
+from onnx_models import OPEN, saved
 from skimage.transform import resize
 
 import tvm_ops
@@ -56,6 +57,10 @@ def model_of(patch, classes=3, seed=0):
     """A function of NumPy windows that tells each cell's place, and so a window from its mirror image."""
     gains, bias = np.random.default_rng(seed).standard_normal((2, 1, classes, *patch), np.float32)
     return lambda window: (window[:, :1] + np.roll(window[:, -1:], 1, -1)) * gains + bias
+
+
+def pointwise(sketch):
+    return [sketch.Conv(sketch.input("x", OPEN), sketch.weight(2, 1, 1, 1, 1))]
 
 
 def by_monai(models, x, patch, overlap=0.5, blend="gaussian", mirror=(), size=None):
@@ -109,22 +114,19 @@ def check_chunks(random, longest=40):
 
 
 def check_zarr_beyond_memory(folder):
-    """A volume of three times a worker's memory, in about half a minute. `folder` is an empty Path."""
+    """A volume of three times a worker's memory, on a cluster. `folder` is an empty Path."""
     import zarr
 
-    shape, chunks, limit = (1, 1, 5120, 256, 256), (1, 1, 64, 256, 256), 400 << 20
+    shape, chunks, limit = (1, 1, 5120, 256, 256), (1, 1, 32, 256, 256), 400 << 20
     assert np.prod(shape) * 4 > 3 * limit
     # It compresses well, and it and the windows repeat every 96 slices, which no chunk holds.
     period = np.broadcast_to(floats(1, 1, 96, 256, 1), (1, 1, 96, 256, 256))
     source = zarr.create_array(folder / "x.zarr", shape=shape, chunks=chunks, dtype="float32")
-    for start in range(0, shape[2], 64):
-        source[:, :, start : start + 64] = period[:, :, np.arange(start, start + 64) % 96]
+    for start in range(0, shape[2], 32):
+        source[:, :, start : start + 32] = period[:, :, np.arange(start, start + 32) % 96]
     patch, options = (16, 256, 256), {"labels": True, "overlap": 0.25}
     gains = floats(1, 2, 16, 1, 256)
-
-    def model(window):
-        return window * gains
-
+    model = [tvm_ops.load_model(saved(pointwise, folder)), lambda window: window * gains]
     with local_client(folder, limit) as client:
         workers = client.run(os.getpid)
         lazy = tvm_ops.dask.sliding_window(model, da.from_zarr(source), patch, **options)
@@ -135,6 +137,7 @@ def check_zarr_beyond_memory(folder):
         tvm_ops.sliding_window(model, source[:, :, :288], patch, **options),
         zarr.open(folder / "y.zarr"),
     )
+    assert 0.1 < want.mean() < 0.9
     np.testing.assert_array_equal(result[:, :96], want[:, :96])
     for start in range(96, shape[2] - 192, 96):
         assert np.array_equal(result[:, start : start + 96], want[:, 96:192])
