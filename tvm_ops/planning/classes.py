@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
+from tvm_ops.problem.channelwise import ItemSum
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
@@ -20,7 +21,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
-from tvm_ops.problem.sizes import MAKERS, MAX_EXTENT, Atom, Extent, argument, assumed, is_open
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
 from tvm_ops.problem.window_mean import WindowMean
 
 # Where the classes of volume begin, in positions of the whole batch, and the typical volume of each.
@@ -87,28 +88,6 @@ def _open_axes(axes: Sequence[Axis], edge: float, longest: int, exact: bool) -> 
         sizes.append(size)
         outs.append(out)
     return [*sizes, *outs]
-
-
-def at_middling_volume(kind: Problem) -> Problem:
-    """The class with the same assumptions, planned for one typical size whatever its own."""
-
-    def middling(extent: Extent) -> Extent:
-        if not is_open(extent):
-            return extent
-        return sum(math.prod(map(of_atom, atoms), start=factor) for atoms, factor in extent.terms.items())
-
-    def of_atom(atom: Atom) -> Extent:
-        if atom.operator == "argument":
-            slot, typical, low, high = atom.operands
-            return argument(
-                slot,
-                _FEW if slot == 0 else max(_MIDDLING_EDGE, low + 1) if 4 <= slot < 7 else typical,
-                low,
-                high,
-            )
-        return MAKERS[atom.operator](*map(middling, atom.operands))
-
-    return kind.with_extents([middling(extent) for extent in kind.extents])
 
 
 @functools.singledispatch
@@ -205,6 +184,14 @@ def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
 def _open_run(slot: int, count: int) -> Extent:
     """The length of a contiguous run. A short one stays fixed, and is then a vector of its own."""
     return count if count <= _SHORT_RUN else argument(slot, 64, 1, _MOST_CELLS)
+
+
+@class_of.register
+def _of_item_sum(problem: ItemSum) -> Problem:
+    """Each extent may be a product of several axes."""
+    batch, *size, divisor = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in (0, 1, 2, 3, 5))
+    channels = _open_run(4, problem.channels) if problem.layout == "NDHWC" else problem.channels
+    return problem.with_extents([batch, *size, channels, divisor])
 
 
 @class_of.register

@@ -2,11 +2,9 @@
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any, Literal
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.exactness import counts
 from tvm_ops.graph.movement import Padding
 from tvm_ops.graph.pooling import WindowPooling
 from tvm_ops.onnx.building import Builder
@@ -60,8 +58,6 @@ class _Window:
             self.x, self.before, self.after = self._builder.add(padding, self.x), (0, 0, 0), (0, 0, 0)
 
     def convolved(self, operator: Convolution, weight: int, bias: Value | None) -> Tensor:
-        if max(self.kernel) > 1 and counts(self._builder.constants[weight].ravel()):
-            operator = replace(operator, algorithm="direct")
         return self.result(operator, weight, self._builder.vector(bias, "a bias"))
 
     def result(self, operator: Any, *operands: int | None) -> Tensor:
@@ -146,14 +142,11 @@ def _pool(
     ):
         raise ValueError(f"pads {pads} must be smaller than the window")
     window.pad_as(auto_pad, {"max": -math.inf, "lp": 0.0}.get(kind, 0.0 if count_include_pad else None))
-    counted = kind == "avg" and bool(count_include_pad)
     return window.result(
         WindowPooling(
             kind, window.kernel, window.stride, window.before, window.after, window.dilation,
             ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
-            # Unlike PyTorch, ONNX also counts the cells of a last window that pass the padding.
-            divisor=math.prod(window.kernel) if counted and not builder.as_pytorch else None,
-            counts_padding=counted,
+            counts_padding=kind == "avg" and bool(count_include_pad),
             power=float(p) if kind == "lp" else None,
         )
     )  # fmt: skip
