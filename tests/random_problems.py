@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import random_volumes
 
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.planning.classes import class_of
@@ -263,6 +264,7 @@ GENERATORS = {
     Resize: resize,
     StridedCopy: strided_copy,
     Pad: pad,
+    **random_volumes.GENERATORS,
 }
 
 
@@ -276,7 +278,7 @@ def is_small(problem):
 def other_sizes(random, problem, kind, count):
     """Problems of the class `kind`: the smallest, and edges at and beside vectors and tiles."""
     found = {problem: None}
-    if isinstance(problem, Resize | StridedCopy | Pad):
+    if isinstance(problem, (Resize, StridedCopy, Pad, *random_volumes.GENERATORS)):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
         return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]
@@ -320,6 +322,8 @@ def random_case(random, algorithm, layout, machine, sampled, opened=False):
 
     If `opened`, the problem is a class, and several of its sizes come third.
     """
+    if algorithm.solves in random_volumes.GENERATORS and layout != "NCDHW":
+        return None
     for _ in range(20_000):
         problem = sized = GENERATORS[algorithm.solves](random, layout)
         if not is_small(problem) or not is_whole(problem) or algorithm.declines(problem, machine):

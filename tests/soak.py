@@ -10,6 +10,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import volume_cases
 from any_size import CFunction, random_layer
 from guarded import check, runnable_machines
 from ml_dtypes import bfloat16
@@ -129,6 +130,11 @@ def mutated_onnx_models():
     with_python("fuzz_onnx.py", "50000", "1000", OPENBLAS_NUM_THREADS="1")
 
 
+def a_zarr_volume_larger_than_its_workers():
+    with tempfile.TemporaryDirectory() as folder:
+        volume_cases.check_zarr_beyond_memory(Path(folder))
+
+
 ONNX = (onnx_node_tests_on_kernels, mutated_onnx_models)
 LARGE = (
     long_sums,
@@ -136,6 +142,7 @@ LARGE = (
     the_kernel_covers_the_output,
     more_than_2_to_the_31_elements,
     offsets_past_4_gib,
+    a_zarr_volume_larger_than_its_workers,
 )
 
 
@@ -157,6 +164,9 @@ def main():
     parser.add_argument("--no-onnx", action="store_true", help="skip ONNX's node tests and mutated models")
     parser.add_argument("--programs", type=int, default=5000, help="how many random PyTorch programs")
     parser.add_argument("--bundles", type=int, default=100, help="how many random layers to export")
+    parser.add_argument(
+        "--volumes", type=int, default=100, help="how many to resample and slide windows over"
+    )
     options, start, results = parser.parse_args(), time.monotonic(), []
 
     def progress(label):
@@ -173,6 +183,9 @@ def main():
         results.append(passes(f"program {seed}", random_program, seed))
         if (done := seed + 1 - options.first) % 500 == 0 or done == options.programs:
             progress(f"{done} random PyTorch programs")
+    for seed in range(options.first, options.first + options.volumes):
+        results.append(passes(f"volume {seed}", volume_cases.soak, seed))
+    progress(f"{options.volumes} random volumes")
     for test in ONNX * (not options.no_onnx) + LARGE * (not options.no_large):
         results.append(passes(test.__name__, test))
         progress(test.__name__)

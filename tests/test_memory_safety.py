@@ -15,6 +15,10 @@ from tvm_ops.problem.channelwise import Reorder
 MACHINES = list(runnable_machines().values())
 BLOCKED = ("NCDHW8c", "NCDHW16c")
 UNSERVED = {
+    **dict.fromkeys(
+        ("row_take", "separable_resample", "separable_labels", "row_min_max", "row_window_mean"),
+        ("NDHWC", *BLOCKED),
+    ),
     "pool_strips": ("NCDHW", *BLOCKED),
     "spread_average_gradient": ("NDHWC", *BLOCKED),
     **dict.fromkeys(

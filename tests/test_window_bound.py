@@ -66,7 +66,7 @@ def test_a_flat_result_stays_flat_and_has_no_variance():
     _, (result, mean, variance) = run_guarded(code, problem, [np.full_like(x, 700), weight], True, 2)
     assert_array_equal(result, np.broadcast_to(mean.reshape(1, -1, 1, 1, 1), result.shape))
     assert_allclose(mean, 700 * weight.sum(axis=(1, 2, 3, 4), dtype=np.float64), atol=0.1)
-    assert variance.max() < 1e-4
+    assert not variance.any()
 
 
 def test_windows_that_lie_wholly_in_the_padding_give_zero():

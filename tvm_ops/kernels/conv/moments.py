@@ -11,6 +11,7 @@ from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage
 from tvm_ops.kernels.stages.elementary import Shared, expanded
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.magnitudes import is_not_finite
 from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.conv import Conv
@@ -56,17 +57,30 @@ class Moments:
         )
         self.launch = Launch(task, self._result(task, self.totals), when=tirx.Not(Finding.ALL_TERMS.holds))
 
-        task = Task(item=problem.batch)
-        target, count = flat(problem.target), math.prod(problem.target.shape[2:])
+        self.again = self._from_target(Task(item=problem.batch))
 
-        def stored(at: At) -> Expr:
-            cell = target(offset=(task.item * lowered(count) + at.cell) * channels + at.channel).astype(WIDE)
-            value = te.if_then_else(at.channel < channels, cell, tirx.const(0, WIDE))
-            return chosen(at.power, [value, _squared(value)])
+    def _from_target(self, task: Task) -> Launch:
+        """Sums the distances from a group's first value, so that a constant has no variance at all."""
+        channels, members = self._channels, self._channels // self.problem.epilogue.moment_groups
+        target, count = flat(self.problem.target), math.prod(self.problem.target.shape[2:])
+        zero = tirx.const(0, WIDE)
 
-        self.stored_totals = stage("totals", self.totals.axes, stored, {"cell": count})
+        def value(cell: Expr, channel: Expr) -> Expr:
+            stored = target(offset=(task.item * lowered(count) + cell) * channels + channel).astype(WIDE)
+            return te.if_then_else(channel < channels, stored, zero)
+
+        def first(at: At) -> Expr:
+            found = value(0, at.channel // members * members)
+            return tirx.Select(is_not_finite(found), zero, found)
+
+        def distance(at: At) -> Expr:
+            found = value(at.cell, at.channel) - firsts(at)
+            return chosen(at.power, [found, _squared(found)])
+
+        firsts = stage("firsts", {"channel": self.totals.axes["channel"]}, first)
+        self.stored_totals = stage("totals", self.totals.axes, distance, {"cell": count})
         is_due = tirx.Or(Finding.ALL_TERMS.holds, Finding.MOMENTS.holds)
-        self.again = Launch(task, self._result(task, self.stored_totals), when=is_due)
+        return Launch(task, self._result(task, self.stored_totals, firsts), when=is_due)
 
     def added(self, channel: Expr, sums: Sequence[tuple[Expr, Expr]], valid: Expr) -> Expr:
         """Puts that add a few sums, each with whether it is in the target. Their bias comes in at the end."""
@@ -77,12 +91,12 @@ class Moments:
             puts.append(put(cell, cell + functools.reduce(operator.add, terms).astype(WIDE), valid))
         return puts[0] + puts[1]
 
-    def _result(self, task: Task, totals: Stage) -> Stage:
-        is_gathered = totals is self.totals
+    def _result(self, task: Task, totals: Stage, firsts: Stage | None = None) -> Stage:
+        """With `firsts`, the totals are of the stored result less those."""
         problem, groups = self.problem, self.problem.epilogue.moment_groups
         members = self._channels // groups
         cells = index(math.prod(problem.target.shape[2:])).astype(WIDE)
-        biases = flat(problem.inputs[2]) if is_gathered and problem.epilogue.bias_dtype else None
+        biases = flat(problem.inputs[2]) if not firsts and problem.epilogue.bias_dtype else None
 
         def share(at: At) -> Expr:
             channel = at.group * members + at.member
@@ -96,10 +110,11 @@ class Moments:
         def write(at: At) -> Expr:
             mean, square, unbiased = (by_group(at, moment=moment) for moment in range(3))
             variance, offset = tirx.abs(square - mean * mean), task.item * groups + at.group
+            mean = mean + firsts(channel=at.group * members) if firsts else mean
             puts = put(means(offset=offset), mean.astype("float32")) + put(
                 variances(offset=offset), variance.astype("float32")
             )
-            if not is_gathered:
+            if firsts:
                 return puts
             is_flat = variance < unbiased * tirx.const(_FLAT_BELOW, WIDE)
             return puts + Finding.ALL_TERMS.note(is_flat) + Finding.MOMENTS.note_unless_finite(unbiased)
