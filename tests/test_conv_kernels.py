@@ -187,7 +187,7 @@ def test_direct_kernels_are_exact_on_small_integers(name, problem, knobs):
 
 
 @pytest.mark.parametrize("contraction", ["forward", "weights"])
-def test_the_zeros_beyond_a_strips_row_meet_no_infinity_unreported(contraction):
+def test_the_zeros_beyond_a_strips_row_meet_no_infinity(contraction):
     problem = conv(contraction, 6, 6, [axis(3), axis(4), axis(5)], groups=3)
     kernel, inputs = (
         compiled(problem, plan_of("depthwise_strips", problem), HOST),
@@ -197,7 +197,7 @@ def test_the_zeros_beyond_a_strips_row_meet_no_infinity_unreported(contraction):
     assert status == 0
     reference.assert_matches(problem, inputs, outputs)
     inputs[1][0, 0, 0, 0, 0] = np.inf
-    assert run_guarded(kernel, problem, inputs, True, 2)[0] == 1
+    reference.assert_matches(problem, inputs, run_guarded(kernel, problem, inputs, True, 2)[1])
 
 
 def test_a_weight_gradient_adds_its_rounds_in_float64():

@@ -28,4 +28,6 @@ def test_an_emulated_cpu_is_not_taken_for_its_host(python):
     if not shutil.which("qemu-x86_64"):
         pytest.skip("needs qemu-user")
     # It has AVX2, but with no XSAVE the wide registers cannot be used.
-    assert python(PRINT_MACHINE, prefix=("qemu-x86_64", "-cpu", "Haswell,-xsave")).stdout.strip() == "generic"
+    emulator = ("qemu-x86_64", "-cpu", "Haswell,-xsave")
+    done = python(PRINT_MACHINE, prefix=emulator, OPENBLAS_CORETYPE="Nehalem")  # in case the host's is forced
+    assert done.stdout.strip() == "generic"

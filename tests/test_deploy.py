@@ -196,7 +196,7 @@ def test_inspect_reads_a_stripped_bundle_without_loading_it(folder, tmp_path, ca
     run("strip", path)
     assert cli.main(["inspect", path]) == 0
     assert re.search(
-        "format 2.*avx512, avx2, generic.*net_stem_1_forward.*winograd", capsys.readouterr().out, re.S
+        "format 3.*avx512, avx2, generic.*net_stem_1_forward.*winograd", capsys.readouterr().out, re.S
     )
     assert path not in Path("/proc/self/maps").read_text()
 
@@ -225,7 +225,7 @@ def test_format_1_still_loads(tmp_path):
         (FROZEN[: len(FROZEN) // 2], "is cut short"),
         (FROZEN[:-1], "is cut short"),
         (FROZEN[:12000] + b"\xcc\xcc\xcc" + FROZEN[12003:], "is damaged"),
-        (FROZEN.replace(b'{"format": 1', b'{"format": 3'), "has bundle format 3, newer"),
+        (FROZEN.replace(b'{"format": 1', b'{"format": 4'), "has bundle format 4, newer"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )
@@ -244,7 +244,8 @@ def test_any_overwritten_bytes_are_refused_or_harmless(tmp_path, offset, noise):
     except ValueError as error:
         assert "libnet.so" in str(error)
     else:
-        assert json.dumps(manifest.to_json()).encode() in FROZEN
+        (tmp_path / "whole.so").write_bytes(FROZEN)
+        assert manifest == manifests.read(tmp_path / "whole.so")[0]
 
 
 @settings(max_examples=300)

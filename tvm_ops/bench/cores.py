@@ -45,11 +45,13 @@ def count(layer: Layer, which: str, machine: Machine, cores: int) -> Count:
 
 
 def loops_of(kind: Problem, plan: Plan, machine: Machine, extents: Sequence[int]) -> list[tuple[int, int]]:
-    """The tasks and the bytes of each launch, in a call with these extents. Runs in a worker."""
+    """The tasks and the bytes of each launch, in an ordinary call with these extents. Runs in a worker."""
     from tvm_ops.kernels.stages.axes import OWN
 
     value, loops = evaluator(extents), []
     for launch in ALGORITHMS[plan.algorithm].build(kind, machine, plan.knobs).run:
+        if launch.is_rare:
+            continue
         shared = [each for each in launch.memories if not each.op.name.startswith(OWN)]
         loops.append(
             (value(math.prod(launch.task.grid.values())), sum(_bytes(each, value) for each in shared))

@@ -40,6 +40,8 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::len.t": len,
     "aten::list.t": list,
     "aten::add.t": operator.add,
+    "aten::mul.left_t": operator.mul,
+    "aten::mul.right_": operator.mul,
     "aten::slice.t": lambda items, start, end, step: items[start:end:step],
     # Through the dispatcher, these would have a pending result computed.
     "aten::dim": Tensor.dim,

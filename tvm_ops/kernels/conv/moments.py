@@ -55,7 +55,7 @@ class Moments:
             lambda at: self._sums(at, **task),
             {"block": blocks},
         )
-        self.launch = Launch(task, self._result(task, self.totals), when=tirx.Not(Finding.ALL_TERMS.holds))
+        self.launch = Launch(task, self._result(task, self.totals), unless=Finding.ALL_TERMS.holds)
 
         self.again = self._from_target(Task(item=problem.batch))
 

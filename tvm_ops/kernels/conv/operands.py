@@ -42,10 +42,10 @@ class GatherOperands:
         return JoinedView.joining(self.problem.source, self.geometry.source, word.size)
 
     def launch(
-        self, task: Task, *results: Stage, overlay: Overlay | None = None, when: Expr = True
+        self, task: Task, *results: Stage, overlay: Overlay | None = None, unless: Expr = None
     ) -> Launch:
         cleared = [self.moments.cleared] if self.moments else []
-        return Launch(task, *cleared, *results, overlay=overlay, when=when)
+        return Launch(task, *cleared, *results, overlay=overlay, unless=unless)
 
     def around(self, launch: Launch, term_by_term: Launch | None) -> list[Launch]:
         """All of a kernel's launches, given the one that gathers and any that corrects it."""

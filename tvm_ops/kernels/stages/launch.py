@@ -38,14 +38,21 @@ def proceeding(name: str, condition: Expr) -> Stage:
 class Launch:
     """Every task of a grid runs the `results` stages in turn. `schedule` holds the loops of one task.
 
-    `when` reads only memory, and is tested once before any thread is woken.
+    A launch for rare data runs only `when` a condition holds, and an ordinary one may run `unless` one does.
+    Either reads only memory, and is tested before any thread is woken.
     """
 
     def __init__(
-        self, task: Task, *results: Stage, overlay: Overlay | None = None, when: Expr = True
+        self,
+        task: Task,
+        *results: Stage,
+        overlay: Overlay | None = None,
+        when: Expr = None,
+        unless: Expr = None,
     ) -> None:
-        self.is_conditional = when is not True
-        results = (*results, proceeding("when", when)) if self.is_conditional else results
+        self.is_rare, self.is_conditional = when is not None, when is not None or unless is not None
+        if self.is_conditional:
+            results = (*results, proceeding("when", when if self.is_rare else tirx.Not(unless)))
         self.task, self.results, self.overlay = task, results, overlay
         self.memories = _placeholders([result.tensor for result in results])
         tensors = [*self.memories, *(result.tensor for result in results)]

@@ -3,8 +3,6 @@
 import itertools
 import math
 
-from tvm import tirx
-
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
@@ -67,13 +65,13 @@ class WinogradGather:
             self.result = self._turned_result(lines)
         else:
             self.result = stage("result", tiles | self.output.cells | {"channel": self.line}, self._result)
-        results, when = [self.result], True
+        results, unless = [self.result], None
         if guard:
             guard.judge_after(self.source.points)
-            results, when = [guard.cleared, guard.verdict, self.result], tirx.Not(Finding.ALL_TERMS.holds)
+            results, unless = [guard.cleared, guard.verdict, self.result], Finding.ALL_TERMS.holds
             self.term_by_term = TermByTerm(tiling, self.operands, guard.doubts)
         overlay = self._overlay() if tiling.overlaid else None
-        self.launch = self.operands.launch(task, *results, overlay=overlay, when=when)
+        self.launch = self.operands.launch(task, *results, overlay=overlay, unless=unless)
 
     def _overlay(self) -> Overlay:
         tiling, rows = self.tiling, list(self.source.separable.cells.values())
