@@ -363,3 +363,57 @@ def test_unknown_code_costs_only_its_own_fusions(x):
     model.block = fusable()
     agrees(fast := optimize(model), model, x)
     assert kernels(fast) == ["conv3d + relu"]
+
+
+class KeepsItsHeads(nn.Module):
+    """As MONAI's DynUNet does."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.heads = conv(), [None]
+
+    def forward(self, x):
+        self.heads[0] = self.a(x).relu()
+        return self.heads[0]
+
+
+def test_an_idle_thread_costs_no_fusion_to_a_module_that_stores_its_results(x):
+    model, done = KeepsItsHeads(), threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    try:
+        agrees(fast := optimize(model), model, x)
+    finally:
+        done.set()
+    assert kernels(fast) == ["conv3d + relu"]
+
+
+@pytest.mark.parametrize("read", [Tensor.sum, Tensor.numpy, Tensor.tolist, Tensor.clone, F.relu, repr])
+def test_another_thread_that_reads_a_pending_result_is_refused(x, read):
+    model, looked, errors = KeepsItsHeads(), [], []
+
+    def look():
+        while model.heads[0] is None:
+            pass
+        try:
+            read(model.heads[0])
+        except RuntimeError as error:
+            errors.append(error)
+        looked.append(True)
+
+    def pause(frame, event, argument):
+        """A tracer's own calls go unheard, so the result stays pending meanwhile."""
+        if frame.f_code is KeepsItsHeads.forward.__code__:
+            while model.heads[0] is not None and not looked:
+                pass
+            return pause
+
+    tracer, fast = sys.gettrace(), optimize(model)
+    threading.Thread(target=look, daemon=True).start()
+    sys.settrace(pause)
+    try:
+        with torch.no_grad():
+            y = fast(x)
+    finally:
+        sys.settrace(tracer)
+    assert len(errors) == 1
+    close(y, model(x))

@@ -145,7 +145,8 @@ class Code(NamedTuple):
     is_foreign: bool = False  # to us, PyTorch and the standard library
     is_compiler: bool = False  # it runs too much Python to follow
     imports: bool = False
-    meets_threads: bool = False  # it may wait in a loop, or store a tensor where another thread looks
+    waits: bool = False  # in a loop, perhaps for another thread
+    stores_in: frozenset[str] = frozenset()  # the arguments and globals, where another thread may look
 
 
 def _read(code: types.CodeType) -> Code:
@@ -157,18 +158,23 @@ def _read(code: types.CodeType) -> Code:
     global_names: list[_Name] = []
     local_names: list[_Name] = []
     growing: list[_Name] | None = None  # the list whose last name has just been loaded
-    in_isinstance = meets_threads = False  # a class is not called in the first
+    in_isinstance = waits = False  # a class is not called in the first
+    stores_in: set[str] = set()
+    roots = {}  # the argument or global that an expression starts with, by its place in the source
     for step in steps:
         kind, name = step.opname, step.argval
         if kind in ("LOAD_ATTR", "LOAD_METHOD"):
             if growing:
                 growing[-1] += (name,)
-                meets_threads |= name in _STORING_METHODS and growing[-1][0] != "torch"
+                stores_in |= {growing[-1][0]} - {"torch"} if name in _STORING_METHODS else set()
             continue
-        meets_threads |= kind in ("STORE_GLOBAL", "STORE_SUBSCR") or (kind == "STORE_ATTR" and bool(growing))
-        meets_threads |= kind == "STORE_DEREF" and name in code.co_freevars
+        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        if kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in code.co_freevars):
+            stores_in.add(name)
+        elif kind in ("STORE_ATTR", "STORE_SUBSCR") and start in roots:
+            stores_in.add(roots[start])
         if "BACKWARD" in kind and "NO_INTERRUPT" not in kind:
-            meets_threads |= next(each for each in steps if each.offset >= name).opname != "FOR_ITER"
+            waits |= next(each for each in steps if each.offset >= name).opname != "FOR_ITER"
         in_isinstance = name == "isinstance" or (in_isinstance and not kind.startswith("CALL"))
         growing = None
         if kind in ("LOAD_GLOBAL", "LOAD_NAME") and not in_isinstance:
@@ -177,13 +183,16 @@ def _read(code: types.CodeType) -> Code:
             for each in name if isinstance(name, tuple) else (name,):
                 growing = local_names if each in given else None
                 local_names += [(each,)] * (each in given)
+        if growing:
+            roots[start] = growing[-1][0]
     imports = any(each.opname == "IMPORT_NAME" for each in steps)
     return Code(
         tuple(set(global_names)),
         tuple(set(local_names)),
         is_foreign=True,
         imports=imports,
-        meets_threads=meets_threads,
+        waits=waits,
+        stores_in=frozenset(stores_in),
     )
 
 
@@ -236,9 +245,12 @@ def has_known_globals(code: Code, frame: types.FrameType) -> bool:
 def has_known_locals(code: Code, frame: types.FrameType) -> bool:
     """Of a frame that is about to start."""
     variables = frame.f_locals
-    if code.meets_threads and threading.active_count() > 1:
-        # A subclass's own methods store in the tensor, which is no way to another thread.
+    if (code.waits or code.stores_in) and threading.active_count() > 1:
+        # A subclass's own methods store in the tensor, which is no way to another thread. Networks store in
+        # themselves, and must stay fused beside the idle threads of a notebook or a progress bar.
         kind = variables.get("cls", type(variables.get("self")))
-        if not (isinstance(kind, type) and issubclass(kind, Tensor)):
+        kind = kind if isinstance(kind, type) else type(None)
+        is_own = issubclass(kind, nn.Module) and not code.waits and code.stores_in == {"self"}
+        if not is_own and not issubclass(kind, Tensor):
             return False
     return _are_known(code.local_names, variables)
