@@ -11,7 +11,19 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-_COMMANDS = ("run", "tune", "bench", "networks", "export", "inspect", "info", "cache", "records", "worker")
+_COMMANDS = (
+    "segment",
+    "run",
+    "tune",
+    "bench",
+    "networks",
+    "export",
+    "inspect",
+    "info",
+    "cache",
+    "records",
+    "worker",
+)
 _INTERRUPTED = 130
 
 

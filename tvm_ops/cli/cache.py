@@ -1,4 +1,4 @@
-"""Show the size of the kernel cache, or clear it."""
+"""Show the size of the caches of kernels and converted models, or clear them."""
 
 import argparse
 
@@ -16,10 +16,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    files, size = cache.size()
-    held = f"{files} files, {size / 2**20:.1f} MB"
-    if args.action == "clear":
-        cache.clear()
-        print(f"Removed {held}, from {cache.folder()}")
-    else:
-        print(f"{held} of at most {cache.limit_bytes() >> 20} MB, in {cache.folder()}")
+    from tvm_ops.predict.nnunet import cache as models
+
+    for each in (cache, models) if models.size()[0] else (cache,):
+        files, size = each.size()
+        held = f"{files} files, {size / 2**20:.1f} MB"
+        if args.action == "clear":
+            each.clear()
+            print(f"Removed {held}, from {each.folder()}")
+        else:
+            print(f"{held} of at most {each.limit_bytes() >> 20} MB, in {each.folder()}")
