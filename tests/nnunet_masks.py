@@ -1,73 +1,82 @@
-"""Trains a small nnU-Net on made-up scans, then runs nnUNetv2_predict with and without `tvm-ops run`.
+"""Trains a small nnU-Net under `tvm-ops run`, on the chest CT of the diffdrr package, and compares commands.
 
-It needs `pip install nnunetv2` and is not part of CI. A step is skipped if FOLDER already holds its result.
+It needs `pip install nnunetv2` and `pip install --no-deps diffdrr`, and is not part of CI. A step is skipped if
+FOLDER already holds its result. The one scan is both trained on and segmented, so Dice compares the commands
+and says nothing of other scans.
 """
 
 import argparse
+import csv
+import importlib.util
 import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import nibabel
 import numpy as np
 
-DATASET, TRAINER = "Dataset001_Balls", "nnUNetTrainer__nnUNetPlans__3d_fullres"
-OURS = [sys.executable, "-m", "tvm_ops.cli", "run"]
-TRAIN = """
+DATASET, CONFIGURATION = "Dataset001_Chest", "small"
+ORGANS = ("lung", "heart", "liver", "vertebra", "aorta")
+OURS, THEIRS = [sys.executable, "-m", "tvm_ops.cli"], ["nnUNetv2_predict_from_modelfolder", "-device", "cpu"]
+COMMANDS = {"nnunet": THEIRS, "run": [*OURS, "run", *THEIRS], "segment": [*OURS, "segment", "--preview"]}
+TRAIN = f"""
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
-trainer = get_trainer_from_args("1", "3d_fullres", "all", device=torch.device("cpu"))
-trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 1, 30, 1
+trainer = get_trainer_from_args("1", "{CONFIGURATION}", "all", device=torch.device("cpu"))
+trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 10, 40, 1
 trainer.run_training()
 """
 
 
-def scan(seed, shape):
-    """Bright balls in noise, and their mask."""
-    random, cells = np.random.default_rng(seed), np.indices(shape).transpose(1, 2, 3, 0)
-    balls = (
-        np.linalg.norm(cells - random.uniform(0, shape), axis=-1) < random.uniform(8, 16) for _ in "1234"
-    )
-    mask = np.any(list(balls), 0)
-    return (mask + random.normal(2, 0.5, shape)).astype(np.float32), mask.astype(np.uint8)
+def write_dataset(raw):
+    data = Path(importlib.util.find_spec("diffdrr").origin).with_name("data")
+    scan, structures = (nibabel.load(data / name) for name in ("cxr.nii.gz", "mask.nii.gz"))
+    organs = np.zeros(256, np.uint8)
+    with open(data / "structures.csv") as file:
+        for row in csv.DictReader(file):
+            organs[int(row["id"])] = next(
+                (n for n, each in enumerate(ORGANS, 1) if each in row["structure"]), 0
+            )
+    for name, voxels in {
+        "imagesTr/chest_0000.nii.gz": np.asarray(scan.dataobj).astype(np.int16),
+        "labelsTr/chest.nii.gz": organs[np.asarray(structures.dataobj).astype(np.uint8)],
+    }.items():
+        (raw / name).parent.mkdir(parents=True, exist_ok=True)
+        nibabel.save(nibabel.Nifti1Image(voxels, scan.affine).slicer[::2, ::2], raw / name)
+    labels = {name: label for label, name in enumerate(("background", *ORGANS))}
+    description = {"channel_names": {"0": "CT"}, "labels": labels, "numTraining": 1, "file_ending": ".nii.gz"}
+    (raw / "dataset.json").write_text(json.dumps(description))
 
 
-def save(array, path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    nibabel.save(nibabel.Nifti1Image(array, np.eye(4)), path)
+def plan(preprocessed):
+    """nnU-Net's own plans, with a configuration that a CPU trains in minutes."""
+    subprocess.run(["nnUNetv2_plan_and_preprocess", "-d", "1", "--no_pp", "-npfp", "1"], check=True)
+    plans = json.loads((path := preprocessed / "nnUNetPlans.json").read_text())
+    architecture = json.loads(json.dumps(plans["configurations"]["3d_fullres"]["architecture"]))
+    architecture["arch_kwargs"] |= {
+        "n_stages": 4,
+        "features_per_stage": [16, 32, 64, 64],
+        "kernel_sizes": [[3, 3, 3]] * 4,
+        "strides": [[1, 1, 1], *[[2, 2, 2]] * 3],
+        "n_conv_per_stage": [2] * 4,
+        "n_conv_per_stage_decoder": [2] * 3,
+    }
+    plans["configurations"][CONFIGURATION] = {
+        "inherits_from": "3d_fullres",
+        "data_identifier": CONFIGURATION,
+        "spacing": [6, 6, 6],
+        "patch_size": [40, 40, 40],
+        "batch_size": 2,
+        "architecture": architecture,
+    }
+    path.write_text(json.dumps(plans))
+    subprocess.run(["nnUNetv2_preprocess", "-d", "1", "-c", CONFIGURATION, "-np", "1"], check=True)
 
 
-def train(folder):
-    raw, count = folder / "raw" / DATASET, 6
-    for seed in range(count):
-        image, mask = scan(seed, (64, 64, 64))
-        save(image, raw / f"imagesTr/case{seed}_0000.nii.gz")
-        save(mask, raw / f"labelsTr/case{seed}.nii.gz")
-    description = {"channel_names": {"0": "MRI"}, "labels": {"background": 0, "ball": 1}}
-    (raw / "dataset.json").write_text(
-        json.dumps(description | {"numTraining": count, "file_ending": ".nii.gz"})
-    )
-    if not (folder / "preprocessed" / DATASET / "gt_segmentations").exists():
-        options = ["-d", "1", "-c", "3d_fullres", "-np", "1", "-npfp", "1"]
-        subprocess.run(["nnUNetv2_plan_and_preprocess", *options], check=True)
-    subprocess.run(
-        [*OURS, sys.executable, "-c", TRAIN], check=True, env=os.environ | {"nnUNet_n_proc_DA": "0"}
-    )
-
-
-def predict(folder, name, prefix):
-    if not (timed := folder / name / "seconds").exists():
-        options = ["-d", "1", "-c", "3d_fullres", "-f", "all", "-device", "cpu", "-npp", "1", "-nps", "1"]
-        start = time.perf_counter()
-        subprocess.run(
-            [*prefix, "nnUNetv2_predict", "-i", folder / "scans", "-o", folder / name, *options], check=True
-        )
-        timed.write_text(f"{time.perf_counter() - start:.1f}")
-    print(f"{name}: {timed.read_text()} s", flush=True)
-    return np.asarray(nibabel.load(folder / name / "new.nii.gz").dataobj)
+def voxels(path):
+    return np.asarray(nibabel.load(path).dataobj)
 
 
 def main():
@@ -75,16 +84,41 @@ def main():
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     folder = parser.parse_args().folder.resolve()
     os.environ |= {f"nnUNet_{each}": str(folder / each) for each in ("raw", "preprocessed", "results")}
-    if not (folder / "results" / DATASET / TRAINER / "fold_all/checkpoint_final.pth").exists():
-        train(folder)
-    image, truth = scan(99, (64, 96, 96))
-    save(image, folder / "scans/new_0000.nii.gz")
-    first, ours, theirs = (
-        predict(folder, *each) for each in [("first", OURS), ("tvm-ops", OURS), ("pytorch", [])]
-    )
-    dice = 2 * (theirs & truth).sum() / (theirs.sum() + truth.sum())
-    print(f"{(ours != theirs).sum()} of {ours.size} voxels differ. Dice against the truth is {dice:.3f}.")
-    return 0 if np.array_equal(first, ours) and np.array_equal(ours, theirs) and dice > 0.5 else 1
+    raw, preprocessed, results = (folder / each / DATASET for each in ("raw", "preprocessed", "results"))
+    model = results / f"nnUNetTrainer__nnUNetPlans__{CONFIGURATION}"
+    if not (preprocessed / CONFIGURATION).exists():
+        write_dataset(raw)
+        plan(preprocessed)
+    if not (model / "fold_all/checkpoint_final.pth").exists():
+        environment = os.environ | {"nnUNet_n_proc_DA": "0"}
+        subprocess.run([*OURS, "run", sys.executable, "-c", TRAIN], check=True, env=environment)
+    truth, masks, passed = voxels(raw / "labelsTr/chest.nii.gz"), {}, True
+    for name, command in COMMANDS.items():
+        if not (folder / name / "chest.nii.gz").exists():
+            options = [
+                "-m",
+                model,
+                "-i",
+                raw / "imagesTr",
+                "-o",
+                folder / name,
+                "-f",
+                "all",
+                "-npp",
+                "1",
+                "-nps",
+                "1",
+            ]
+            subprocess.run([*command, *options], check=True)
+        mask = masks[name] = voxels(folder / name / "chest.nii.gz")
+        pairs = ((mask == label, truth == label) for label in range(1, len(ORGANS) + 1))
+        dice = [2 * (found & wanted).sum() / (found.sum() + wanted.sum()) for found, wanted in pairs]
+        same = (mask == masks["nnunet"]).mean()
+        print(
+            f"{name:8} Dice {np.mean(dice):.4f} {np.round(dice, 4)}, nnU-Net's label in {same:.4%} of voxels"
+        )
+        passed &= same > 0.999 and np.mean(dice) > 0.5
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import struct
 import threading
+import tracemalloc
 from pathlib import Path
 
 import nibabel
@@ -80,6 +81,27 @@ def test_the_body_is_what_scipy_fills(shape, share, seed):
     assert_array_equal(preprocessing._inside([scan[box]]), filled[box])
 
 
+@pytest.mark.parametrize("transpose", [[0, 1, 2], [1, 0, 2]])
+def test_only_the_scan_and_its_mask_grow_with_its_length(make, monkeypatch, transpose):
+    labels = {"background": 0} | {f"organ {label}": label for label in range(1, 100)}
+    case = make(
+        plans={"transpose_forward": transpose, "transpose_backward": transpose}, dataset={"labels": labels}
+    )
+    recipe, logits = (
+        ModelFolder(case.model, None, None).plans.recipe("own", ()),
+        np.ones((1, 100, 8, 16, 12), "f4"),
+    )
+    monkeypatch.setattr(ModelFolder, "load", lambda *_: (recipe, [lambda window: logits]))
+    peaks = []
+    for length in (40, 40, 400):  # the first loads the kernels
+        save(np.ones((20, 20, length), np.int16), case.files[0], spacing=(1, 1, 1))
+        tracemalloc.start()
+        tvm_ops.segment("model", "scans", "masks")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 20 * (20 * 20 * 360)  # the logits alone would be 170 bytes a voxel
+
+
 def test_flags_choose_the_folds_and_the_mirroring(make, capsys):
     case = make(folds=2)
     assert command("-f", "0", "-device", "cpu", "-npp", "2", "-nps", "2") == 0
@@ -144,6 +166,7 @@ def test_bad_scans_are_named_and_the_others_run(make, capsys):
     save(ones, scan.with_name("metres.nii"), spacing=[1e-3] * 3)
     save(ones, scan.with_name("microns.nii"), spacing=[1e4] * 3)
     nibabel.save(nibabel.Nifti1Image(np.stack([ones, ones], -1), np.eye(4)), "scans/series.nii")
+    save(ones[0], scan.with_name("flat.mha"))
     scan.with_name("link.nii").symlink_to("nowhere")
     causes = {
         "cut.nii.gz": "cut short", "short.nii": "cut short", "flipped.nii.gz": "damaged", "empty.nii": "empty",
@@ -151,11 +174,12 @@ def test_bad_scans_are_named_and_the_others_run(make, capsys):
         "vast.nrrd": "9000x9000x9000", "extra_0000.nii": "takes only 1", "twice.nii": "both channel 0",
         "nan.nii": "NaN or infinity, in 81", "infinite.mha": "NaN or infinity", "half.nrrd": "cut short",
         "metres.nii": "units", "microns.nii": "spacing of 10000", "series.nii": "4D", "link.nii": "nowhere",
+        "flat.mha": "2D",
     }  # fmt: skip
     assert command("--disable_progress_bar") == 1
     *lines, summary = capsys.readouterr().err.splitlines()
     told = dict(line.removeprefix("tvm-ops: error: scans/").split(": ", 1) for line in lines)
-    assert told.keys() == causes.keys() and "17 of 18 scans" in summary
+    assert told.keys() == causes.keys() and "18 of 19 scans" in summary
     assert [name for name, cause in causes.items() if cause not in told[name]] == []
     assert os.listdir("masks") == ["case.nii.gz"]
     check_mask("masks/case.nii.gz")

@@ -13,6 +13,7 @@ _LAZY_FUNCTIONS = {
     "load_bundle": "deploy.loading",
     "load_model": "models.loading",
     "resample": "predict.resampling",
+    "segment": "predict.segmenting",
     "sliding_window": "predict.sliding",
 }
 

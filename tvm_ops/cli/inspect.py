@@ -1,4 +1,4 @@
-"""Describe a bundle, a model library or an ONNX model, without running any of it."""
+"""Describe a bundle, an exported library or an ONNX model, without running any of it."""
 
 import argparse
 import json
@@ -15,11 +15,15 @@ def run(args: argparse.Namespace) -> None:
     from tvm_ops.deploy import manifest as bundles
     from tvm_ops.models import manifest as models
     from tvm_ops.models.layers import is_onnx
+    from tvm_ops.predict.nnunet import library as segmentation
 
     path = args.library
     if is_onnx(path):
         fields, show = _onnx_fields(path), _show_model
-    elif models.is_library(path) and models.holds_model(path):
+    elif models.is_library(path) and models.holds(segmentation.KIND, path):
+        with path.open("rb") as file, models.reading(segmentation.KIND, path, file) as (fields, _):
+            show = _show_folds
+    elif models.is_library(path) and models.holds(models.KIND, path):
         with path.open("rb") as file:
             fields, show = models.read(path, file)[0].to_json(), _show_model
     else:
@@ -57,6 +61,15 @@ def _show_model(fields: dict[str, Any]) -> None:
                 "where no other serves: " if each["least"] is None else f"from {each['least']} positions: "
             )
             _show_kernel(each["isa"], volumes, each["algorithm"], each["knobs"], each["source"])
+
+
+def _show_folds(fields: dict[str, Any]) -> None:
+    _show_heading("segmentation library", *map(fields.get, ("name", "format", "made_by", "isas", "threads")))
+    trainer, configuration = (fields["training"][key] for key in ("trainer", "configuration"))
+    print(f"Configuration {configuration!a}, trained by {trainer!a}. Folds: {', '.join(fields['folds'])}.")
+    print(f"Labels: {json.dumps(fields['dataset']['labels'])}\n\nThe first fold:")
+    first = next(iter(fields["folds"].values()))
+    _show_model({key: first[key] for key in ("inputs", "outputs", "weight_bytes", "steps")})
 
 
 def _show_bundle(manifest: Any) -> None:

@@ -28,6 +28,7 @@ def segment_on_cluster(address: str, job: Job, cases: Sequence[Case], progress: 
         progress_bar(progress, desc="Scans", total=len(cases), unit="scan") as bar,
     ):
         running: dict[Any, tuple[Case, str | None]] = {}
+        finished = distributed.as_completed(loop=client.loop)
         try:
             while waiting or running:
                 # One scan for each worker: Dask would give it one for each thread. With none, one waits.
@@ -38,13 +39,14 @@ def segment_on_cluster(address: str, job: Job, cases: Sequence[Case], progress: 
                     place = {"workers": [worker], "allow_other_workers": True} if worker else {}
                     future = client.submit(_segment_case, run, job, _absolute(case), pure=False, **place)
                     running[future] = case, worker
-                for future in distributed.wait(list(running), return_when="FIRST_COMPLETED").done:
-                    case, _ = running.pop(future)
-                    try:
-                        yield case, future.result()
-                    except distributed.KilledWorker:
-                        yield case, f"{case.channels[0]}: its workers died, perhaps for lack of memory"
-                    bar.update()
+                    finished.add(future)
+                case, _ = running.pop(future := next(finished))
+                try:
+                    failure = future.result()
+                except distributed.KilledWorker:
+                    failure = f"{case.channels[0]}: its workers died, perhaps for lack of memory"
+                yield case, failure
+                bar.update()
         finally:
             if client.status == "running" and not running:
                 client.run(_release, run, on_error="ignore")

@@ -98,6 +98,8 @@ def segment_here(job: Job, trained: TrainedModel, cases: Sequence[Case], progres
             if isinstance(error := reading.exception(), ValueError):
                 yield case, str(error)
             else:
+                if error:
+                    raise error
                 loaded = loaded or job.load(trained, progress)
                 yield case, job.run(case, reading.result(), *loaded, progress)
             bar.update()

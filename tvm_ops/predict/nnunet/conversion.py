@@ -17,6 +17,7 @@ import torch
 from tvm_ops.predict.nnunet.plans import Plans, Recipe
 
 _OPSET = 20  # the newest that the tracing exporter writes
+_PLAIN_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")  # whose modules never branch on a value
 _traced: dict[str, tuple[Any, bytes]] = {}  # a network and its graph, which all folds share
 
 
@@ -83,7 +84,7 @@ def _build(plans: Plans, training: dict[str, Any], recipe: Recipe) -> Any:
         build = _trainer(training["trainer"]).build_network_architecture
         if "plans_manager" in inspect.signature(build).parameters:
             given: tuple[Any, ...] = (manager, configuration)
-        else:  # a trainer for nnU-Net before 2.7
+        else:  # a trainer for an older nnU-Net
             architecture = configuration.configuration["architecture"]
             given = tuple(
                 architecture[key] for key in ("network_class_name", "arch_kwargs", "_kw_requires_import")
@@ -120,6 +121,10 @@ def _graph(network: Any, recipe: Recipe) -> bytes:
     """Its weights are inputs, named as in the state dict."""
     example, file = torch.zeros(1, recipe.inputs, *recipe.patch), io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        if not all(type(module).__module__.startswith(_PLAIN_PACKAGES) for module in network.modules()):
+            from tvm_ops.torch.tracing import traced
+
+            traced(network, (example,))  # which takes several calls, and refuses what no one graph can do
         torch.onnx.export(
             network, (example,), file, dynamo=False, opset_version=_OPSET, input_names=["window"],
             export_params=False, do_constant_folding=False,

@@ -7,10 +7,12 @@ import re
 import tempfile
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from tvm_ops import dispatch
+from tvm_ops.compiler import worker
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.models.compiled import CompiledModel
 from tvm_ops.models.model import Model
@@ -45,17 +47,21 @@ class ModelFolder(TrainedModel):
         around = kernels.problems(recipe.classes, recipe.regions, probabilities)
         wanted = [*((step.problem, step.algorithm) for step in steps), *((each, "auto") for each in around)]
         dispatch.compile_ahead(wanted, get_num_threads(), progress)
+        worker.stop_workers()  # each holds 300 MB, and nothing more will compile
         workspaces = Workspaces()
         return recipe, [CompiledModel(program, workspaces) for program in programs]
 
     def programs(self, progress: bool) -> tuple[dict[str, Any], list[OpenProgram]]:
         """What the checkpoints say of their training, and each one's network."""
         shared = json.dumps([_CONVERSION, self.plans.plans, self.plans.dataset])
-        keys = [
-            hashlib.sha256((shared + cache.digest_of(each)).encode()).hexdigest()
-            for each in self._checkpoints
-        ]
-        found = {key: entry for key in keys if (entry := cache.read(key))}
+
+        def look_up(checkpoint: Path) -> tuple[str, cache.Converted | None]:
+            key = hashlib.sha256((shared + cache.digest_of(checkpoint)).encode()).hexdigest()
+            return key, cache.read(key)
+
+        with ThreadPoolExecutor(get_num_threads()) as pool:
+            entries = list(pool.map(look_up, self._checkpoints))
+        keys, found = [key for key, _ in entries], {key: entry for key, entry in entries if entry}
         missing = {key: path for key, path in zip(keys, self._checkpoints, strict=True) if key not in found}
         with tempfile.TemporaryDirectory(prefix="tvm-ops-") as spare:
             if missing:

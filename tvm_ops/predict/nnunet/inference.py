@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.predict.nnunet.plans import Recipe
-from tvm_ops.predict.nnunet.preprocessing import Preprocessed
+from tvm_ops.predict.nnunet.preprocessing import Preprocessed, gathered
 from tvm_ops.predict.scans import Scan
 from tvm_ops.predict.windows import Windows, predict
 
@@ -48,13 +48,27 @@ class Inference:
                 :, *given.box
             ]
         apart = None if recipe.logits.order_apart else recipe.logits.apart(given.new_spacing, given.spacing)
+        along = self._leanest_axis()
+        volume = gathered(given.volume) if along else given.volume
         for part in predict(
-            self._networks, given.volume, self._windows, self._mirror, given.cropped, apart, on_call
+            self._networks, volume, self._windows, self._mirror, given.cropped, apart, on_call, along
         ):
             labels[part.box] = part.labels(regions=recipe.regions)
             if probabilities is not None:
                 probabilities[:, *part.box] = part.probabilities(sigmoid=bool(recipe.regions))
         return mask
+
+    def _leanest_axis(self) -> int:
+        """The one along which windows need the least memory. Any but the first needs the input whole."""
+        channels, *size = self._input.volume.shape
+        open_shares = (
+            min(1, patch / edge) for patch, edge in zip(self._windows.weights.shape, size, strict=True)
+        )
+        floats = [
+            (self._recipe.classes + channels) * share + channels * (axis > 0)
+            for axis, share in enumerate(open_shares)
+        ]
+        return floats.index(min(floats))
 
     def properties(self) -> dict[str, Any]:
         """What nnU-Net keeps beside a case's probabilities."""
@@ -73,6 +87,8 @@ def _starts(size: int, patch: int, step: float) -> list[int]:
     """Spread evenly. A volume under the patch lies in its middle."""
     if size <= patch:
         return [-((patch - size) // 2)]
+    if patch * step < 1:
+        raise ValueError(f"a step_size of {step} would put windows less than a voxel apart")
     gaps = math.ceil((size - patch) / (patch * step))
     return [round((size - patch) / gaps * number) for number in range(gaps + 1)]
 

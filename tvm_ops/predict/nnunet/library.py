@@ -8,10 +8,11 @@ import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 
+from tvm_ops import dispatch
 from tvm_ops.deploy import sealed
 from tvm_ops.deploy.loading import Bundle
 from tvm_ops.deploy.manifest import Variant
-from tvm_ops.dispatch.choice import Choice, LoadedBundle
+from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.models import library as libraries
 from tvm_ops.models import manifest as manifests
@@ -29,17 +30,17 @@ class ModelLibrary(TrainedModel):
     def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
         if not manifests.is_library(path):
             raise ValueError(f"{path} is neither an nnU-Net model folder nor a library exported from one")
+        self._path = path
+        self._bundle: Bundle | None = None
         with path.open("rb") as file:
-            fields, digest = KIND.read(path, file)
+            with manifests.reading(KIND, path, file) as (fields, digest):
+                self._manifests = {
+                    fold: manifests.Manifest.from_json(each) for fold, each in fields["folds"].items()
+                }
+                self._kernels = [Variant.from_json(each["machine"], each) for each in fields["kernels"]]
+                plans, dataset, held = fields["plans"], fields["dataset"], fields["checkpoint"]
+                self._training = fields["training"]["configuration"], fields["training"]["mirror"]
             self._library = libraries.loaded(file, digest)
-        self._path, self._bundle = path, None  # type: Path, Bundle | None
-        with manifests.reading(path):
-            self._manifests = {
-                fold: manifests.Manifest.from_json(each) for fold, each in fields["folds"].items()
-            }
-            self._kernels = [Variant.from_json(*each) for each in fields["kernels"]]
-            plans, dataset, held = fields["plans"], fields["dataset"], fields["checkpoint"]
-            self._training = fields["training"]["configuration"], fields["training"]["mirror"]
         if checkpoint not in (None, held):
             raise ValueError(f"{path} was exported from {held}, not {checkpoint}")
         self.plans, self.folds = (
@@ -53,7 +54,9 @@ class ModelLibrary(TrainedModel):
             fold: libraries.LibraryModel(self._path, self._manifests[fold], self._library, workspaces)
             for fold in self.folds
         }
-        self._bundle = Bundle(LoadedBundle({}, False, {"auto": self._choices(self._library)}))
+        bundles.insert(0, loaded := LoadedBundle({}, False, {"auto": self._choices(self._library)}))
+        self._bundle = Bundle(loaded)
+        dispatch.forget()
         return self.plans.recipe(*self._training), [networks[fold] for fold in self.folds]
 
     def close(self) -> None:

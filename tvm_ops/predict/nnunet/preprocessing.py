@@ -37,6 +37,8 @@ class Preprocessed:
     """`volume` is the network's input. It stands for the `box` of the transposed scan, of `cropped` voxels."""
 
     def __init__(self, scan: Scan, recipe: Recipe) -> None:
+        if scan.channels[0].image.voxels.ndim < len(recipe.patch):
+            raise ValueError("it is 2D, and the model takes 3D scans")
         whole = [each.voxels.transpose(recipe.transpose) for each in scan.channels]
         self.box = _nonzero_box(whole)
         channels = [each[self.box] for each in whole]
@@ -104,6 +106,14 @@ class Preprocessed:
                 winner[share > most + np.where(favoured, -_TIE, _TIE)] = label
                 np.maximum(most, share, out=most)
         return result
+
+
+def gathered(volume: Any) -> np.ndarray:
+    """As one array."""
+    whole = np.empty(volume.shape, np.float32)
+    for planes in _slabs(volume.shape[1:]):
+        whole[:, planes] = volume[:, planes]
+    return whole
 
 
 def _slabs(shape: Sequence[int]) -> Iterator[slice]:
