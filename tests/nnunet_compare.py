@@ -62,7 +62,7 @@ NETWORKS = {
     "older": {"own": OLDER_UNET, "older": True, **FEATURES["nibabel reoriented"]},
     "residual": {"own": unet("ResidualEncoderUNet"), "dataset": REGIONS, **FEATURES["itk reoriented"]},
     "2d": {**FEATURES["2d"], "own": unet(rank=2) | FLAT},
-    "cascade": {"own": unet(norm="BatchNorm") | CASCADE, "folds": 2},
+    "cascade": {"own": unet(norm="BatchNorm") | CASCADE | MASKED, "folds": 2, "body": True},
 }
 
 
