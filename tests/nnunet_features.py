@@ -175,7 +175,7 @@ def save(voxels, path, scaled=False, spacing=(1.0, 0.9, 2.1), direction=None):
 
 
 def network(fold, classes=3):
-    """A function of a window that tells each axis, direction, channel and place in the window from the others."""
+    """It tells each axis, direction, channel and place of a window from the others."""
 
     def run(window):
         random, axes = np.random.RandomState(fold), range(2, window.ndim)

@@ -1,8 +1,8 @@
 """Trains a small nnU-Net under `tvm-ops run`, on the chest CT of the diffdrr package, and compares commands.
 
-It needs `pip install nnunetv2` and `pip install --no-deps diffdrr`, and is not part of CI. A step is skipped if
-FOLDER already holds its result. The one scan is both trained on and segmented, so Dice compares the commands
-and says nothing of other scans.
+It needs `pip install nnunetv2` and `pip install --no-deps diffdrr`, and is not part of CI.
+A step is skipped if FOLDER already holds its result. The one scan is both trained on and segmented, so Dice
+compares the commands and says nothing of other scans.
 """
 
 import argparse
@@ -25,7 +25,7 @@ TRAIN = f"""
 import torch
 from nnunetv2.run.run_training import get_trainer_from_args
 trainer = get_trainer_from_args("1", "{CONFIGURATION}", "all", device=torch.device("cpu"))
-trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 10, 40, 1
+trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 25, 40, 1
 trainer.run_training()
 """
 

@@ -152,7 +152,7 @@ def test_bad_scans_are_named_and_the_others_run(make, capsys):
         "text.nii": b"words " * 99,
         "words.mha": b"words " * 99,
         "huge.nii.gz": gzip.compress(huge),
-        "vast.nrrd": b"NRRD0004\ntype: short\ndimension: 3\nsizes: 9000 9000 9000\nendian: little\nencoding: raw\n\n00",
+        "vast.nrrd": b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 9000 9000 9000\nencoding: raw\n\n00",
         "extra_0000.nii": plain,
         "extra_0001.nii": plain,
         "twice.nii": plain,
@@ -169,13 +169,25 @@ def test_bad_scans_are_named_and_the_others_run(make, capsys):
     save(ones[0], scan.with_name("flat.mha"))
     scan.with_name("link.nii").symlink_to("nowhere")
     causes = {
-        "cut.nii.gz": "cut short", "short.nii": "cut short", "flipped.nii.gz": "damaged", "empty.nii": "empty",
-        "text.nii": "no NIfTI header", "words.mha": "header cannot be read", "huge.nii.gz": "30000x30000x30000",
-        "vast.nrrd": "9000x9000x9000", "extra_0000.nii": "takes only 1", "twice.nii": "both channel 0",
-        "nan.nii": "NaN or infinity, in 81", "infinite.mha": "NaN or infinity", "half.nrrd": "cut short",
-        "metres.nii": "units", "microns.nii": "spacing of 10000", "series.nii": "4D", "link.nii": "nowhere",
+        "cut.nii.gz": "cut short",
+        "short.nii": "cut short",
+        "flipped.nii.gz": "damaged",
+        "empty.nii": "empty",
+        "text.nii": "no NIfTI header",
+        "words.mha": "header cannot be read",
+        "huge.nii.gz": "30000x30000x30000",
+        "vast.nrrd": "9000x9000x9000",
+        "extra_0000.nii": "takes only 1",
+        "twice.nii": "both channel 0",
+        "nan.nii": "NaN or infinity, in 81",
+        "infinite.mha": "NaN or infinity",
+        "half.nrrd": "cut short",
+        "metres.nii": "units",
+        "microns.nii": "spacing of 10000",
+        "series.nii": "4D",
+        "link.nii": "nowhere",
         "flat.mha": "2D",
-    }  # fmt: skip
+    }
     assert command("--disable_progress_bar") == 1
     *lines, summary = capsys.readouterr().err.splitlines()
     told = dict(line.removeprefix("tvm-ops: error: scans/").split(": ", 1) for line in lines)

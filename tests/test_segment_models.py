@@ -25,7 +25,8 @@ NNUNET = {
 from types import SimpleNamespace
 class PlansManager:
     def __init__(self, plans): self.all = plans["configurations"]
-    def get_configuration(self, name): return SimpleNamespace(configuration=self.all["parent"] | self.all[name])
+    def get_configuration(self, name):
+        return SimpleNamespace(configuration=self.all["parent"] | self.all[name])
 """,
     "utilities/find_objects.py": """
 import torch
@@ -102,7 +103,7 @@ def test_a_folder_is_converted_once_and_found_by_its_content(case, tmp_path, pyt
         from tvm_ops.predict.nnunet import cache, folder
         cache.folder, folder.Process = lambda: pathlib.Path({str(cache.folder())!r}), None
         tvm_ops.segment("copy", {str(case.scans)!r}, "again")
-        assert not {{"torch", "nnunetv2", "tvm", "scipy"}} & sys.modules.keys()
+        assert not {{"torch", "nnunetv2", "tvm"}} & sys.modules.keys()
     """)
     assert_array_equal(read(tmp_path / "again/case.nii.gz")[0], read(case.folder / "masks/case.nii.gz")[0])
 
@@ -195,7 +196,8 @@ def test_a_library_runs_in_the_light_install(case, library, tmp_path):
     ):
         (packages / path.name).symlink_to(path)
     (packages / "tvm_ops").symlink_to(Path(tvm_ops.__file__).parent)
-    program = f"import tvm_ops; tvm_ops.segment({str(library)!r}, {str(case.scans)!r}, '.', preview=True, save_probabilities=True)"
+    given = f"{str(library)!r}, {str(case.scans)!r}, '.', preview=True, save_probabilities=True"
+    program = f"import tvm_ops; tvm_ops.segment({given})"
     subprocess.run(
         [tmp_path / "light/bin/python", "-c", program],
         env={"PATH": "", "HOME": tmp_path},
@@ -205,10 +207,12 @@ def test_a_library_runs_in_the_light_install(case, library, tmp_path):
     assert_allclose(np.load(tmp_path / "case.npz")["probabilities"], expected(case, [0, 1]), atol=1e-5)
 
 
-def test_a_library_of_format_1_still_runs(case, tmp_path):
+def test_a_library_of_format_1_still_runs_on_its_own_kernels(case, tmp_path, monkeypatch):
     path = tmp_path / "libfrozen.so"
     path.write_bytes(lzma.decompress(FROZEN.with_name("segmentation_format_1.so.xz").read_bytes()))
-    assert_allclose(probabilities(case, path), expected(case, [0, 1]), atol=1e-5)
+    wanted = expected(case, [0, 1])
+    monkeypatch.delattr("tvm_ops.dispatch.choice.choose_for")
+    assert_allclose(probabilities(case, path), wanted, atol=1e-5)
 
 
 def test_a_bad_library_is_refused(case, library, tmp_path):

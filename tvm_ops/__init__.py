@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 # All is imported on first use: a program that runs a model needs no operators, nor the other way round.
 _LAZY_FUNCTIONS = {
     "tune": "tuning",
-    "export": "models.exporting",
+    "export": "exporting",
     "load_bundle": "deploy.loading",
     "load_model": "models.loading",
     "resample": "predict.resampling",

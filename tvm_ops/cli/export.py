@@ -1,11 +1,13 @@
-"""Build an ONNX model, or a workload file's kernels, into one shared library, with a C header beside it."""
+"""Build a model, or a workload file's kernels, into one shared library, with a C header beside it."""
 
 import argparse
 from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="an ONNX model or a workload file")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="an ONNX model, an nnU-Net model folder or a workload file"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="libNAME.so")
     parser.add_argument(
         "--isa", nargs="+", action="extend", help="only these of avx512, avx2 and generic (default: all)"
@@ -20,12 +22,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="direct: no layer of a model takes Winograd's",
     )
+    parser.add_argument(
+        "-f", dest="folds", nargs="+", metavar="FOLD", help="of a model folder, as for segment"
+    )
+    parser.add_argument("-chk", dest="checkpoint", help="of a model folder, as for segment")
     parser.add_argument("--threads", type=int, help="that plans are chosen for (default: as many as here)")
 
 
 def run(args: argparse.Namespace) -> None:
     from tvm_ops.deploy.linking import header_path
-    from tvm_ops.models.exporting import export
+    from tvm_ops.exporting import export
 
     path = export(
         args.file,
@@ -35,5 +41,7 @@ def run(args: argparse.Namespace) -> None:
         any_size=args.any_size,
         size=args.size,
         algorithm=args.algorithm,
+        folds=args.folds,
+        checkpoint=args.checkpoint,
     )
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.2f} MB) and {header_path(path)}")

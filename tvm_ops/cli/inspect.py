@@ -21,11 +21,12 @@ def run(args: argparse.Namespace) -> None:
     if is_onnx(path):
         fields, show = _onnx_fields(path), _show_model
     elif models.is_library(path) and models.holds(segmentation.KIND, path):
-        with path.open("rb") as file, models.reading(segmentation.KIND, path, file) as (fields, _):
-            show = _show_folds
+        with path.open("rb") as file:
+            fields, show = models.read(path, file, segmentation.KIND, dict)[0], _show_folds
     elif models.is_library(path) and models.holds(models.KIND, path):
         with path.open("rb") as file:
-            fields, show = models.read(path, file)[0].to_json(), _show_model
+            model, _ = models.read(path, file, models.KIND, models.Manifest.from_json)
+        fields, show = model.to_json(), _show_model
     else:
         manifest, _ = bundles.read(path)
         fields, show = manifest.to_json(), lambda fields: _show_bundle(manifest)

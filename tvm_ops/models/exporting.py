@@ -1,102 +1,90 @@
-"""`tvm_ops.export`, and the library that it makes of a whole model."""
+"""Builds whole models into a library."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tvm_ops.compiler import worker
-from tvm_ops.deploy import exporting as bundles
-from tvm_ops.deploy.building import build_kernel
+from tvm_ops.deploy import sealed
+from tvm_ops.deploy.building import Linkable, build_kernel
 from tvm_ops.deploy.linking import Library, versions
-from tvm_ops.graph.exactness import with_algorithm
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.machine.table import MACHINES
+from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.models import tables
-from tvm_ops.models.layers import is_onnx, shapes_at
 from tvm_ops.models.manifest import KIND, Manifest
 from tvm_ops.models.variants import LAST_RESORT, Variants
-from tvm_ops.workloads.files import Workloads
+from tvm_ops.problem.base import Problem
 
-
-def export(
-    workloads: Workloads,
-    path: str | os.PathLike[str],
-    *,
-    isa: str | Iterable[str] | None = None,
-    threads: int | None = None,
-    any_size: bool = False,
-    size: Sequence[int] | None = None,
-    algorithm: str = "auto",
-    progress: bool = True,
-) -> Path:
-    """Builds an ONNX model, or every pass of some workloads, into `path` (libNAME.so) and NAME.h.
-
-    `isa` narrows the instruction sets, and `threads` is the count that plans are chosen for. With `any_size`
-    the workloads' kernels take the batch and the spatial sizes as arguments. A model's always do, and `size`
-    is a spatial size of its input to plan for beside the usual ones. With `algorithm="direct"` none of a
-    model's layers takes Winograd's. Returns the library's path.
-    """
-    if not isinstance(workloads, str | os.PathLike) or not is_onnx(workloads):
-        if size is not None:
-            raise ValueError("size goes with an ONNX model; workloads have sizes of their own")
-        if algorithm != "auto":
-            raise ValueError("algorithm goes with an ONNX model; each workload has one of its own")
-        return bundles.export(workloads, path, isa=isa, threads=threads, any_size=any_size, progress=progress)
-    from tvm_ops.onnx.reading import read_model
-
-    library = Library(path, isa, threads)
-    source = with_algorithm(read_model(workloads), algorithm)
-    write_library(source, library, [] if size is None else [shapes_at(source, size)], progress)
-    return library.path
+Job = tuple[Problem, str, Machine]  # with its algorithm
 
 
 def write_library(
     source: OpenProgram, library: Library, asked: Sequence[Sequence[Sequence[int]]], progress: bool
 ) -> None:
     """`asked` are shapes of the inputs to plan for."""
-    worker.check_installed()
-    variants = Variants(source, [[size for shape in shapes for size in shape] for shapes in asked])
-    steps, machines = source.program.steps, [MACHINES[isa] for isa in library.isas]
-    # A CPU without AVX2 is slow anyway, and gets one class of volume.
-    wanted = [
-        [(machine, each) for machine in machines for each in variants.of(step.problem, machine.has_fma)]
-        for step in steps
-    ]
-    jobs = {
-        (variant.kind, step.algorithm, machine, library.threads): None
-        for step, pairs in zip(steps, wanted, strict=True)
-        for machine, variant in pairs
-    }
-    built = dict(zip(jobs, worker.in_parallel(build_kernel, list(jobs), progress), strict=True))
-    compiled = [
-        [
-            tables.Compiled(
-                machine.name, each, built[each.kind, step.algorithm, machine, library.threads].built
-            )
-            for machine, each in pairs
-        ]
-        for step, pairs in zip(steps, wanted, strict=True)
-    ]
+    contents = Contents(library, progress)
+    manifest = contents.add_model(library.name, source, asked)
+    contents.write(KIND, manifest.to_json())
 
-    source_tables = tables.Tables(source, compiled)
-    described = tuple(
-        label._asdict() | {"kernels": list(map(_described, found))}
-        for label, found in zip(source.labels, compiled, strict=True)
-    )
-    manifest = Manifest(
-        library.name, versions(), library.threads, library.isas, source.inputs, source.outputs,
-        len(source_tables.weights), described,
-    )  # fmt: skip
-    library.write(
-        KIND,
-        manifest.to_json(),
-        Path(__file__).with_name("model.c"),
-        source_tables.definitions(library.name),
-        tables.header(manifest),
-        {each.built.symbol: each.parts for each in built.values()},
-        data=source_tables.weights,
-    )
+
+class Contents:
+    """The models of one library, which share the kernels that they have in common."""
+
+    def __init__(self, library: Library, progress: bool) -> None:
+        worker.check_installed()
+        self._library, self._progress, self._built = library, progress, dict[Job, Linkable]()
+        self._models: list[tuple[Manifest, str]] = []  # each with its C tables
+        self._kernels, self._weights = dict[str, str](), bytearray()
+
+    def build(self, jobs: Sequence[Job]) -> list[Linkable]:
+        """Their kernels, which the library will then hold."""
+        missing = [job for job in dict.fromkeys(jobs) if job not in self._built]
+        given = [(*job, self._library.threads) for job in missing]
+        self._built.update(zip(missing, worker.in_parallel(build_kernel, given, self._progress), strict=True))
+        return [self._built[job] for job in jobs]
+
+    def add_model(self, name: str, source: OpenProgram, asked: Sequence[Sequence[Sequence[int]]]) -> Manifest:
+        """Its C functions begin with `name`."""
+        library = self._library
+        variants = Variants(source, [[size for shape in shapes for size in shape] for shapes in asked])
+        steps, machines = source.program.steps, [MACHINES[isa] for isa in library.isas]
+        # A CPU without AVX2 is slow anyway, and gets one class of volume.
+        wanted = [
+            (number, variant, (variant.kind, step.algorithm, machine))
+            for number, step in enumerate(steps)
+            for machine in machines
+            for variant in variants.of(step.problem, machine.has_fma)
+        ]
+        compiled: list[list[tables.Compiled]] = [[] for _ in steps]
+        for (number, variant, job), linkable in zip(
+            wanted, self.build([job for *_, job in wanted]), strict=True
+        ):
+            compiled[number].append(tables.Compiled(job[2].name, variant, linkable.built))
+
+        own = tables.Tables(source, compiled)
+        described = tuple(
+            label._asdict() | {"kernels": list(map(_described, found))}
+            for label, found in zip(source.labels, compiled, strict=True)
+        )
+        about = (library.threads, library.isas, source.inputs, source.outputs, len(own.weights))
+        manifest = Manifest(name, versions(), *about, described)
+        self._models.append((manifest, own.definitions(name, len(self._weights))))
+        self._kernels |= own.kernels
+        self._weights += own.weights
+        return manifest
+
+    def write(self, kind: sealed.Kind, manifest: dict[str, Any], exported: Sequence[str] = ()) -> None:
+        source = ['#include "model.h"', *self._kernels.values(), *(text for _, text in self._models)]
+        self._library.write(
+            kind,
+            manifest,
+            Path(__file__).with_name("model.c"),
+            "\n".join(source),
+            "\n".join(tables.header(each) for each, _ in self._models),
+            {each.built.symbol: each.parts for each in self._built.values()},
+            exported,
+            self._weights,
+        )
 
 
 def _described(compiled: tables.Compiled) -> dict[str, Any]:

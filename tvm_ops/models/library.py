@@ -5,12 +5,15 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+from tvm_ops.deploy import sealed
 from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.models import manifest as manifests
 from tvm_ops.models.model import Model, Row, Shapes, Sized
 from tvm_ops.runtime import launcher, loader, openmp
+
+T = TypeVar("T")
 
 _ERRORS = {1: ValueError, 2: RuntimeError, 3: MemoryError}
 _libraries: dict[bytes, ctypes.CDLL] = {}  # by digest. None is ever unloaded
@@ -31,21 +34,31 @@ class _Step(ctypes.Structure):
     )
 
 
-class _Library:
-    """A copy in memory. Writing over the file that a process has mapped would crash it."""
+def load_copy(
+    path: str | os.PathLike[str],
+    kind: sealed.Kind,
+    parse: Callable[[dict[str, Any]], T],
+    expected: bytes | None,
+) -> tuple[T, bytes, ctypes.CDLL]:
+    """Its manifest, its digest and a copy in memory. Writing over a mapped file would crash the process."""
+    with open(path, "rb") as file, open(memory_file("tvm-ops model"), "w+b") as copy:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        manifest, digest = manifests.read(path, copy, kind, parse)
+        if expected not in (None, digest):
+            raise ValueError(f"{os.fspath(path)} is no longer the file that this model was loaded from")
+        if digest not in _libraries:
+            openmp.load()
+            launcher.heed_interrupts(loaded := loader.load_open(copy))
+            _libraries.setdefault(digest, loaded)
+    return manifest, digest, _libraries[digest]
 
-    def __init__(self, path: str | os.PathLike[str], expected: bytes | None) -> None:
-        with open(path, "rb") as file, open(memory_file("tvm-ops model"), "w+b") as copy:
-            shutil.copyfileobj(file, copy)
-            copy.flush()
-            self.manifest, self.digest = manifests.read(path, copy)
-            if expected not in (None, self.digest):
-                raise ValueError(f"{os.fspath(path)} is no longer the file that this model was loaded from")
-            if self.digest not in _libraries:
-                openmp.load()
-                launcher.heed_interrupts(loaded := loader.load_open(copy))
-                _libraries.setdefault(self.digest, loaded)
-        self._loaded = _libraries[self.digest]
+
+class _Library:
+    """The functions of one of its models."""
+
+    def __init__(self, manifest: manifests.Manifest, loaded: ctypes.CDLL) -> None:
+        self.manifest, self._loaded = manifest, loaded
 
     def text(self, function: str) -> str:
         found = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"{self.manifest.name}_{function}", self._loaded))()
@@ -59,21 +72,31 @@ class _Library:
             raise _ERRORS[status](self.text("last_error"))
 
 
-class LibraryModel(Model):
-    def __init__(self, path: str | os.PathLike[str], expected: bytes | None = None) -> None:
-        """`expected` is a digest that the library must have."""
-        self._library, self._path = _Library(path, expected), os.path.abspath(path)
-        self.manifest = self._library.manifest
-        super().__init__(self.manifest.inputs, self.manifest.outputs)
+class LinkedModel(Model):
+    """One of the models of a loaded library."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], manifest: manifests.Manifest, loaded: ctypes.CDLL
+    ) -> None:
+        super().__init__(manifest.inputs, manifest.outputs)
+        self.manifest, self._library = manifest, _Library(manifest, loaded)
         if not self._library.text("isa"):
             raise RuntimeError(f"cannot run {os.fspath(path)}: {self._library.text('last_error')}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process loads the same file."""
-        return LibraryModel, (self._path, self._library.digest)
-
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
         return _Sized(self._library, shapes, threads)
+
+
+class LibraryModel(LinkedModel):
+    def __init__(self, path: str | os.PathLike[str], expected: bytes | None = None) -> None:
+        """`expected` is a digest that the library must have."""
+        manifest, digest, loaded = load_copy(path, manifests.KIND, manifests.Manifest.from_json, expected)
+        super().__init__(path, manifest, loaded)
+        self._origin = os.path.abspath(path), digest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process loads the same file."""
+        return LibraryModel, self._origin
 
 
 class _Sized(Sized):

@@ -2,12 +2,15 @@
 
 import mmap
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from tvm_ops.deploy import sealed
 from tvm_ops.graph.open_program import Port
 from tvm_ops.problem import arguments
+
+T = TypeVar("T")
 
 FORMAT = 1
 # No name in a model can hold the first byte, and the weights come after the manifest.
@@ -30,30 +33,36 @@ class Manifest:
         ports = {role: [port._asdict() for port in getattr(self, role)] for role in ("inputs", "outputs")}
         return asdict(self) | ports
 
-
-def is_library(path: str | os.PathLike[str]) -> bool:
-    with open(path, "rb") as file:
-        return file.read(len(sealed.ELF_X86_64)) == sealed.ELF_X86_64
-
-
-def holds_model(library: str | os.PathLike[str]) -> bool:
-    with open(library, "rb") as file, _mapped(file) as content:
-        return content.find(KIND.marker) >= 0
-
-
-def read(path: str | os.PathLike[str], file: BinaryIO) -> tuple[Manifest, bytes]:
-    """And the library's digest. Raises ValueError for any but a whole model library."""
-    with _mapped(file) as content:
-        fields, digest = KIND.fields(path, content), KIND.digest_in(content)
-    try:
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Manifest":
         name, made_by = (arguments.text(key, fields[key]) for key in ("name", "made_by"))
         inputs, outputs = (
             tuple(Port(each["name"], each["dtype"], tuple(each["shape"])) for each in fields[role])
             for role in ("inputs", "outputs")
         )
         about = (fields["threads"], tuple(fields["isas"]), inputs, outputs, fields["weight_bytes"])
-        return Manifest(name, made_by, *about, tuple(fields["steps"]), fields["format"]), digest
-    except (LookupError, TypeError, ValueError) as error:
+        return Manifest(name, made_by, *about, tuple(fields["steps"]), fields["format"])
+
+
+def is_library(path: str | os.PathLike[str]) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(sealed.ELF_X86_64)) == sealed.ELF_X86_64
+
+
+def holds(kind: sealed.Kind, library: str | os.PathLike[str]) -> bool:
+    with open(library, "rb") as file, _mapped(file) as content:
+        return content.find(kind.marker) >= 0
+
+
+def read(
+    path: str | os.PathLike[str], file: BinaryIO, kind: sealed.Kind, parse: Callable[[dict[str, Any]], T]
+) -> tuple[T, bytes]:
+    """The parsed manifest, and the digest. Raises ValueError for any but a whole library of that kind."""
+    with _mapped(file) as content:
+        fields, digest = kind.fields(path, content), kind.digest_in(content)
+    try:
+        return parse(fields), digest
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} has a manifest that this release cannot read; upgrade tvm-ops: {error!r}"
         ) from None

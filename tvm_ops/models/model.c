@@ -16,9 +16,11 @@ enum { ALIGNMENT = 64, PAGE = 4096, MAX_THREADS = 1024, LENT_FROM_BYTES = 1 << 2
 enum { PACKED, SHARED, PER_THREAD, WORK };
 static const int64_t MAX_EXTENT = 2147483647;
 static const int64_t OVERFLOWED = INT64_MIN; /* and so is whatever follows from it */
-static const Model *const model = &tvm_ops_model;
 
+static __thread const Model *model;
 static __thread char message[1024];
+
+void tvm_ops_model_choose(const Model *chosen) { model = chosen; }
 
 const char *tvm_ops_model_error(void) { return message; }
 
@@ -335,7 +337,7 @@ static int run_step(int number, const Plan *plan, const Memory *memory) {
     gather(&step->extents, plan->numbers, extents);
     for (int i = 0; i < step->operands.count; i++) addresses[i] = address_of(step->operands.items[i], plan, memory);
     Setting setting = {address_in(memory, &plan->blocks[model->buffer_count + number]), choice->threads, extents};
-    int status = run_kernel(step, choice->variant->kernel, choice->measured, &tvm_ops_kept[number], addresses, plan->numbers, &setting);
+    int status = run_kernel(step, choice->variant->kernel, choice->measured, &model->kept[number], addresses, plan->numbers, &setting);
     return status == TVM_OPS_INTERRUPTED ? status : OK;
 }
 

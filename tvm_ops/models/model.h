@@ -41,6 +41,9 @@ typedef struct {
     const Variant *variants;
 } Step;
 
+/* A weight in one kernel's form. `users` counts the calls that read it, or is -1 while one fills it. */
+typedef struct { int users; const Kernel *kernel; char *form; size_t bytes; } Kept;
+
 typedef struct {
     int input_count, output_count, formula_count, requirement_count, buffer_count, step_count;
     List machines; /* best first */
@@ -52,15 +55,12 @@ typedef struct {
     const Buffer *buffers;
     const Step *steps;
     const char *weights;
+    Kept *kept; /* one for each step */
     int64_t parallel_from_work, most_kept_bytes;
 } Model;
 
-/* A weight in one kernel's form. `users` counts the calls that read it, or is -1 while one fills it. */
-typedef struct { int users; const Kernel *kernel; char *form; size_t bytes; } Kept;
-
-extern const Model tvm_ops_model;
-extern Kept tvm_ops_kept[]; /* one for each step */
-
+/* A library may hold several models. The functions after this serve the one that their thread chose last. */
+void tvm_ops_model_choose(const Model *chosen);
 const char *tvm_ops_model_error(void);
 const char *tvm_ops_model_instructions(void);
 int tvm_ops_model_ask(const Shape *shapes, int threads, Shape *output_shapes, size_t *workspace_bytes);

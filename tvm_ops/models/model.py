@@ -76,6 +76,10 @@ class Model(ABC):
             self._last = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def share_workspace(self, other: "Model") -> None:
+        """For models that run in turn, which then hold one between them."""
+        self._workspaces = other._workspaces
+
     def report(self) -> Report:
         """Each kernel of the last call, with its time."""
         if not self._last:

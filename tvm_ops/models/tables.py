@@ -80,11 +80,12 @@ def _port(port: Port) -> str:
 
 
 class Tables:
-    """`compiled` holds each step's kernels in the order to try them. `weights` is the library's data."""
+    """`compiled` holds each step's kernels in the order to try them. `weights` go into the library's data,
+    and `kernels` are the C, by symbol, that must come before the definitions."""
 
     def __init__(self, source: OpenProgram, compiled: Sequence[Sequence[Compiled]]) -> None:
         self._source, self._compiled = source, compiled
-        self._numbers, self._kernels = _Numbers(source.inputs), dict[str, str]()
+        self._numbers, self.kernels = _Numbers(source.inputs), dict[str, str]()
         self.weights = bytearray()
         program = source.program
         homes = {buffer: f"OUTPUT, {number}" for number, buffer in enumerate(program.outputs)}
@@ -118,7 +119,7 @@ class Tables:
     def _kernel(self, built: Built, step: Step) -> str:
         packs = any(operand.name == "weight" for operand in step.problem.inputs)
         symbol, count = built.symbol, len(step.reads) + len(step.writes) + packs
-        self._kernels[symbol] = f"""
+        self.kernels[symbol] = f"""
 static int {symbol}_spread(void *scratch, int threads, const int64_t *extents, void **operands) {{
     return {symbol}_run(scratch, threads, extents, {", ".join(f"operands[{n}]" for n in range(count))});
 }}
@@ -146,8 +147,8 @@ static const Kernel {symbol} = {{
     .variant_count = {len(variants)}, .variants = {_array("Variant", variants)},
 }}"""
 
-    def definitions(self, name: str) -> str:
-        """To follow the kernels' declarations in one file."""
+    def definitions(self, name: str, weights_at: int) -> str:
+        """To follow model.h and the kernels in one file."""
         source, numbers = self._source, self._numbers
         steps = list(map(self._step, source.program.steps, source.labels, self._compiled))
         requirements = [
@@ -163,12 +164,11 @@ static const Kernel {symbol} = {{
         given = (
             "const Shape *shapes, const void *const *inputs, void *const *outputs, void *room, size_t bytes"
         )
+        choose = f"tvm_ops_model_choose(&{name}_model);"
         passed = "shapes, inputs, outputs, room, bytes, threads"
         return f"""
-#include "model.h"
-{"".join(self._kernels.values())}
-Kept tvm_ops_kept[{len(steps)}];
-const Model tvm_ops_model = {{
+static Kept {name}_kept[{len(steps)}];
+static const Model {name}_model = {{
     .input_count = {len(source.inputs)}, .inputs = {_array("Port", map(_port, source.inputs))},
     .output_count = {len(source.outputs)}, .outputs = {_array("Port", map(_port, source.outputs))},
     .input_names = {names}, .input_texts = {texts}, .output_shapes = {_array("List", shapes)},
@@ -176,18 +176,22 @@ const Model tvm_ops_model = {{
     .requirement_count = {len(requirements)}, .requirements = {_array("Requirement", requirements)},
     .buffer_count = {len(self._buffers)}, .buffers = {_array("Buffer", self._buffers)},
     .step_count = {len(steps)}, .steps = {_array("Step", steps)},
-    .machines = {_list(sorted(machines))}, .weights = tvm_ops_data,
+    .machines = {_list(sorted(machines))}, .weights = tvm_ops_data + {weights_at}, .kept = {name}_kept,
     .parallel_from_work = {PARALLEL_FROM_WORK}, .most_kept_bytes = {MOST_PACKED_BYTES},
 }};
-const Port *{name}_input(unsigned n) {{ return n < {len(source.inputs)} ? tvm_ops_model.inputs + n : 0; }}
-const Port *{name}_output(unsigned n) {{ return n < {len(source.outputs)} ? tvm_ops_model.outputs + n : 0; }}
+const Port *{name}_input(unsigned n) {{ return n < {len(source.inputs)} ? {name}_model.inputs + n : 0; }}
+const Port *{name}_output(unsigned n) {{ return n < {len(source.outputs)} ? {name}_model.outputs + n : 0; }}
 int {name}_measure(const Shape *shapes, int threads, Shape *found, size_t *bytes) {{
+    {choose}
     return tvm_ops_model_ask(shapes, threads, found, bytes);
 }}
-int {name}_run({given}, int threads) {{ return tvm_ops_model_call({passed}, 0); }}
-int {name}_profile({given}, int threads, Timing *steps) {{ return tvm_ops_model_call({passed}, steps); }}
+int {name}_run({given}, int threads) {{ {choose} return tvm_ops_model_call({passed}, 0); }}
+int {name}_profile({given}, int threads, Timing *steps) {{
+    {choose}
+    return tvm_ops_model_call({passed}, steps);
+}}
 const char *{name}_last_error(void) {{ return tvm_ops_model_error(); }}
-const char *{name}_isa(void) {{ return tvm_ops_model_instructions(); }}
+const char *{name}_isa(void) {{ {choose} return tvm_ops_model_instructions(); }}
 """
 
 

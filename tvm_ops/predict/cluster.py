@@ -70,7 +70,8 @@ def _segment_case(run: str, job: Job, case: Case) -> str | None:
                 _held.pop(other)[0].close()
             _held[run] = trained, None
             _held[run] = trained, (loaded := job.load(trained, progress=False))
-        return job.run(case, scan, *loaded, progress=False)
+        recipe, networks = loaded
+        return job.run(case, scan, recipe, networks, progress=False)
 
 
 @contextlib.contextmanager

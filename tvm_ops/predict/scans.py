@@ -38,11 +38,11 @@ class Orientation(NamedTuple):
     def view(self, array: np.ndarray) -> np.ndarray:
         """Of an array that ends in the file's z, y, x."""
         turned = np.moveaxis(array, [-1 - axis for axis in self.axes], [-1, -2, -3])
-        return np.flip(turned, [-1 - axis for axis in range(3) if self.flipped[axis]])
+        return np.flip(turned, tuple(-1 - axis for axis in range(3) if self.flipped[axis]))
 
 
 class Channel:
-    """One file. `voxels`, `spacing` and `affine` are as the reader gives them, and `image` as it is stored."""
+    """One file. `voxels`, `spacing` and `affine` are as the reader gives them, and `image` as stored."""
 
     def __init__(self, path: Path, reader: Reader, mask_ending: str) -> None:
         self.path, self._reader = path, reader

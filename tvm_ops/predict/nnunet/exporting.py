@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tvm_ops.deploy.linking import Library, versions
 from tvm_ops.deploy.manifest import Variant
+from tvm_ops.graph.exactness import with_algorithm
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models.exporting import Contents
 from tvm_ops.planning.classes import class_of
@@ -13,19 +14,23 @@ from tvm_ops.predict.nnunet.library import FORMAT, KIND
 from tvm_ops.predict.nnunet.model import CHECKPOINT, Folds
 
 
-def export_folder(path: Path, library: Library, folds: Folds, checkpoint: str | None, progress: bool) -> None:
+def export_folder(
+    path: Path, library: Library, folds: Folds, checkpoint: str | None, algorithm: str, progress: bool
+) -> None:
     folder, contents = ModelFolder(path, folds, checkpoint), Contents(library, progress)
     training, programs = folder.programs(progress)
     recipe = folder.plans.recipe(training["configuration"], training["mirror"])
     manifests = {
-        fold: contents.add_model(f"{library.name}_fold_{fold}", program, []).to_json()
+        fold: contents.add_model(
+            f"{library.name}_fold_{fold}", with_algorithm(program, algorithm), []
+        ).to_json()
         for fold, program in dict(zip(folder.folds, programs, strict=True)).items()
     }
     around = map(class_of, kernels.problems(recipe.classes, recipe.regions))
     jobs = [(kind, "auto", MACHINES[isa]) for kind in around for isa in library.isas]
     variants = [
-        Variant(machine.name, built[0].built, None, kind)
-        for (kind, _, machine), built in zip(jobs, contents.build(jobs), strict=True)
+        Variant(machine.name, linkable.built, kind)
+        for (kind, _, machine), linkable in zip(jobs, contents.build(jobs), strict=True)
     ]
     manifest = {
         "format": FORMAT,

@@ -16,7 +16,6 @@ from tvm_ops.compiler import worker
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.models.compiled import CompiledModel
 from tvm_ops.models.model import Model
-from tvm_ops.models.workspace import Workspaces
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.predict import kernels
 from tvm_ops.predict.nnunet import cache
@@ -40,7 +39,7 @@ class ModelFolder(TrainedModel):
         self.folds = chosen_folds(path, folds, held)
         self._checkpoints = [path / f"fold_{fold}" / checkpoint for fold in self.folds]
 
-    def load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]:
+    def _load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]:
         training, programs = self.programs(progress)
         recipe = self.plans.recipe(training["configuration"], training["mirror"])
         steps = programs[0].at([(1, recipe.inputs, *recipe.patch)])[0].steps
@@ -48,8 +47,7 @@ class ModelFolder(TrainedModel):
         wanted = [*((step.problem, step.algorithm) for step in steps), *((each, "auto") for each in around)]
         dispatch.compile_ahead(wanted, get_num_threads(), progress)
         worker.stop_workers()  # each holds 300 MB, and nothing more will compile
-        workspaces = Workspaces()
-        return recipe, [CompiledModel(program, workspaces) for program in programs]
+        return recipe, list(map(CompiledModel, programs))
 
     def programs(self, progress: bool) -> tuple[dict[str, Any], list[OpenProgram]]:
         """What the checkpoints say of their training, and each one's network."""
@@ -105,7 +103,7 @@ class ModelFolder(TrainedModel):
                         raise RuntimeError(f"cannot convert {path}: {error.args[0]}")
                     if isinstance(made, str):
                         raise ValueError(made)
-                    converted[key] = _kept(key, *made, spare)
+                    converted[key] = _kept(spare, key, *made)
                     bar.update()
         except ProcessEnded as ended:
             raise RuntimeError(
@@ -116,7 +114,7 @@ class ModelFolder(TrainedModel):
         return converted
 
 
-def _kept(key: str, training: dict[str, Any], model: bytes, spare: Path) -> cache.Converted:
+def _kept(spare: Path, key: str, training: dict[str, Any], model: bytes) -> cache.Converted:
     try:
         return cache.write(cache.folder(), key, training, model)
     except OSError as error:

@@ -36,7 +36,7 @@ class Inference:
         self.calls = len(self._windows) * len(networks) * 2 ** len(self._mirror)
 
     def mask(self, on_call: Callable[[], object], probabilities: np.ndarray | None = None) -> np.ndarray:
-        """As the scan is stored. `probabilities` are zeros to fill, by class and then as the reader gives it."""
+        """As the scan is stored. `probabilities` are zeros to fill, with the reader's axes."""
         recipe, given = self._recipe, self._input
         largest = max(recipe.regions or [recipe.classes - 1])
         mask = np.zeros(self._channel.stored.shape, np.uint8 if largest < 255 else np.uint16)

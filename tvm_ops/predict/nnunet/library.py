@@ -1,12 +1,12 @@
-"""An exported model folder. The manifest's keys, and each fold's interface as a model library's, are its format.
+"""An exported model folder. Its format is the manifest's keys, and the interface of each fold and kernel.
 
-It holds `plans`, `dataset` and `training` as the folder did, the `checkpoint`'s name, for each of its `folds` a
-model's manifest, and the `kernels` that run around the networks.
+The manifest has the folder's `plans`, `dataset`, `training` and `checkpoint`, a model library's manifest for
+each of its `folds`, and the `kernels` that run around the networks.
 """
 
-import ctypes
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tvm_ops import dispatch
 from tvm_ops.deploy import sealed
@@ -14,10 +14,9 @@ from tvm_ops.deploy.loading import Bundle
 from tvm_ops.deploy.manifest import Variant
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
 from tvm_ops.machine.detection import usable_machines
-from tvm_ops.models import library as libraries
-from tvm_ops.models import manifest as manifests
+from tvm_ops.models.library import LinkedModel, load_copy
+from tvm_ops.models.manifest import Manifest, is_library
 from tvm_ops.models.model import Model
-from tvm_ops.models.workspace import Workspaces
 from tvm_ops.predict.nnunet.model import Folds, TrainedModel, chosen_folds
 from tvm_ops.predict.nnunet.plans import Plans, Recipe
 from tvm_ops.runtime.kernel import Code
@@ -26,53 +25,58 @@ FORMAT = 1
 KIND = sealed.Kind("segmentation library", b"\xfftvm-ops segmentation manifest:", FORMAT)
 
 
-class ModelLibrary(TrainedModel):
-    def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
-        if not manifests.is_library(path):
-            raise ValueError(f"{path} is neither an nnU-Net model folder nor a library exported from one")
-        self._path = path
-        self._bundle: Bundle | None = None
-        with path.open("rb") as file:
-            with manifests.reading(KIND, path, file) as (fields, digest):
-                self._manifests = {
-                    fold: manifests.Manifest.from_json(each) for fold, each in fields["folds"].items()
-                }
-                self._kernels = [Variant.from_json(each["machine"], each) for each in fields["kernels"]]
-                plans, dataset, held = fields["plans"], fields["dataset"], fields["checkpoint"]
-                self._training = fields["training"]["configuration"], fields["training"]["mirror"]
-            self._library = libraries.loaded(file, digest)
-        if checkpoint not in (None, held):
-            raise ValueError(f"{path} was exported from {held}, not {checkpoint}")
-        self.plans, self.folds = (
-            Plans(str(path), plans, dataset),
-            chosen_folds(path, folds, list(self._manifests)),
+class _Manifest(NamedTuple):
+    plans: dict[str, Any]
+    dataset: dict[str, Any]
+    checkpoint: str
+    configuration: str
+    mirror: list[int]
+    folds: dict[str, Manifest]
+    kernels: list[Variant]
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "_Manifest":
+        return _Manifest(
+            fields["plans"],
+            fields["dataset"],
+            fields["checkpoint"],
+            fields["training"]["configuration"],
+            fields["training"]["mirror"],
+            {fold: Manifest.from_json(each) for fold, each in fields["folds"].items()},
+            [Variant.from_json(each["machine"], each) for each in fields["kernels"]],
         )
 
-    def load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]:
-        workspaces = Workspaces()
-        networks = {
-            fold: libraries.LibraryModel(self._path, self._manifests[fold], self._library, workspaces)
-            for fold in self.folds
-        }
-        bundles.insert(0, loaded := LoadedBundle({}, False, {"auto": self._choices(self._library)}))
+
+class ModelLibrary(TrainedModel):
+    def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
+        if not is_library(path):
+            raise ValueError(f"{path} is neither an nnU-Net model folder nor a library exported from one")
+        manifest, _, self._library = load_copy(path, KIND, _Manifest.from_json, None)
+        if checkpoint not in (None, manifest.checkpoint):
+            raise ValueError(f"{path} was exported from {manifest.checkpoint}, not {checkpoint}")
+        self.plans = Plans(str(path), manifest.plans, manifest.dataset)
+        self.folds = chosen_folds(path, folds, list(manifest.folds))
+        self._path, self._manifest = path, manifest
+        self._bundle: Bundle | None = None
+
+    def _load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]:
+        manifest = self._manifest
+        networks = [LinkedModel(self._path, manifest.folds[fold], self._library) for fold in self.folds]
+        bundles.insert(0, loaded := LoadedBundle({}, False, {"auto": self._choices()}))
         self._bundle = Bundle(loaded)
         dispatch.forget()
-        return self.plans.recipe(*self._training), [networks[fold] for fold in self.folds]
+        return self.plans.recipe(manifest.configuration, manifest.mirror), networks
 
     def close(self) -> None:
         if self._bundle:
             self._bundle.unload()
 
-    def _choices(self, library: ctypes.CDLL) -> list[tuple[int, Choice]]:
+    def _choices(self) -> list[tuple[int, Choice]]:
         """The best machine's first."""
-        return [
-            (
-                0,
-                Choice(
-                    "tvm", each.code.plan, f"library {self._path}", each.kind, Code(library, each.code.symbol)
-                ),
-            )
-            for machine in usable_machines()
-            for each in self._kernels
-            if each.machine == machine.name and each.kind
-        ]
+        source, choices = f"library {self._path}", []
+        for machine in usable_machines():
+            for each in self._manifest.kernels:
+                if each.machine == machine.name and each.kind:
+                    code = Code(self._library, each.code.symbol)
+                    choices.append((0, Choice("tvm", each.code.plan, source, each.kind, code)))
+        return choices

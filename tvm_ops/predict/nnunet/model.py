@@ -18,9 +18,15 @@ class TrainedModel(ABC):
     plans: Plans
     folds: list[str]
 
-    @abstractmethod
     def load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]:
         """With all kernels at hand, and those for `probabilities` if they are asked for."""
+        recipe, networks = self._load(probabilities, progress)
+        for network in networks[1:]:
+            network.share_workspace(networks[0])
+        return recipe, networks
+
+    @abstractmethod
+    def _load(self, probabilities: bool, progress: bool) -> tuple[Recipe, Sequence[Model]]: ...
 
     def close(self) -> None:  # noqa: B027
         """Undoes what `load` did to this process."""

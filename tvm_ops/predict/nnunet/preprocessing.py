@@ -34,7 +34,7 @@ class Slabs:
 
 
 class Preprocessed:
-    """`volume` is the network's input. It stands for the `box` of the transposed scan, of `cropped` voxels."""
+    """`volume` is the network's input. It stands for the transposed scan's `box`, of `cropped` voxels."""
 
     def __init__(self, scan: Scan, recipe: Recipe) -> None:
         if scan.channels[0].image.voxels.ndim < len(recipe.patch):
@@ -133,7 +133,7 @@ def _nonzero_box(channels: Sequence[np.ndarray]) -> tuple[slice, ...]:
         nonzero = _nonzero(channels, planes)
         deep[planes] = nonzero.any((1, 2))
         shadow |= nonzero.any(0)
-    lines = (deep, shadow.any(1), shadow.any(0))
+    lines: Any = (deep, shadow.any(1), shadow.any(0))
     return tuple(slice(int(line.argmax()), len(line) - int(line[::-1].argmax())) for line in lines)
 
 

@@ -1,0 +1,57 @@
+"""`tvm_ops.export`: a library of workloads, of an ONNX model or of an nnU-Net model folder."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tvm_ops.deploy import exporting as bundles
+from tvm_ops.deploy.linking import Library
+from tvm_ops.graph.exactness import with_algorithm
+from tvm_ops.models.exporting import write_library
+from tvm_ops.models.layers import is_onnx, shapes_at
+from tvm_ops.workloads.files import Workloads
+
+
+def export(
+    workloads: Workloads,
+    path: str | os.PathLike[str],
+    *,
+    isa: str | Iterable[str] | None = None,
+    threads: int | None = None,
+    any_size: bool = False,
+    size: Sequence[int] | None = None,
+    algorithm: str = "auto",
+    folds: int | str | Iterable[int | str] | None = None,
+    checkpoint: str | None = None,
+    progress: bool = True,
+) -> Path:
+    """Builds a model, or every pass of some workloads, into `path` (libNAME.so) and NAME.h.
+
+    `isa` narrows the instruction sets, and `threads` is the count that plans are chosen for. With `any_size`
+    the workloads' kernels take the batch and the spatial sizes as arguments. A model's always do, and `size`
+    is a spatial size of its input to plan for beside the usual ones. With `algorithm="direct"` none of a
+    model's layers takes Winograd's. A model is an ONNX file, or an nnU-Net folder, whose `folds` and
+    `checkpoint` are as for `segment`. Returns the library's path.
+    """
+    if isinstance(workloads, str | os.PathLike) and os.path.isdir(workloads):
+        from tvm_ops.predict.nnunet.exporting import export_folder
+
+        if size is not None:
+            raise ValueError("size goes with an ONNX model; a model folder's plans give the patch's")
+        library = Library(path, isa, threads)
+        export_folder(Path(workloads), library, folds, checkpoint, algorithm, progress)
+        return library.path
+    if folds is not None or checkpoint is not None:
+        raise ValueError("folds and checkpoint go with an nnU-Net model folder")
+    if not isinstance(workloads, str | os.PathLike) or not is_onnx(workloads):
+        if size is not None:
+            raise ValueError("size goes with an ONNX model; workloads have sizes of their own")
+        if algorithm != "auto":
+            raise ValueError("algorithm goes with an ONNX model; each workload has one of its own")
+        return bundles.export(workloads, path, isa=isa, threads=threads, any_size=any_size, progress=progress)
+    from tvm_ops.onnx.reading import read_model
+
+    library = Library(path, isa, threads)
+    source = with_algorithm(read_model(workloads), algorithm)
+    write_library(source, library, [] if size is None else [shapes_at(source, size)], progress)
+    return library.path
