@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import importlib
+import io
 import math
 import tempfile
 import zlib
@@ -75,8 +76,12 @@ def encoded(voxels: np.ndarray, ending: str, like: Image | None = None) -> bytes
         header.set_data_dtype(voxels.dtype)
         for field in _NIFTI_GEOMETRY:
             header[field] = like.nifti.header[field]
-        content = type(like.nifti)(voxels.T, None, header).to_bytes()
-        return gzip.compress(content, 1, mtime=0) if ending == ".nii.gz" else content
+        nifti, content = type(like.nifti)(voxels.T, None, header), io.BytesIO()
+        if ending == ".nii":
+            return nifti.to_bytes()
+        with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as file:
+            nifti.to_stream(file)
+        return content.getvalue()
     itk = library("SimpleITK")
     image = itk.GetImageFromArray(voxels, isVector=like is None)
     if like and like.grid:

@@ -29,7 +29,9 @@ def preview(channel: Channel, mask: np.ndarray) -> bytes:
         values, labels = np.moveaxis(scan, axis, 0), np.moveaxis(mask, axis, 0)
         at, taken = _fullest(labels), np.ix_(*cells[:axis], *cells[axis + 1 :])
         planes.append((values[at][taken].astype(np.float32), labels[at][taken]))
-    low, high = np.percentile(np.concatenate([values.ravel() for values, _ in planes]), [1, 99.5])
+    shown = np.concatenate([values.ravel() for values, _ in planes])
+    # The least value often fills all that lies outside the field of view.
+    low, high = np.percentile(shown[(shown > shown.min()) | (shown == shown.max())], [1, 99.5])
     colours = np.array([colorsys.hsv_to_rgb(n * _HUE_STEP % 1, 0.85, 1) for n in range(int(mask.max()) + 1)])
     height, panels = max(len(values) for values, _ in planes), []
     for values, labels in planes:
