@@ -25,6 +25,8 @@ from tvm_ops.cli import main
 from tvm_ops.predict import job
 from tvm_ops.predict.nnunet import preprocessing
 from tvm_ops.predict.nnunet.folder import ModelFolder
+from tvm_ops.predict.nnunet.labels import resampled_labels
+from tvm_ops.predict.nnunet.plans import Resampler
 
 NNUNET = np.load(FROZEN)
 
@@ -79,6 +81,23 @@ def test_the_body_is_what_scipy_fills(shape, share, seed):
     filled, box = ndimage.binary_fill_holes(scan), preprocessing._nonzero_box([scan])
     assert [box] == ndimage.find_objects((filled | (not filled.any())).astype(int))
     assert_array_equal(preprocessing._inside([scan[box]]), filled[box])
+
+
+@settings(max_examples=60)
+@given(*[st.tuples(*[st.integers(1, 12)] * 3)] * 2, st.integers(0, 2**16))
+def test_a_previous_mask_is_resampled_with_scipys_ties(shape, size, seed):
+    labels = np.random.default_rng(seed).integers(0, 3, shape)
+
+    def zoomed(values, order):
+        factors = np.divide(size, shape)
+        return ndimage.zoom(values.astype(float), factors, order=order, mode="nearest", grid_mode=True)
+
+    shares, nearest = (
+        np.stack([zoomed(labels == each, 1) for each in range(3)]),
+        zoomed(labels, 0).astype(int),
+    )
+    wanted = np.where(np.choose(nearest, shares) == shares.max(0), nearest, shares.argmax(0))
+    assert_array_equal(resampled_labels(labels, size, Resampler(1, 0, None, 3, False), None), wanted)
 
 
 @pytest.mark.parametrize("transpose", [[0, 1, 2], [1, 0, 2]])

@@ -129,6 +129,18 @@ def test_a_folder_is_converted_once_and_found_by_its_content(case, tmp_path, pyt
     assert main(["cache"]) == 0 and "4 files, 0.0 MB of at most 0 MB" in capsys.readouterr().out
 
 
+def test_a_conversion_that_dies_is_reported(case, tmp_path, monkeypatch):
+    class Killed(folder.Process):
+        def call(self, *given):
+            self.kill()
+            return super().call(*given)
+
+    monkeypatch.setattr(folder, "Process", Killed)
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    with pytest.raises(RuntimeError, match="ended with status -9"):
+        probabilities(case, case.model)
+
+
 class Touches:
     def __reduce__(self):
         return os.mkdir, ("ran",)

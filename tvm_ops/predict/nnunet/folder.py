@@ -1,5 +1,6 @@
 """A model folder as nnU-Net writes it. Its folds are converted once, and then found by their content."""
 
+import contextlib
 import hashlib
 import importlib.util
 import json
@@ -110,7 +111,8 @@ class ModelFolder(TrainedModel):
                 f"the process that converts {self.path} ended with status {ended.status}"
             ) from None
         finally:
-            process.stop()
+            with contextlib.suppress(ValueError):  # a call that raised has closed its pipes already
+                process.stop()
         return converted
 
 

@@ -12,7 +12,7 @@ from tvm_ops.problem import arguments
 _NORMALIZATIONS = tuple(f"{kind}Normalization" for kind in ("CT", "ZScore", "No", "RescaleTo01", "RGBTo01"))
 _DEFAULT, _TORCH, _NONE = "resample_data_or_seg_to_shape", "resample_torch_fornnunet", "no_resampling_hack"
 # The orders within slices and across thick ones, by what is resampled.
-_ORDERS = {"data": ((0, 1, 3), (0, 1, 3)), "seg": ((0, 1, 3), (0,)), "probabilities": ((1,), (0, 1))}
+_ORDERS = {"data": ((0, 1, 3), (0, 1, 3)), "seg": ((0, 1), (0,)), "probabilities": ((1,), (0, 1))}
 _ANISOTROPY = 3
 
 
@@ -21,7 +21,7 @@ class Resampler(NamedTuple):
     order_apart: int  # across thick slices
     force_apart: bool | None
     anisotropy: float  # the ratio of spacings past which slices are thick
-    ties_to_nearest: bool  # of two labels with the same share of a voxel; else to the lower
+    by_torch: bool  # which settles ties between labels in its own way
 
     def apart(self, spacing: Sequence[float], new_spacing: Sequence[float]) -> int | None:
         """The axis of thick slices, which is resampled apart from the other two."""
@@ -150,7 +150,7 @@ def _resampler(own: dict[str, Any], kind: str) -> Resampler:
     name = _known("resampler", own[f"resampling_fn_{kind}"], (_DEFAULT, _TORCH, _NONE))
     given = own[f"resampling_fn_{kind}_kwargs"]
     if name == _NONE:
-        return Resampler(1, 0, False, _ANISOTROPY, True)
+        return Resampler(1, 0, False, _ANISOTROPY, False)
 
     def option(key: str, default: Any, supported: Collection[Any]) -> Any:
         return _known(f"{kind} resampler's {key}", given.get(key, default), supported)
@@ -170,7 +170,7 @@ def _resampler(own: dict[str, Any], kind: str) -> Resampler:
     for key in given:
         _known(f"option of {name}", key, (*common, *keys))
     forced = option("force_separate_z", False if name == _DEFAULT else None, [None, False, True])
-    return Resampler(*orders, forced, anisotropy, name == _DEFAULT)
+    return Resampler(*orders, forced, anisotropy, name == _TORCH)
 
 
 def _known(what: str, value: Any, supported: Collection[Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.predict.formats import library
+from tvm_ops.predict.nnunet.labels import resampled_labels
 from tvm_ops.predict.nnunet.plans import Normalization, Recipe, Resampler
 from tvm_ops.predict.resampling import resampled
 from tvm_ops.predict.scans import Scan
@@ -14,7 +15,6 @@ from tvm_ops.runtime import limits
 
 _SLAB_VOXELS = 1 << 20
 _LEAST_SCALE = 1e-8
-_TIE = 1e-6  # between two labels' shares of a voxel, which are summed in float32
 _OUTSIDE = -1  # the label of the zeros around the body
 
 
@@ -64,7 +64,9 @@ class Preprocessed:
 
         self.volume = self._resampled(Slabs((len(channels), *self.cropped), normalize), recipe.data)
         if scan.previous and recipe.previous:
-            labels = self._resampled_labels(labels, recipe.previous)
+            if self._size != self.cropped:
+                apart = recipe.previous.apart(self.spacing, self.new_spacing)
+                labels = resampled_labels(labels, self._size, recipe.previous, apart)
             self.volume = _with_one_hot(self.volume, labels, recipe.foreground)
 
     def _new_size(self) -> tuple[int, ...]:
@@ -83,29 +85,6 @@ class Preprocessed:
             return volume
         apart = resampler.apart(self.spacing, self.new_spacing)
         return resampled(volume, self._size, resampler.order, apart, resampler.order_apart)
-
-    def _resampled_labels(self, labels: np.ndarray, resampler: Resampler) -> np.ndarray:
-        """Each voxel takes the label that has the largest share of it."""
-        if self._size == self.cropped:
-            return labels
-
-        def of(function: Callable[[np.ndarray], np.ndarray], order: int) -> Any:
-            source = Slabs((1, *labels.shape), lambda slab, planes: np.copyto(slab, function(labels[planes])))
-            return self._resampled(source, resampler._replace(order=order))
-
-        present = np.unique(np.concatenate([np.unique(labels[planes]) for planes in _slabs(labels.shape)]))
-        nearest = of(np.asarray, 0)
-        shares = [of(label.__eq__, resampler.order) for label in present]
-        result = np.empty(self._size, labels.dtype)
-        for planes in _slabs(self._size):
-            winner, near = result[planes], nearest[:, planes][0]
-            most = np.full(winner.shape, -np.inf, np.float32)
-            for label, volume in zip(present, shares, strict=True):
-                share = volume[:, planes][0]
-                favoured = (near == label) & resampler.ties_to_nearest
-                winner[share > most + np.where(favoured, -_TIE, _TIE)] = label
-                np.maximum(most, share, out=most)
-        return result
 
 
 def gathered(volume: Any) -> np.ndarray:
