@@ -22,7 +22,7 @@ from scipy import ndimage
 
 import tvm_ops
 from tvm_ops.cli import main
-from tvm_ops.predict import job
+from tvm_ops.predict import pipeline
 from tvm_ops.predict.nnunet import preprocessing
 from tvm_ops.predict.nnunet.folder import ModelFolder
 from tvm_ops.predict.nnunet.labels import resampled_labels
@@ -264,15 +264,17 @@ def test_an_interrupted_run_leaves_whole_masks_and_is_continued(make, monkeypatc
 
 def test_the_next_scan_is_read_while_one_runs(make, monkeypatch):
     shutil.copy(make().files[0], "scans/later.nii.gz")
-    read_scan, run, reached = job.read_scan, job.Job.run, threading.Event()
+    read_scan, run, reached = pipeline.read_scan, pipeline.Pipeline.run, threading.Event()
 
     def reading(case, reader):
         if case.mask.name == "later.nii.gz":
             reached.set()
         return read_scan(case, reader)
 
-    monkeypatch.setattr(job, "read_scan", reading)
-    monkeypatch.setattr(job.Job, "run", lambda *given: run(*given) if reached.wait(60) else "it was not read")
+    monkeypatch.setattr(pipeline, "read_scan", reading)
+    monkeypatch.setattr(
+        pipeline.Pipeline, "run", lambda *given: run(*given) if reached.wait(60) else "it was not read"
+    )
     assert command() == 0
 
 

@@ -51,4 +51,4 @@ def run(args: argparse.Namespace) -> None:
         )
     except ScansFailed as error:
         raise ValueError(error.summary) from None
-    print(f"The mask is {masks[0]}" if len(masks) == 1 else f"{len(masks)} masks are in {args.masks}")
+    print(f"{len(masks)} {'mask is' if len(masks) == 1 else 'masks are'} in {masks[0].parent}")

@@ -15,7 +15,7 @@ from tvm_ops.models.manifest import KIND, Manifest
 from tvm_ops.models.variants import LAST_RESORT, Variants
 from tvm_ops.problem.base import Problem
 
-Job = tuple[Problem, str, Machine]  # with its algorithm
+KernelJob = tuple[Problem, str, Machine]  # with its algorithm
 
 
 def write_library(
@@ -32,11 +32,11 @@ class Contents:
 
     def __init__(self, library: Library, progress: bool) -> None:
         worker.check_installed()
-        self._library, self._progress, self._built = library, progress, dict[Job, Linkable]()
+        self._library, self._progress, self._built = library, progress, dict[KernelJob, Linkable]()
         self._models: list[tuple[Manifest, str]] = []  # each with its C tables
         self._kernels, self._weights = dict[str, str](), bytearray()
 
-    def build(self, jobs: Sequence[Job]) -> list[Linkable]:
+    def build(self, jobs: Sequence[KernelJob]) -> list[Linkable]:
         """Their kernels, which the library will then hold."""
         missing = [job for job in dict.fromkeys(jobs) if job not in self._built]
         given = [(*job, self._library.threads) for job in missing]
@@ -56,9 +56,8 @@ class Contents:
             for variant in variants.of(step.problem, machine.has_fma)
         ]
         compiled: list[list[tables.Compiled]] = [[] for _ in steps]
-        for (number, variant, job), linkable in zip(
-            wanted, self.build([job for *_, job in wanted]), strict=True
-        ):
+        built = self.build([job for *_, job in wanted])
+        for (number, variant, job), linkable in zip(wanted, built, strict=True):
             compiled[number].append(tables.Compiled(job[2].name, variant, linkable.built))
 
         own = tables.Tables(source, compiled)

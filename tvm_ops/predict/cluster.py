@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm_ops.predict.cases import Case
-from tvm_ops.predict.job import Job, Outcomes
+from tvm_ops.predict.pipeline import Outcomes, Pipeline
 from tvm_ops.predict.progress import progress_bar
 from tvm_ops.predict.scans import read_scan
 from tvm_ops.runtime.threads import get_num_threads, set_num_threads
@@ -16,13 +16,17 @@ _turn = threading.Lock()  # one scan takes all of a worker's threads
 _held: dict[str, Any] = {}  # by run, the one model that a worker holds
 
 
-def segment_on_cluster(address: str, job: Job, cases: Sequence[Case], progress: bool) -> Outcomes:
+def segment_on_cluster(address: str, pipeline: Pipeline, cases: Sequence[Case], progress: bool) -> Outcomes:
     try:
         import distributed
     except ModuleNotFoundError:
         raise ImportError("a scheduler needs the distributed package: pip install distributed") from None
 
-    run, job, waiting = uuid.uuid4().hex, job._replace(model=job.model.absolute()), list(cases)[::-1]
+    run, pipeline, waiting = (
+        uuid.uuid4().hex,
+        pipeline._replace(model=pipeline.model.absolute()),
+        list(cases)[::-1],
+    )
     with (
         distributed.Client(address, set_as_default=False) as client,
         progress_bar(progress, desc="Scans", total=len(cases), unit="scan") as bar,
@@ -37,7 +41,7 @@ def segment_on_cluster(address: str, job: Job, cases: Sequence[Case], progress: 
                 for worker in (idle or ([] if running else [None]))[: len(waiting)]:
                     case = waiting.pop()
                     place = {"workers": [worker], "allow_other_workers": True} if worker else {}
-                    future = client.submit(_segment_case, run, job, _absolute(case), pure=False, **place)
+                    future = client.submit(_segment_case, run, pipeline, _absolute(case), pure=False, **place)
                     running[future] = case, worker
                     finished.add(future)
                 case, _ = running.pop(future := next(finished))
@@ -57,10 +61,10 @@ def _absolute(case: Case) -> Case:
     return Case(channels, case.previous and case.previous.absolute(), case.mask.absolute())
 
 
-def _segment_case(run: str, job: Job, case: Case) -> str | None:
+def _segment_case(run: str, pipeline: Pipeline, case: Case) -> str | None:
     """Runs in a worker. A fault of the model is raised, and one of the case returned."""
     with _turn, _on_all_threads():
-        trained, loaded = _held.get(run) or (job.open_model(), None)
+        trained, loaded = _held.get(run) or (pipeline.open_model(), None)
         try:
             scan = read_scan(case, trained.plans.reader)
         except ValueError as error:
@@ -69,9 +73,9 @@ def _segment_case(run: str, job: Job, case: Case) -> str | None:
             for other in list(_held):
                 _held.pop(other)[0].close()
             _held[run] = trained, None
-            _held[run] = trained, (loaded := job.load(trained, progress=False))
+            _held[run] = trained, (loaded := pipeline.load(trained, progress=False))
         recipe, networks = loaded
-        return job.run(case, scan, recipe, networks, progress=False)
+        return pipeline.run(case, scan, recipe, networks, progress=False)
 
 
 @contextlib.contextmanager

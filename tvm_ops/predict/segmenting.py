@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tvm_ops.predict.cases import Case, find_cases
-from tvm_ops.predict.job import Job, segment_here
 from tvm_ops.predict.nnunet.model import Folds
+from tvm_ops.predict.pipeline import Pipeline, segment_here
 from tvm_ops.problem import arguments
 from tvm_ops.runtime.folders import write_atomically
 
@@ -55,7 +55,7 @@ def segment(
     if not 0 < arguments.real("step_size", step_size) <= 1:
         raise ValueError(f"step_size must be above 0 and at most 1, not {step_size}")
     previous = None if prev_stage_predictions is None else Path(prev_stage_predictions)
-    job = Job(
+    pipeline = Pipeline(
         Path(model),
         folds,
         checkpoint,
@@ -66,7 +66,7 @@ def segment(
         cascaded=previous is not None,
     )
     resumed = arguments.flag("continue_prediction", continue_prediction)
-    trained, failures = job.open_model(), []
+    trained, failures = pipeline.open_model(), []
 
     def fail(message: str) -> None:
         failures.append(message)
@@ -78,24 +78,24 @@ def segment(
     )
     for message in misnamed:
         fail(message)
-    waiting = [case for case in cases if not (resumed and all(map(Path.is_file, job.results(case))))]
+    waiting = [case for case in cases if not (resumed and all(map(Path.is_file, pipeline.results(case))))]
     failed: set[Case] = set()
     if waiting:
         _make_writable(folder := waiting[0].mask.parent)
         # nnU-Net's ensembling looks for these beside the probabilities.
-        if job.probabilities and not (job.model.is_dir() and job.model.samefile(folder)):
+        if pipeline.probabilities and not (pipeline.model.is_dir() and pipeline.model.samefile(folder)):
             for name, content in (
                 ("plans.json", trained.plans.plans),
                 ("dataset.json", trained.plans.dataset),
             ):
                 write_atomically(folder / name, json.dumps(content, indent=4).encode())
         if scheduler is None:
-            outcomes = segment_here(job, trained, waiting, progress)
+            outcomes = segment_here(pipeline, trained, waiting, progress)
         else:
             from tvm_ops.predict.cluster import segment_on_cluster
 
-            job = job._replace(folds=tuple(trained.folds))
-            outcomes = segment_on_cluster(arguments.text("scheduler", scheduler), job, waiting, progress)
+            pipeline = pipeline._replace(folds=tuple(trained.folds))
+            outcomes = segment_on_cluster(arguments.text("scheduler", scheduler), pipeline, waiting, progress)
         with contextlib.closing(outcomes):
             for case, failure in outcomes:
                 if failure:

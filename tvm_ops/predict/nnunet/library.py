@@ -47,7 +47,7 @@ class _Manifest(NamedTuple):
         )
 
 
-class ModelLibrary(TrainedModel):
+class ExportedFolder(TrainedModel):
     def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
         if not is_library(path):
             raise ValueError(f"{path} is neither an nnU-Net model folder nor a library exported from one")

@@ -22,7 +22,7 @@ from tvm_ops.runtime.folders import write_atomically
 Outcomes = Generator[tuple[Case, str | None], None, None]  # each case, with the reason if it got no mask
 
 
-class Job(NamedTuple):
+class Pipeline(NamedTuple):
     """All that is the same for every case."""
 
     model: Path
@@ -41,9 +41,9 @@ class Job(NamedTuple):
             from tvm_ops.predict.nnunet.folder import ModelFolder
 
             return ModelFolder(self.model, self.folds, self.checkpoint)
-        from tvm_ops.predict.nnunet.library import ModelLibrary
+        from tvm_ops.predict.nnunet.library import ExportedFolder
 
-        return ModelLibrary(self.model, self.folds, self.checkpoint)
+        return ExportedFolder(self.model, self.folds, self.checkpoint)
 
     def load(self, trained: TrainedModel, progress: bool) -> tuple[Recipe, Sequence[Network]]:
         recipe, networks = trained.load(self.probabilities, progress)
@@ -82,7 +82,9 @@ class Job(NamedTuple):
         return None
 
 
-def segment_here(job: Job, trained: TrainedModel, cases: Sequence[Case], progress: bool) -> Outcomes:
+def segment_here(
+    pipeline: Pipeline, trained: TrainedModel, cases: Sequence[Case], progress: bool
+) -> Outcomes:
     """Each scan is read while the one before it runs. The model is loaded for the first that can be read."""
     loaded = None
     with (
@@ -100,6 +102,6 @@ def segment_here(job: Job, trained: TrainedModel, cases: Sequence[Case], progres
             else:
                 if error:
                     raise error
-                loaded = loaded or job.load(trained, progress)
-                yield case, job.run(case, reading.result(), *loaded, progress)
+                loaded = loaded or pipeline.load(trained, progress)
+                yield case, pipeline.run(case, reading.result(), *loaded, progress)
             bar.update()
