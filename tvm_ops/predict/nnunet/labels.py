@@ -30,7 +30,7 @@ def resampled_labels(
     for at, plane in enumerate(result):
         around = np.stack([labels[d[at]][h][:, w] for (d, _), (h, _), (w, _) in corners])
         rows, columns = mixed = np.nonzero((around != around[0]).any(0))
-        candidates = around[:, *mixed]
+        candidates = around[:, rows, columns]
         shares = np.zeros(candidates.shape)
         for label, ((_, d), (_, h), (_, w)) in zip(candidates, corners, strict=True):
             shares += (candidates == label) * (d[at] * h[rows] * w[columns])
