@@ -83,8 +83,10 @@ class Process:
         self._popen.wait()
 
     def stop(self) -> int:
-        with contextlib.suppress(BrokenPipeError), self._replies, self._requests:
-            self._popen.kill()
+        self._popen.kill()
+        self._replies.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
         return self._popen.wait()
 
 

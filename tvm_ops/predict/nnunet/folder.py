@@ -1,6 +1,5 @@
 """A model folder as nnU-Net writes it. Its folds are converted once, and then found by their content."""
 
-import contextlib
 import hashlib
 import importlib.util
 import json
@@ -111,8 +110,7 @@ class ModelFolder(TrainedModel):
                 f"the process that converts {self.path} ended with status {ended.status}"
             ) from None
         finally:
-            with contextlib.suppress(ValueError):  # a call that raised has closed its pipes already
-                process.stop()
+            process.stop()
         return converted
 
 
