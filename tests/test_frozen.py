@@ -1,7 +1,7 @@
 """What earlier releases stored. The samples are as those releases wrote them: never make one again.
 
 Release 0.1 saved layers.json, tuned it on AVX2, and exported it for the generic target with every.h.
-The samples of format 2 are the first of theirs.
+The samples of later formats are the first of theirs.
 """
 
 import dataclasses
@@ -75,8 +75,9 @@ def test_a_bundle_of_fixed_sizes_keeps_its_header(tmp_path):
     assert c_source.header(manifest) == (EVERY / "every.h").read_text()
 
 
-def test_a_bundle_of_format_2_takes_any_size_with_no_compiler(python, home, tmp_path):
-    path = unpacked(FROZEN / "any_size_format_2.so.xz", tmp_path)
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_bundle_of_a_later_format_takes_any_size_with_no_compiler(python, home, tmp_path, number):
+    path = unpacked(FROZEN / f"any_size_format_{number}.so.xz", tmp_path)
     functions = {each.name: layers_of(each.layer)[0] for each in manifests.read(path)[0].functions}
     assert len(functions) == 3
     resized = [

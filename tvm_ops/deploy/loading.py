@@ -63,7 +63,7 @@ def _loaded(path: str, manifest: Manifest, content: bytes, strict: bool) -> Load
 
     def choice(variant: Variant, problem: Problem) -> Choice:
         code = Code(library, variant.code.symbol)
-        if manifest.format < manifests.FORMAT:
+        if manifest.format <= 2:
             code = EarlierCode(library, manifest.format, variant, problem)
         return Choice(
             "tvm", variant.code.plan, f"bundle {path} ({variant.machine})", variant.kind or problem, code
