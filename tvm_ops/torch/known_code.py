@@ -160,7 +160,7 @@ def _read(code: types.CodeType) -> Code:
     growing: list[_Name] | None = None  # the list whose last name has just been loaded
     in_isinstance = waits = False  # a class is not called in the first
     stores_in: set[str] = set()
-    roots = {}  # the argument or global that an expression starts with, by its place in the source
+    roots: dict[Any, str] = {}  # the argument or global that an expression starts with, by its place
     for step in steps:
         kind, name = step.opname, step.argval
         if kind in ("LOAD_ATTR", "LOAD_METHOD"):
