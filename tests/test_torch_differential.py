@@ -8,3 +8,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires
 
 def test_random_programs_behave_as_in_pytorch():
     assert sum(map(check, range(36))) > 36
+
+
+def test_a_subclass_that_a_hook_keeps_has_its_gradient():
+    assert check(2501) > 0

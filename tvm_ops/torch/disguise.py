@@ -125,8 +125,9 @@ class Disguises:
             if real.stride() != tensor.stride() or not real.untyped_storage().resizable():
                 self._move(disguise, tensor)
             disguise.mark.revealed = True
-            if type(tensor) is not Tensor:  # PyTorch wraps a subclass's result in a view
-                with torch.set_grad_enabled(disguise.made_with_grad or real.requires_grad):
+            # PyTorch wraps a subclass's result in a view. One made now would miss earlier readers' gradients.
+            if type(tensor) is not Tensor and not real.requires_grad:
+                with torch.set_grad_enabled(disguise.made_with_grad):
                     real = real.as_subclass(Tensor)
             internals.check_unheld(tensor)
             del self._disguises[id(tensor)]
