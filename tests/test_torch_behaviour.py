@@ -392,7 +392,7 @@ class Scripted(nn.Module):
         return self.layer(x)
 
 
-def test_a_script_that_repeats_a_list_stays_with_torchscript(x):
+def test_a_script_that_repeats_a_list(x):
     class Repeats(nn.Module):
         def __init__(self):
             super().__init__()
@@ -403,7 +403,7 @@ def test_a_script_that_repeats_a_list_stays_with_torchscript(x):
 
     model = torch.jit.script(Repeats())
     agrees(fast := optimize(model), model, x)
-    assert "aten::mul.left_t" in report(fast)[0].reason
+    assert kernels(fast)[0] == "conv3d"
 
 
 def test_a_script_with_loops_branches_state_and_another_method(x):

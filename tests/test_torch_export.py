@@ -500,3 +500,9 @@ def test_direct_convolutions_can_be_asked_for_in_each_way(way, tmp_path, monkeyp
         tvm_ops.torch.export(model, EXAMPLE, tmp_path / "libnet.so", **options)
     assert raised.value.args == ({"auto" if way == "not at all" else "direct"},)
     assert (model[0] is layer) == (way != "optimize")
+
+
+def test_a_refusal_leaves_pytorchs_tracer_whole():
+    with pytest.raises(ValueError, match=VALUES):
+        traced(Function(lambda x: F.leaky_relu(x, x.mean())), (EXAMPLE,))
+    assert torch.jit.trace(nn.LeakyReLU(0.5), EXAMPLE)(EXAMPLE - 2).max() == -1

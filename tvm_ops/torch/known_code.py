@@ -249,8 +249,8 @@ def has_known_locals(code: Code, frame: types.FrameType) -> bool:
         # A subclass's own methods store in the tensor, which is no way to another thread. Networks store in
         # themselves, and must stay fused beside the idle threads of a notebook or a progress bar.
         kind = variables.get("cls", type(variables.get("self")))
-        kind = kind if isinstance(kind, type) else type(None)
-        is_own = issubclass(kind, nn.Module) and not code.waits and code.stores_in == {"self"}
-        if not is_own and not issubclass(kind, Tensor):
+        is_subclass = isinstance(kind, type) and issubclass(kind, Tensor)
+        in_modules = all(issubclass(type(variables.get(name)), nn.Module) for name in code.stores_in)
+        if not is_subclass and (code.waits or not in_modules):
             return False
     return _are_known(code.local_names, variables)

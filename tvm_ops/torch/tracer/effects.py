@@ -86,7 +86,11 @@ class Effects(TorchDispatchMode):
         if func is _ATEN.index.Tensor:
             args = [each for each in tensors_of(args[1]) if each.dtype in (torch.bool, torch.uint8)]
         if torch.Tag.data_dependent_output in func.tags and self.varies((args, kwargs)):
-            raise self.refusal(READS_VALUES)
+            refusal = self.refusal(READS_VALUES)
+            # The tracer has put the tensor aside for the operator that takes it as a number. If that never
+            # ran, the thread's next trace would find it there. The call raises `refused` when it ends.
+            if not self.is_traced:
+                raise refusal
         if torch.Tag.dynamic_output_shape in func.tags and self.varies((args, kwargs)):
             raise self.refusal("it makes a tensor whose size depends on the values of its input")
 
