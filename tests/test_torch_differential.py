@@ -10,5 +10,6 @@ def test_random_programs_behave_as_in_pytorch():
     assert sum(map(check, range(36))) > 36
 
 
-def test_a_subclass_that_a_hook_keeps_has_its_gradient():
-    assert check(2501) > 0
+@pytest.mark.parametrize("seed", [2501, 4351], ids=["read by a layer", "written through a view"])
+def test_a_subclass_that_a_hook_keeps_has_pytorchs_gradient(seed):
+    assert check(seed) > 0

@@ -126,8 +126,8 @@ class Disguises:
                 self._move(disguise, tensor)
             disguise.mark.revealed = True
             # PyTorch wraps a subclass's result in a view. One made now would miss earlier readers' gradients.
-            if type(tensor) is not Tensor and not real.requires_grad:
-                with torch.set_grad_enabled(disguise.made_with_grad):
+            if type(tensor) is not Tensor and not (real.requires_grad and disguise.readers):
+                with torch.set_grad_enabled(disguise.made_with_grad or real.requires_grad):
                     real = real.as_subclass(Tensor)
             internals.check_unheld(tensor)
             del self._disguises[id(tensor)]
