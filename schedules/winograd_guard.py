@@ -37,11 +37,11 @@ def schedule_guard(schedule: Schedule, guard: Guard) -> None:
     smallest = place(schedule, guard.smallest, tile)
     schedule.reorder(*smallest.each("probe"), smallest.lane)
     probed = place(schedule, guard.probed, smallest.probe_w)
-    schedule.reorder(probed.vector, probed.lane)
+    schedule.reorder(probed.end, probed.vector, probed.lane)
     schedule.unroll(place(schedule, guard.cells, tile).axis)
     schedule.vectorize(probed.lane)
     schedule.vectorize(smallest.lane)
-    zero_before(schedule, guard.probed, probed.vector)
+    zero_before(schedule, guard.probed, probed.end)
     zero_before(schedule, guard.smallest, smallest.probe_d)
 
 

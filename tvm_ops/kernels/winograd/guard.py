@@ -25,6 +25,7 @@ from tvm_ops.machine.table import lanes_for
 from tvm_ops.problem.sizes import ceil_div
 
 _PLANAR_LANES, _PLANAR_CHANNELS = 4, 8  # a probe of NCDHW takes a load for each channel
+_FEW_CHANNELS = 8  # are too often all small in one cell, so a probe then reads two
 
 
 def is_near_enough(window: Expr, tile: Expr, dtype: str) -> Expr:
@@ -52,7 +53,8 @@ class _Probe(NamedTuple):
     high: int
 
 
-def _probes(transform: Transform, sweep: Sweep) -> list[_Probe]:
+def _probes(transform: Transform, sweep: Sweep, least: int) -> list[_Probe]:
+    """Each one's windows share at `least` that many cells, if a single window has them."""
     phases = [(phase, taps) for phase in range(sweep.phases) if (taps := sweep.taps_of(phase))]
     windows = sorted(sorted(sweep.source_cell(phase, tap) for tap in (0, taps[-1])) for phase, taps in phases)
     shared = [windows[0]]
@@ -63,19 +65,22 @@ def _probes(transform: Transform, sweep: Sweep) -> list[_Probe]:
             shared.append([low, high])
     found, positions = [], transform.outputs // sweep.phases
     for low, high in shared:
-        count = (high - low) // (sweep.step * transform.spread) + 1
+        most = max(0, (high - low) // transform.spread + 1 - least) // sweep.step + 1
+        count = ceil_div(positions, ceil_div(positions, most))
         found += [_Probe(at, min(at + count, positions) - 1, low, high) for at in range(0, positions, count)]
     return found
 
 
-def _probed_cell(transform: Transform, sweep: Sweep, tile: Expr, which: Expr) -> Expr:
-    """A cell of every window that a probe serves and the target has, and in the source if any such is."""
-    columns = zip(*_probes(transform, sweep), strict=True)
+def _probed_cells(
+    transform: Transform, sweep: Sweep, probes: list[_Probe], tile: Expr, which: Expr
+) -> list[Expr]:
+    """Two cells of every window that a probe serves and the target has. The first avoids the padding."""
+    columns = zip(*probes, strict=True)
     first, last, low, high = (chosen(which, [*map(index, column)]) for column in columns)
     start, spread = first_position(transform, sweep, tile), transform.spread
     final = (lowered(sweep.positions) - 1 - start) // spread
     first, last = ((start + tirx.min(each, final) * spread) * sweep.step for each in (first, last))
-    return tirx.min(tirx.max(last + low, (last + low) % spread), first + high)
+    return [tirx.min(tirx.max(last + low, (last + low) % spread), first + high), first + high]
 
 
 class Guard:
@@ -99,11 +104,15 @@ class Guard:
         self._lanes = lanes_for(self._channels, tiling.vector)
         if self._view.strided.planar:
             self._channels, self._lanes = min(self._channels, _PLANAR_CHANNELS), _PLANAR_LANES
-        self._axes = list(zip(tiling.transforms, self._geometry.sweeps[1:], strict=True))
-        probes, lane = each("probe", [len(_probes(*axis)) for axis in self._axes]), {"lane": self._lanes}
-        table = self._slots | {"probe": max(probes.values()), "axis": 3}
+        ends = 2 if self._channels <= _FEW_CHANNELS else 1
+        rows = zip(tiling.transforms, self._geometry.sweeps[1:], (1, 1, ends), strict=True)
+        self._axes = [
+            (transform, sweep, _probes(transform, sweep, least)) for transform, sweep, least in rows
+        ]
+        probes, lane = each("probe", [len(axis[-1]) for axis in self._axes]), {"lane": self._lanes}
+        table = self._slots | {"probe": max(probes.values()), "end": ends, "axis": 3}
         self.cells = stage("probe_cells", table, self._cell, whole_from="probe")
-        vectors = {"vector": ceil_div(self._channels, self._lanes)}
+        vectors = {"end": ends, "vector": ceil_div(self._channels, self._lanes)}
         self.probed = stage("probed", self._slots | probes | lane, self._probe, vectors, "lane", te.max)
         self.smallest = stage(
             "smallest", self._slots | lane, lambda at: largest_lane(self.probed(at)), probes, "lane", te.min
@@ -132,7 +141,9 @@ class Guard:
 
     def _cell(self, at: At) -> Expr:
         places = zip(self._axes, self._runs.tile(at)[1:], strict=True)
-        return chosen(at.axis, [_probed_cell(*axis, tile, at.probe) for axis, tile in places])
+        return chosen(
+            at.axis, [chosen(at.end, _probed_cells(*axis, tile, at.probe)) for axis, tile in places]
+        )
 
     def _probe(self, at: At) -> Expr:
         n = self._runs.tile(at)[0]
