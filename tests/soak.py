@@ -131,8 +131,10 @@ def mutated_onnx_models():
 
 
 def a_zarr_volume_larger_than_its_workers():
+    """Dask's workers import the main module, and with this one's TVM they would pass their limit."""
+    program = "import pathlib, sys, volume_cases as v; v.check_zarr_beyond_memory(pathlib.Path(sys.argv[1]))"
     with tempfile.TemporaryDirectory() as folder:
-        volume_cases.check_zarr_beyond_memory(Path(folder))
+        with_python("-c", program, folder)
 
 
 ONNX = (onnx_node_tests_on_kernels, mutated_onnx_models)
