@@ -170,3 +170,11 @@ def test_a_model_can_be_kept_from_winograd(layer_file):
         tvm_ops.load_model(fast, algorithm="direct")
     with pytest.raises(ValueError, match="algorithm"):
         tvm_ops.load_model(path, algorithm="fft")
+
+
+def test_a_phase_without_taps_reads_no_weight():
+    problem = conv("data", 9, 32, [Axis(2, 1, 4, 2), Axis(1, 1, 2, 2, before=1), Axis(16, 4, 4, 5, before=1)])
+    kind = class_of(problem)
+    check(
+        kind, plan_of("winograd", kind, tile_d=1, tile_h=1, tile_w=1), HOST, sizes=[problem], is_uneven=True
+    )

@@ -127,15 +127,17 @@ class TermByTerm:
         reaches = round_up(tiling.filters, tiling.lanes) - 1
         filter_ = at_most(at.vector * tiling.lanes + at.lane, tiling.filters - 1, reaches)
         offset = self._geometry.weight_offset(self.task.group, at.channel, filter_, taps, lowered)
-        return decode(self.operands.weight(offset=offset), tiling.problem.weight_dtype, self._dtype)
+        weight = decode(self.operands.weight(offset=offset), tiling.problem.weight_dtype, self._dtype)
+        return only_if(self._has_tap(at), weight)
 
     def _product(self, at: At) -> Expr:
-        return self.patch(each("cell", self._tapped(at)), channel=at.channel) * self.weights(at)
+        value = self.patch(each("cell", self._tapped(at)), channel=at.channel)
+        return only_if(self._has_tap(at), value * self.weights(at))
 
     def _term(self, at: At) -> Expr:
         """Padding adds none, whatever the weight."""
         inside = self.operands.source.whole.inside(self._in_source(self._tapped(at)))
-        needed = all_of(with_producers(self._is_summed), with_producers(self._has_tap(at)), inside)
+        needed = all_of(with_producers(self._is_summed), self._has_tap(at), inside)
         return only_if(needed, self.sums(at))
 
     def _result(self, at: At) -> Expr:
