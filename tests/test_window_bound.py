@@ -13,6 +13,7 @@ from test_conv_kernels import HOST, axis, conv, plan_of
 import tvm_ops
 import tvm_ops.torch
 from tvm_ops import reference
+from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.fusion import Epilogue
@@ -178,3 +179,8 @@ def test_a_phase_without_taps_reads_no_weight():
     check(
         kind, plan_of("winograd", kind, tile_d=1, tile_h=1, tile_w=1), HOST, sizes=[problem], is_uneven=True
     )
+
+
+def test_no_tile_mixes_the_phases_of_a_lone_dilated_window():
+    problem = conv("data", 8, 8, [axis(9), Axis(6, 1, 3, 3, 2, -1), axis(9)])
+    assert "stride and a dilation" in ALGORITHMS["winograd"].declines(problem, HOST)

@@ -25,7 +25,9 @@ class Winograd(Algorithm[Conv]):
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         if reason := why_not_fused(problem):
             return reason
-        if any(axis.stride > 1 and axis.dilation > 1 for axis in geometry_of(problem).axes):
+        # Geometry drops a lone window's stride. A tile would then mix the weights of different phases.
+        axes = problem.axes if problem.contraction == "data" else geometry_of(problem).axes
+        if any(axis.stride > 1 and axis.dilation > 1 and axis.kernel > 1 for axis in axes):
             return "an axis has both a stride and a dilation"
         if not all(transform_of(sweep, 1) for sweep in geometry_of(problem, phased=self.phased).sweeps[1:]):
             return "the kernel or the stride is too long for a tile"
