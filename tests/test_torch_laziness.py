@@ -232,7 +232,7 @@ def test_an_array_on_a_bare_address_is_unknown_code(x):
 def test_a_loaded_weight_is_not_taken_for_a_shared_one(x, tmp_path, monkeypatch):
     torch.save(fusable(), tmp_path / "model.pt")
     model = torch.load(tmp_path / "model.pt", weights_only=False)
-    monkeypatch.delattr("tvm_ops.torch.segment.Segment._snapshot")
+    monkeypatch.delattr("tvm_ops.torch.capture.lazy_graph.Segment._snapshot")
     agrees(optimize(model), model, x)
 
 

@@ -49,7 +49,7 @@ def test_under_another_installs_run(tmp_path):
     (tmp_path / "torch.py").write_text("")
     script = """
 import sys, types
-sys.modules["tvm_ops.torch.everywhere"] = types.SimpleNamespace(enable=lambda: print("enabled"))
+sys.modules["tvm_ops.torch.all_models"] = types.SimpleNamespace(enable=lambda: print("enabled"))
 import torch
 print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__, "Torch" in str(sys.meta_path))"""
     done = run(

@@ -23,13 +23,13 @@ from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.toolchain import build_library
-from tvm_ops.tuning import building, crowding, examiner, learning, selection, stand
-from tvm_ops.tuning.allotment import Claim, allot, headroom_of
+from tvm_ops.tuning import building, contention, learning, measurement_server, measurer, selection
+from tvm_ops.tuning.budget_scheduler import Claim, allot, headroom_of
 from tvm_ops.tuning.learning import Learner, experienced
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.search import search
 from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.specimen import Specimen
+from tvm_ops.tuning.test_inputs import Specimen
 from tvm_ops.tuning.timing import paired_race
 from tvm_ops.tuning.trials import Limits, Trials
 from tvm_ops.workloads.files import layers_of, to_text
@@ -130,9 +130,9 @@ def test_the_check_passes_a_right_kernel_and_no_wrong_one(tmp_path):
         is None
     )
     zeros = fake_kernel(tmp_path, "zeros", f"for (int at = 0; at < {PROBLEM.y.elements}; at++) y[at] = 0")
-    assert stand.check([str(right)], PROBLEM.to_json(), 2) is None
-    assert "are off by" in stand.check([zeros], PROBLEM.to_json(), 2)
-    assert stand.check([str(right), zeros], PROBLEM.to_json(), 2) is None
+    assert measurement_server.check([str(right)], PROBLEM.to_json(), 2) is None
+    assert "are off by" in measurement_server.check([zeros], PROBLEM.to_json(), 2)
+    assert measurement_server.check([str(right), zeros], PROBLEM.to_json(), 2) is None
 
 
 def test_a_witness_shows_an_error_outside_the_sample():
@@ -169,7 +169,7 @@ class ScriptedMachine:
         return "it did not compile" if self.unbuildable(plan) else None
 
     def seconds(self, kernel):
-        if kernel == stand.DNNL:
+        if kernel == measurement_server.DNNL:
             return self.dnnl_seconds
         if self.crashing(plan := self.plans[kernel]):
             raise CandidateError("it crashed")
@@ -179,7 +179,7 @@ class ScriptedMachine:
         if question == "measure":
             return {"seconds": [[self.seconds(kernel), 0.0] for kernel in kernels], "crowded": self.crowded()}
         if question == "check":
-            return "wrong values" if self.wrong(self.plans.get(kernels[0], stand.DNNL)) else None
+            return "wrong values" if self.wrong(self.plans.get(kernels[0], measurement_server.DNNL)) else None
         return self.dnnl_seconds is not None
 
     def tune(self):
@@ -263,7 +263,7 @@ def test_a_budget_counts_each_call_and_ends_with_the_networks_time(tmp_path, mon
 
     def ask(runner, question, timeout, kernels, **details):
         if question != "measure":
-            return stand.answer(question, kernels, details)
+            return measurement_server.answer(question, kernels, details)
         return {
             "seconds": [[seconds[Problem.from_json(details["problem"])], 0]] * len(kernels),
             "crowded": False,
@@ -300,7 +300,7 @@ def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
 )
 def test_onednn_wins_only_if_faster_and_right(monkeypatch, tmp_path, seconds, right, wins):
     machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2), dnnl_seconds=seconds)
-    machine.wrong = lambda plan: plan == stand.DNNL and not right
+    machine.wrong = lambda plan: plan == measurement_server.DNNL and not right
     verdict = machine.tune()
     assert (verdict.dnnl_wins, verdict.dnnl.seconds, verdict.plan) == (wins, seconds, machine.space.default)
 
@@ -316,8 +316,8 @@ def test_the_time_before_is_that_of_the_kernel_that_calls_ran(monkeypatch, tmp_p
 @pytest.fixture
 def wary(monkeypatch):
     """The tuner as users have it, but with no pauses. Other tests must pass on a busy machine."""
-    monkeypatch.delenv(examiner.WHEN_BUSY)
-    monkeypatch.setattr(examiner, "_PAUSE_SECONDS", 0)
+    monkeypatch.delenv(measurer.WHEN_BUSY)
+    monkeypatch.setattr(measurer, "_PAUSE_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -325,9 +325,9 @@ def wary(monkeypatch):
     [(0.02, 0.05, False), (0.9, 0.05, False), (0.02, 6, False), (0.6, 0.7, True)],
 )
 def test_a_timing_is_crowded_if_others_ran_while_we_waited(tmp_path, monkeypatch, waited, others, crowded):
-    readings = [crowding.Clocks(51, 7 + waited, 20 + others), crowding.Clocks(50, 7, 20)]
-    monkeypatch.setattr(crowding, "read_clocks", readings.pop)
-    found = stand.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1)
+    readings = [contention.Clocks(51, 7 + waited, 20 + others), contention.Clocks(50, 7, 20)]
+    monkeypatch.setattr(contention, "read_clocks", readings.pop)
+    found = measurement_server.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1)
     assert found["crowded"] == crowded
 
 
@@ -350,7 +350,7 @@ def test_a_busy_machine_is_reported_and_stores_nothing(
 
     def ask(runner, question, timeout, kernels, **details):
         if question != "measure":
-            return stand.answer(question, kernels, details)
+            return measurement_server.answer(question, kernels, details)
         timings.append(kernels)
         return {"seconds": [[1.0, 0.0]] * len(kernels), "crowded": len(timings) > calm_timings}
 

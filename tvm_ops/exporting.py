@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tvm_ops.deploy import exporting as bundles
 from tvm_ops.deploy.linking import Library
-from tvm_ops.graph.exactness import with_algorithm
+from tvm_ops.graph.algorithms import with_algorithm
 from tvm_ops.models.exporting import write_library
 from tvm_ops.models.layers import is_onnx, shapes_at
 from tvm_ops.workloads.files import Workloads

@@ -9,7 +9,7 @@ from typing import Any
 from tvm_ops import dispatch, dnnl
 from tvm_ops.bench.peak import Peak
 from tvm_ops.tuning.jobs import label
-from tvm_ops.tuning.specimen import Specimen
+from tvm_ops.tuning.test_inputs import Specimen
 from tvm_ops.tuning.timing import race
 from tvm_ops.workloads.layer import Layer
 

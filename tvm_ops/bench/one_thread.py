@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.problem.plan import Plan
-from tvm_ops.tuning import stand
+from tvm_ops.tuning import measurement_server
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.trials import Limits, Trials
 
@@ -16,9 +16,9 @@ from tvm_ops.tuning.trials import Limits, Trials
 class OneThreadRunner:
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
         if question != "measure":
-            return stand.answer(question, kernels, details)
+            return measurement_server.answer(question, kernels, details)
         alone: dict[str, Any] = details | {"threads": 1, "clock": time.thread_time}
-        return stand.measure(kernels, **alone) | {"crowded": False}
+        return measurement_server.measure(kernels, **alone) | {"crowded": False}
 
     def close(self) -> None:
         pass

@@ -25,9 +25,9 @@ from tvm_ops.planning.records import Record
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.tuning import fit
-from tvm_ops.tuning.examiner import Timing
 from tvm_ops.tuning.jobs import Job, in_layouts, jobs_of
 from tvm_ops.tuning.learning import Learner, experienced, shipped_trials, trials_file, usable_by_problem
+from tvm_ops.tuning.measurer import Timing
 from tvm_ops.tuning.runner import LocalRunner, Runner
 from tvm_ops.tuning.search import next_batch
 from tvm_ops.tuning.space import Space

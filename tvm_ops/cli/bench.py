@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from tvm_ops.bench.peak import measure_peak
     from tvm_ops.machine.detection import cpu_name, host_machine
     from tvm_ops.tuning.jobs import label
-    from tvm_ops.tuning.specimen import check_room
+    from tvm_ops.tuning.test_inputs import check_room
 
     passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]
     _check_outputs(args)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.deploy.c_source import library_name
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.machine.table import ISAS, MACHINES
@@ -42,7 +42,7 @@ class Library:
 
     def write(
         self,
-        kind: sealed.Kind,
+        kind: checksummed.Kind,
         manifest: dict[str, Any],
         runner: Path,
         tables: str,

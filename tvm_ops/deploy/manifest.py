@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.workloads.layer import problem_of
 
 FORMAT = 3  # earlier_formats.py tells how the others differ
-KIND = sealed.Kind("bundle", b"tvm-ops bundle manifest:", FORMAT)
+KIND = checksummed.Kind("bundle", b"tvm-ops bundle manifest:", FORMAT)
 MAX_FILE_BYTES = 1 << 30
 
 
@@ -134,8 +134,8 @@ def _function_of(fields: dict[str, Any]) -> Function:
 def read(path: str | os.PathLike[str]) -> tuple[Manifest, bytes]:
     """The manifest and the checked bytes of the library. Raises ValueError for any but a whole bundle."""
     with Path(path).open("rb") as file:
-        library = file.read(len(sealed.ELF_X86_64))
-        if library != sealed.ELF_X86_64 or os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+        library = file.read(len(checksummed.ELF_X86_64))
+        if library != checksummed.ELF_X86_64 or os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
             raise ValueError(f"{path} is not a tvm-ops bundle: expected a 64-bit shared library under 1 GiB")
         library += file.read()
     fields = KIND.fields(path, library)

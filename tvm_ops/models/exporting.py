@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.compiler import worker
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.deploy.building import Linkable, build_kernel
 from tvm_ops.deploy.linking import Library, versions
 from tvm_ops.graph.open_program import OpenProgram
@@ -72,7 +72,7 @@ class Contents:
         self._weights += own.weights
         return manifest
 
-    def write(self, kind: sealed.Kind, manifest: dict[str, Any], exported: Sequence[str] = ()) -> None:
+    def write(self, kind: checksummed.Kind, manifest: dict[str, Any], exported: Sequence[str] = ()) -> None:
         source = ['#include "model.h"', *self._kernels.values(), *(text for _, text in self._models)]
         self._library.write(
             kind,

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.machine.memory_file import memory_file
 from tvm_ops.models import manifest as manifests
 from tvm_ops.models.model import Model, Row, Shapes, Sized
@@ -36,7 +36,7 @@ class _Step(ctypes.Structure):
 
 def load_copy(
     path: str | os.PathLike[str],
-    kind: sealed.Kind,
+    kind: checksummed.Kind,
     parse: Callable[[dict[str, Any]], T],
     expected: bytes | None,
 ) -> tuple[T, bytes, ctypes.CDLL]:

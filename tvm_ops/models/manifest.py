@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO, TypeVar
 
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.graph.open_program import Port
 from tvm_ops.problem import arguments
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 # No name in a model can hold the first byte, and the weights come after the manifest.
-KIND = sealed.Kind("model library", b"\xfftvm-ops model manifest:", FORMAT)
+KIND = checksummed.Kind("model library", b"\xfftvm-ops model manifest:", FORMAT)
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ class Manifest:
 
 def is_library(path: str | os.PathLike[str]) -> bool:
     with open(path, "rb") as file:
-        return file.read(len(sealed.ELF_X86_64)) == sealed.ELF_X86_64
+        return file.read(len(checksummed.ELF_X86_64)) == checksummed.ELF_X86_64
 
 
-def holds(kind: sealed.Kind, library: str | os.PathLike[str]) -> bool:
+def holds(kind: checksummed.Kind, library: str | os.PathLike[str]) -> bool:
     with open(library, "rb") as file, _mapped(file) as content:
         return content.find(kind.marker) >= 0
 
 
 def read(
-    path: str | os.PathLike[str], file: BinaryIO, kind: sealed.Kind, parse: Callable[[dict[str, Any]], T]
+    path: str | os.PathLike[str], file: BinaryIO, kind: checksummed.Kind, parse: Callable[[dict[str, Any]], T]
 ) -> tuple[T, bytes]:
     """The parsed manifest, and the digest. Raises ValueError for any but a whole library of that kind."""
     with _mapped(file) as content:

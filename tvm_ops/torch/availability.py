@@ -8,7 +8,7 @@ from tvm_ops.dispatch.choice import bundles
 from tvm_ops.dispatch.solver import MAX_SOLVERS, prepared_calls
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
-from tvm_ops.torch.collector import collector_paused
+from tvm_ops.torch.garbage_collection import collector_paused
 
 T = TypeVar("T")
 

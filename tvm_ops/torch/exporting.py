@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from tvm_ops.graph.exactness import ALGORITHMS, with_algorithm
+from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.arguments import one_of
 from tvm_ops.runtime.folders import write_atomically
-from tvm_ops.torch import exactness
+from tvm_ops.torch.capture import exact_convolutions
 from tvm_ops.torch.model import Optimized
 
 
@@ -63,4 +63,4 @@ def export(
 def _algorithm_of(model: nn.Module, given: str) -> str:
     """Direct if it was asked for in any way, for any part of the model."""
     of_parts = (each._tvm_ops_algorithm for each in model.modules() if isinstance(each, Optimized))
-    return "direct" if "direct" in (given, exactness.asked.get(), *of_parts) else "auto"
+    return "direct" if "direct" in (given, exact_convolutions.asked.get(), *of_parts) else "auto"

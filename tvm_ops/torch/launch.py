@@ -14,10 +14,10 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.torch import arena, internals
 from tvm_ops.torch.availability import UnavailableError, loaded
+from tvm_ops.torch.capture.events import Ran
 from tvm_ops.torch.packing import packed_forms
 from tvm_ops.torch.tensors import PLAIN, Form, form_of, layout_of, volume_operand
 from tvm_ops.torch.threads import thread_count
-from tvm_ops.torch.trail import Ran
 from tvm_ops.workloads.layer import KernelLayer
 
 _REORDERED_FROM_BYTES = 256 << 10  # PyTorch copies less in the time that a kernel takes to find

@@ -16,10 +16,10 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
-from tvm_ops.torch.eager import Applying, Convolving
-from tvm_ops.torch.exactness import asked
+from tvm_ops.torch.autograd.functions import Applying, Convolving
+from tvm_ops.torch.autograd.rules import BentNorm
+from tvm_ops.torch.capture.exact_convolutions import asked
 from tvm_ops.torch.reference import in_pytorch
-from tvm_ops.torch.rules import BentNorm
 from tvm_ops.torch.tensors import dtype_name, layout_of, needs_grad
 from tvm_ops.workloads.layer import Layer
 

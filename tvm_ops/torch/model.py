@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch.entry import enter, passed_over
-from tvm_ops.torch.exactness import ALGORITHMS
+from tvm_ops.torch.capture.entry import enter, passed_over
+from tvm_ops.torch.capture.exact_convolutions import ALGORITHMS
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from tvm_ops.torch.entry import notes_on
+from tvm_ops.torch.capture.entry import notes_on
+from tvm_ops.torch.capture.events import Ran, listener
 from tvm_ops.torch.model import optimize
-from tvm_ops.torch.trail import Ran, listener
 
 
 @dataclass(frozen=True)

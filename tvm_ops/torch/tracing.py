@@ -21,8 +21,8 @@ from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
-from tvm_ops.torch import script
 from tvm_ops.torch.model import Optimized, _sharing
+from tvm_ops.torch.script.interpreter import interpreter
 from tvm_ops.torch.tracer.effects import Effects, RefusedError
 from tvm_ops.torch.tracer.recording import END_OF_PATH, Recording, results_of
 from tvm_ops.torch.tracer.sizes import Condition
@@ -98,7 +98,7 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
         recording = Recording(plain, opened)
         try:
             function = _trace(plain, recording, example, opened)
-        except (script._UnreadableError, RuntimeError) as error:
+        except (interpreter._UnreadableError, RuntimeError) as error:
             # At fixed sizes, the exporter translates a script that keeps no state or else refuses it.
             graph = plain.inlined_graph if isinstance(plain, torch.jit.ScriptModule) else None
             if opened or not graph or graph.findNode("prim::SetAttr"):

@@ -15,7 +15,7 @@ from tvm_ops.problem import arguments
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import report
 from tvm_ops.tuning.jobs import in_layouts, jobs_of
-from tvm_ops.tuning.specimen import check_room
+from tvm_ops.tuning.test_inputs import check_room
 from tvm_ops.workloads.files import Workloads, layers_of
 
 _MOST_THREADS = 1024
@@ -83,8 +83,8 @@ def tune(
 
     from tqdm import tqdm
 
-    from tvm_ops.tuning.examiner import WHEN_BUSY
-    from tvm_ops.tuning.session import Session
+    from tvm_ops.tuning.measurer import WHEN_BUSY
+    from tvm_ops.tuning.task_scheduler import Session
     from tvm_ops.tuning.trials import Limits
 
     limits = Limits(seconds, trials, compilers=None if rpc else threads)

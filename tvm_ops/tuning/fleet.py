@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.tuning.channel import Channel, Unproven, read_secret
+from tvm_ops.tuning.measurement_server import DNNL
 from tvm_ops.tuning.runner import CandidateError, RunnerLost
-from tvm_ops.tuning.stand import DNNL
 from tvm_ops.tuning.tracker import PATIENCE, Tracker
 
 

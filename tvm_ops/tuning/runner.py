@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from tvm_ops.runtime.process import CallFailed, Process, ProcessEnded
-from tvm_ops.tuning import stand
+from tvm_ops.tuning import measurement_server
 
 
 class CandidateError(Exception):
@@ -16,7 +16,7 @@ class RunnerLost(ConnectionError):
 
 class Runner(Protocol):
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
-        """Calls a function of stand.QUESTIONS on the measuring machine. Arguments and answers are JSON."""
+        """Calls a function of measurement_server.QUESTIONS on the measuring machine. Arguments and answers are JSON."""
 
     def close(self) -> None:
         """Safe while another thread is asking."""
@@ -33,7 +33,7 @@ class LocalRunner:
         process = self._process = self._process or Process()
         try:
             answer, error = process.call(
-                f"{stand.__name__}:answer", question, kernels, details, timeout=timeout
+                f"{measurement_server.__name__}:answer", question, kernels, details, timeout=timeout
             )
         except (TimeoutError, ProcessEnded) as ending:
             self._process = None

@@ -18,8 +18,8 @@ from typing import Any
 
 from tvm_ops.problem import arguments
 from tvm_ops.tuning.channel import Channel, read_secret
+from tvm_ops.tuning.measurement_server import DNNL
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
-from tvm_ops.tuning.stand import DNNL
 from tvm_ops.tuning.tracker import PATIENCE, Tracker
 
 _SILENCE = 60  # seconds after which a worker takes its tuner's machine to have vanished

@@ -10,10 +10,10 @@ from pathlib import Path
 from tvm_ops.compiler.worker import in_parallel, worker_count
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
-from tvm_ops.tuning.examiner import Crowded, Examiner, Timing
+from tvm_ops.tuning.measurement_server import DNNL
+from tvm_ops.tuning.measurer import Crowded, Examiner, Timing
 from tvm_ops.tuning.runner import CandidateError, Runner
 from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.stand import DNNL
 
 _TRIAL_SECONDS, _TRIAL_ROUNDS = 0.08, 5
 _FINAL_SECONDS, _FINAL_ROUNDS = 0.2, 9  # for each finalist

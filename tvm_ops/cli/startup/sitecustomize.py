@@ -9,7 +9,7 @@ import sys
 
 def _enable() -> None:
     try:
-        from tvm_ops.torch.everywhere import enable
+        from tvm_ops.torch.all_models import enable
     except Exception as error:  # the command must still work
         print(f"tvm-ops: warning: {sys.executable} runs on PyTorch alone: {error!r}", file=sys.stderr)
     else:

@@ -9,8 +9,8 @@ from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.direct.patch import Patch, Place
+from tvm_ops.kernels.direct.prefetch import lines_from, trickled
 from tvm_ops.kernels.direct.tiling import DirectTiling
-from tvm_ops.kernels.direct.trickle import lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch

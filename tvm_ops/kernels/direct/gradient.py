@@ -7,8 +7,8 @@ from tvm import tirx
 
 from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.direct.patch import Patch, Place
+from tvm_ops.kernels.direct.prefetch import Line, lines_from, trickled
 from tvm_ops.kernels.direct.tiling import GradientTiling
-from tvm_ops.kernels.direct.trickle import Line, lines_from, trickled
 from tvm_ops.kernels.stages.axes import At, Coordinates, each, flatten, unflatten
 from tvm_ops.kernels.stages.markers import Expr, at_most, index, lowered
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel

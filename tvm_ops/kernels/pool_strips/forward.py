@@ -11,7 +11,7 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, only_if
 from tvm_ops.kernels.stages.prefetch import after
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.strips.ahead import runs_ahead
+from tvm_ops.kernels.strips.prefetch import runs_ahead
 
 
 class PoolStrips:

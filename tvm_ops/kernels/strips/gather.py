@@ -11,7 +11,7 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put
 from tvm_ops.kernels.stages.packing import multiply
 from tvm_ops.kernels.stages.prefetch import after
-from tvm_ops.kernels.strips.ahead import runs_ahead
+from tvm_ops.kernels.strips.prefetch import runs_ahead
 from tvm_ops.kernels.strips.rows import Rows, turned
 from tvm_ops.kernels.strips.tiling import GatherStrips
 

@@ -6,7 +6,7 @@ from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, stage
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.prefetch import after
-from tvm_ops.kernels.strips.ahead import runs_ahead
+from tvm_ops.kernels.strips.prefetch import runs_ahead
 from tvm_ops.kernels.strips.rows import Rows, turned
 from tvm_ops.kernels.strips.tiling import GradientStrips
 

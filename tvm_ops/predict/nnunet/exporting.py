@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tvm_ops.deploy.linking import Library, versions
 from tvm_ops.deploy.manifest import Variant
-from tvm_ops.graph.exactness import with_algorithm
+from tvm_ops.graph.algorithms import with_algorithm
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models.exporting import Contents
 from tvm_ops.planning.classes import class_of

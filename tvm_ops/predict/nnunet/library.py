@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvm_ops import dispatch
-from tvm_ops.deploy import sealed
+from tvm_ops.deploy import checksummed
 from tvm_ops.deploy.loading import Bundle
 from tvm_ops.deploy.manifest import Variant
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
@@ -22,7 +22,7 @@ from tvm_ops.predict.nnunet.plans import Plans, Recipe
 from tvm_ops.runtime.kernel import Code
 
 FORMAT = 1
-KIND = sealed.Kind("segmentation library", b"\xfftvm-ops segmentation manifest:", FORMAT)
+KIND = checksummed.Kind("segmentation library", b"\xfftvm-ops segmentation manifest:", FORMAT)
 
 
 class _Manifest(NamedTuple):

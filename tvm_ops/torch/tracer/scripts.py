@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_ops.torch import internals, script
+from tvm_ops.torch import internals
+from tvm_ops.torch.script.interpreter import interpreter
 from tvm_ops.torch.tracer.sizes import OpenNumber, fixed
 
 # Set while a model is traced, to what refuses it.
@@ -70,7 +71,7 @@ def _on_numbers(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function is script._set_attribute:
+    if function is interpreter._set_attribute:
         raise refusal.get()(f"it changes its attribute {args[1]}")  # type: ignore[misc]
     if len(args) == 3 and function._schema.arguments[2].name == "alpha":
         args, kwargs = args[:2], {"alpha": args[2]}
@@ -108,12 +109,12 @@ def _simplify(graph: Any) -> None:
 
 def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_method = isinstance(function, torch.ScriptMethod)
-    graph = function.inlined_graph if is_method else script._inlined(function.graph)
+    graph = function.inlined_graph if is_method else interpreter._inlined(function.graph)
     rest = function.schema.arguments[is_method + len(args) :]
     given = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
     with internals.without_modes():
         _simplify(graph)
-        body = script._Block(graph)
+        body = interpreter._Block(graph)
     makers = {value.unique(): node for node in _nodes(graph) for value in node.outputs()}  # noqa: F841  (for _node_at)
     return body.run(_handle, {}, [function.owner, *given] if is_method else given)[0]
 
@@ -143,7 +144,7 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 def _node_at(frame: FrameType) -> Any:
     """The node that is being run, if this is a frame of the interpreter."""
-    if frame.f_code is not script._Block.run.__code__:
+    if frame.f_code is not interpreter._Block.run.__code__:
         return None
     outer: Any = frame
     while outer.f_code is not _run.__code__:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tvm_ops.torch.entry import enter, notes_on
-from tvm_ops.torch.session import listening
+from tvm_ops.torch.capture.entry import enter, notes_on
+from tvm_ops.torch.capture.session import listening
 
 _enabled = False
 

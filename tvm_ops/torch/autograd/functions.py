@@ -16,12 +16,12 @@ from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.torch import internals
-from tvm_ops.torch.contraction import Contraction, Layer, kernels_of
+from tvm_ops.torch.autograd.convolution import Contraction, Layer, kernels_of
+from tvm_ops.torch.autograd.rules import BentNorm, Rule, rule_for
+from tvm_ops.torch.capture.events import Ran
 from tvm_ops.torch.launch import conformed, launch, solvers_for
 from tvm_ops.torch.reference import gradient_from_result, pulled_back, widened
-from tvm_ops.torch.rules import BentNorm, Rule, rule_for
 from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d, volume_operand, weight_operand
-from tvm_ops.torch.trail import Ran
 
 
 @functools.lru_cache(4096)

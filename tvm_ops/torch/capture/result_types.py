@@ -14,7 +14,7 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.machine.detection import cpu_flags
 from tvm_ops.torch import internals
-from tvm_ops.torch.reading import Call, DeclinedError
+from tvm_ops.torch.capture.reading import Call, DeclinedError
 from tvm_ops.torch.reference import in_pytorch
 from tvm_ops.torch.tensors import strides_in
 

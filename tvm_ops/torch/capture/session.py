@@ -19,16 +19,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tvm_ops.graph.network import PLANAR
-from tvm_ops.torch import internals, script
-from tvm_ops.torch.admission import admit, is_readable
-from tvm_ops.torch.backlog import Backlog
+from tvm_ops.torch import internals
+from tvm_ops.torch.capture.events import Ran
+from tvm_ops.torch.capture.pending import Backlog
+from tvm_ops.torch.capture.profile_hook import Watch
+from tvm_ops.torch.capture.reading import Call, DeclinedError
+from tvm_ops.torch.capture.roles import Role, role_of
+from tvm_ops.torch.capture.support_check import admit, is_readable
+from tvm_ops.torch.capture.training import Unread, run_at_once
 from tvm_ops.torch.huge_pages import large_result
-from tvm_ops.torch.reading import Call, DeclinedError
-from tvm_ops.torch.roles import Role, role_of
+from tvm_ops.torch.script.interpreter import interpreter
 from tvm_ops.torch.tensors import PLAIN, needs_grad, strides_in, tensors_in
-from tvm_ops.torch.trail import Ran
-from tvm_ops.torch.training import Unread, run_at_once
-from tvm_ops.torch.watch import Watch
 
 _MOST_ROWS = 1 << 16
 _SCRIPT = Role("TorchScript")
@@ -263,7 +264,7 @@ class Session(TorchFunctionMode):
                 sys.setprofile(None)
 
     def _script(self, func: Any, args: Any, kwargs: dict[str, Any], reason: str | None) -> Any:
-        backlog, program = self._backlog, script.program_of(func)
+        backlog, program = self._backlog, interpreter.program_of(func)
         if reason := reason or program.obstacle or program.why_not(args, kwargs):
             backlog.settle()
             return self._timed(_SCRIPT, func, args, kwargs, (), reason)

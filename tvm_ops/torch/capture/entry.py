@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from tvm_ops.torch import exactness, internals
-from tvm_ops.torch.session import Session, listening
+from tvm_ops.torch import internals
+from tvm_ops.torch.capture import exact_convolutions
+from tvm_ops.torch.capture.events import Ran, listener
+from tvm_ops.torch.capture.session import Session, listening
 from tvm_ops.torch.tensors import tensors_in
-from tvm_ops.torch.trail import Ran, listener
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, watching a 1D or 2D network costs more than its layers can gain
 
@@ -96,7 +97,7 @@ def enter(
 ) -> Any:
     """function(*args, **kwargs) on our kernels, with what ran booked to `model`."""
     if algorithm != "auto":
-        with exactness.algorithm(algorithm):
+        with exact_convolutions.algorithm(algorithm):
             return enter(model, function, args, kwargs)
     notes = None if model is None else notes_on(model)
     if session := listening():

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tvm_ops.torch import internals
-from tvm_ops.torch.admission import Admitted
-from tvm_ops.torch.disguise import Disguises
-from tvm_ops.torch.reading import DeclinedError
-from tvm_ops.torch.segment import Segment
-from tvm_ops.torch.trail import Ran
+from tvm_ops.torch.capture.events import Ran
+from tvm_ops.torch.capture.lazy_graph import Segment
+from tvm_ops.torch.capture.lazy_layout import Disguises
+from tvm_ops.torch.capture.reading import DeclinedError
+from tvm_ops.torch.capture.support_check import Admitted
 
 _MOST_WAITING_NODES = 4096  # a segment keeps its inputs alive
 

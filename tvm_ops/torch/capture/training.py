@@ -17,17 +17,17 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
-from tvm_ops.torch.admission import Admitted
+from tvm_ops.torch.autograd.functions import Applying, Convolving, bend
+from tvm_ops.torch.autograd.rules import RULES
 from tvm_ops.torch.availability import UnavailableError, give_up
-from tvm_ops.torch.backlog import Backlog
-from tvm_ops.torch.disguise import Mark
-from tvm_ops.torch.eager import Applying, Convolving, bend
-from tvm_ops.torch.exactness import is_flat, keeps_flat
+from tvm_ops.torch.capture.events import Ran
+from tvm_ops.torch.capture.exact_convolutions import is_flat, keeps_flat
+from tvm_ops.torch.capture.lazy_layout import Mark
+from tvm_ops.torch.capture.pending import Backlog
+from tvm_ops.torch.capture.reading import Call, DeclinedError
+from tvm_ops.torch.capture.support_check import Admitted
 from tvm_ops.torch.launch import solvers_for
-from tvm_ops.torch.reading import Call, DeclinedError
-from tvm_ops.torch.rules import RULES
 from tvm_ops.torch.tensors import PLAIN, layout_of, needs_grad, strides_in
-from tvm_ops.torch.trail import Ran
 
 
 class Unread:

@@ -13,13 +13,13 @@ from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import PLANAR, Graph, Node
 from tvm_ops.problem.base import Operand
 from tvm_ops.torch import internals
-from tvm_ops.torch.admission import Admitted
-from tvm_ops.torch.disguise import Disguises
-from tvm_ops.torch.exactness import is_flat, keeps_flat
-from tvm_ops.torch.execution import Timing, execute
+from tvm_ops.torch.capture.events import Ran
+from tvm_ops.torch.capture.exact_convolutions import is_flat, keeps_flat
+from tvm_ops.torch.capture.execution import Timing, execute
+from tvm_ops.torch.capture.lazy_layout import Disguises
+from tvm_ops.torch.capture.support_check import Admitted
 from tvm_ops.torch.packing import note_copy
 from tvm_ops.torch.tensors import dtype_name, form_of, layout_of, shape_in_3d, strides_in
-from tvm_ops.torch.trail import Ran
 
 
 class _Pending(NamedTuple):

@@ -14,9 +14,9 @@ from torch.autograd import Function
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.problem.base import Operand
 from tvm_ops.torch import internals
+from tvm_ops.torch.capture.events import Ran
 from tvm_ops.torch.launch import conformed
 from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d
-from tvm_ops.torch.trail import Ran
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tvm_ops.torch.reading import READERS, Call, DeclinedError, functional_norm
+from tvm_ops.torch.capture.reading import READERS, Call, DeclinedError, functional_norm
 
 # They read neither values nor strides.
 _QUERIES = {

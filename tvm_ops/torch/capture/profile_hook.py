@@ -6,9 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tvm_ops.torch.backlog import Backlog
-from tvm_ops.torch.internals import HEARD_FUNCTIONS
-from tvm_ops.torch.known_code import (
+from tvm_ops.torch.capture.known_code import (
     Code,
     code_of,
     has_known_globals,
@@ -16,6 +14,8 @@ from tvm_ops.torch.known_code import (
     is_known_function,
     plain_codes,
 )
+from tvm_ops.torch.capture.pending import Backlog
+from tvm_ops.torch.internals import HEARD_FUNCTIONS
 
 
 class Watch:

@@ -14,11 +14,11 @@ from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue
 from tvm_ops.torch import internals
+from tvm_ops.torch.capture.events import Ran
 from tvm_ops.torch.launch import conformed, is_traced, launch
 from tvm_ops.torch.packing import forget_packed
 from tvm_ops.torch.reference import pulled_back, widened
 from tvm_ops.torch.tensors import form_of, needs_grad
-from tvm_ops.torch.trail import Ran
 
 # Each tensor goes by the contraction that computes it: y is "forward", x is "data", the weight "weights".
 _OPERANDS = {"forward": ("data", "weights"), "data": ("forward", "weights"), "weights": ("data", "forward")}

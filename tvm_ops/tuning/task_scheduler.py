@@ -20,16 +20,16 @@ from tvm_ops.planning.records import Record
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
-from tvm_ops.tuning.allotment import Claim, allot, headroom_of
-from tvm_ops.tuning.crew import Crew
-from tvm_ops.tuning.examiner import Crowded, Examiner
+from tvm_ops.tuning.budget_scheduler import Claim, allot, headroom_of
 from tvm_ops.tuning.jobs import Job
 from tvm_ops.tuning.learning import Learner, experienced
+from tvm_ops.tuning.measurer import Crowded, Examiner
 from tvm_ops.tuning.report import TuneResult
 from tvm_ops.tuning.runner import CandidateError, LocalRunner, Runner
 from tvm_ops.tuning.search import search
 from tvm_ops.tuning.space import Space
 from tvm_ops.tuning.trials import Limits, Trials
+from tvm_ops.tuning.worker_pool import Crew
 
 _SURVEY_SECONDS = 0.04  # of timing, for each pass
 _SURVEY_SHARE = 0.5  # of the budget, at most

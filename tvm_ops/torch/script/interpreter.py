@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_ops.torch.collector import collector_paused
+from tvm_ops.torch.garbage_collection import collector_paused
 
 Handle = Callable[[Any, Sequence[Any], dict[str, Any]], Any]  # calls a function of PyTorch's
 Values = dict[int, Any]  # by a graph value's number

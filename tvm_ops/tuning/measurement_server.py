@@ -10,8 +10,8 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.kernel import code_at
 from tvm_ops.runtime.threads import get_num_threads
-from tvm_ops.tuning import crowding
-from tvm_ops.tuning.specimen import Specimen
+from tvm_ops.tuning import contention
+from tvm_ops.tuning.test_inputs import Specimen
 from tvm_ops.tuning.timing import Clock, paired_race, race
 
 DNNL = "dnnl"
@@ -56,10 +56,10 @@ def measure(
 ) -> dict[str, Any]:
     """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
     mounted = [Mounted(name, Problem.from_json(problem), threads) for name in kernels]
-    before = crowding.read_clocks()
+    before = contention.read_clocks()
     runs = paired_race([each.run for each in mounted], seconds, rounds, clock)
     packs = [race([each.pack], seconds / 20, 2, clock)[0] if each.pack else 0.0 for each in mounted]
-    crowded = crowding.was_crowded(before, crowding.read_clocks(), threads)
+    crowded = contention.was_crowded(before, contention.read_clocks(), threads)
     return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}
 
 

@@ -13,13 +13,13 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.runtime import limits
-from tvm_ops.torch.exactness import asked
-from tvm_ops.torch.reading import Call, DeclinedError
-from tvm_ops.torch.results import result_dtype, result_layout
+from tvm_ops.torch.capture.exact_convolutions import asked
+from tvm_ops.torch.capture.reading import Call, DeclinedError
+from tvm_ops.torch.capture.result_types import result_dtype, result_layout
 from tvm_ops.torch.tensors import PLAIN, shape_in_3d
 
 if TYPE_CHECKING:
-    from tvm_ops.torch.backlog import Backlog
+    from tvm_ops.torch.capture.pending import Backlog
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
 _CHECKED_FROM_BYTES = 1 << 30

@@ -1,0 +1,1 @@
+"""Our operators under PyTorch's autograd."""
