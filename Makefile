@@ -22,7 +22,7 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/denoise_mri.py
 
 soak: .venv/test.installed
-	$(BIN)/python tests/soak.py $(SOAK_FLAGS)
+	cd tests && ../$(BIN)/python -m long.soak $(SOAK_FLAGS)
 
 packaging: .venv/test.installed
 	.ci/packaging

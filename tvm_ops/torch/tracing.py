@@ -22,7 +22,7 @@ from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
 from tvm_ops.torch.model import Optimized, _sharing
-from tvm_ops.torch.script.interpreter import interpreter
+from tvm_ops.torch.script import interpreter
 from tvm_ops.torch.tracer.effects import Effects, RefusedError
 from tvm_ops.torch.tracer.recording import END_OF_PATH, Recording, results_of
 from tvm_ops.torch.tracer.sizes import Condition

@@ -16,7 +16,7 @@ class RunnerLost(ConnectionError):
 
 class Runner(Protocol):
     def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
-        """Calls a function of measurement_server.QUESTIONS on the measuring machine. Arguments and answers are JSON."""
+        """Calls one of measurement_server.QUESTIONS there. Arguments and answers are JSON."""
 
     def close(self) -> None:
         """Safe while another thread is asking."""

@@ -28,7 +28,7 @@ from tvm_ops.torch.capture.roles import Role, role_of
 from tvm_ops.torch.capture.support_check import admit, is_readable
 from tvm_ops.torch.capture.training import Unread, run_at_once
 from tvm_ops.torch.huge_pages import large_result
-from tvm_ops.torch.script.interpreter import interpreter
+from tvm_ops.torch.script import interpreter
 from tvm_ops.torch.tensors import PLAIN, needs_grad, strides_in, tensors_in
 
 _MOST_ROWS = 1 << 16

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tvm_ops.torch import internals
-from tvm_ops.torch.script.interpreter import interpreter
+from tvm_ops.torch.script import interpreter
 from tvm_ops.torch.tracer.sizes import OpenNumber, fixed
 
 # Set while a model is traced, to what refuses it.

@@ -1,0 +1,126 @@
+"""Recording, explaining, threads, machine detection and memory."""
+
+import gc
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tvm_ops
+from support.peers import channels_last, integers
+from tvm_ops.dispatch import fingerprint
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine import detection as cpu
+from tvm_ops.ops.call import resolved
+from tvm_ops.runtime import memory
+from tvm_ops.workloads.files import layers_of
+
+X, WEIGHT, BIAS = integers((2, 3, 4, 5, 6)), integers((4, 3, 2, 2, 2), 1), integers(4, 2)
+
+
+def test_a_saved_recording_holds_exactly_the_problems_that_ran(tmp_path):
+    grad, options = integers((2, 4, 3, 4, 5)), {"algorithm": "direct"}
+    calls = [
+        lambda: tvm_ops.conv3d(X, WEIGHT, BIAS, **options),
+        lambda: tvm_ops.max_pool3d(np.ones((1, 1, 4, 4, 4), np.float32), 2),
+        lambda: tvm_ops.conv3d_backward_data(grad, WEIGHT, X.shape, **options),
+        lambda: tvm_ops.conv3d(channels_last(X), WEIGHT, BIAS, **options),
+    ]
+    with tvm_ops.record() as seen:
+        for call in calls * 2:
+            call()
+    tvm_ops.max_pool3d(np.ones((1, 1, 4, 4, 4), np.float32), 2, return_indices=True)
+    seen.save(tmp_path / "layers.json")
+    layers = layers_of(tmp_path / "layers.json")
+    assert [(layer.name, layer.passes) for layer in layers] == [
+        ("conv3d_1", ("forward", "data")),
+        ("max_pool3d_2", ("forward",)),
+        ("conv3d_3", ("forward",)),
+    ]
+    requests = [resolved(call)[0][0] for call in calls]
+    ran = {request.problem for request in requests}
+    assert {problem for layer in layers for problem in layer.problems.values()} == ran
+
+
+def test_explain_gives_the_plan_and_every_other_candidates_reason():
+    out = np.zeros((2, 4, 3, 4, 5), np.float32)
+    found = tvm_ops.explain(tvm_ops.conv3d, X, WEIGHT, BIAS, algorithm="direct", backend="tvm", out=out)
+    assert not out.any()
+    assert (found.backend, found.source) == ("tvm", "the cost model")
+    assert (
+        ALGORITHMS[found.algorithm].family == "direct" and found.knobs and found.packed_bytes >= WEIGHT.nbytes
+    )
+    assert found.declined["dnnl"] == "excluded by backend='tvm'" and found.declined["winograd"]
+    assert all(f"{knob}={value}" in str(found) for knob, value in found.knobs.items())
+    assert found == tvm_ops.explain("conv3d", X, WEIGHT, BIAS, algorithm="direct", backend="tvm")
+    with pytest.raises(ValueError, match="op must be an operator"):
+        tvm_ops.explain("conv4d", X, WEIGHT)
+
+
+@pytest.mark.parametrize("op", ["conv3d", "conv3d_backward_weights"])
+def test_scratch_does_not_grow_with_the_volume(op):
+    def scratch_bytes(depth):
+        x = np.broadcast_to(np.float32(0), (1, 16, depth, 128, 128))
+        arrays = (x, np.zeros((16, 16, 3, 3, 3), np.float32)) if op == "conv3d" else (x, x, (16, 16, 3, 3, 3))
+        return tvm_ops.explain(op, *arrays, padding=1).scratch_bytes
+
+    assert scratch_bytes(1280) <= 1.25 * scratch_bytes(128)
+
+
+def test_the_default_thread_count(python):
+    script = "print(tvm_ops.get_num_threads())"
+    assert python(script, OMP_NUM_THREADS="3,1").stdout == "3\n"
+    narrowed = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); {script}"
+    assert python(narrowed, OMP_NUM_THREADS="").stdout == "1\n"
+    with pytest.raises(ValueError, match="n must be from 1 to 1024, not 0"):
+        tvm_ops.set_num_threads(0)
+
+
+def test_the_instruction_set_can_be_capped(monkeypatch):
+    monkeypatch.setenv("TVM_OPS_ISA", "Generic")
+    assert cpu.host_machine().name == "generic"
+    monkeypatch.setenv("TVM_OPS_ISA", "avx3")
+    with pytest.raises(ValueError, match="TVM_OPS_ISA must be one of"):
+        cpu.host_machine()
+
+
+def test_all_code_that_writes_kernels_is_in_some_cache_key():
+    modules = {type(algorithm).__module__ for algorithm in ALGORITHMS.values()}
+    covered = fingerprint.sources("tvm_ops.compiler.build", *modules)
+    package = next(path for path in covered if path.name == "launch.c").parents[1]
+    folders = (package / "kernels", package / "compiler", package.parent / "schedules")
+    written = {path for folder in folders for path in folder.rglob("*.py")}
+    assert {path.name for path in written - covered} <= {"__init__.py", "worker.py", "registry.py"}
+
+
+def test_a_buffer_is_reused_only_after_its_last_view_dies():
+    memory.release_idle()
+    form = replace(resolved("conv3d", X, WEIGHT)[0][0].outputs[0], shape=(1 << 20,))
+    first = form.empty()
+    address, view = first.ctypes.data, first[5:].reshape(1, -1).T
+    assert address % 64 == 0
+    del first
+    second = form.empty()
+    assert second.ctypes.data != address
+    del view
+    assert form.empty().ctypes.data == address
+
+
+def test_the_pool_is_bounded():
+    held = [memory.allocate((n + 1) << 22) for n in range(40)]
+    assert sum(array.nbytes for array in held) > 2 * memory.POOL_BYTES
+    del held
+    gc.collect()
+    assert 0 < memory.idle_bytes() <= memory.POOL_BYTES
+
+
+def test_a_later_process_needs_no_planner_for_a_new_size(python):
+    script = """
+        import os, sys
+        tvm_ops.max_pool3d(np.ones((1, 1, 4, 4, int(os.environ["WIDTH"])), np.float32), 2)
+        slow = ("planner", "kernels.registry", "planning.records")
+        print([name for name in sys.modules if name.endswith(slow)])
+    """
+    python(script, WIDTH=4, PYTHONHASHSEED=1)
+    assert python(script, WIDTH=6, PYTHONHASHSEED=2).stdout == "[]\n"

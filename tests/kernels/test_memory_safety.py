@@ -1,0 +1,54 @@
+"""Every algorithm in every layout against guard pages. tests/long/soak.py runs many more such cases."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from support.guarded import check, runnable_machines
+from support.random_problems import random_case
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.planning.planner import default_plan
+from tvm_ops.problem.base import LAYOUTS
+from tvm_ops.problem.channelwise import Reorder
+
+MACHINES = list(runnable_machines().values())
+BLOCKED = ("NCDHW8c", "NCDHW16c")
+UNSERVED = {
+    **dict.fromkeys(
+        ("row_take", "separable_resample", "separable_labels", "row_min_max", "row_window_mean"),
+        ("NDHWC", *BLOCKED),
+    ),
+    "pool_strips": ("NCDHW", *BLOCKED),
+    "spread_average_gradient": ("NDHWC", *BLOCKED),
+    **dict.fromkeys(
+        ("vector_elementwise", "tiled_softmax", "tiled_layer_norm", "tiled_argmax", "row_resize"), BLOCKED
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, layout) for name in ALGORITHMS for layout in LAYOUTS if layout not in UNSERVED.get(name, ())],
+)
+def test_stays_inside_its_buffers(name, layout):
+    turn = list(ALGORITHMS).index(name) + LAYOUTS.index(layout)
+    machine = MACHINES[turn % len(MACHINES)]
+    case = random_case(
+        Random(name + layout), ALGORITHMS[name], layout, machine, turn % 2, opened=turn % 3 > 0
+    )
+    assert case, f"{name} no longer serves {layout} on {machine.name}"
+    problem, plan, sizes = case
+    check(problem, plan, machine, sizes=sizes, is_uneven=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guards_catch_a_kernel_that_is_one_element_too_long(monkeypatch):
+    from support import guarded
+
+    problem, machine = Reorder(1, 1, (1, 1, 32), "NCDHW"), MACHINES[0]
+    plan, longer = default_plan(problem, machine, 1), replace(problem, size=(1, 1, 33))
+    kernel = guarded.compiled(longer, plan, machine)
+    monkeypatch.setattr(guarded, "compiled", lambda *_: kernel)
+    with pytest.raises(AssertionError, match="SIGSEGV"):
+        check(problem, plan, machine)

@@ -1,0 +1,1 @@
+"""Runs too long for `make test`. Start one from tests/, as in `python -m long.soak`."""

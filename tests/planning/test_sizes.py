@@ -1,0 +1,98 @@
+"""Open sizes, and the classes of calls that one kernel serves."""
+
+import json
+import math
+import operator
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tvm_ops
+from support.convolutions import axis, conv, plan_of
+from support.guarded import check, runnable_machines
+from support.random_problems import GENERATORS
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.planning.classes import VOLUMES, class_of
+from tvm_ops.planning.planner import default_plan
+from tvm_ops.problem import sizes
+from tvm_ops.problem.base import Axis
+
+ARGUMENTS = [sizes.argument(slot, 7.0, 1, 40) for slot in range(3)]
+OPERATIONS = (operator.add, operator.sub, operator.mul, sizes.smaller, sizes.larger)
+
+
+def formula(random, leaves, depth=3):
+    """The same seed gives the same formula, of open sizes or of integers."""
+    if depth == 0:
+        return random.choice([*leaves, 1, 2, 5])
+    first = formula(random, leaves, depth - 1)
+    if random.random() < 0.3:
+        return random.choice((operator.floordiv, operator.mod))(first, random.choice([*leaves, 2, 4, 3]))
+    return random.choice(OPERATIONS)(first, formula(random, leaves, depth - 1))
+
+
+@given(st.integers(0, 10**6), st.lists(st.integers(1, 40), min_size=3, max_size=3))
+def test_an_open_size_has_the_value_that_integers_give(seed, values):
+    opened, wanted = formula(Random(seed), ARGUMENTS), formula(Random(seed), values)
+    assert sizes.evaluated(opened, values) == wanted
+    low, high = sizes.bounds(opened)
+    assert low <= wanted <= high
+    assert sizes.evaluated(sizes.from_json(json.loads(json.dumps(sizes.to_json(opened)))), values) == wanted
+
+
+@pytest.mark.parametrize("generate", GENERATORS.values(), ids=[kind.__name__ for kind in GENERATORS])
+def test_a_call_belongs_to_its_class(generate):
+    for seed in range(60):
+        problem = generate(Random(seed), ("NCDHW", "NDHWC")[seed % 2])
+        assert class_of(problem).holds(problem), problem
+
+
+@pytest.mark.parametrize("contraction", ["forward", "data", "weights"])
+def test_a_layer_has_one_class_for_each_volume(contraction):
+    random = Random(0)
+    shapes = [[random.randint(2, 2 ** random.randint(1, 8)) for _ in "dhw"] for _ in range(300)]
+    classes = {class_of(conv(contraction, 8, 8, [axis(edge) for edge in shape])) for shape in shapes}
+    assert len(classes) == len(VOLUMES)
+
+
+def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():
+    flat = class_of(conv("forward", 8, 8, [axis(1), axis(20), axis(20)]))
+    assert flat.holds(conv("forward", 8, 8, [axis(1), axis(300), axis(2)]))
+    assert not flat.holds(conv("forward", 8, 8, [axis(2), axis(20), axis(20)]))
+
+
+def test_sizes_on_each_side_of_a_class_boundary_compile_two_kernels(home):
+    random = np.random.default_rng(0)
+    weight = random.integers(-3, 4, (2, 3, 1, 1, 3)).astype(np.float32)
+    shapes = [(7, 73, 8), (3, 9, 19), (16, 16, 16), (2, 3, 683), (2, 2, 1025), (32, 32, 32)]
+    assert [math.prod(shape) < VOLUMES[3] for shape in shapes] == [True] * 3 + [False] * 3
+    for shape in shapes:
+        x = random.integers(-3, 4, (1, 3, *shape)).astype(np.float32)
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0)] * 4 + [(1, 1)]), 3, axis=4)
+        wanted = np.einsum("ncdhwt,kct->nkdhw", windows, weight[:, :, 0, 0])
+        assert (tvm_ops.conv3d(x, weight, padding=(0, 0, 1), algorithm="direct") == wanted).all()
+    assert len(list(home.rglob("*.plan"))) == 2
+
+
+@given(st.integers(1, 64), st.integers(1, 1000))
+def test_evened_blocks_are_as_many_and_as_small_as_can_be(block, extent):
+    size, count = sizes.evened(block, extent), math.ceil(extent / block)
+    assert (size - 1) * count < extent <= size * count
+
+
+def test_a_short_row_stages_each_residue_that_begins_inside_a_vector():
+    long, short = (
+        conv("forward", 3, 2, [Axis(), Axis(5, 5), Axis(2 * out + 1, out, 3, 2)], "NCDHW") for out in (9, 1)
+    )
+    kind, machine = class_of(long), runnable_machines()["avx512"]
+    plan = plan_of("direct_rows", kind, machine, block_h=1, block_w=16, rows=1)
+    check(kind, plan, machine, sizes=[long, short])
+
+
+def test_the_longest_axis_with_a_very_long_kernel_gets_a_plan():
+    size, kernel = sizes.MAX_EXTENT, 2**24
+    problem = conv("forward", 1, 1, [Axis(1, 1), Axis(1, 1), Axis(size, size - kernel + 1, kernel)])
+    assert default_plan(class_of(problem), MACHINES["avx2"], 2).algorithm.startswith("direct")
