@@ -4,13 +4,19 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tvm_ops.export.public import export as export
     from tvm_ops.ops.public import *  # noqa: F403
+else:
+    # `export` names a function and a package. Python binds a package to its parent only when it first imports
+    # it, so doing that now, while it is empty, leaves the name to the function.
+    importlib.import_module(f"{__name__}.export")
+    globals().pop("export", None)
 
 # All is imported on first use: a program that runs a model needs no operators, nor the other way round.
 _LAZY_FUNCTIONS = {
     "tune": "tuning",
-    "export": "exporting",
-    "load_bundle": "deploy.loading",
+    "export": "export.public",
+    "load_bundle": "export.loading",
     "load_model": "models.loading",
     "resample": "predict.resampling",
     "segment": "predict.segmenting",

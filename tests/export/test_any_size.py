@@ -12,8 +12,8 @@ from numpy.testing import assert_array_equal
 import tvm_ops
 from support.any_size import CFunction, problem_at, random_layer, random_size
 from tvm_ops import cli, reference
-from tvm_ops.deploy.exporting import classes_of
 from tvm_ops.dispatch.solver import run_problem
+from tvm_ops.export.bundles import classes_of
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import class_of

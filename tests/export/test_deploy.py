@@ -25,7 +25,7 @@ from support.malformed import mutations
 from support.paths import ROOT
 from support.peers import integers, normal
 from tvm_ops import cli
-from tvm_ops.deploy import manifest as manifests
+from tvm_ops.export import bundle_manifest as manifests
 from tvm_ops.machine.detection import host_machine
 
 HERE = Path(__file__).parent

@@ -14,9 +14,9 @@ import pytest
 
 from support.any_size import CFunction
 from support.paths import FROZEN
-from tvm_ops.deploy import c_source
-from tvm_ops.deploy import manifest as manifests
 from tvm_ops.dispatch.choice import choose_for
+from tvm_ops.export import bundle_manifest as manifests
+from tvm_ops.export import c_source
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import records
 from tvm_ops.workloads.files import layers_of, to_text

@@ -28,11 +28,11 @@ from support.onnx_models import (
 )
 from support.paths import FROZEN
 from tvm_ops.cli import main
-from tvm_ops.deploy.linking import Library
+from tvm_ops.export.linking import Library
+from tvm_ops.export.model_manifest import FORMAT, KIND
+from tvm_ops.export.variants import Variants
 from tvm_ops.machine.detection import host_machine
-from tvm_ops.models.layers import layers_at
-from tvm_ops.models.manifest import FORMAT, KIND
-from tvm_ops.models.variants import Variants
+from tvm_ops.onnx.layers import layers_at
 from tvm_ops.onnx.reading import read_model
 
 HERE, ISA = Path(__file__).parent, host_machine().isa

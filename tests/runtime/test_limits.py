@@ -71,7 +71,7 @@ def test_a_cpu_quota(container, monkeypatch, tmp_path, version, files, cpus):
     assert (tvm_ops.get_num_threads(), worker.worker_count()) == (cpus, min(cpus, worker.MAX_WORKERS))
 
     (tmp_path / "main.c").write_text(
-        '#include "deploy/quota.c"\nint omp_get_max_threads(void) { return 64; }\n'
+        '#include "export/quota.c"\nint omp_get_max_threads(void) { return 64; }\n'
         "int main(void) { return default_threads(); }"
     )
     folders = ["-I", tvm_ops.__path__[0], "-I", launcher.FOLDER, f'-DPROCESS="{tmp_path}"']

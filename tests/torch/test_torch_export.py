@@ -21,9 +21,9 @@ from torch.nn import functional as F
 
 import tvm_ops.torch
 from support.onnx_models import assert_close, interpret, volume
+from tvm_ops.export import models as exporting
+from tvm_ops.export.sampling import Sampler
 from tvm_ops.machine.detection import host_machine
-from tvm_ops.models import exporting
-from tvm_ops.models.sampling import Sampler
 from tvm_ops.problem.sizes import argument, evaluated
 from tvm_ops.torch import tracing
 from tvm_ops.torch.comparison import check_on_example

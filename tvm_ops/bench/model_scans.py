@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_ops.models.layers import shapes_at
+from tvm_ops.onnx.layers import shapes_at
 from tvm_ops.onnx.reading import read_model
 
 _PROCESS = Path(__file__).with_name("model_process.py")

@@ -12,9 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tvm_ops.deploy import manifest as bundles
-    from tvm_ops.models import manifest as models
-    from tvm_ops.models.layers import is_onnx
+    from tvm_ops.export import bundle_manifest as bundles
+    from tvm_ops.export import model_manifest as models
+    from tvm_ops.onnx.layers import is_onnx
     from tvm_ops.predict.nnunet import library as segmentation
 
     path = args.library

@@ -36,7 +36,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_layers(args: argparse.Namespace) -> list[Layer]:
-    from tvm_ops.models.layers import is_onnx, layers_at
+    from tvm_ops.onnx.layers import is_onnx, layers_at
 
     if args.file.suffix == ".so":
         raise ValueError(

@@ -1,4 +1,4 @@
-"""An exported model, called through the C interface of header.template.h."""
+"""An exported model, called through the C interface of model.template.h."""
 
 import ctypes
 import functools
@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from tvm_ops.deploy import checksummed
+from tvm_ops.export import checksummed
+from tvm_ops.export import model_manifest as manifests
 from tvm_ops.machine.memory_file import memory_file
-from tvm_ops.models import manifest as manifests
 from tvm_ops.models.model import Model, Row, Shapes, Sized
 from tvm_ops.runtime import launcher, loader, openmp
 

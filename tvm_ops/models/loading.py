@@ -2,8 +2,8 @@
 
 import os
 
+from tvm_ops.export.model_manifest import is_library
 from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
-from tvm_ops.models.manifest import is_library
 from tvm_ops.models.model import Model
 from tvm_ops.problem.arguments import one_of
 

@@ -11,7 +11,7 @@
 #include "launch.h"
 #include "model.h"
 
-enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in header.template.h */
+enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in model.template.h */
 enum { ALIGNMENT = 64, PAGE = 4096, MAX_THREADS = 1024, LENT_FROM_BYTES = 1 << 20 };
 enum { PACKED, SHARED, PER_THREAD, WORK };
 static const int64_t MAX_EXTENT = 2147483647;

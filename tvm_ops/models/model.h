@@ -4,7 +4,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* As in header.template.h. */
+/* As in model.template.h. */
 enum { MAX_RANK = 8 };
 typedef struct { int rank; int64_t sizes[MAX_RANK]; } Shape;
 typedef struct { const char *name, *type; size_t item_bytes; Shape shape; } Port;

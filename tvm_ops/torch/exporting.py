@@ -34,8 +34,8 @@ def export(
     not do what the model does.
     """
     # Late, since a program that only runs models should not pay for these.
-    from tvm_ops.deploy.linking import Library, header_path
-    from tvm_ops.models.exporting import write_library
+    from tvm_ops.export.linking import Library, header_path
+    from tvm_ops.export.models import write_library
     from tvm_ops.models.library import LibraryModel
     from tvm_ops.torch.comparison import check_on_example
     from tvm_ops.torch.tracing import traced

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from tvm_ops.deploy.linking import Library, versions
-from tvm_ops.deploy.manifest import Variant
+from tvm_ops.export.bundle_manifest import Variant
+from tvm_ops.export.linking import Library, versions
+from tvm_ops.export.models import Contents
 from tvm_ops.graph.algorithms import with_algorithm
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.models.exporting import Contents
 from tvm_ops.planning.classes import class_of
 from tvm_ops.predict import kernels
 from tvm_ops.predict.nnunet.folder import ModelFolder

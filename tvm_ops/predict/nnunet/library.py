@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tvm_ops import dispatch
-from tvm_ops.deploy import checksummed
-from tvm_ops.deploy.loading import Bundle
-from tvm_ops.deploy.manifest import Variant
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
+from tvm_ops.export import checksummed
+from tvm_ops.export.bundle_manifest import Variant
+from tvm_ops.export.loading import Bundle
+from tvm_ops.export.model_manifest import Manifest, is_library
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.models.library import LinkedModel, load_copy
-from tvm_ops.models.manifest import Manifest, is_library
 from tvm_ops.models.model import Model
 from tvm_ops.predict.nnunet.model import Folds, TrainedModel, chosen_folds
 from tvm_ops.predict.nnunet.plans import Plans, Recipe

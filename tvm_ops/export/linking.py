@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.deploy import checksummed
-from tvm_ops.deploy.c_source import library_name
 from tvm_ops.dispatch import fingerprint
+from tvm_ops.export import checksummed
+from tvm_ops.export.c_source import library_name
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.problem import arguments
 from tvm_ops.runtime import launcher, openmp, toolchain

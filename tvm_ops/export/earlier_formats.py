@@ -7,7 +7,7 @@ returns a status, and a second kernel that the bundle holds for it then sums the
 import ctypes
 from collections.abc import Sequence
 
-from tvm_ops.deploy.manifest import Variant
+from tvm_ops.export.bundle_manifest import Variant
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
 from tvm_ops.problem.status import Status

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tvm_ops.compiler import worker
-from tvm_ops.deploy import c_source
-from tvm_ops.deploy import manifest as manifests
-from tvm_ops.deploy.building import build_kernel, machines_for
-from tvm_ops.deploy.linking import Library, versions
-from tvm_ops.deploy.manifest import Function, Manifest, Variant
-from tvm_ops.deploy.size_classes import classes_for
+from tvm_ops.export import bundle_manifest as manifests
+from tvm_ops.export import c_source
+from tvm_ops.export.building import build_kernel, machines_for
+from tvm_ops.export.bundle_manifest import Function, Manifest, Variant
+from tvm_ops.export.linking import Library, versions
+from tvm_ops.export.size_classes import classes_for
 from tvm_ops.machine.table import Machine
 from tvm_ops.planning.classes import VOLUMES
 from tvm_ops.problem import arguments

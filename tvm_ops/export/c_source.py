@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from string import Template
 
-from tvm_ops.deploy.manifest import Built, Function, Manifest
-from tvm_ops.deploy.size_classes import C_HELPERS, c_condition, c_text
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
+from tvm_ops.export.bundle_manifest import Built, Function, Manifest
+from tvm_ops.export.size_classes import C_HELPERS, c_condition, c_text
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand, Problem
 from tvm_ops.problem.conv import Conv
@@ -189,7 +189,7 @@ def _operand_row(role: str, operand: Operand) -> str:
 
 def header(manifest: Manifest) -> str:
     functions = "\n".join(_Source(each, manifest.any_size).declaration() for each in manifest.functions)
-    template = Template(Path(__file__).with_name("header.template.h").read_text())
+    template = Template(Path(__file__).with_name("bundle.template.h").read_text())
     sizes = Path(__file__).with_name("any_size.template.h").read_text() if manifest.any_size else ""
     return template.substitute(name=manifest.name, NAME=manifest.name.upper(), functions=sizes + functions)
 

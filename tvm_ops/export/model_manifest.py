@@ -1,4 +1,4 @@
-"""What a model library says about itself. Its keys and the interface in header.template.h are the format."""
+"""What a model library says about itself. Its keys and the interface in model.template.h are the format."""
 
 import mmap
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO, TypeVar
 
-from tvm_ops.deploy import checksummed
+from tvm_ops.export import checksummed
 from tvm_ops.graph.open_program import Port
 from tvm_ops.problem import arguments
 

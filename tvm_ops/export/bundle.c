@@ -8,7 +8,7 @@
 #include "cpu.h"
 #include "launch.h"
 
-enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in header.template.h */
+enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in bundle.template.h */
 enum { ALIGNMENT = 64, MAX_THREADS = 1024 };
 enum { PACKED, SHARED, PER_THREAD, WORK };
 enum { STRAY_INDEX = 2 }; /* as in problem/status.py */

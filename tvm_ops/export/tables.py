@@ -7,16 +7,16 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
-from tvm_ops.deploy.linking import c_string
-from tvm_ops.deploy.manifest import Built
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
+from tvm_ops.export.bundle_manifest import Built
+from tvm_ops.export.linking import c_string
+from tvm_ops.export.model_manifest import Manifest
+from tvm_ops.export.variants import Variant
 from tvm_ops.graph.memory_plan import lifetimes
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.graph.program import Buffer, Step
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.models.manifest import Manifest
 from tvm_ops.models.packing import MOST_PACKED_BYTES
-from tvm_ops.models.variants import Variant
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import Atom, Extent, is_open, surely
 from tvm_ops.runtime.memory import ALIGNMENT
@@ -202,5 +202,5 @@ def header(manifest: Manifest) -> str:
         for number, port in enumerate(ports)
     )
     counts = {role: len(getattr(manifest, role)) for role in ("inputs", "outputs", "steps")}
-    template = Template(Path(__file__).with_name("header.template.h").read_text())
+    template = Template(Path(__file__).with_name("model.template.h").read_text())
     return template.substitute(counts, name=manifest.name, NAME=manifest.name.upper(), ports="\n".join(lines))

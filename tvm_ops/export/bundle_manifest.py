@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.deploy import checksummed
+from tvm_ops.export import checksummed
 from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan

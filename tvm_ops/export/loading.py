@@ -5,10 +5,10 @@ import hashlib
 import os
 
 from tvm_ops import dispatch
-from tvm_ops.deploy import manifest as manifests
-from tvm_ops.deploy.earlier_formats import EarlierCode
-from tvm_ops.deploy.manifest import Manifest, Variant
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
+from tvm_ops.export import bundle_manifest as manifests
+from tvm_ops.export.bundle_manifest import Manifest, Variant
+from tvm_ops.export.earlier_formats import EarlierCode
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import launcher, loader, openmp

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.compiler import worker
-from tvm_ops.deploy import checksummed
-from tvm_ops.deploy.building import Linkable, build_kernel
-from tvm_ops.deploy.linking import Library, versions
+from tvm_ops.export import checksummed, tables
+from tvm_ops.export.building import Linkable, build_kernel
+from tvm_ops.export.linking import Library, versions
+from tvm_ops.export.model_manifest import KIND, Manifest
+from tvm_ops.export.variants import LAST_RESORT, Variants
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.machine.table import MACHINES, Machine
-from tvm_ops.models import tables
-from tvm_ops.models.manifest import KIND, Manifest
-from tvm_ops.models.variants import LAST_RESORT, Variants
 from tvm_ops.problem.base import Problem
 
 KernelJob = tuple[Problem, str, Machine]  # with its algorithm
@@ -77,7 +76,7 @@ class Contents:
         self._library.write(
             kind,
             manifest,
-            Path(__file__).with_name("model.c"),
+            Path(__file__).parents[1] / "models" / "model.c",
             "\n".join(source),
             "\n".join(tables.header(each) for each, _ in self._models),
             {each.built.symbol: each.parts for each in self._built.values()},

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm_ops.compiler import worker
-from tvm_ops.deploy.manifest import Built
 from tvm_ops.dispatch.choice import choose_for, choose_for_class, kernel_key
+from tvm_ops.export.bundle_manifest import Built
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES, Machine
 from tvm_ops.problem.base import Problem

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_ops.export.sampling import USUAL_VOLUMES, Sampler, Samples
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.models.sampling import USUAL_VOLUMES, Sampler, Samples
 from tvm_ops.planning.classes import VOLUMES, class_of
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import is_open

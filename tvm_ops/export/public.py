@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tvm_ops.deploy import exporting as bundles
-from tvm_ops.deploy.linking import Library
+from tvm_ops.export import bundles
+from tvm_ops.export.linking import Library
+from tvm_ops.export.models import write_library
 from tvm_ops.graph.algorithms import with_algorithm
-from tvm_ops.models.exporting import write_library
-from tvm_ops.models.layers import is_onnx, shapes_at
+from tvm_ops.onnx.layers import is_onnx, shapes_at
 from tvm_ops.workloads.files import Workloads
 
 
