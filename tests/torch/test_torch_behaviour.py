@@ -19,7 +19,8 @@ import tvm_ops.torch
 from support.random_programs import SHAPE, Tagged
 from support.torch_models import Custom, agrees, close, conv, kernels, trains_alike
 from tvm_ops.dispatch.solver import prepared_calls
-from tvm_ops.torch import huge_pages, optimize, report
+from tvm_ops.torch import optimize, report
+from tvm_ops.torch.capture import huge_pages
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 

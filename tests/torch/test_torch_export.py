@@ -25,10 +25,10 @@ from tvm_ops.export import models as exporting
 from tvm_ops.export.sampling import Sampler
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.sizes import argument, evaluated
-from tvm_ops.torch import tracing
-from tvm_ops.torch.comparison import check_on_example
-from tvm_ops.torch.tracer.sizes import Conditions, OpenNumber, whole
-from tvm_ops.torch.tracing import traced
+from tvm_ops.torch.tracer import tracing
+from tvm_ops.torch.tracer.comparison import check_on_example
+from tvm_ops.torch.tracer.sizes import Conditions, OpenNumber, open_int
+from tvm_ops.torch.tracer.tracing import traced
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 EXAMPLE = torch.zeros(1, 1, 8, 8, 8)
@@ -305,7 +305,7 @@ def test_open_sizes_calculate_as_python_does_wherever_their_conditions_hold(form
     conditions = Conditions(str)
     try:
         got = value_of(
-            formula, *(whole(conditions, size, argument(slot, size)) for slot, size in enumerate((d, h)))
+            formula, *(open_int(conditions, size, argument(slot, size)) for slot, size in enumerate((d, h)))
         )
     except ZeroDivisionError:
         return
@@ -314,7 +314,7 @@ def test_open_sizes_calculate_as_python_does_wherever_their_conditions_hold(form
         at = functools.partial(evaluated, arguments=sizes)
         if all(relations[relation](at(left), at(right)) for left, relation, right in conditions.found):
             want = value_of(formula, *sizes)
-            assert (at(got.above) / at(got.below) if isinstance(got, OpenNumber) else got) == want
+            assert (at(got.dividend) / at(got.divisor) if isinstance(got, OpenNumber) else got) == want
             assert isinstance(got, float) == isinstance(want, float)
         else:
             assert sizes != (d, h)

@@ -19,7 +19,9 @@ from torch.utils.dlpack import to_dlpack
 
 from support.random_programs import SHAPE, Tagged, address_of, cells_at, in_a_thread
 from support.torch_models import Custom, agrees, close, conv, kernels, trains_alike
-from tvm_ops.torch import arena, huge_pages, optimize, report
+from tvm_ops.torch import optimize, report
+from tvm_ops.torch.capture import huge_pages
+from tvm_ops.torch.runtime import arena
 
 
 @pytest.fixture
@@ -232,7 +234,7 @@ def test_an_array_on_a_bare_address_is_unknown_code(x):
 def test_a_loaded_weight_is_not_taken_for_a_shared_one(x, tmp_path, monkeypatch):
     torch.save(fusable(), tmp_path / "model.pt")
     model = torch.load(tmp_path / "model.pt", weights_only=False)
-    monkeypatch.delattr("tvm_ops.torch.capture.lazy_graph.Segment._snapshot")
+    monkeypatch.delattr("tvm_ops.torch.capture.lazy_graph.LazyGraph._snapshot")
     agrees(optimize(model), model, x)
 
 
@@ -401,7 +403,7 @@ def test_another_thread_that_reads_a_pending_result_is_refused(x, read):
         looked.append(True)
 
     def pause(frame, event, argument):
-        """A tracer's own calls go unheard, so the result stays pending meanwhile."""
+        """A tracer's own calls are not reported, so the result stays pending meanwhile."""
         if frame.f_code is KeepsItsHeads.forward.__code__:
             while model.heads[0] is not None and not looked:
                 pass

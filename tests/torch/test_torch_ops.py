@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tvm_ops.torch.arena import Arena
+from tvm_ops.torch.runtime.arena import Arena
 
 ops = torch.ops.tvm_ops
 VOLUME = (2, 4, 3, 4, 5)

@@ -84,7 +84,7 @@ def test_after_pytorchs_own_threads_and_with_little_address_space(python):
             os._exit(not (tvm_ops.conv3d(x, weight, layout="NDHWC") == 16).all())
         assert os.wait()[1] == 0
 
-        from tvm_ops.torch import arena
+        from tvm_ops.torch.runtime import arena
         cap = psutil.Process().memory_info().vms + (900 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
         assert [arena.allocate(size).size for size in (1 << 20, 500 << 20)] == [1 << 20, 500 << 20]

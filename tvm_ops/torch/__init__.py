@@ -8,9 +8,9 @@ if not importlib.util.find_spec("torch"):
     raise ImportError("tvm_ops.torch needs PyTorch: pip install 'tvm-ops[torch]'")
 
 with collector_paused():
-    from tvm_ops.torch import library  # noqa: F401  (it defines the operators)
+    from tvm_ops.torch import operators  # noqa: F401  (it defines the operators)
+    from tvm_ops.torch.algorithms import algorithm
     from tvm_ops.torch.all_models import disable, enable
-    from tvm_ops.torch.capture.exact_convolutions import algorithm
     from tvm_ops.torch.exporting import export
     from tvm_ops.torch.model import backend, optimize
     from tvm_ops.torch.reporting import report

@@ -6,30 +6,35 @@ from typing import Any
 import torch
 from torch import nn
 
-from tvm_ops.torch.capture.entry import enter, notes_on
-from tvm_ops.torch.capture.session import listening
+from tvm_ops.torch.capture.entry import enter, model_info
+from tvm_ops.torch.capture.session import active_session
 
 _enabled = False
 
 
 @functools.cache
-def _watch_modules() -> None:
+def _patch_modules() -> None:
     """Once and for good, since other libraries may wrap the same method after us."""
     call = nn.Module.__call__
 
     @functools.wraps(call)
-    def watched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _enabled or torch.compiler.is_compiling() or listening() or not notes_on(self).convolves:
+    def patched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (
+            not _enabled
+            or torch.compiler.is_compiling()
+            or active_session()
+            or not model_info(self).has_conv3d
+        ):
             return call(self, *args, **kwargs)
         return enter(self, call, (self, *args), kwargs)
 
-    nn.Module.__call__ = watched
+    nn.Module.__call__ = patched
 
 
 def enable() -> None:
     """From now on, every model with a 3D convolution that this process calls runs as if optimised."""
     global _enabled
-    _watch_modules()
+    _patch_modules()
     _enabled = True
 
 

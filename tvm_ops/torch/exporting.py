@@ -12,7 +12,7 @@ from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.arguments import one_of
 from tvm_ops.runtime.folders import write_atomically
-from tvm_ops.torch.capture import exact_convolutions
+from tvm_ops.torch import algorithms
 from tvm_ops.torch.model import Optimized
 
 
@@ -37,8 +37,8 @@ def export(
     from tvm_ops.export.linking import Library, header_path
     from tvm_ops.export.models import write_library
     from tvm_ops.models.library import LibraryModel
-    from tvm_ops.torch.comparison import check_on_example
-    from tvm_ops.torch.tracing import traced
+    from tvm_ops.torch.tracer.comparison import check_on_example
+    from tvm_ops.torch.tracer.tracing import traced
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -63,4 +63,4 @@ def export(
 def _algorithm_of(model: nn.Module, given: str) -> str:
     """Direct if it was asked for in any way, for any part of the model."""
     of_parts = (each._tvm_ops_algorithm for each in model.modules() if isinstance(each, Optimized))
-    return "direct" if "direct" in (given, exact_convolutions.asked.get(), *of_parts) else "auto"
+    return "direct" if "direct" in (given, algorithms.requested_algorithm.get(), *of_parts) else "auto"

@@ -15,12 +15,14 @@ without_subclasses = _C.DisableTorchFunctionSubclass
 without_modes = _C.DisableTorchFunction  # nor subclasses
 # It also puts back the grad mode. Unlike torch.inference_mode it is all C, which no interrupt can cut short.
 inference_mode = _C._InferenceMode
-are_subclasses_heard = _C._is_torch_function_enabled
+are_subclasses_enabled = _C._is_torch_function_enabled
 SCRIPT_CALLABLES = (_C.ScriptMethod, _C.ScriptFunction)
-exchange = _C._swap_tensor_impl  # what two objects stand for. C++ must hold neither
-revive = _C.TensorBase._fix_weakref  # a tensor that only C++ held, and that a weak reference has given us
+swap_impl = _C._swap_tensor_impl  # what two objects stand for. C++ must hold neither
+fix_weakref = (
+    _C.TensorBase._fix_weakref
+)  # a tensor that only C++ held, and that a weak reference has given us
 # They take tensors, and tell no function mode.
-_UNHEARD = {"as_subclass", "set_", "from_numpy", "frombuffer"}
+_NOT_INTERCEPTED = {"as_subclass", "set_", "from_numpy", "frombuffer"}
 # They only ask or set a thread's state.
 _STATE_FUNCTIONS = """
     _has_torch_function _has_torch_function_unary _has_torch_function_variadic _is_torch_function_enabled
@@ -40,20 +42,22 @@ UNSEEN_USE = (
 )
 
 
-def _is_heard(name: str) -> bool:
-    return not name.startswith("_") and name not in _UNHEARD
+def _is_intercepted(name: str) -> bool:
+    return not name.startswith("_") and name not in _NOT_INTERCEPTED
 
 
-def _heard_functions() -> frozenset[Any]:
+def _intercepted_functions() -> frozenset[Any]:
     spaces = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
-    found = [getattr(space, name) for space in spaces for name in dir(space) if _is_heard(name)]
+    found = [getattr(space, name) for space in spaces for name in dir(space) if _is_intercepted(name)]
     found += [getattr(_C, name, None) for name in _STATE_FUNCTIONS.split()]
     return frozenset(filter(inspect.isbuiltin, found))
 
 
 # PyTorch's C functions that go to a function mode before they touch a tensor, or that touch none.
-HEARD_FUNCTIONS = _heard_functions()
-HEARD_METHODS = frozenset(name for name in vars(_C.TensorBase) if _is_heard(name) or name.endswith("__"))
+INTERCEPTED_FUNCTIONS = _intercepted_functions()
+INTERCEPTED_METHODS = frozenset(
+    name for name in vars(_C.TensorBase) if _is_intercepted(name) or name.endswith("__")
+)
 
 
 def is_transformed() -> bool:
@@ -66,14 +70,14 @@ def is_batched(grad: Tensor) -> bool:
     return _C._functorch.is_legacy_batchedtensor(grad)
 
 
-def is_dispatch_watched() -> bool:
+def has_dispatch_mode() -> bool:
     return _C._len_torch_dispatch_stack() > 0
 
 
-def why_stand_aside() -> str | None:
+def bypass_reason() -> str | None:
     if is_transformed():
         return "forward-mode differentiation or a torch.func transform is active"
-    if is_dispatch_watched() or _C._is_tracing():
+    if has_dispatch_mode() or _C._is_tracing():
         return "a tracer or a dispatch mode is watching PyTorch's operators"
     return None
 
@@ -83,12 +87,12 @@ def without_transforms() -> contextlib.ExitStack:
     guards = contextlib.ExitStack()
     if _C._are_functorch_transforms_active():
         guards.enter_context(_C._DisableFuncTorch())
-    if is_dispatch_watched():
+    if has_dispatch_mode():
         guards.enter_context(_disable_current_modes())
     return guards
 
 
-def is_function_watched() -> bool:
+def has_function_mode() -> bool:
     """Whether a function mode is active, other than the one behind torch.set_default_device."""
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ != "DeviceContext" for mode in modes)
@@ -100,7 +104,7 @@ def remove_mode(mode: Any) -> None:
         _C._pop_torch_function_stack()
 
 
-def is_saving_hooked() -> bool:
+def has_saved_tensors_hooks() -> bool:
     """As in a checkpoint. A release that cannot say so directly still refuses to disable such hooks."""
     if top := getattr(_C._autograd, "_top_saved_tensors_default_hooks", None):
         return top(True) is not None
@@ -151,7 +155,7 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def is_shared(tensor: Tensor) -> bool:
-    """Whether NumPy, DLPack or another process may write to its memory, and no function mode would hear.
+    """Whether NumPy, DLPack or another process may write to its memory, and no function mode would see.
 
     Autograd holds a tensor that requires a gradient, and neither of the first two takes one.
     """

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch.capture.entry import enter, passed_over
-from tvm_ops.torch.capture.exact_convolutions import ALGORITHMS
+from tvm_ops.torch.algorithms import ALGORITHMS
+from tvm_ops.torch.capture.entry import bypassed, enter
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,19 +25,21 @@ class Optimized:
     _tvm_ops_algorithm: ClassVar[str]
 
     def __prepare_scriptable__(self) -> nn.Module:
-        plain = _sharing(self._tvm_ops_original, self)
+        plain = sharing_state(self._tvm_ops_original, self)
         return getattr(plain, "__prepare_scriptable__", lambda: plain)()
 
     def __copy__(self) -> nn.Module:
-        return optimize(copy.copy(_sharing(self._tvm_ops_original, self)), algorithm=self._tvm_ops_algorithm)
+        return optimize(
+            copy.copy(sharing_state(self._tvm_ops_original, self)), algorithm=self._tvm_ops_algorithm
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        twin = copy.deepcopy(_sharing(self._tvm_ops_original, self), memo)
+        twin = copy.deepcopy(sharing_state(self._tvm_ops_original, self), memo)
         return optimize(twin, algorithm=self._tvm_ops_algorithm)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         restore: Any = optimize
-        model: Any = _sharing(self._tvm_ops_original, self)
+        model: Any = sharing_state(self._tvm_ops_original, self)
         if isinstance(model, torch.jit.ScriptModule):  # which PyTorch does not pickle
             torch.jit.save(model, saved := io.BytesIO())
             restore, model = optimize_saved_script, saved.getvalue()
@@ -46,7 +48,7 @@ class Optimized:
         return restore, (model,)
 
 
-def _sharing(kind: Any, model: Any) -> Any:
+def sharing_state(kind: Any, model: Any) -> Any:
     twin = object.__new__(kind)
     object.__setattr__(twin, "__dict__", model.__dict__)
     return twin
@@ -55,7 +57,7 @@ def _sharing(kind: Any, model: Any) -> Any:
 def _entering(method: Callable[..., Any], algorithm: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def entering(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or passed_over.model is self:
+        if torch.compiler.is_compiling() or bypassed.model is self:
             return method(self, *args, **kwargs)
         return enter(self, method, (self, *args), kwargs, algorithm)
 
@@ -79,7 +81,7 @@ def _script_method(name: str) -> property:
     """TorchScript keeps each method in the shared __dict__, where only a property comes before it."""
 
     def bound(model: Any) -> _BoundScript:
-        return _BoundScript(model, getattr(_sharing(model._tvm_ops_original, model), name))
+        return _BoundScript(model, getattr(sharing_state(model._tvm_ops_original, model), name))
 
     return property(bound, lambda model, method: vars(model).__setitem__(name, method))
 
@@ -122,7 +124,7 @@ def optimize(model: Model, *, algorithm: str = "auto") -> Model:
         raise TypeError("optimize the model first, then wrap the result in DistributedDataParallel")
     original: Any = model._tvm_ops_original if isinstance(model, Optimized) else type(model)
     scripts = tuple(model._c._method_names()) if isinstance(model, torch.jit.ScriptModule) else None
-    return _sharing(_optimized_class(original, scripts, algorithm), model)
+    return sharing_state(_optimized_class(original, scripts, algorithm), model)
 
 
 def optimize_saved_script(saved: bytes, algorithm: str = "auto") -> nn.Module:

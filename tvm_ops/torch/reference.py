@@ -143,7 +143,7 @@ def gradient_from_result(operator: Any, grad: Tensor, y: Tensor) -> Tensor:
     return grad * y * (1 - y) if operator.activation.kind == "sigmoid" else grad * (1 - y * y)
 
 
-def widened(operator: Any, *inputs: Tensor | None) -> Tensor:
+def in_full_precision(operator: Any, *inputs: Tensor | None) -> Tensor:
     """As our kernels compute it: 16-bit operands count as float32, and autocast plays no part."""
     with torch.autocast("cpu", enabled=False):
         narrow = (torch.bfloat16, torch.float16)
@@ -152,7 +152,7 @@ def widened(operator: Any, *inputs: Tensor | None) -> Tensor:
         )
 
 
-def pulled_back(
+def vjp(
     function: Callable[..., Tensor], inputs: Sequence[Any], needed: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
     """The gradients of function(*inputs), which have a history themselves if grad mode is on."""

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from tvm_ops.torch.capture.entry import notes_on
-from tvm_ops.torch.capture.events import Ran, listener
+from tvm_ops.torch.capture.entry import model_info
 from tvm_ops.torch.model import optimize
+from tvm_ops.torch.runtime.events import Event, event_log
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     """`kernel` names our algorithms, or is None where PyTorch ran the layer, and then `reason` says why."""
 
     name: str
@@ -23,7 +23,7 @@ class Row:
     backward_ms: float  # in our kernels, if a backward pass has run
 
 
-class Report(tuple[Row, ...]):
+class Report(tuple[ReportRow, ...]):
     """The rows in the order that they ran. It prints as a table."""
 
     def __repr__(self) -> str:
@@ -47,29 +47,31 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
 
     Given arguments, it first calls the model with them twice, and then takes any model, compiled or not.
     """
-    ran: list[Ran] | None
+    events: list[Event] | None
     if args or kwargs:
         runnable = model if hasattr(model, "_orig_mod") else optimize(model)
         runnable(*args, **kwargs)
-        token = listener.set(ran := [])
+        token = event_log.set(events := [])
         try:
             runnable(*args, **kwargs)
         finally:
-            listener.reset(token)
+            event_log.reset(token)
     else:
         wrapped = isinstance(model, nn.parallel.DistributedDataParallel)
-        ran = notes_on(model).last_run or (notes_on(model.module).last_run if wrapped else None)
-    if ran is None:
+        events = model_info(model).last_run or (model_info(model.module).last_run if wrapped else None)
+    if events is None:
         raise ValueError(
             "report needs a model from optimize() that has run, or else example inputs: report(model, x)"
         )
     state = model.state_dict(keep_vars=True)
     owners = {id(tensor): name.rpartition(".")[0] or name for name, tensor in state.items()}
-    return Report(_row(each, owners) for each in ran)
+    return Report(_row(each, owners) for each in events)
 
 
-def _row(ran: Ran, owners: dict[int, str]) -> Row:
-    name = next((owners[each] for each in ran.operands if each in owners), ran.operation.partition(" ")[0])
-    kernel = ", ".join(dict.fromkeys(ran.algorithms)) or None
-    times = (ran.seconds * 1e3, ran.backward_seconds * 1e3)
-    return Row(name, ran.operation, tuple(ran.shape), kernel, ran.reason, *times)
+def _row(event: Event, owners: dict[int, str]) -> ReportRow:
+    name = next(
+        (owners[each] for each in event.operands if each in owners), event.operation.partition(" ")[0]
+    )
+    kernel = ", ".join(dict.fromkeys(event.algorithms)) or None
+    times = (event.seconds * 1e3, event.backward_seconds * 1e3)
+    return ReportRow(name, event.operation, tuple(event.shape), kernel, event.reason, *times)

@@ -122,7 +122,7 @@ def _graph(network: Any, recipe: Recipe) -> bytes:
     example, file = torch.zeros(1, recipe.inputs, *recipe.patch), io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         if not all(type(module).__module__.startswith(_PLAIN_PACKAGES) for module in network.modules()):
-            from tvm_ops.torch.tracing import traced
+            from tvm_ops.torch.tracer.tracing import traced
 
             traced(network, (example,))  # which takes several calls, and refuses what no one graph can do
         torch.onnx.export(

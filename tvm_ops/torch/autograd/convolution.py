@@ -14,11 +14,11 @@ from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.launch import conformed, is_traced, launch
-from tvm_ops.torch.packing import forget_packed
-from tvm_ops.torch.reference import pulled_back, widened
-from tvm_ops.torch.tensors import form_of, needs_grad
+from tvm_ops.torch.reference import in_full_precision, vjp
+from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.launch import converted, is_traced, launch
+from tvm_ops.torch.runtime.packing import forget_packed
+from tvm_ops.torch.runtime.tensors import needs_grad, spec_of
 
 # Each tensor goes by the contraction that computes it: y is "forward", x is "data", the weight "weights".
 _OPERANDS = {"forward": ("data", "weights"), "data": ("forward", "weights"), "weights": ("data", "forward")}
@@ -47,24 +47,24 @@ def kernels_of(problem: Conv, algorithm: str, *needed: bool) -> list[tuple[Probl
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvolutionContext:
     """What the contractions of one call share."""
 
     operator: Convolution
-    ran: Ran | None
-    visible: bool = False  # whether the model's code gets the result as it is
+    event: Event | None
+    resizable: bool = False  # whether the model's code gets the result as it is
 
 
-def _in_pytorch(layer: Layer, problem: Conv, first: Tensor, second: Tensor) -> Any:
+def _in_pytorch(context: ConvolutionContext, problem: Conv, first: Tensor, second: Tensor) -> Any:
     """Any contraction but the layer's own is a gradient of that one, at any value since it is linear."""
-    own, rank = "data" if layer.operator.transposed else "forward", first.dim() - 2
+    own, rank = "data" if context.operator.transposed else "forward", first.dim() - 2
     known = dict(zip(_OPERANDS[problem.contraction], (first, second), strict=True))
-    form, convolve = form_of(problem.outputs[0], rank), functools.partial(widened, layer.operator)
+    spec, convolve = spec_of(problem.outputs[0], rank), functools.partial(in_full_precision, context.operator)
     if problem.contraction == own:
-        return convolve(first, second).to(form.dtype)
-    known[problem.contraction] = form.fresh().zero_()
+        return convolve(first, second).to(spec.dtype)
+    known[problem.contraction] = spec.empty().zero_()
     needed = [role == problem.contraction for role in _OPERANDS[own]]
-    return pulled_back(convolve, [known[role] for role in _OPERANDS[own]], needed, known[own])[needed[1]]
+    return vjp(convolve, [known[role] for role in _OPERANDS[own]], needed, known[own])[needed[1]]
 
 
 class Contraction(Function):
@@ -72,36 +72,42 @@ class Contraction(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, first: Tensor, second: Tensor, bias: Any, problem: Conv, layer: Layer, backward: bool
+        ctx: Any,
+        first: Tensor,
+        second: Tensor,
+        bias: Any,
+        problem: Conv,
+        context: ConvolutionContext,
+        backward: bool,
     ) -> Tensor:
-        ctx.problem, ctx.layer = problem, layer
+        ctx.problem, ctx.context = problem, context
         ctx.save_for_backward(first, second)
         learning = ctx.needs_input_grad[1]  # then the weight is about to change, and is packed in scratch
         if learning and not is_traced(second):
             forget_packed(second)
         return launch(
-            problem, first, second, *([] if bias is None else [bias]), algorithm=layer.operator.algorithm,
-            keep_packed=not learning and not backward, ran=layer.ran, backward=backward,
-            visible=layer.visible and not backward,
+            problem, first, second, *([] if bias is None else [bias]), algorithm=context.operator.algorithm,
+            keep_packed=not learning and not backward, event=context.event, backward=backward,
+            resizable=context.resizable and not backward,
         )[0]  # fmt: skip
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        problem, layer, roles = ctx.problem, ctx.layer, _OPERANDS[ctx.problem.contraction]
+        problem, context, roles = ctx.problem, ctx.context, _OPERANDS[ctx.problem.contraction]
         unusual = internals.is_transformed() or internals.is_batched(grad)
         if not unusual and not needs_grad(grad):  # one copy serves all three gradients
-            grad = conformed(grad, form_of(problem.outputs[0], grad.dim() - 2))
+            grad = converted(grad, spec_of(problem.outputs[0], grad.dim() - 2))
         known = {problem.contraction: grad, **dict(zip(roles, ctx.saved_tensors, strict=True))}
         grads: list[Any] = [None] * len(ctx.needs_input_grad)
         for at, role in enumerate(roles):
             if ctx.needs_input_grad[at]:
                 sibling, (first, second) = _sibling(problem, role), (known[each] for each in _OPERANDS[role])
                 if unusual:
-                    grads[at] = _in_pytorch(layer, sibling, first, second)
+                    grads[at] = _in_pytorch(context, sibling, first, second)
                 else:
-                    grads[at] = Contraction.apply(first, second, None, sibling, layer, True)
+                    grads[at] = Contraction.apply(first, second, None, sibling, context, True)
         if ctx.needs_input_grad[2] and (unusual or needs_grad(grad)):
             grads[2] = grad.sum((0, *range(2, grad.dim())), dtype=getattr(torch, problem.sum_dtype))
         elif ctx.needs_input_grad[2]:
-            (grads[2],) = launch(_bias_gradient(problem), grad, ran=layer.ran, backward=True)
+            (grads[2],) = launch(_bias_gradient(problem), grad, event=context.event, backward=True)
         return tuple(grads)

@@ -1,4 +1,4 @@
-"""Runs one operator at once and under autograd, as training needs."""
+"""Runs one operator eagerly and under autograd, as training needs."""
 
 import functools
 from collections.abc import Callable
@@ -16,12 +16,19 @@ from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.torch import internals
-from tvm_ops.torch.autograd.convolution import Contraction, Layer, kernels_of
-from tvm_ops.torch.autograd.rules import BentNorm, Rule, rule_for
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.launch import conformed, launch, solvers_for
-from tvm_ops.torch.reference import gradient_from_result, pulled_back, widened
-from tvm_ops.torch.tensors import dtype_name, form_of, needs_grad, shape_in_3d, volume_operand, weight_operand
+from tvm_ops.torch.autograd.convolution import Contraction, ConvolutionContext, kernels_of
+from tvm_ops.torch.autograd.rules import ActivatedNorm, Rule, rule_for
+from tvm_ops.torch.reference import gradient_from_result, in_full_precision, vjp
+from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.launch import converted, launch, solvers_for
+from tvm_ops.torch.runtime.tensors import (
+    dtype_name,
+    needs_grad,
+    shape_in_3d,
+    spec_of,
+    volume_operand,
+    weight_operand,
+)
 
 
 @functools.lru_cache(4096)
@@ -34,7 +41,7 @@ def _conv_problem(
     return operator.problem(x, weight, y, epilogue=epilogue)
 
 
-class Convolving:
+class ConvolutionCall:
     """One call of a convolution. Only one that needs no gradient can take an `activation`."""
 
     def __init__(
@@ -54,11 +61,15 @@ class Convolving:
     def kernels(self) -> list[tuple[Problem, str]]:
         return kernels_of(self.problem, self.operator.algorithm, *map(needs_grad, self.inputs))
 
-    def run(self, ran: Ran | None = None, visible: bool = False) -> tuple[Tensor, ...]:
-        return (Contraction.apply(*self.inputs, self.problem, Layer(self.operator, ran, visible), False),)
+    def run(self, event: Event | None = None, resizable: bool = False) -> tuple[Tensor, ...]:
+        return (
+            Contraction.apply(
+                *self.inputs, self.problem, ConvolutionContext(self.operator, event, resizable), False
+            ),
+        )
 
 
-class Applying:
+class RuleCall:
     """One call of an operator that has a rule. It computes in `layout`, or else in its first input's."""
 
     def __init__(
@@ -77,28 +88,30 @@ class Applying:
             (each, "auto") for each in (self.rule.forward, self.rule.backward)[: 1 + needs_grad(*self.inputs)]
         ]
 
-    def run(self, ran: Ran | None = None, visible: bool = False) -> tuple[Tensor, ...]:
+    def run(self, event: Event | None = None, resizable: bool = False) -> tuple[Tensor, ...]:
         """The result, and then any indices or moments."""
-        return _Ruled.apply(self.operator, self.rule, self.dtype, ran, visible, *self.inputs)
+        return _RuleFunction.apply(self.operator, self.rule, self.dtype, event, resizable, *self.inputs)
 
 
-def bend(y: Tensor, slope: float, is_intact: Callable[[], bool]) -> None:
+def fuse_activation(y: Tensor, slope: float, is_intact: Callable[[], bool]) -> None:
     """A leaky ReLU in place, on a normalisation's result that nothing has read. Raises UnavailableError.
 
     The normalisation's backward kernel takes on its gradient, which saves a pass over memory. It finds y's
     signs from its own inputs, so only if `is_intact` says then that neither those nor y can have been edited.
     """
-    operator = BentNorm(y.grad_fn.operator, slope)
+    operator = ActivatedNorm(y.grad_fn.operator, slope)
     rule = rule_for(operator, y.grad_fn.rule.forward.x, ())
     solvers_for((rule.backward, "auto"))
-    _Bending.apply(y, y.grad_fn, operator, rule, is_intact)
+    _FusedActivation.apply(y, y.grad_fn, operator, rule, is_intact)
 
 
-class _Bending(Function):
+class _FusedActivation(Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, node: Any, operator: BentNorm, rule: Rule, is_intact: Any) -> Tensor:
+    def forward(
+        ctx: Any, y: Tensor, node: Any, operator: ActivatedNorm, rule: Rule, is_intact: Any
+    ) -> Tensor:
         ctx.node, ctx.is_intact = node, is_intact
-        ctx.bent, ctx.unbent = (operator, rule), (node.operator, node.rule)
+        ctx.fused, ctx.unfused = (operator, rule), (node.operator, node.rule)
         ctx.mark_dirty(y)
         ctx.save_for_backward(y)
         return functional.leaky_relu_(y, operator.slope) if operator.slope else y.relu_()
@@ -106,9 +119,9 @@ class _Bending(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (y,), intact = ctx.saved_tensors, ctx.is_intact()
-        ctx.node.operator, ctx.node.rule = ctx.bent if intact else ctx.unbent
+        ctx.node.operator, ctx.node.rule = ctx.fused if intact else ctx.unfused
         if not intact:
-            slope, aten = ctx.bent[0].slope, torch.ops.aten
+            slope, aten = ctx.fused[0].slope, torch.ops.aten
             grad = (
                 aten.leaky_relu_backward(grad, y, slope, True)
                 if slope
@@ -117,19 +130,19 @@ class _Bending(Function):
         return grad, None, None, None, None
 
 
-class _Ruled(Function):
+class _RuleFunction(Function):
     @staticmethod
     def forward(
-        ctx: Any, operator: Any, rule: Rule, dtype: Any, ran: Ran | None, visible: bool, *inputs: Any
+        ctx: Any, operator: Any, rule: Rule, dtype: Any, event: Event | None, resizable: bool, *inputs: Any
     ) -> Any:
-        y, *extra = rule.results(functools.partial(launch, ran=ran, visible=visible), inputs)
-        ctx.operator, ctx.rule, ctx.ran = operator, rule, ran
+        y, *extra = rule.results(functools.partial(launch, event=event, resizable=resizable), inputs)
+        ctx.operator, ctx.rule, ctx.event = operator, rule, event
         ctx.shapes = [None if each is None else (each.shape, each.dtype) for each in inputs]
         ctx.mark_non_differentiable(*extra)
         ctx.set_materialize_grads(False)
         if y.dtype != dtype:
             rounded = Operand("y", shape_in_3d(y.shape), dtype_name(dtype), rule.forward.outputs[0].layout)
-            y = conformed(y, form_of(rounded, y.dim() - 2))
+            y = converted(y, spec_of(rounded, y.dim() - 2))
         ctx.save_for_backward(*inputs * rule.saves_inputs, *extra, *[y] * rule.saves_result)
         return y, *extra
 
@@ -144,9 +157,9 @@ class _Ruled(Function):
                 grads = [gradient_from_result(ctx.operator, grad, saved[-1])]
             else:  # what saves nothing is linear, so any values do
                 inputs = saved[:count] or [torch.zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes]
-                grads = pulled_back(functools.partial(widened, ctx.operator), inputs, needed, grad)
+                grads = vjp(functools.partial(in_full_precision, ctx.operator), inputs, needed, grad)
         else:
-            run = functools.partial(launch, ran=ctx.ran, backward=True)
+            run = functools.partial(launch, event=ctx.event, backward=True)
             grads = rule.gradients(run, grad, saved[:count], saved[count:])
         wanted = [each if need else None for each, need in zip(grads, needed, strict=False)]
         return *[None] * 5, *wanted, *[None] * (len(needed) - len(wanted))

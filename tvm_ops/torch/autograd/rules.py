@@ -46,7 +46,7 @@ class Rule(ABC):
 
 
 @dataclass(frozen=True)
-class BentNorm:
+class ActivatedNorm:
     """A normalisation and any leaky ReLU after it, as one node of autograd's."""
 
     norm: VolumeNorm
@@ -57,7 +57,7 @@ class BentNorm:
 
 
 @in_pytorch.register
-def _(operator: BentNorm, *inputs: Any) -> Tensor:
+def _(operator: ActivatedNorm, *inputs: Any) -> Tensor:
     y, activation = in_pytorch(operator.norm, *inputs), Activation.of_slope(operator.slope)
     return in_pytorch(Activate(activation), y) if activation else y
 
@@ -142,7 +142,7 @@ RULES: dict[type, type[Rule]] = {
     AdaptivePooling: _PoolRule,
     ResponseNorm: _PairedRule,
     VolumeNorm: _NormRule,
-    BentNorm: _NormRule,
+    ActivatedNorm: _NormRule,
     ChannelNorm: _ChannelNormRule,
     ChannelSoftmax: _SoftmaxRule,
     Resampling: _ResamplingRule,

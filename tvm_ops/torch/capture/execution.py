@@ -12,13 +12,13 @@ from tvm_ops.graph.lowering import Output, lower
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
 from tvm_ops.graph.running import Runner
 from tvm_ops.problem.base import Operand
-from tvm_ops.torch import arena
-from tvm_ops.torch.availability import UnavailableError, give_up, loaded
-from tvm_ops.torch.launch import conformed
-from tvm_ops.torch.packing import packed_forms
-from tvm_ops.torch.reference import widened
-from tvm_ops.torch.tensors import dtype_name, form_of, layout_of
-from tvm_ops.torch.threads import thread_count
+from tvm_ops.torch.reference import in_full_precision
+from tvm_ops.torch.runtime import arena
+from tvm_ops.torch.runtime.availability import UnavailableError, fall_back, loaded
+from tvm_ops.torch.runtime.launch import converted
+from tvm_ops.torch.runtime.packing import packed_forms
+from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, spec_of
+from tvm_ops.torch.runtime.threads import thread_count
 
 
 class Timing(NamedTuple):
@@ -51,8 +51,10 @@ def _run(
     workspace = arena.allocate(runner.workspace_bytes)
     results = []
     for output, buffer, rank in zip(outputs, program.outputs, ranks, strict=True):
-        form = form_of(buffer.operand, rank)
-        results.append(form.visible() if output.layout or buffer.operand.layout == PLANAR else form.pooled())
+        spec = spec_of(buffer.operand, rank)
+        results.append(
+            spec.resizable() if output.layout or buffer.operand.layout == PLANAR else spec.empty_in_arena()
+        )
     packed = {
         value: packed_forms(inputs[value], runner.solvers[step].packed_bytes)
         for step, value in runner.weights.items()
@@ -86,9 +88,9 @@ class _Piecemeal:
         results = []
         for (value, layout, dtype), rank in zip(outputs, ranks, strict=True):
             node = self.nodes[value]
-            form = form_of(Operand("y", node.shape, dtype or node.dtype, layout or CHANNELS_LAST), rank)
-            found = conformed(self.tensors[value].view(form.shape), form)
-            results.append(found.as_strided(form.shape, form.strides).detach())
+            spec = spec_of(Operand("y", node.shape, dtype or node.dtype, layout or CHANNELS_LAST), rank)
+            found = converted(self.tensors[value].view(spec.shape), spec)
+            results.append(found.as_strided(spec.shape, spec.strides).detach())
         return results, timings
 
     def _sources(self, task: Task) -> list[int]:
@@ -110,19 +112,19 @@ class _Piecemeal:
         for layout in dict.fromkeys((likelier, CHANNELS_LAST, PLANAR)):
             outputs = (Output(numbers[task.result], layout),)
             try:
-                (self.tensors[task.result],), ran = _run(tuple(graph.nodes), inputs, outputs, [3], True)
+                (self.tensors[task.result],), timings = _run(tuple(graph.nodes), inputs, outputs, [3], True)
             except UnavailableError as error:
                 self.error = error
                 continue
-            algorithms = [name for each in ran for name in each.algorithms]
+            algorithms = [name for each in timings for name in each.algorithms]
             return Timing(tuple(task.values), time.perf_counter() - start, algorithms)
-        reason = give_up(self.error, (step.problem for step in lower(graph.nodes, outputs, True).steps))
+        reason = fall_back(self.error, (step.problem for step in lower(graph.nodes, outputs, True).steps))
         self._run_in_pytorch(task)
         return Timing(tuple(task.values), time.perf_counter() - start, [], reason)
 
     def _run_in_pytorch(self, task: Task) -> None:
         for value in task.values:
             node = self.nodes[value]
-            self.tensors[value] = widened(node.operator, *map(self.tensors.get, node.inputs))
+            self.tensors[value] = in_full_precision(node.operator, *map(self.tensors.get, node.inputs))
         for value in task.values[:-1]:
             del self.tensors[value]

@@ -1,6 +1,6 @@
 """Which code may run while a result is lazy: that which reaches tensors only through a function mode.
 
-A profile function hears of Python frames and of C functions. It does not hear a class, a ctypes or Cython
+A profile function sees Python frames and C functions. It does not see a class, a ctypes or Cython
 function, or a store into an array. So a frame is known only if nothing that its code names is one of those.
 """
 
@@ -54,13 +54,13 @@ _MOST_CODES = 1 << 14
 
 def is_known_function(function: Any) -> bool:
     """Of one that is written in C."""
-    if function in internals.HEARD_FUNCTIONS:
+    if function in internals.INTERCEPTED_FUNCTIONS:
         return True
     owner = function.__self__
     if isinstance(owner, types.ModuleType):
         return owner.__name__ in _PURE_MODULES and function.__name__ not in _IMPURE
     if isinstance(owner, Tensor):
-        return function.__name__ in internals.HEARD_METHODS
+        return function.__name__ in internals.INTERCEPTED_METHODS
     return isinstance(owner, _VALUES) or (isinstance(owner, type) and _is_known_class(owner))
 
 
@@ -136,7 +136,7 @@ def _attribute(owner: Any, name: str) -> Any:
 _Name = tuple[str, ...]  # as in `self.block.act`
 
 
-class Code(NamedTuple):
+class CodeSummary(NamedTuple):
     """What a code object may do, whatever its arguments."""
 
     global_names: tuple[_Name, ...] = ()
@@ -149,7 +149,7 @@ class Code(NamedTuple):
     stores_in: frozenset[str] = frozenset()  # the arguments and globals, where another thread may look
 
 
-def _read(code: types.CodeType) -> Code:
+def _read(code: types.CodeType) -> CodeSummary:
     count = code.co_argcount + code.co_kwonlyargcount
     count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     given = {*code.co_varnames[:count], *code.co_freevars}  # the other locals come from these and globals
@@ -186,7 +186,7 @@ def _read(code: types.CodeType) -> Code:
         if growing:
             roots[start] = growing[-1][0]
     imports = any(each.opname == "IMPORT_NAME" for each in steps)
-    return Code(
+    return CodeSummary(
         tuple(set(global_names)),
         tuple(set(local_names)),
         is_foreign=True,
@@ -196,23 +196,23 @@ def _read(code: types.CodeType) -> Code:
     )
 
 
-_codes: dict[int, tuple[Code, types.CodeType]] = {}  # by id, since hashing a code object is slow
+_codes: dict[int, tuple[CodeSummary, types.CodeType]] = {}  # by id, since hashing a code object is slow
 
 
 plain_codes: set[int] = set()  # the ids of those among them that are known whatever their frame holds
 
 
-def code_of(frame: types.FrameType) -> Code:
+def summary_of(frame: types.FrameType) -> CodeSummary:
     if found := _codes.get(id(frame.f_code)):
         return found[0]
     module = str(frame.f_globals.get("__name__"))
     package = module.partition(".")[0]
     if module.startswith(("torch._dynamo", "importlib._bootstrap", "_frozen_importlib")):
-        code = Code(is_compiler=True)
+        code = CodeSummary(is_compiler=True)
     elif module.startswith("tvm_ops.torch."):
-        code = Code(is_ours=True)
+        code = CodeSummary(is_ours=True)
     elif package == "torch" or package in sys.stdlib_module_names:
-        code = Code()  # only their C calls need judging
+        code = CodeSummary()  # only their C calls need judging
     else:
         code = _read(frame.f_code)
     if len(_codes) > _MOST_CODES:
@@ -236,13 +236,13 @@ def _are_known(names: tuple[_Name, ...], variables: Mapping[str, Any]) -> bool:
     return True
 
 
-def has_known_globals(code: Code, frame: types.FrameType) -> bool:
+def has_known_globals(code: CodeSummary, frame: types.FrameType) -> bool:
     return not code.imports and _are_known(
         code.global_names, collections.ChainMap(frame.f_globals, frame.f_builtins)
     )
 
 
-def has_known_locals(code: Code, frame: types.FrameType) -> bool:
+def has_known_locals(code: CodeSummary, frame: types.FrameType) -> bool:
     """Of a frame that is about to start."""
     variables = frame.f_locals
     if (code.waits or code.stores_in) and threading.active_count() > 1:

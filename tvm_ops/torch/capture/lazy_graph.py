@@ -13,74 +13,76 @@ from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import PLANAR, Graph, Node
 from tvm_ops.problem.base import Operand
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.capture.exact_convolutions import is_flat, keeps_flat
+from tvm_ops.torch.algorithms import is_flat, must_stay_flat
 from tvm_ops.torch.capture.execution import Timing, execute
-from tvm_ops.torch.capture.lazy_layout import Disguises
-from tvm_ops.torch.capture.support_check import Admitted
-from tvm_ops.torch.packing import note_copy
-from tvm_ops.torch.tensors import dtype_name, form_of, layout_of, shape_in_3d, strides_in
+from tvm_ops.torch.capture.lazy_layout import LazyLayouts
+from tvm_ops.torch.capture.support_check import SupportedCall
+from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.packing import note_copy
+from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, shape_in_3d, spec_of, strides_in
 
 
-class _Pending(NamedTuple):
+class _Deferred(NamedTuple):
     value: int
     layout: str  # PyTorch's
     placeholder: "weakref.ref[Tensor]"
     made_with_grad: bool
 
 
-class Segment:
-    def __init__(self, disguises: Disguises) -> None:
+class LazyGraph:
+    def __init__(self, layouts: LazyLayouts) -> None:
         self.graph, self.inference = Graph(), torch.is_inference_mode_enabled()
-        self._disguises = disguises
-        self._pending: dict[int, _Pending] = {}  # by the id of a placeholder, which may since have died
+        self._layouts = layouts
+        self._deferred: dict[int, _Deferred] = {}  # by the id of a placeholder, which may since have died
         self._inputs: dict[int, Tensor] = {}
         self._known: dict[int, tuple[int, Tensor]] = {}  # by an input's id: its value, and it to keep the id
         self._addresses: set[int] = set()  # of the inputs' storages
         self._volumes: list[Tensor] = []
-        self._keeps_flat = False
-        self._labels: dict[int, Ran] = {}
+        self._must_stay_flat = False
+        self._unfused: dict[int, Event] = {}
 
     @property
     def results(self) -> Collection[int]:
         """Their ids."""
-        return self._pending.keys()
+        return self._deferred.keys()
 
     def holds(self, tensor: Tensor) -> bool:
-        return (found := self._pending.get(id(tensor))) is not None and found.placeholder() is tensor
+        return (found := self._deferred.get(id(tensor))) is not None and found.placeholder() is tensor
 
-    def concerns(self, tensor: Tensor) -> bool:
+    def depends_on(self, tensor: Tensor) -> bool:
         """Whether it is a result to come, or shares memory with an operand."""
         if self.holds(tensor):
             return True
-        tensor = self._disguises.real(tensor)
+        tensor = self._layouts.real(tensor)
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
             return True
         return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._addresses
 
-    def add(self, admitted: Admitted, in_script: bool) -> Tensor:
+    def add(self, supported: SupportedCall, in_script: bool) -> Tensor:
         """A script runs to its end before anything else can write to memory."""
-        name, call, shape, dtype, layout = admitted
+        name, call, shape, dtype, layout = supported
         convolves = isinstance(call.operator, Convolution)
         values = [
             None if each is None else self._value(each, at < call.volumes, convolves and at == 1, in_script)
             for at, each in enumerate(call.operands)
         ]
         value = self.graph.add(call.operator, *values)
-        self._keeps_flat |= convolves and keeps_flat(call.operator, call.operands[1])
-        self._labels[value] = Ran(name, shape, list(map(id, call.operands[call.volumes :])))
+        self._must_stay_flat |= convolves and must_stay_flat(call.operator, call.operands[1])
+        self._unfused[value] = Event(name, shape, list(map(id, call.operands[call.volumes :])))
         if call.in_place:
             result = call.operands[0]
-            self._pending[id(result)] = self._pending[id(result)]._replace(value=value)
+            self._deferred[id(result)] = self._deferred[id(result)]._replace(value=value)
         else:
             result = internals.placeholder(shape, strides_in(layout, shape), dtype)
-            self._pending[id(result)] = _Pending(value, layout, weakref.ref(result), torch.is_grad_enabled())
+            self._deferred[id(result)] = _Deferred(
+                value, layout, weakref.ref(result), torch.is_grad_enabled()
+            )
         return result
 
     def _value(self, tensor: Tensor, is_volume: bool, is_weight: bool, in_script: bool) -> int:
         if self.holds(tensor):
-            return self._pending[id(tensor)].value
-        private, tensor = in_script or tensor in self._disguises, self._disguises.real(tensor)
+            return self._deferred[id(tensor)].value
+        private, tensor = in_script or tensor in self._layouts, self._layouts.real(tensor)
         if id(tensor) in self._known:
             return self._known[id(tensor)][0]
         layout, address = layout_of(tensor), tensor.untyped_storage().data_ptr()
@@ -110,12 +112,12 @@ class Segment:
         if tensor.dim() < 3:
             return tensor.clone(memory_format=torch.contiguous_format)
         operand = Operand("x", shape_in_3d(tensor.shape), dtype_name(tensor.dtype), layout)
-        return form_of(operand, tensor.dim() - 2).pooled().copy_(tensor)
+        return spec_of(operand, tensor.dim() - 2).empty_in_arena().copy_(tensor)
 
-    def compute(self, demanded: Collection[int], trail: list[Ran]) -> None:
+    def compute(self, demanded: Collection[int], events: list[Event]) -> None:
         """Computes every result that is still alive, in PyTorch's layout if its id is `demanded`."""
         alive = [
-            (tensor, each) for each in self._pending.values() if (tensor := each.placeholder()) is not None
+            (tensor, each) for each in self._deferred.values() if (tensor := each.placeholder()) is not None
         ]
         if not alive:
             return
@@ -128,16 +130,16 @@ class Segment:
             torch.set_grad_enabled(False)
             ranks = [tensor.dim() - 2 for tensor, _ in alive]
             results, timings = execute(self._nodes(), self._inputs, outputs, ranks)
-        trail += self._rows(timings)
+        events += self._events(timings)
         for (tensor, each), real in zip(alive, results, strict=True):
-            self._disguises.add(tensor, real, each.made_with_grad)
-            del self._pending[id(tensor)]
+            self._layouts.add(tensor, real, each.made_with_grad)
+            del self._deferred[id(tensor)]
             if real.stride() == tensor.stride() and tensor.is_contiguous() and type(tensor) is Tensor:
-                self._disguises.reveal(tensor)  # it has nothing to hide
+                self._layouts.materialize(tensor)  # it is already as PyTorch's
 
     def _nodes(self) -> tuple[Node, ...]:
         nodes = self.graph.nodes
-        if not self._keeps_flat or not any(map(is_flat, self._volumes)):
+        if not self._must_stay_flat or not any(map(is_flat, self._volumes)):
             return tuple(nodes)
         return tuple(
             node._replace(operator=replace(node.operator, algorithm="direct"))
@@ -146,14 +148,14 @@ class Segment:
             for node in nodes
         )
 
-    def _rows(self, timings: list[Timing]) -> list[Ran]:
-        rows, served = [], set[int]()
+    def _events(self, timings: list[Timing]) -> list[Event]:
+        found, served = [], set[int]()
         for values, seconds, algorithms, reason in timings:
-            labels = [self._labels[value] for value in values]
+            unfused = [self._unfused[value] for value in values]
             again = values[-1] in served  # then it only gives a result its layout
             served.add(values[-1])
-            operation = "reorder" if again else " + ".join([label.operation for label in labels])
-            heads = [label for label in labels if label.operation.startswith(("conv", "_conv"))] or labels
-            operands = [] if again else [each for label in heads for each in label.operands]
-            rows.append(Ran(operation, labels[-1].shape, operands, reason, seconds, algorithms))
-        return rows
+            operation = "reorder" if again else " + ".join([event.operation for event in unfused])
+            heads = [event for event in unfused if event.operation.startswith(("conv", "_conv"))] or unfused
+            operands = [] if again else [each for event in heads for each in event.operands]
+            found.append(Event(operation, unfused[-1].shape, operands, reason, seconds, algorithms))
+        return found

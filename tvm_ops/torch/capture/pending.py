@@ -1,4 +1,4 @@
-"""All that is not yet as PyTorch would have it: results still to compute, and tensors in disguise."""
+"""All that is not yet as PyTorch would have it: results still to compute, and those in a lazy layout."""
 
 from collections.abc import Collection, Sequence
 
@@ -6,76 +6,76 @@ import torch
 from torch import Tensor
 
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.capture.lazy_graph import Segment
-from tvm_ops.torch.capture.lazy_layout import Disguises
-from tvm_ops.torch.capture.reading import DeclinedError
-from tvm_ops.torch.capture.support_check import Admitted
+from tvm_ops.torch.capture.converters import DeclinedError
+from tvm_ops.torch.capture.lazy_graph import LazyGraph
+from tvm_ops.torch.capture.lazy_layout import LazyLayouts
+from tvm_ops.torch.capture.support_check import SupportedCall
+from tvm_ops.torch.runtime.events import Event
 
-_MOST_WAITING_NODES = 4096  # a segment keeps its inputs alive
+_MOST_WAITING_NODES = 4096  # a lazy graph keeps its inputs alive
 
 
-class Backlog:
+class PendingState:
     """It contains the placeholders of both."""
 
-    def __init__(self, trail: list[Ran]) -> None:
-        self.trail, self.disguises = trail, Disguises(trail)
+    def __init__(self, events: list[Event]) -> None:
+        self.events, self.layouts = events, LazyLayouts(events)
         self.in_script = False  # where no Python runs between operators
-        self._segment: Segment | None = None
+        self._lazy_graph: LazyGraph | None = None
 
-    def is_pending(self, tensor: Tensor) -> bool:
-        return self._segment is not None and self._segment.holds(tensor)
+    def is_deferred(self, tensor: Tensor) -> bool:
+        return self._lazy_graph is not None and self._lazy_graph.holds(tensor)
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return self.is_pending(tensor) or tensor in self.disguises
+        return self.is_deferred(tensor) or tensor in self.layouts
 
     def __bool__(self) -> bool:
-        return self._segment is not None or bool(self.disguises)
+        return self._lazy_graph is not None or bool(self.layouts)
 
-    def defer(self, admitted: Admitted) -> Tensor:
-        if self._segment:
-            long = len(self._segment.graph.nodes) > _MOST_WAITING_NODES
-            if long or self._segment.inference != torch.is_inference_mode_enabled():
+    def defer(self, supported: SupportedCall) -> Tensor:
+        if self._lazy_graph:
+            long = len(self._lazy_graph.graph.nodes) > _MOST_WAITING_NODES
+            if long or self._lazy_graph.inference != torch.is_inference_mode_enabled():
                 self.compute()
-        if admitted.call.in_place and not self.is_pending(admitted.call.operands[0]):
+        if supported.call.in_place and not self.is_deferred(supported.call.operands[0]):
             raise DeclinedError("it overwrites a tensor that is already computed")
-        self._segment = self._segment or Segment(self.disguises)
-        return self._segment.add(admitted, self.in_script)
+        self._lazy_graph = self._lazy_graph or LazyGraph(self.layouts)
+        return self._lazy_graph.add(supported, self.in_script)
 
-    def present(self, real: Tensor, strides: tuple[int, ...]) -> Tensor:
-        """A computed result as the model's code may have it: a placeholder, unless it has nothing to hide."""
+    def lazy_result(self, real: Tensor, strides: tuple[int, ...]) -> Tensor:
+        """A computed result as the model's code may have it: a placeholder, unless it is as PyTorch's."""
         if real.stride() == strides and real.is_contiguous() and real.untyped_storage().resizable():
             return real
         placeholder = internals.placeholder(real.shape, strides, real.dtype, real.requires_grad)
-        self.disguises.add(placeholder, real, torch.is_grad_enabled())
+        self.layouts.add(placeholder, real, torch.is_grad_enabled())
         return placeholder
 
     def compute(self, demanded: Collection[int] = ()) -> None:
         """Results whose ids are `demanded` get PyTorch's layout. An interrupted call can be repeated."""
-        if self._segment:
+        if self._lazy_graph:
             try:
-                self._segment.compute(demanded, self.trail)
+                self._lazy_graph.compute(demanded, self.events)
             except RuntimeError:
-                self._segment = None  # it would fail again. Its placeholders raise if they are read
+                self._lazy_graph = None  # it would fail again. Its placeholders raise if they are read
                 raise
-            self._segment = None
+            self._lazy_graph = None
 
-    def concerns(self, tensors: Sequence[Tensor]) -> bool:
+    def depends_on(self, tensors: Sequence[Tensor]) -> bool:
         """Whether what waits must be computed before PyTorch reads or writes these."""
-        return self._segment is not None and any(map(self._segment.concerns, tensors))
+        return self._lazy_graph is not None and any(map(self._lazy_graph.depends_on, tensors))
 
-    def reveal(self, tensors: Sequence[Tensor], computing_all: bool = False) -> None:
+    def materialize(self, tensors: Sequence[Tensor], computing_all: bool = False) -> None:
         """Makes them fit for any function of PyTorch's."""
-        if computing_all or self.concerns(tensors):
+        if computing_all or self.depends_on(tensors):
             self.compute(set(map(id, tensors)))
         for tensor in tensors:
-            self.disguises.reveal(tensor)
+            self.layouts.materialize(tensor)
 
-    def settle(self) -> None:
+    def materialize_all(self) -> None:
         """Makes everything fit for any code."""
         if self:
             with internals.without_modes(), internals.without_transforms():
                 try:
-                    self.compute(self._segment.results if self._segment else ())
+                    self.compute(self._lazy_graph.results if self._lazy_graph else ())
                 finally:
-                    self.disguises.reveal_all()
+                    self.layouts.materialize_all()

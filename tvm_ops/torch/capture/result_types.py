@@ -14,14 +14,14 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.machine.detection import cpu_flags
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.reading import Call, DeclinedError
+from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
 from tvm_ops.torch.reference import in_pytorch
-from tvm_ops.torch.tensors import strides_in
+from tvm_ops.torch.runtime.tensors import strides_in
 
 _ONES = (1, 1, 1)
 
 
-def result_dtype(call: Call) -> torch.dtype:
+def result_dtype(call: OperatorCall) -> torch.dtype:
     dtypes = tuple([None if each is None else each.dtype for each in call.operands])
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     found = {*dtypes, autocast} - {None}
@@ -66,7 +66,7 @@ def _tried(
         return None
 
 
-def result_layout(name: str, call: Call, shape: tuple[int, ...]) -> str:
+def result_layout(name: str, call: OperatorCall, shape: tuple[int, ...]) -> str:
     """`shape` is the result's."""
     volumes = call.operands[: call.volumes]
     planar = all(x.stride() == strides_in(PLANAR, x.shape) for x in volumes)

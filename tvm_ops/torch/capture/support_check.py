@@ -1,4 +1,4 @@
-"""Whether we take a call that we can read: only if we can match PyTorch, and gain by it."""
+"""Whether we take a call that we can convert: only if we can match PyTorch, and gain by it."""
 
 import math
 from dataclasses import replace
@@ -13,13 +13,13 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.runtime import limits
-from tvm_ops.torch.capture.exact_convolutions import asked
-from tvm_ops.torch.capture.reading import Call, DeclinedError
+from tvm_ops.torch.algorithms import requested_algorithm
+from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
 from tvm_ops.torch.capture.result_types import result_dtype, result_layout
-from tvm_ops.torch.tensors import PLAIN, shape_in_3d
+from tvm_ops.torch.runtime.tensors import PLAIN, shape_in_3d
 
 if TYPE_CHECKING:
-    from tvm_ops.torch.capture.pending import Backlog
+    from tvm_ops.torch.capture.pending import PendingState
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
 _CHECKED_FROM_BYTES = 1 << 30
@@ -27,11 +27,11 @@ _CHECKED_FROM_BYTES = 1 << 30
 _WORTH_STARTING = (VolumeNorm, ChannelNorm, ResponseNorm, WindowPooling, AdaptivePooling)
 
 
-class Admitted(NamedTuple):
+class SupportedCall(NamedTuple):
     """A call, and the result that PyTorch would give it."""
 
     name: str
-    call: Call
+    call: OperatorCall
     shape: tuple[int, ...]
     dtype: torch.dtype
     layout: str
@@ -45,27 +45,27 @@ def is_readable(tensor: Any) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
 
 
-def admit(name: str, call: Call, backlog: "Backlog") -> Admitted:
+def check_support(name: str, call: OperatorCall, pending: "PendingState") -> SupportedCall:
     """Raises DeclinedError."""
     given = [each for each in (*call.operands, *call.running[:2]) if each is not None]
     if not all([is_readable(each) and each.numel() for each in given]):
         raise DeclinedError("its tensors are not dense and on the CPU, or one is empty")
-    if computed := [each for each in given[call.volumes :] if each in backlog]:
-        backlog.reveal(computed)  # a weight's strides decide those of the result
+    if computed := [each for each in given[call.volumes :] if each in pending]:
+        pending.materialize(computed)  # a weight's strides decide those of the result
     volumes, shape = call.operands[: call.volumes], _result_shape(call)
-    if not any(each in backlog for each in volumes):
+    if not any(each in pending for each in volumes):
         _check_worth(call, shape)
     dtype = result_dtype(call)
     if call.in_place and (dtype, shape) != (volumes[0].dtype, volumes[0].shape):
         raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
     _check_fits(math.prod(shape) * dtype.itemsize)
     layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, shape)
-    if isinstance(call.operator, Convolution) and (family := asked.get()) != "auto":
+    if isinstance(call.operator, Convolution) and (family := requested_algorithm.get()) != "auto":
         call.operator = replace(call.operator, algorithm=family)
-    return Admitted(name, call, shape, dtype, layout)
+    return SupportedCall(name, call, shape, dtype, layout)
 
 
-def _result_shape(call: Call) -> tuple[int, ...]:
+def _result_shape(call: OperatorCall) -> tuple[int, ...]:
     volumes = call.volumes + isinstance(call.operator, Convolution)
     shapes = [
         None if each is None else shape_in_3d(each.shape) if at < volumes else tuple(each.shape)
@@ -87,7 +87,7 @@ def _check_fits(nbytes: int) -> None:
             raise DeclinedError(str(error)) from None
 
 
-def _check_worth(call: Call, shape: tuple[int, ...]) -> None:
+def _check_worth(call: OperatorCall, shape: tuple[int, ...]) -> None:
     if isinstance(call.operator, Convolution):
         cells = call.operands[0].shape if call.operator.transposed else shape
         flops = 2 * call.operands[1].numel() * cells[0] * math.prod(cells[2:])

@@ -17,37 +17,37 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
-from tvm_ops.torch.autograd.functions import Applying, Convolving, bend
+from tvm_ops.torch.algorithms import is_flat, must_stay_flat
+from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall, fuse_activation
 from tvm_ops.torch.autograd.rules import RULES
-from tvm_ops.torch.availability import UnavailableError, give_up
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.capture.exact_convolutions import is_flat, keeps_flat
-from tvm_ops.torch.capture.lazy_layout import Mark
-from tvm_ops.torch.capture.pending import Backlog
-from tvm_ops.torch.capture.reading import Call, DeclinedError
-from tvm_ops.torch.capture.support_check import Admitted
-from tvm_ops.torch.launch import solvers_for
-from tvm_ops.torch.tensors import PLAIN, layout_of, needs_grad, strides_in
+from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
+from tvm_ops.torch.capture.lazy_layout import LayoutState
+from tvm_ops.torch.capture.pending import PendingState
+from tvm_ops.torch.capture.support_check import SupportedCall
+from tvm_ops.torch.runtime.availability import UnavailableError, fall_back
+from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.launch import solvers_for
+from tvm_ops.torch.runtime.tensors import PLAIN, layout_of, needs_grad, strides_in
 
 
-class Unread:
+class FusableNorm:
     """A normalisation's result, until the next call. If that activates it in place, the two share a node."""
 
-    def __init__(self, result: Tensor, call: Call, backlog: Backlog, ran: Ran) -> None:
-        self._result, self._disguises, self._ran = weakref.ref(result), backlog.disguises, ran
-        self._marks = [backlog.disguises.mark(each) for each in (result, call.operands[0])]
+    def __init__(self, result: Tensor, call: OperatorCall, pending: PendingState, event: Event) -> None:
+        self._result, self._layouts, self._ran = weakref.ref(result), pending.layouts, event
+        self._states = [pending.layouts.state(each) for each in (result, call.operands[0])]
         self._factors = [each.detach() for each in call.operands[1:] if each is not None]
 
-    def takes(self, name: str, call: Call) -> bool:
+    def fuse(self, name: str, call: OperatorCall) -> bool:
         slope = call.operator.activation.slope if isinstance(call.operator, Activate) else None
         if not call.in_place or call.operands[0] is not self._result() or slope is None or slope < 0:
             return False
-        if not torch.is_grad_enabled() or any(mark.revealed for mark in self._marks):
+        if not torch.is_grad_enabled() or any(state.materialized for state in self._states):
             return False
         start, copies = time.perf_counter(), [each.clone() for each in self._factors]
-        is_intact = functools.partial(_is_intact, self._marks, self._factors, copies)
+        is_intact = functools.partial(_is_intact, self._states, self._factors, copies)
         try:
-            bend(self._disguises.real(call.operands[0]), slope, is_intact)
+            fuse_activation(self._layouts.real(call.operands[0]), slope, is_intact)
         except UnavailableError:
             return False
         self._ran.operation += f" + {name}"
@@ -55,69 +55,69 @@ class Unread:
         return True
 
 
-def _is_intact(marks: list[Mark], factors: list[Tensor], copies: list[Tensor]) -> bool:
-    return not any(mark.revealed for mark in marks) and all(map(torch.equal, factors, copies))
+def _is_intact(states: list[LayoutState], factors: list[Tensor], copies: list[Tensor]) -> bool:
+    return not any(state.materialized for state in states) and all(map(torch.equal, factors, copies))
 
 
-def run_at_once(admitted: Admitted, backlog: Backlog) -> tuple[Tensor, Unread | None]:
+def run_eagerly(supported: SupportedCall, pending: PendingState) -> tuple[Tensor, FusableNorm | None]:
     """Raises DeclinedError."""
-    name, call, shape, dtype, layout = admitted
+    name, call, shape, dtype, layout = supported
     _check_differentiable(call)
-    backlog.compute()
-    operands, ran = list(call.operands), Ran(name, shape, list(map(id, call.operands)))
+    pending.compute()
+    operands, event = list(call.operands), Event(name, shape, list(map(id, call.operands)))
     if name == "instance_norm":  # PyTorch's saves a copy of its weight
         operands[1:] = [None if each is None else each.clone() for each in operands[1:]]
     # Whatever made one of several volumes expects its gradient in the layout that it gave it.
     aliased = [
-        each is not None and (type(each) not in PLAIN or each in backlog or call.volumes > 1)
+        each is not None and (type(each) not in PLAIN or each in pending or call.volumes > 1)
         for each in operands
     ]
-    real, *moments = backlog.disguises.call(functools.partial(_run, admitted, ran), operands, aliased)
+    real, *moments = pending.layouts.call(functools.partial(_run, supported, event), operands, aliased)
     if call.running:
         _update_running(moments, math.prod(shape) // shape[1], *call.running)
-    backlog.trail.append(ran)
-    result = backlog.present(real, strides_in(layout, shape))
-    bendable = isinstance(call.operator, VolumeNorm) and result.requires_grad and dtype != torch.bfloat16
-    return result, Unread(result, call, backlog, ran) if bendable else None
+    pending.events.append(event)
+    result = pending.lazy_result(real, strides_in(layout, shape))
+    fusable = isinstance(call.operator, VolumeNorm) and result.requires_grad and dtype != torch.bfloat16
+    return result, FusableNorm(result, call, pending, event) if fusable else None
 
 
-def _check_differentiable(call: Call) -> None:
+def _check_differentiable(call: OperatorCall) -> None:
     operator = call.operator
     convolves = isinstance(operator, Convolution)
     if call.in_place or not (convolves or type(operator) in RULES):
         raise DeclinedError("we have no gradient for it")
-    if needs_grad(*call.operands) and internals.is_saving_hooked():
+    if needs_grad(*call.operands) and internals.has_saved_tensors_hooks():
         # A checkpoint runs again without us, and must then save the same tensors.
         alike = convolves and (operator.transposed or operator.before == operator.after)
         if not alike or torch.is_autocast_enabled("cpu"):
             raise DeclinedError("hooks, such as a checkpoint's, watch what it saves")
 
 
-def _run(admitted: Admitted, ran: Ran, inputs: list[Any]) -> tuple[Tensor, ...]:
-    call, operator = admitted.call, admitted.call.operator
-    job: Convolving | Applying
+def _run(supported: SupportedCall, event: Event, inputs: list[Any]) -> tuple[Tensor, ...]:
+    call, operator = supported.call, supported.call.operator
+    job: ConvolutionCall | RuleCall
     if isinstance(operator, Convolution):
-        if keeps_flat(operator, inputs[1]) and is_flat(inputs[0]):
+        if must_stay_flat(operator, inputs[1]) and is_flat(inputs[0]):
             operator = replace(operator, algorithm="direct")
-        job, visible = (
-            Convolving(operator, tuple(inputs), admitted.dtype, CHANNELS_LAST),
-            admitted.shape[1] == 1,
+        job, resizable = (
+            ConvolutionCall(operator, tuple(inputs), supported.dtype, CHANNELS_LAST),
+            supported.shape[1] == 1,
         )
     else:
         is_last = CHANNELS_LAST in map(layout_of, inputs[: call.volumes])
         if isinstance(operator, Concatenation) and not is_last:
             raise DeclinedError("its tensors are not channels last")
-        job = Applying(
-            operator, tuple(inputs), admitted.dtype, CHANNELS_LAST if call.channels_come_last else None
+        job = RuleCall(
+            operator, tuple(inputs), supported.dtype, CHANNELS_LAST if call.channels_come_last else None
         )
-        visible = call.channels_come_last or not is_last
+        resizable = call.channels_come_last or not is_last
     try:
         solvers_for(*job.kernels)
     except UnavailableError as error:
-        raise DeclinedError(give_up(error, (problem for problem, _ in job.kernels))) from None
+        raise DeclinedError(fall_back(error, (problem for problem, _ in job.kernels))) from None
     start = time.perf_counter()
-    results = job.run(ran, visible or admitted.layout == CHANNELS_LAST)
-    ran.seconds = time.perf_counter() - start
+    results = job.run(event, resizable or supported.layout == CHANNELS_LAST)
+    event.seconds = time.perf_counter() - start
     return results
 
 

@@ -60,7 +60,7 @@ _CONVOLVING = (
 _CONTAINERS = ("ListType", "DictType")
 
 
-class _UnreadableError(Exception):
+class UnsupportedScriptError(Exception):
     pass
 
 
@@ -91,17 +91,17 @@ def _operator(schema: str) -> Callable[[Handle, list[Any]], Any]:
     name, _, overload = name.partition(".")
     function = getattr(getattr(getattr(torch.ops, space), name, None), overload, None)
     if function is None or "..." in schema:
-        raise _UnreadableError(full_name)
+        raise UnsupportedScriptError(full_name)
     arguments = function._schema.arguments
     kinds = [each.type for each in arguments if each.alias_info or "t" in re.findall(r"\w+", str(each.type))]
     if any(kind != torch.TensorType.get() and "Tensor" not in str(kind) for kind in kinds):
-        raise _UnreadableError(full_name)  # it aliases a container, or needs the type of one
+        raise UnsupportedScriptError(full_name)  # it aliases a container, or needs the type of one
     named = [each.name for each in arguments if each.kwarg_only]
     count = len(arguments) - len(named)
     return lambda handle, args: handle(function, args[:count], dict(zip(named, args[count:], strict=True)))
 
 
-class _Block:
+class Block:
     def __init__(self, block: Any) -> None:
         self.inputs, self.outputs = _numbers(block.inputs()), _numbers(block.outputs())
         self.constants: Values = {}
@@ -113,7 +113,7 @@ class _Block:
                 if node.output().uses():
                     self.constants[results[0]] = node.output().toIValue()
                 continue
-            inner = [_Block(each) for each in node.blocks()] if node.kind() in _BRANCHING else []
+            inner = [Block(each) for each in node.blocks()] if node.kind() in _BRANCHING else []
             read = set(sources).union(*(each.free for each in inner))
             steps.append((self._action(node, inner, len(results)), sources, results, read))
         own = {*self.inputs, *(result for _, _, results, _ in steps for result in results)}
@@ -126,7 +126,7 @@ class _Block:
         self.free -= own | self.constants.keys()
 
     @staticmethod
-    def _action(node: Any, inner: list["_Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
+    def _action(node: Any, inner: list["Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
         """A function that gives the node's outputs."""
         kind = node.kind()
         if kind == "prim::If":
@@ -145,12 +145,12 @@ class _Block:
             name = node.s("name")
             return lambda handle, values, args: handle(_set_attribute, (args[0], name, args[1]), {}) or ()
         if kind == "prim::TupleConstruct" and not node.output().type().annotation_str.startswith("Tuple"):
-            raise _UnreadableError("a named tuple")
+            raise UnsupportedScriptError("a named tuple")
         function, schema = _raise if kind == "prim::RaiseException" else None, node.schema()
         if function := function or _IN_PYTHON.get(kind) or _IN_PYTHON.get(_overload(schema)):
             return lambda handle, values, args: [function(*args)][:results]
         if "::" not in schema or list(node.blocks()):
-            raise _UnreadableError(kind)
+            raise UnsupportedScriptError(kind)
         call = _operator(schema)
         if results > 1:
             return lambda handle, values, args: call(handle, args)
@@ -201,24 +201,24 @@ def _fits(value: Any, kind: Any) -> bool:
     return type(value).__name__ == str(kind) and isinstance(value, int | float | str)
 
 
-class ScriptProgram:
+class Interpreter:
     """`obstacle` says why TorchScript itself must run the function, if it must."""
 
     def __init__(self, function: Any) -> None:
-        self.is_method, self.obstacle = isinstance(function, torch.ScriptMethod), None
+        self.is_method, self.unsupported = isinstance(function, torch.ScriptMethod), None
         graph = function.inlined_graph if self.is_method else _inlined(function.graph)
         self._arguments = function.schema.arguments[self.is_method :]
         if not any(map(graph.findNode, _CONVOLVING)):
-            self.obstacle = "its script has no convolution"
+            self.unsupported = "its script has no convolution"
             return
         try:
             writes = any(graph.findNode(name.partition(".")[0]) for name in _WRITING)
             attributes = (node.output() for node in graph.findAllNodes("prim::GetAttr"))
             if writes and any(_is_written_container(each) for each in attributes):
-                raise _UnreadableError("an attribute that is a list or a dict, and may write to it")
-            self._body = _Block(graph)
-        except _UnreadableError as error:
-            self.obstacle = f"its script uses {error}"
+                raise UnsupportedScriptError("an attribute that is a list or a dict, and may write to it")
+            self._body = Block(graph)
+        except UnsupportedScriptError as error:
+            self.unsupported = f"its script uses {error}"
 
     def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         rest = self._arguments[len(args) :]
@@ -257,8 +257,8 @@ def _is_written_container(value: Any) -> bool:
     return value.type().kind() in _CONTAINERS and any(use.user.kind() not in reading for use in value.uses())
 
 
-def program_of(function: Any) -> ScriptProgram:
-    if "_tvm_ops_program" not in vars(function):
+def interpreter_for(function: Any) -> Interpreter:
+    if "_tvm_ops_interpreter" not in vars(function):
         with collector_paused():
-            function._tvm_ops_program = ScriptProgram(function)
-    return function._tvm_ops_program
+            function._tvm_ops_interpreter = Interpreter(function)
+    return function._tvm_ops_interpreter

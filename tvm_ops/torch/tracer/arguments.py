@@ -95,8 +95,10 @@ def as_tensor(sizes: Any, value: Any) -> Any:
         "quotient": lambda a, b: (_scalar(a).double() / _scalar(b).double()).floor().long(),
         "smaller": lambda a, b: torch.minimum(_scalar(a), _scalar(b)),
     }
-    above, below = (_scalar(evaluated(each, sizes, operators)) for each in (value.above, value.below))
-    return above if isinstance(value, int) else above.float() / below.float()
+    dividend, divisor = (
+        _scalar(evaluated(each, sizes, operators)) for each in (value.dividend, value.divisor)
+    )
+    return dividend if isinstance(value, int) else dividend.float() / divisor.float()
 
 
 def _scalar(number: Any) -> Tensor:

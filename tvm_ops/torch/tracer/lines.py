@@ -10,7 +10,7 @@ from torch import nn
 
 from tvm_ops.torch.tracer import scripts
 
-_PASSED_OVER = (
+_LIBRARIES = (
     "torch",
     "numpy",
     "einops",
@@ -25,13 +25,13 @@ _PASSED_OVER = (
 def is_library(module: str) -> bool:
     """Whether it is known to treat an open size as it does an int."""
     package = module.partition(".")[0]
-    return package in (*_PASSED_OVER, "tvm_ops") or package in sys.stdlib_module_names
+    return package in (*_LIBRARIES, "tvm_ops") or package in sys.stdlib_module_names
 
 
 def _frames() -> Iterator[FrameType]:
     """From the innermost, up to where the model was called."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "tvm_ops.torch.tracing":
+    while frame and frame.f_globals.get("__name__") != "tvm_ops.torch.tracer.tracing":
         yield frame
         frame = frame.f_back
 
@@ -43,7 +43,7 @@ def current_line() -> str:
         if line := scripts.line_at(frame):
             return line
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in _PASSED_OVER and not module.startswith("tvm_ops.torch."):
+        if module.partition(".")[0] not in _LIBRARIES and not module.startswith("tvm_ops.torch."):
             found = frame
             break
         if not found and module.startswith("torch.nn.") and module != nn.Module.__module__:

@@ -114,7 +114,7 @@ def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
     with internals.without_modes():
         _simplify(graph)
-        body = interpreter._Block(graph)
+        body = interpreter.Block(graph)
     makers = {value.unique(): node for node in _nodes(graph) for value in node.outputs()}  # noqa: F841  (for _node_at)
     return body.run(_handle, {}, [function.owner, *given] if is_method else given)[0]
 
@@ -144,7 +144,7 @@ def _nodes(block: Any) -> Iterator[Any]:
 
 def _node_at(frame: FrameType) -> Any:
     """The node that is being run, if this is a frame of the interpreter."""
-    if frame.f_code is not interpreter._Block.run.__code__:
+    if frame.f_code is not interpreter.Block.run.__code__:
         return None
     outer: Any = frame
     while outer.f_code is not _run.__code__:

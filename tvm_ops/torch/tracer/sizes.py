@@ -48,21 +48,21 @@ class Conditions:
 class OpenNumber:
     """`example` is its value in this call, and `exact` that before rounding.
 
-    In any call it is `above` / `below`, and `below` is positive.
+    In any call it is `dividend` / `divisor`, and `divisor` is positive.
     """
 
     def __init__(
         self, conditions: Conditions, example: Any, exact: Fraction, numerator: Extent, denominator: Extent
     ) -> None:
         self.conditions, self.example, self.exact = conditions, example, exact
-        self.above, self.below = numerator, denominator
+        self.dividend, self.divisor = numerator, denominator
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.example)
 
     def fixed(self) -> Any:
-        left, right = self.above * self.exact.denominator, self.below * self.exact.numerator
+        left, right = self.dividend * self.exact.denominator, self.divisor * self.exact.numerator
         self.conditions.add(left, "==", right, fixes=True)
         return self.example
 
@@ -103,24 +103,24 @@ class OpenNumber:
     __copy__ = __pos__ = __deepcopy__
 
     def __neg__(self) -> Any:
-        return self._like(-self.example, -self.exact, -self.above, self.below)
+        return self._like(-self.example, -self.exact, -self.dividend, self.divisor)
 
     def __abs__(self) -> Any:
-        numerator = larger(self.above, -self.above)
-        return self._like(abs(self.example), abs(self.exact), numerator, self.below)
+        numerator = larger(self.dividend, -self.dividend)
+        return self._like(abs(self.example), abs(self.exact), numerator, self.divisor)
 
     def __floor__(self) -> Any:
-        return whole(self.conditions, math.floor(self.example), self.above // self.below)
+        return open_int(self.conditions, math.floor(self.example), self.dividend // self.divisor)
 
     def __ceil__(self) -> Any:
-        return whole(self.conditions, math.ceil(self.example), ceil_div(self.above, self.below))
+        return open_int(self.conditions, math.ceil(self.example), ceil_div(self.dividend, self.divisor))
 
     def __trunc__(self) -> Any:
-        is_floor = self.below == 1 or _compared(operator.ge, self, 0)
+        is_floor = self.divisor == 1 or _compared(operator.ge, self, 0)
         return self.__floor__() if is_floor else self.__ceil__()
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self.__floor__() if self.below == 1 and digits is None else round(self.fixed(), digits)
+        return self.__floor__() if self.divisor == 1 and digits is None else round(self.fixed(), digits)
 
     def __divmod__(self, other: Any) -> Any:
         return _calculated(operator.floordiv, self, other), _calculated(operator.mod, self, other)
@@ -149,7 +149,7 @@ class OpenFloat(OpenNumber, torch.SymFloat):  # type: ignore[misc]
         return bool(self == self.__floor__())
 
 
-def whole(conditions: Conditions, example: int, extent: Extent) -> Any:
+def open_int(conditions: Conditions, example: int, extent: Extent) -> Any:
     return OpenInt(conditions, example, Fraction(example), extent, 1) if is_open(extent) else example
 
 
@@ -165,7 +165,7 @@ def _current(value: Any) -> Any:
 
 def _ratio(value: Any) -> tuple[Extent, Extent] | None:
     if isinstance(value, OpenNumber):
-        return value.above, value.below
+        return value.dividend, value.divisor
     is_finite = isinstance(value, int | float) and math.isfinite(value)
     return value.as_integer_ratio() if is_finite and _is_unrounded(value.as_integer_ratio()[1]) else None
 

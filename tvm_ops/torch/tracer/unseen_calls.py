@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
-from tvm_ops.torch.tracer.effects import UNTRACEABLE, RefusedError
 from tvm_ops.torch.tracer.lines import current_line, is_library
+from tvm_ops.torch.tracer.side_effects import UNTRACEABLE, RefusedError
 
 _WAITS = {
     each.__code__ for each in (threading.Thread.join, threading.Event.wait, queue.Queue.get, Future.result)

@@ -15,7 +15,7 @@ from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
-from tvm_ops.torch import arena
+from tvm_ops.torch.runtime import arena
 
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
 _HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
@@ -95,8 +95,8 @@ def weight_operand(weight: Tensor) -> Operand:
     return Operand("weight", shape_in_3d(_geometry(weight)[0]), dtype_name(weight.dtype), order)
 
 
-class Form:
-    """The tensor that holds an operand. A volume or weight keeps only its last `rank` spatial axes."""
+class TensorSpec:
+    """An operand's shape, strides and type. A volume or weight keeps only its last `rank` spatial axes."""
 
     def __init__(self, operand: Operand, rank: int) -> None:
         self.operand, self.dtype = operand, getattr(torch, operand.dtype)
@@ -109,28 +109,28 @@ class Form:
         self.nbytes = operand.nbytes
         self._byte_strides = [stride * self.dtype.itemsize for stride in self.strides]
 
-    def holds(self, tensor: Tensor) -> bool:
+    def matches(self, tensor: Tensor) -> bool:
         ordered = _same_order(*_geometry(tensor), self.strides)
         return ordered and tensor.dtype == self.dtype and not tensor.is_neg()
 
-    def fresh(self, device: Any = "cpu") -> Tensor:
+    def empty(self, device: Any = "cpu") -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
-    def visible(self) -> Tensor:
+    def resizable(self) -> Tensor:
         """For a result that the model's code will get, and may resize: only PyTorch's own memory can be."""
-        tensor = self.fresh()
+        tensor = self.empty()
         if self.nbytes >= _HUGE_PAGES_FROM_BYTES:
             advise_huge_pages(tensor)
         return tensor
 
-    def pooled(self) -> Tensor:
+    def empty_in_arena(self) -> Tensor:
         """On memory that is already mapped. It is not a view, which autograd would forbid writing to."""
         if self.nbytes < memory.POOLED_FROM_BYTES:
-            return self.fresh()
-        brain = self.dtype == torch.bfloat16  # which torch.from_numpy does not know
-        stored = "int16" if brain else self.operand.dtype
+            return self.empty()
+        is_bfloat16 = self.dtype == torch.bfloat16  # which torch.from_numpy does not know
+        stored = "int16" if is_bfloat16 else self.operand.dtype
         array: Any = np.ndarray(self.shape, stored, arena.allocate(self.nbytes), 0, self._byte_strides)
-        return torch.from_numpy(array).view(self.dtype).detach() if brain else torch.from_numpy(array)
+        return torch.from_numpy(array).view(self.dtype).detach() if is_bfloat16 else torch.from_numpy(array)
 
 
-form_of = functools.lru_cache(4096)(Form)
+spec_of = functools.lru_cache(4096)(TensorSpec)

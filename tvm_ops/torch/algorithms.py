@@ -14,17 +14,17 @@ from tvm_ops.problem.arguments import one_of
 # Winograd's error is about 3e-6 of the values. A normalisation would raise it past 3e-4 of a smaller spread.
 _FLAT_SPREAD = 1e-2
 
-asked: ContextVar[str] = ContextVar("algorithm", default="auto")
+requested_algorithm: ContextVar[str] = ContextVar("algorithm", default="auto")
 
 
 @contextlib.contextmanager
 def algorithm(name: str) -> Iterator[None]:
     """With "direct", the layers that run inside the block, and their gradients, never use Winograd's."""
-    token = asked.set(one_of("algorithm", name, ALGORITHMS))
+    token = requested_algorithm.set(one_of("algorithm", name, ALGORITHMS))
     try:
         yield
     finally:
-        asked.reset(token)
+        requested_algorithm.reset(token)
 
 
 def _may_mix_cells(convolution: Convolution, weight: Tensor) -> bool:
@@ -32,7 +32,7 @@ def _may_mix_cells(convolution: Convolution, weight: Tensor) -> bool:
     return any(taps > step for taps, step in zip(kernel, convolution.stride[-len(kernel) :], strict=True))
 
 
-def keeps_flat(convolution: Convolution, weight: Tensor) -> bool:
+def must_stay_flat(convolution: Convolution, weight: Tensor) -> bool:
     """Whether a flat field should stay flat, and might not. Zero padding gives it an edge anyway."""
     unpadded = not convolution.transposed and not any(convolution.before)
     return unpadded and convolution.algorithm == "auto" and _may_mix_cells(convolution, weight)

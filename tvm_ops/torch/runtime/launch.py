@@ -12,12 +12,13 @@ from tvm_ops import dispatch
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import Reorder
-from tvm_ops.torch import arena, internals
-from tvm_ops.torch.availability import UnavailableError, loaded
-from tvm_ops.torch.capture.events import Ran
-from tvm_ops.torch.packing import packed_forms
-from tvm_ops.torch.tensors import PLAIN, Form, form_of, layout_of, volume_operand
-from tvm_ops.torch.threads import thread_count
+from tvm_ops.torch import internals
+from tvm_ops.torch.runtime import arena
+from tvm_ops.torch.runtime.availability import UnavailableError, loaded
+from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.packing import packed_forms
+from tvm_ops.torch.runtime.tensors import PLAIN, TensorSpec, layout_of, spec_of, volume_operand
+from tvm_ops.torch.runtime.threads import thread_count
 from tvm_ops.workloads.layer import KernelLayer
 
 _REORDERED_FROM_BYTES = 256 << 10  # PyTorch copies less in the time that a kernel takes to find
@@ -25,8 +26,10 @@ _FLOATS = (torch.float32, torch.bfloat16)
 
 
 @functools.lru_cache(4096)
-def _forms(problem: Problem, rank: int) -> tuple[list[Form], list[Form]]:
-    return [Form(each, rank) for each in problem.inputs], [Form(each, rank) for each in problem.outputs]
+def _specs(problem: Problem, rank: int) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    return [TensorSpec(each, rank) for each in problem.inputs], [
+        TensorSpec(each, rank) for each in problem.outputs
+    ]
 
 
 def solvers_for(*wanted: tuple[Problem, str]) -> list[dispatch.Solver]:
@@ -41,7 +44,7 @@ def solvers_for(*wanted: tuple[Problem, str]) -> list[dispatch.Solver]:
 
 
 def is_traced(*tensors: Tensor) -> bool:
-    return internals.is_dispatch_watched() or not PLAIN.issuperset(map(type, tensors))
+    return internals.has_dispatch_mode() or not PLAIN.issuperset(map(type, tensors))
 
 
 def launch(
@@ -49,24 +52,24 @@ def launch(
     *inputs: Tensor,
     algorithm: str = "auto",
     keep_packed: bool = False,
-    ran: Ran | None = None,
+    event: Event | None = None,
     backward: bool = False,
-    visible: bool = False,
+    resizable: bool = False,
 ) -> list[Tensor]:
     """The problem's outputs. An input that is not in its operand's layout and type is copied.
 
-    The kernel is booked to `ran`, and its time too if it is part of a `backward` pass.
-    `visible` outputs are in PyTorch's own memory.
+    The kernel is recorded in `event`, and its time too if it is part of a `backward` pass.
+    `resizable` outputs are in PyTorch's own memory.
     """
     dense = _dense(problem, inputs)
     if is_traced(*dense):
         return torch.ops.tvm_ops._launch(json.dumps(problem.to_json()), algorithm, dense)
-    return _run(problem, dense, algorithm, keep_packed, ran, backward, visible)
+    return _run(problem, dense, algorithm, keep_packed, event, backward, resizable)
 
 
 def _dense(problem: Problem, inputs: Sequence[Tensor]) -> list[Tensor]:
-    forms = _forms(problem, inputs[0].dim() - 2)[0]
-    return [conformed(tensor, form) for tensor, form in zip(inputs, forms, strict=True)]
+    specs = _specs(problem, inputs[0].dim() - 2)[0]
+    return [converted(tensor, spec) for tensor, spec in zip(inputs, specs, strict=True)]
 
 
 def _run(
@@ -74,9 +77,9 @@ def _run(
     dense: list[Tensor],
     algorithm: str,
     keep_packed: bool,
-    ran: Ran | None,
+    event: Event | None,
     backward: bool,
-    visible: bool,
+    resizable: bool,
 ) -> list[Tensor]:
     (solver,), start = solvers_for((problem, algorithm)), time.perf_counter()
     if dispatch.recording():
@@ -84,28 +87,31 @@ def _run(
     packed = packed_forms(dense[1], solver.packed_bytes) if keep_packed else None
     room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
     outputs = [
-        form.visible() if visible else form.pooled() for form in _forms(problem, dense[0].dim() - 2)[1]
+        spec.resizable() if resizable else spec.empty_in_arena()
+        for spec in _specs(problem, dense[0].dim() - 2)[1]
     ]
     addresses = [tensor.data_ptr() for tensor in (*dense, *outputs)]
     solver.run(addresses, packed, 0 if room is None else room.ctypes.data)
-    if ran:
-        ran.algorithms.append(solver.choice.plan.algorithm)
-        ran.backward_seconds += (time.perf_counter() - start) * backward
+    if event:
+        event.algorithms.append(solver.choice.plan.algorithm)
+        event.backward_seconds += (time.perf_counter() - start) * backward
     return outputs
 
 
-def conformed(tensor: Tensor, form: Form, ran: Ran | None = None, visible: bool = False) -> Tensor:
-    """The tensor, or else a copy that has the form. Autograd must not be recording."""
-    if tensor.shape != form.shape or not tensor.is_cpu:
+def converted(
+    tensor: Tensor, spec: TensorSpec, event: Event | None = None, resizable: bool = False
+) -> Tensor:
+    """The tensor, or else a copy that matches the spec. Autograd must not be recording."""
+    if tensor.shape != spec.shape or not tensor.is_cpu:
         raise ValueError(
-            f"{form.operand.name} must be on the CPU with shape {form.shape}, "
+            f"{spec.operand.name} must be on the CPU with shape {spec.shape}, "
             f"not on {tensor.device} with shape {tuple(tensor.shape)}"
         )
-    if form.holds(tensor):
+    if spec.matches(tensor):
         return tensor
-    y = form.operand
-    typed = tensor.dtype == form.dtype or (tensor.dtype in _FLOATS and form.dtype in _FLOATS)
-    large = form.nbytes >= _REORDERED_FROM_BYTES and y.layout in (PLANAR, CHANNELS_LAST)
+    y = spec.operand
+    typed = tensor.dtype == spec.dtype or (tensor.dtype in _FLOATS and spec.dtype in _FLOATS)
+    large = spec.nbytes >= _REORDERED_FROM_BYTES and y.layout in (PLANAR, CHANNELS_LAST)
     if large and typed and layout_of(tensor) and not tensor.is_neg():
         x = volume_operand(tensor)
         copy = Reorder(
@@ -113,10 +119,10 @@ def conformed(tensor: Tensor, form: Form, ran: Ran | None = None, visible: bool 
             layout=x.layout, dtype=x.dtype, out_dtype=y.dtype,
         )  # fmt: skip
         try:
-            return launch(copy, tensor, ran=ran, visible=visible)[0]
+            return launch(copy, tensor, event=event, resizable=resizable)[0]
         except UnavailableError:
             pass
-    return tensor.new_empty_strided(form.shape, form.strides, dtype=form.dtype).copy_(tensor)
+    return tensor.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype).copy_(tensor)
 
 
 @functools.lru_cache(4096)
@@ -130,7 +136,7 @@ def _launch_real(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list
 
 
 def _launch_fake(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [form_of(each, inputs[0].dim() - 2).fresh(inputs[0].device) for each in _parsed(problem).outputs]
+    return [spec_of(each, inputs[0].dim() - 2).empty(inputs[0].device) for each in _parsed(problem).outputs]
 
 
 # What tracers see of a kernel. torch.library.custom_op would import TorchDynamo.

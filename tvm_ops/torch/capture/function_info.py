@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tvm_ops.torch.capture.reading import READERS, Call, DeclinedError, functional_norm
+from tvm_ops.torch.capture.converters import CONVERTERS, DeclinedError, OperatorCall, functional_norm
 
 # They read neither values nor strides.
 _QUERIES = {
@@ -30,20 +30,20 @@ _ANY_LAYOUT = {
 _PYTORCH_MODULES = ("torch._C.", "torch._tensor", "torch.nn.", "torch.functional")
 
 
-class Role(NamedTuple):
+class FunctionInfo(NamedTuple):
     name: str
     is_query: bool = False
     takes_any_layout: bool = False
     in_place: bool = False
-    reader: Callable[..., Call] | None = None
+    converter: Callable[..., OperatorCall] | None = None
     is_known: bool = True  # that it touches no tensor but its arguments
     is_named: bool = False  # that it is the function which PyTorch has under this name
 
-    def read(self, args: Any, kwargs: dict[str, Any]) -> Call:
-        if not self.reader:
+    def convert(self, args: Any, kwargs: dict[str, Any]) -> OperatorCall:
+        if not self.converter:
             raise DeclinedError("we have no such kernel")
         try:
-            call = self.reader(self.name, *args, **kwargs)
+            call = self.converter(self.name, *args, **kwargs)
         except (AttributeError, TypeError, ValueError):
             raise DeclinedError("it is called with arguments that we do not know") from None
         call.in_place |= self.in_place
@@ -51,25 +51,27 @@ class Role(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def role_of(function: Any) -> Role:
+def function_info(function: Any) -> FunctionInfo:
     name = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":  # of a tensor's attribute
         name = getattr(function.__self__, "__name__", name)
-        return Role(name, name in _QUERIES)
+        return FunctionInfo(name, name in _QUERIES)
     module = str(getattr(function, "__module__", None))
     is_operator = module in ("torch._ops.aten", "torch._ops.prim")
     name = name.partition(".")[0]
     if name in _CALLING_BACK:
-        return Role(name, is_known=False)
+        return FunctionInfo(name, is_known=False)
     if not is_operator and all(
         getattr(owner, name, None) != function for owner in (torch, functional, Tensor)
     ):
-        return Role(name, is_known=name == "__set__" or module.startswith(_PYTORCH_MODULES))
+        return FunctionInfo(name, is_known=name == "__set__" or module.startswith(_PYTORCH_MODULES))
     in_place = name.endswith("_") and not name.endswith("__")
     name = name[:-1] if in_place else name
-    reader = READERS.get(name)
+    converter = CONVERTERS.get(name)
     if name in ("batch_norm", "instance_norm") and inspect.isfunction(function):
-        reader = functional_norm
+        converter = functional_norm
     elif is_operator and name.startswith("adaptive_max_pool"):  # this spelling returns indices too
-        reader = None
-    return Role(name, name in _QUERIES and not in_place, name in _ANY_LAYOUT, in_place, reader, is_named=True)
+        converter = None
+    return FunctionInfo(
+        name, name in _QUERIES and not in_place, name in _ANY_LAYOUT, in_place, converter, is_named=True
+    )

@@ -1,7 +1,7 @@
-"""Reads a call of PyTorch's as one of our operators, in any of its spellings.
+"""Converts a call of PyTorch's to one of our operators, in any of its spellings.
 
-A reader takes the function's name, then its arguments under PyTorch's own names and defaults. It declines
-whatever PyTorch would refuse, so that the error is PyTorch's own.
+A converter takes the function's name, then its arguments under PyTorch's own names and defaults. It
+declines whatever PyTorch would refuse, so that the error is PyTorch's own.
 """
 
 # mypy: allow-untyped-defs
@@ -25,7 +25,7 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.arguments import MAX_STEP
 from tvm_ops.problem.formula import applied, source
 from tvm_ops.problem.fusion import Activation
-from tvm_ops.torch.tensors import shape_in_3d
+from tvm_ops.torch.runtime.tensors import shape_in_3d
 
 _RESIZE_MODES = {
     "nearest": ("floor", "asymmetric"),
@@ -40,7 +40,7 @@ class DeclinedError(Exception):
 
 
 @dataclass(slots=True)
-class Call:
+class OperatorCall:
     operator: Any  # None for a call that returns its first operand as it is
     operands: tuple[Any, ...]
     volumes: int = 1  # how many of the operands, which come first
@@ -88,7 +88,7 @@ def _conv(name, input, weight, bias=None, stride=1, padding=0, dilation=1, group
         before, after = tuple(n // 2 for n in totals), tuple(n - n // 2 for n in totals)
     else:
         before = after = _axes(0 if isinstance(padding, str) and padding == "valid" else padding, rank, 0)
-    return Call(Convolution(stride, before, after, dilation, index(groups)), (input, weight, bias))
+    return OperatorCall(Convolution(stride, before, after, dilation, index(groups)), (input, weight, bias))
 
 
 def _deconv(name, input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
@@ -98,7 +98,9 @@ def _deconv(name, input, weight, bias=None, stride=1, padding=0, output_padding=
     before, extra = _axes(padding, rank, 0), _axes(output_padding, rank, 0)
     _require(all(cells < max(steps) for cells, *steps in zip(extra, stride, dilation, strict=True)))
     after = tuple(cells - more for cells, more in zip(before, extra, strict=True))
-    return Call(Convolution(stride, before, after, dilation, index(groups), True), (input, weight, bias))
+    return OperatorCall(
+        Convolution(stride, before, after, dilation, index(groups), True), (input, weight, bias)
+    )
 
 
 def _convolution(
@@ -121,7 +123,7 @@ def _max_pool(
 ):
     _require(not return_indices, "it returns indices")
     window = _window(name, input, kernel_size, stride, padding, ceil_mode)
-    return Call(WindowPooling("max", *window, _axes(dilation, _rank(input), 1), ceil_mode), (input,))
+    return OperatorCall(WindowPooling("max", *window, _axes(dilation, _rank(input), 1), ceil_mode), (input,))
 
 
 def _avg_pool(
@@ -138,7 +140,9 @@ def _avg_pool(
     divisor = None if divisor_override is None else _integer(divisor_override)
     _require(divisor != 0 and type(count_include_pad) is bool)
     _require(input.dim() < 5 or all(taps <= n for taps, n in zip(window[0], input.shape[2:], strict=True)))
-    return Call(WindowPooling("avg", *window, (1, 1, 1), ceil_mode, count_include_pad, divisor), (input,))
+    return OperatorCall(
+        WindowPooling("avg", *window, (1, 1, 1), ceil_mode, count_include_pad, divisor), (input,)
+    )
 
 
 def _adaptive_pool(name, input, output_size, return_indices=False):
@@ -147,17 +151,17 @@ def _adaptive_pool(name, input, output_size, return_indices=False):
     sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * rank
     _require(len(sizes) == rank and (rank > 1 or sizes[0] is not None))
     kept = [cells if out is None else out for cells, out in zip(input.shape[2:], sizes, strict=True)]
-    return Call(AdaptivePooling(name.split("_")[1], _axes(kept, rank, 1)), (input,))
+    return OperatorCall(AdaptivePooling(name.split("_")[1], _axes(kept, rank, 1)), (input,))
 
 
 def _response_norm(_, input, size, alpha=1e-4, beta=0.75, k=1.0):
     _require(_rank(input) and _integer(size) > 0)
-    return Call(ResponseNorm(index(size), _real(alpha), _real(beta), _real(k)), (input,))
+    return OperatorCall(ResponseNorm(index(size), _real(alpha), _real(beta), _real(k)), (input,))
 
 
 def _group_norm(_, input, num_groups, weight=None, bias=None, eps=1e-5, cudnn_enabled=True):
     _require(_rank(input) and input.numel() > input.shape[0] * _integer(num_groups) and _real(eps) > 0)
-    return Call(VolumeNorm(index(num_groups), "item", float(eps)), (input, weight, bias))
+    return OperatorCall(VolumeNorm(index(num_groups), "item", float(eps)), (input, weight, bias))
 
 
 def _channel_norm(
@@ -169,13 +173,13 @@ def _channel_norm(
     if tracked or not training:
         _require(all(each.shape == (channels,) and not each.requires_grad for each in running))
     if not training:
-        return Call(VolumeNorm(channels, "given", float(eps)), (*operands, *running))
+        return OperatorCall(VolumeNorm(channels, "given", float(eps)), (*operands, *running))
     if name == "instance_norm":
         _require(not tracked, "it tracks running statistics of single items")
         return _group_norm(name, input, channels, weight, bias, eps)
     _require(input.numel() > channels)
     update = (*running, _real(momentum)) if tracked else ()
-    return Call(VolumeNorm(channels, "batch", float(eps)), operands, running=update)
+    return OperatorCall(VolumeNorm(channels, "batch", float(eps)), operands, running=update)
 
 
 def functional_norm(
@@ -188,7 +192,7 @@ def functional_norm(
 
 def _activation(input, inplace, kind, alpha=0.0):
     _rank(input)
-    return Call(Activate(Activation(kind, _real(alpha))), (input,), in_place=bool(inplace))
+    return OperatorCall(Activate(Activation(kind, _real(alpha))), (input,), in_place=bool(inplace))
 
 
 def _plain_activation(name, input, inplace=False):
@@ -208,13 +212,13 @@ def _gelu(name, input, approximate="none"):
 def _softmax(name, input, dim, dtype=None, _stacklevel=None):
     _require(_integer(dim) in (1, -1 - _rank(input)), "it works along another axis than the channels")
     _require(dtype is None, "it changes the type")
-    return Call(ChannelSoftmax(name == "log_softmax"), (input,))
+    return OperatorCall(ChannelSoftmax(name == "log_softmax"), (input,))
 
 
 def _layer_norm(_, input, normalized_shape, weight=None, bias=None, eps=1e-5, cudnn_enable=True):
     last = input.dim() == 5 and list(normalized_shape) == [input.shape[-1]]
     _require(last and _real(eps) > 0, "it does not work on the channels of a volume")
-    return Call(ChannelNorm(float(eps)), (input, weight, bias), channels_come_last=True)
+    return OperatorCall(ChannelNorm(float(eps)), (input, weight, bias), channels_come_last=True)
 
 
 def _interpolate(
@@ -244,7 +248,7 @@ def _interpolate(
     rounding, coordinates = ("linear", "align_corners") if align_corners else _RESIZE_MODES[mode]
     size = tuple(map(_integer, size if isinstance(size, tuple | list) else [size] * 3))
     _require(min(size) > 0 and input.dtype != torch.float64)
-    return Call(Resampling(size, rounding, coordinates, scales, True), (input,))
+    return OperatorCall(Resampling(size, rounding, coordinates, scales, True), (input,))
 
 
 def _upsample_nearest(_, input, output_size, scale_factors=None):
@@ -268,7 +272,7 @@ def _pad(_, input, pad, mode="constant", value=None):
             max(a, b) < n for a, b, n in zip(before, after, sizes, strict=True)
         )
         _require(within and not value and len(pad) == 2 * rank and min(amounts) >= 0)
-    return Call(Padding(before, after, _PAD_MODES[mode], _real(value or 0)), (input,))
+    return OperatorCall(Padding(before, after, _PAD_MODES[mode], _real(value or 0)), (input,))
 
 
 def _leaky_relu(name, input, negative_slope=0.01, inplace=False):
@@ -278,7 +282,7 @@ def _leaky_relu(name, input, negative_slope=0.01, inplace=False):
 
 def _prelu(_, input, weight):
     _rank(input)
-    return Call(Prelu(), (input, weight))
+    return OperatorCall(Prelu(), (input, weight))
 
 
 def _arithmetic(name, input, other, alpha=None):
@@ -288,35 +292,35 @@ def _arithmetic(name, input, other, alpha=None):
         "it takes a number",
     )
     if name == "add" and input.shape == other.shape:
-        return Call(Sum(), (input, other), 2)
+        return OperatorCall(Sum(), (input, other), 2)
     shapes = [shape_in_3d(each.shape) for each in (input, other)]
     spans = tuple(
         "".join(axis for axis, cells, *both in zip(WHOLE, shape, *shapes, strict=True) if cells == max(both))
         for shape in shapes
     )
-    return Call(Calculate(applied(name, source(0), source(1)), spans), (input, other), 2)
+    return OperatorCall(Calculate(applied(name, source(0), source(1)), spans), (input, other), 2)
 
 
 def _cat(_, tensors, dim=0):
     (rank,) = {_rank(each) for each in tensors}
     _require(_integer(dim) in (1, -1 - rank), "it joins along another axis than the channels")
-    return Call(Concatenation(), tuple(tensors), len(tensors))
+    return OperatorCall(Concatenation(), tuple(tensors), len(tensors))
 
 
 def _dropout(_, input, p=0.5, training=True, inplace=False, train=None):
     idle = 0 <= _real(p) <= 1 and (not p or not (training if train is None else train))
     _require(idle and input.dim() == 5, "we have no such kernel")
-    return Call(None, (input,))
+    return OperatorCall(None, (input,))
 
 
 def _contiguous(_, input, memory_format=torch.contiguous_format):
     _require(memory_format in (torch.contiguous_format, 0), "it changes the layout")
-    return Call(None, (input,))
+    return OperatorCall(None, (input,))
 
 
 def _as_tensor(_, data):
     _require(_rank(data) and torch.get_default_device().type == "cpu", "it changes the device")
-    return Call(None, (data,))
+    return OperatorCall(None, (data,))
 
 
 def _float(_, input):
@@ -328,15 +332,15 @@ def _to(_, input, target):
         _require(target.is_cpu and target.layout == input.layout, "it changes the device")
         target = target.dtype
     _require(target in (input.dtype, input.device, "cpu"), "it changes the type")
-    return Call(None, (input,))
+    return OperatorCall(None, (input,))
 
 
-_RANKED: dict[str, Callable[..., Call]] = {
+_RANKED: dict[str, Callable[..., OperatorCall]] = {
     "conv#d": _conv, "conv_transpose#d": _deconv, "avg_pool#d": _avg_pool, "max_pool#d": _max_pool,
     "adaptive_avg_pool#d": _adaptive_pool, "adaptive_max_pool#d": _adaptive_pool,
 }  # fmt: skip
-READERS: dict[str, Callable[..., Call]] = {
-    **{name.replace("#", rank): reader for name, reader in _RANKED.items() for rank in "123"},
+CONVERTERS: dict[str, Callable[..., OperatorCall]] = {
+    **{name.replace("#", rank): converter for name, converter in _RANKED.items() for rank in "123"},
     "convolution": _convolution, "_convolution": _convolution, "local_response_norm": _response_norm,
     "group_norm": _group_norm, "instance_norm": _channel_norm, "batch_norm": _channel_norm,
     **dict.fromkeys(("relu", "silu", "sigmoid", "tanh"), _plain_activation),

@@ -29,7 +29,7 @@ def memory_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-class Effects(TorchDispatchMode):
+class SideEffectMode(TorchDispatchMode):
     """Refuses those that a library would not repeat. Only memory that the call made may be written."""
 
     def __init__(self, traced: Container[int] = ()) -> None:
@@ -52,7 +52,7 @@ class Effects(TorchDispatchMode):
             each._cdata in self._traced or memory_of(each) in self.varying for each in tensors_of(tree)
         )
 
-    def unwatched(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    def outside_modes(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """For a function that only makes one new tensor."""
         with _disable_current_modes():
             result = func(*args, **kwargs)

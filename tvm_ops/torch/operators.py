@@ -16,11 +16,11 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
-from tvm_ops.torch.autograd.functions import Applying, Convolving
-from tvm_ops.torch.autograd.rules import BentNorm
-from tvm_ops.torch.capture.exact_convolutions import asked
+from tvm_ops.torch.algorithms import requested_algorithm
+from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall
+from tvm_ops.torch.autograd.rules import ActivatedNorm
 from tvm_ops.torch.reference import in_pytorch
-from tvm_ops.torch.tensors import dtype_name, layout_of, needs_grad
+from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, needs_grad
 from tvm_ops.workloads.layer import Layer
 
 _library = torch.library.Library("tvm_ops", "FRAGMENT")
@@ -41,7 +41,7 @@ def _layer_on(op: str, x: Tensor, **fields: Any) -> Any:
     return _layer(op, tuple(map(int, x.shape)), dtype_name(x.dtype), **fields)
 
 
-def _bent(y: Tensor, slope: float | None) -> Tensor:
+def _activated(y: Tensor, slope: float | None) -> Tensor:
     return y if slope is None else functional.leaky_relu(y, slope) if slope else y.relu()
 
 
@@ -65,17 +65,19 @@ def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, *
         in_3d(layer.stride, 1), before, after, in_3d(layer.dilation, 1), groups, transposed
     )
     if internals.is_transformed():
-        return _bent(in_pytorch(operator, x, weight, bias), slope)
+        return _activated(in_pytorch(operator, x, weight, bias), slope)
     fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
     inputs, layout = (x, weight, bias), layout_of(x) or PLANAR
-    (y,) = Convolving(replace(operator, algorithm=asked.get()), inputs, x.dtype, layout, fused).run()
-    return y if fused else _bent(y, slope)
+    (y,) = ConvolutionCall(
+        replace(operator, algorithm=requested_algorithm.get()), inputs, x.dtype, layout, fused
+    ).run()
+    return y if fused else _activated(y, slope)
 
 
 def _applied(operator: Any, *inputs: Any) -> tuple[Tensor, ...]:
     if internals.is_transformed():
         return (in_pytorch(operator, *inputs),)
-    return Applying(operator, inputs, inputs[0].dtype).run()
+    return RuleCall(operator, inputs, inputs[0].dtype).run()
 
 
 def _pool(op: str, x: Tensor, kernel_size: Any, stride: Any, **options: Any) -> Any:
@@ -113,7 +115,7 @@ def _norm(
         raise ValueError(f"num_groups must divide x's {x.shape[1]} channels, and {groups} does not")
     if x.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"x must be float32 or float64, not {x.dtype}")
-    return _applied(BentNorm(VolumeNorm(int(groups), "item", eps), slope), x, weight, bias)[0]
+    return _applied(ActivatedNorm(VolumeNorm(int(groups), "item", eps), slope), x, weight, bias)[0]
 
 
 def _define(name: str, arguments: str, run: Callable[..., Any], ranks: range) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvm_ops.torch.tensors import PLAIN, advise_huge_pages, needs_grad, tensors_in
+from tvm_ops.torch.runtime.tensors import PLAIN, advise_huge_pages, needs_grad, tensors_in
 
 LEAST_CELLS = 8 << 20  # of float32; malloc recycles smaller blocks
 _Plan = tuple[Sequence[int], tuple[Any, ...]]  # the result's shape, and the arguments of torch's function

@@ -1,4 +1,4 @@
-"""What a call ran, for `report`."""
+"""The profile of a call, for `report`."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Ran:
+class Event:
     """One operator of PyTorch's, or several that one kernel of ours served."""
 
     operation: str
@@ -18,4 +18,4 @@ class Ran:
     backward_seconds: float = 0.0
 
 
-listener: ContextVar[list[Ran] | None] = ContextVar("listener", default=None)  # every call adds to it
+event_log: ContextVar[list[Event] | None] = ContextVar("event_log", default=None)  # every call adds to it

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tvm_ops.torch.tracing import evaluated
+from tvm_ops.torch.tracer.tracing import evaluated
 
 _TOLERANCE = {"float32": 1e-3, "float16": 3e-2}  # of a result's largest value. Other types must be equal
 _MOST_WRONG = 1e-3  # of the cells, since rounding tips some over a threshold or to another label

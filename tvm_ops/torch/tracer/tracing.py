@@ -21,12 +21,12 @@ from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
-from tvm_ops.torch.model import Optimized, _sharing
+from tvm_ops.torch.model import Optimized, sharing_state
 from tvm_ops.torch.script import interpreter
-from tvm_ops.torch.tracer.effects import Effects, RefusedError
-from tvm_ops.torch.tracer.recording import END_OF_PATH, Recording, results_of
+from tvm_ops.torch.tracer.side_effects import RefusedError, SideEffectMode
 from tvm_ops.torch.tracer.sizes import Condition
 from tvm_ops.torch.tracer.state import in_evaluation, state_of
+from tvm_ops.torch.tracer.trace_mode import END_OF_PATH, TraceMode, results_of
 from tvm_ops.torch.tracer.type_tests import instructions_near_type
 from tvm_ops.torch.tracer.unseen_calls import refusing_unseen_calls
 
@@ -59,8 +59,8 @@ def traced(model: nn.Module, example: tuple[Tensor, ...]) -> OpenProgram:
 
 def evaluated(model: nn.Module, example: tuple[Tensor, ...]) -> list[Tensor]:
     """The results of PyTorch's own kernels, in evaluation. The model and the example stay as they are."""
-    # tvm_ops.torch.enable() stands aside for a function mode.
-    with _evaluating(model) as plain, Effects() as effects, BaseTorchFunctionMode():
+    # tvm_ops.torch.enable() leaves a call under a function mode to PyTorch.
+    with _evaluating(model) as plain, SideEffectMode() as effects, BaseTorchFunctionMode():
         try:
             return results_of(plain(*(each.clone() for each in _plain(example))))
         except Exception as error:  # TorchScript wraps a refusal
@@ -76,7 +76,7 @@ def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
     """The model as it was before any part of it was optimised."""
 
     def plain(module: Any) -> Any:
-        return _sharing(module._tvm_ops_original, module) if isinstance(module, Optimized) else module
+        return sharing_state(module._tvm_ops_original, module) if isinstance(module, Optimized) else module
 
     with in_evaluation(model), torch.no_grad():
         for module in list(model.modules()):
@@ -95,10 +95,10 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.onnx")
-        recording = Recording(plain, opened)
+        mode = TraceMode(plain, opened)
         try:
-            function = _trace(plain, recording, example, opened)
-        except (interpreter._UnreadableError, RuntimeError) as error:
+            function = _trace(plain, mode, example, opened)
+        except (interpreter.UnsupportedScriptError, RuntimeError) as error:
             # At fixed sizes, the exporter translates a script that keeps no state or else refuses it.
             graph = plain.inlined_graph if isinstance(plain, torch.jit.ScriptModule) else None
             if opened or not graph or graph.findNode("prim::SetAttr"):
@@ -106,11 +106,11 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
             evaluated(plain, example)
             function = plain
         document = _translated(function, example, inputs)
-    count = len(document.outputs) - len(recording.sizes)
+    count = len(document.outputs) - len(mode.sizes)
     # The exporter drops an input that is not used.
     reading = Reading(replace(document, inputs=inputs, outputs=document.outputs[:count]), as_pytorch=True)
     sizes = [extents(reading.values[each.name], "a size")[0] for each in document.outputs[count:]]
-    source, lines = _with_conditions(reading.program(), recording.conditions.found.values(), sizes)
+    source, lines = _with_conditions(reading.program(), mode.conditions.found.values(), sizes)
     source.at([each.shape for each in example])  # which fails if an open axis of one cell was broadcast
     return source, lines
 
@@ -137,17 +137,17 @@ def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declare
     return replace(document, calls=calls)
 
 
-def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...], opened: bool) -> Any:
+def _trace(model: nn.Module, mode: TraceMode, example: tuple[Tensor, ...], opened: bool) -> Any:
     """Of a first call. The next must do the same, and leave the model as it found it."""
-    function = torch.jit.trace(lambda *inputs: recording.trace(*inputs), example, check_trace=False)
-    between, again = state_of(model), recording.next_call()
+    function = torch.jit.trace(lambda *inputs: mode.trace(*inputs), example, check_trace=False)
+    between, again = state_of(model), mode.next_call()
     others = tuple(map(_other_values, example))
     with refusing_unseen_calls(opened), instructions_near_type() as instructions:
         torch.jit.trace(lambda *inputs: again.trace(*inputs), others, check_trace=False)
     after = state_of(model)
     if changed := [path for path in after | between if after.get(path) != between.get(path)]:
         raise RefusedError(f"{changed[0].replace('._modules', '')} changes with each call")
-    for first, second in itertools.zip_longest(recording.steps, again.steps):
+    for first, second in itertools.zip_longest(mode.steps, again.steps):
         if not first or not second or first[0] != second[0]:
             raise RefusedError(f"at {(first or second)[1]}, one call differs from the next")
     if opened and instructions:
@@ -156,8 +156,8 @@ def _trace(model: nn.Module, recording: Recording, example: tuple[Tensor, ...], 
         for ours, right in itertools.zip_longest(instructions, with_ints):
             if ours != right:
                 raise RefusedError(f"in {(ours or right)[2]}, it branches on the type of a size")
-    recording.conditions.found |= again.conditions.found
-    if recording.sizes:
+    mode.conditions.found |= again.conditions.found
+    if mode.sizes:
         _forget_sizes(function.graph)
     return function
 

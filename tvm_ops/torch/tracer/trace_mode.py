@@ -32,10 +32,16 @@ from tvm_ops.torch.tracer.arguments import (
     tensors_of,
     with_traced_sizes,
 )
-from tvm_ops.torch.tracer.effects import READS_VALUES, UNTRACEABLE, Effects, RefusedError, memory_of
 from tvm_ops.torch.tracer.lines import current_line, current_module
 from tvm_ops.torch.tracer.rewrites import REWRITES, with_affine
-from tvm_ops.torch.tracer.sizes import Conditions, OpenNumber, fixed, whole
+from tvm_ops.torch.tracer.side_effects import (
+    READS_VALUES,
+    UNTRACEABLE,
+    RefusedError,
+    SideEffectMode,
+    memory_of,
+)
+from tvm_ops.torch.tracer.sizes import Conditions, OpenNumber, fixed, open_int
 
 _C = torch._C
 END_OF_PATH = "@"  # in a node's name. The exporter puts a count after it
@@ -85,13 +91,13 @@ def _digest(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tuple(tensor.shape), hashlib.sha1(content, usedforsecurity=False).digest()
 
 
-class Recording(TorchFunctionMode):
+class TraceMode(TorchFunctionMode):
     """After `trace`, `sizes` holds the sizes that it read, which are the arguments of its `conditions`.
 
     `steps` holds each traced function with its arguments, and the line that called it.
     """
 
-    def __init__(self, model: nn.Module, opened: bool, earlier: "Recording | None" = None) -> None:
+    def __init__(self, model: nn.Module, opened: bool, earlier: "TraceMode | None" = None) -> None:
         super().__init__()
         self.conditions = Conditions(current_line)
         self.sizes: dict[int, Tensor] = {}
@@ -100,7 +106,7 @@ class Recording(TorchFunctionMode):
         self._paths = {id(module): name for name, module in model.named_modules()}
         # By `_cdata`, which the tracer's weak references keep from being used again.
         self._traced: dict[int, _Traced] = {}
-        self._effects = Effects(self._traced)
+        self._effects = SideEffectMode(self._traced)
         # Each size's place among the arguments, by a tensor's number and an axis.
         self._slots: dict[tuple[int, int], int] = earlier._slots if earlier else {}
         self._numbers = itertools.count()
@@ -124,7 +130,7 @@ class Recording(TorchFunctionMode):
                     results = self._model(*own)
                 if refused := self._effects.refused or self._failure:
                     raise refused
-                outputs = [self._call(_leaving, [each], {}) for each in results_of(results)]
+                outputs = [self._call(_output, [each], {}) for each in results_of(results)]
         except Exception as error:
             raise self._effects.refused or error from None
         finally:
@@ -133,8 +139,8 @@ class Recording(TorchFunctionMode):
             _C._set_tracing_state(self._state)
         return *outputs, *self.sizes.values()
 
-    def next_call(self) -> "Recording":
-        return Recording(self._model, self._opened, self)
+    def next_call(self) -> "TraceMode":
+        return TraceMode(self._model, self._opened, self)
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
@@ -228,7 +234,7 @@ class Recording(TorchFunctionMode):
         if not isinstance(value, Tensor) or not (sizes := self._sizes_behind(value)):
             return value
         mapped(fixed, sizes)
-        return self._effects.unwatched(Tensor.clone, value)
+        return self._effects.outside_modes(Tensor.clone, value)
 
     def _measured(self, name: str, input: Tensor, dim: int | None = None) -> Any:
         if dim is not None:
@@ -246,7 +252,7 @@ class Recording(TorchFunctionMode):
         if (slot := self._slots.setdefault(key, len(self._slots))) not in self.sizes:
             with self._tracing():
                 self.sizes[slot] = tensor.size(axis)
-        return whole(self.conditions, size, argument(slot, size, min(size, 1), MAX_ELEMENTS))
+        return open_int(self.conditions, size, argument(slot, size, min(size, 1), MAX_ELEMENTS))
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, writes = _name_of(func), self._effects.writes
@@ -255,12 +261,12 @@ class Recording(TorchFunctionMode):
             args[1:], kwargs = mapped(self._as_weight, (args[1:], kwargs))
         tensors, sizes = tensors_of((args, kwargs)), self._sizes_behind((args, kwargs))
         constants = [each for each in tensors if not self._varies(each)]
-        if len(constants) == len(tensors) and not _has_open((args, kwargs)) and func is not _leaving:
+        if len(constants) == len(tensors) and not _has_open((args, kwargs)) and func is not _output:
             return func(*args, **kwargs)
         self.steps.append(((name, mapped(self._described, (args, kwargs))), current_line()))
         before = {memory: writes[memory] for memory in map(memory_of, constants)}
         if "conv" in name:  # the tracer records it further down than a dispatch mode lets it see
-            func = functools.partial(self._effects.unwatched, func)
+            func = functools.partial(self._effects.outside_modes, func)
         result = self._recorded(func, args, kwargs, constants)
         results = [args[0]] if name == "__setitem__" else leaves(result)
         if not all(isinstance(each, Tensor) for each in results):
@@ -295,10 +301,10 @@ class Recording(TorchFunctionMode):
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return known.number if (known := self._traced.get(value._cdata)) else _digest(value)
-        return (value.above, value.below) if isinstance(value, OpenNumber) else repr(value)
+        return (value.dividend, value.divisor) if isinstance(value, OpenNumber) else repr(value)
 
 
-def _leaving(result: Tensor) -> Tensor:
+def _output(result: Tensor) -> Tensor:
     """The tracer takes only outputs that it has seen made."""
     return result.clone()
 

@@ -38,7 +38,7 @@ def _unfused(problem: Conv) -> tuple[Any, ...]:
     return problem.contraction, problem.batch, problem.channels, problem.filters, problem.groups, problem.axes
 
 
-def give_up(error: UnavailableError, problems: Iterable[Problem]) -> str:
+def fall_back(error: UnavailableError, problems: Iterable[Problem]) -> str:
     """Warns once that PyTorch steps in, and returns the reason.
 
     A strict bundle must hold each convolution in some form, since it may be older than our fusions.
@@ -47,6 +47,6 @@ def give_up(error: UnavailableError, problems: Iterable[Problem]) -> str:
         held = {_unfused(each) for bundle in bundles for each, _ in bundle.choices if isinstance(each, Conv)}
         if any(isinstance(each, Conv) and _unfused(each) not in held for each in problems):
             raise RuntimeError(str(error)) from None
-    if prepared_calls.setdefault(give_up, error) is error:
+    if prepared_calls.setdefault(fall_back, error) is error:
         warnings.warn(f"PyTorch runs the layers that tvm-ops has no kernel for: {error}", stacklevel=2)
     return f"its kernel cannot be had: {error}"

@@ -1,0 +1,1 @@
+"""Runs kernels on tensors: their layouts, memory, packed weights and threads."""
