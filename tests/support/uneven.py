@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from tvm_ops import reference
+from tvm_ops.problem.conv import WINDOW_BOUND
 from tvm_ops.problem.fusion import Epilogue
-from tvm_ops.reference.bounds import WINDOW_BOUND
 
 
 def _box(shape, rng):

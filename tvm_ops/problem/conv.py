@@ -10,6 +10,8 @@ from tvm_ops.problem.fusion import Activation, Epilogue, Prologue
 from tvm_ops.problem.sizes import Extent
 
 Contraction = Literal["forward", "data", "weights"]
+# A convolution's error, as a share of its weights' magnitudes times the largest value in its window.
+WINDOW_BOUND = 1e-3
 
 
 @dataclass(frozen=True)

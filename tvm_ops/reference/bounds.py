@@ -5,8 +5,6 @@ import numpy as np
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.reference.base import Arrays, evaluate
 
-# A convolution's error, as a share of its weights' magnitudes times the largest value in its window.
-WINDOW_BOUND = 1e-3
 _LAST_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 
 

@@ -13,7 +13,7 @@ from tvm_ops.kernels.stages.magnitudes import is_not_finite, magnitude
 from tvm_ops.kernels.stages.markers import Expr, all_of, put
 from tvm_ops.kernels.winograd.cost import gather_error
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
-from tvm_ops.reference.bounds import WINDOW_BOUND
+from tvm_ops.problem.conv import WINDOW_BOUND
 
 _WIDE = "float64"
 _MOST_RATIO = 1024.0
