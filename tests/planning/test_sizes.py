@@ -15,7 +15,7 @@ from support.convolutions import axis, conv, plan_of
 from support.guarded import check, runnable_machines
 from support.random_problems import GENERATORS
 from tvm_ops.machine.table import MACHINES
-from tvm_ops.planning.classes import VOLUMES, class_of
+from tvm_ops.planning.classes import VOLUMES, class_of, classes_of
 from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Axis
@@ -51,11 +51,14 @@ def test_a_call_belongs_to_its_class(generate):
 
 
 @pytest.mark.parametrize("contraction", ["forward", "data", "weights"])
-def test_a_layer_has_one_class_for_each_volume(contraction):
+@pytest.mark.parametrize(("layout", "width", "count"), [("NCDHW", 8, 6), ("NDHWC", 8, 1), ("NDHWC", 64, 2)])
+def test_how_many_classes_of_volume_a_layer_has(contraction, layout, width, count):
     random = Random(0)
     shapes = [[random.randint(2, 2 ** random.randint(1, 8)) for _ in "dhw"] for _ in range(300)]
-    classes = {class_of(conv(contraction, 8, 8, [axis(edge) for edge in shape])) for shape in shapes}
-    assert len(classes) == len(VOLUMES)
+    problems = [conv(contraction, width, width, map(axis, shape), layout) for shape in shapes]
+    classes = set(map(class_of, problems))
+    assert len(classes) == count
+    assert layout == "NCDHW" or classes == set(classes_of(problems[0]))
 
 
 def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():

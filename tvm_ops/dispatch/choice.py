@@ -14,6 +14,7 @@ from tvm_ops.dispatch import fingerprint
 from tvm_ops.dispatch.remembered import remembered
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.machine.table import Machine
+from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
@@ -27,7 +28,7 @@ MAX_KERNELS = 512
 
 @dataclass(frozen=True)
 class Choice:
-    """`compiled_for` is the problem that the kernel is built for: a call's class, or the very call."""
+    """The kernel is `compiled_for` the very call, its class, or a problem that is more open still."""
 
     backend: str
     plan: Plan
@@ -111,11 +112,20 @@ def _recorded_extents(machine: Machine) -> list[tuple[object, ...]]:
 
 def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> Choice:
     """Guided by a record of one of its sizes, else by the cost model."""
-    plan, source = _plan_of_class(kind, machine, threads, algorithm)
-    return Choice("tvm", Plan.of(*plan), source, kind)
+    plan, source, extents = _code_of_class(kind, machine, threads, algorithm)
+    return Choice("tvm", Plan.of(*plan), source, kind.with_extents([*map(sizes.from_json, extents)]))
 
 
 @remembered
+def _code_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> tuple[Any, str, Any]:
+    """The plan, its source, and the extents of the problem that it is compiled for."""
+    from tvm_ops.planning import planner
+
+    plan, source = _plan_of_class(kind, machine, threads, algorithm)
+    general = planner.compiled_for(kind, Plan.of(*plan), machine)
+    return plan, source, [*map(sizes.to_json, general.extents)]
+
+
 def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> tuple[Any, str]:
     """The search has a cache entry of its own, which outlasts a change of other records or code."""
     from tvm_ops.kernels import registry
@@ -123,6 +133,8 @@ def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
     from tvm_ops.planning.weights import weights_for
 
     match = records.guide(kind, machine, threads, algorithm)
+    if not match and (plan := planner.shared_plan(kind, machine, threads, algorithm)):
+        return [plan.algorithm, plan.knobs], "the cost model"
     modules = (type(each).__module__ for each in registry.algorithms_for(kind))
     code = fingerprint.of_modules(planner.__name__, *modules)
     weights = weights_for(machine.isa, cpu_name())
@@ -188,6 +200,6 @@ def _compiled(problem: Problem, plan: Plan, machine: Machine) -> bytes:
 
 
 def forget_choices() -> None:
-    _plan_of_class.cache_clear()
+    _code_of_class.cache_clear()
     _recorded_extents.cache_clear()
     _loaded.clear()

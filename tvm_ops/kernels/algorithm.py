@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 P = TypeVar("P", bound=Problem)
 Choices = dict[str, tuple[int, ...]]
 
+DERIVED = 0  # as a knob's value: the kernel works the count out from its extents
+
 # A plain weight is packed on every call and a constant one only once. One plan serves both, so that
 # they give the same bits; this is the share of the packing time that a plan is charged with.
 PACKING_SHARE = 0.25
@@ -64,6 +66,14 @@ class Algorithm(ABC, Generic[P]):
     @abstractmethod
     def choices(self, problem: P, machine: Machine, threads: int) -> Choices:
         """The values of each knob, a sensible one first. Every combination gives a correct kernel."""
+
+    def menu(self, kind: P, machine: Machine, threads: int) -> list[Knobs]:
+        """A few plans for a class, whose code other layers share. Untuned, they take a search's place."""
+        return []
+
+    def generalized(self, kind: P, machine: Machine, knobs: Knobs) -> P:
+        """The problem that a class's plan is compiled for. The more it leaves open, the more share it."""
+        return kind
 
     @abstractmethod
     def estimate(self, problem: P, machine: Machine, knobs: Knobs) -> Estimate | None:

@@ -31,6 +31,7 @@ from tvm_ops.problem.window_mean import WindowMean
 VOLUMES = (0, 65, 513, 4097, 32769, 262145)
 TYPICAL_VOLUMES = (53, 396, 3190, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
+_MANY_WEIGHTS, _NARROW, _DEEP_VOLUME = 64 * 64 * 27, 32, 200
 _MIDDLING_EDGE = 24.0
 _SHORT_RUN, _MOST_CELLS = 4, 2**47
 _FEW, _MANY = 1.25, 24.0  # typical batches
@@ -40,9 +41,9 @@ _CHANNEL_STEP, _FEW_CHANNELS = (
 )  # more channels than few, in whole steps, are left open where they can be
 
 
-def _typical(batch: int, edges: Sequence[int]) -> tuple[Extent, float]:
+def _typical(batch: int, edges: Sequence[int], volume: int = 0) -> tuple[Extent, float]:
     """The open batch, and the typical length of each edge that is not one."""
-    volume = TYPICAL_VOLUMES[bisect.bisect_right(VOLUMES, batch * math.prod(edges)) - 1]
+    volume = volume or TYPICAL_VOLUMES[bisect.bisect_right(VOLUMES, batch * math.prod(edges)) - 1]
     items, rank = _FEW if batch < MANY_ITEMS else _MANY, sum(edge > 1 for edge in edges)
     return argument(0, items), round(max(volume / items, 2**rank) ** (1 / max(rank, 1)), 1)
 
@@ -110,9 +111,33 @@ def _channels_of(problem: Problem) -> Sequence[Extent]:
     return problem.extents[4:]
 
 
+def classes_of(problem: Problem) -> list[Problem]:
+    """Its class, and then any other that a network should compile now, to wait for none at a new size."""
+    volumes = _few_volumes(problem).values() if isinstance(problem, Conv) else ()
+    return list(dict.fromkeys([class_of(problem), *(_conv_class(problem, volume) for volume in volumes)]))
+
+
+def _few_volumes(problem: Conv) -> dict[int, int]:
+    """Where each class begins, and its typical volume. Empty for a layer that has all of VOLUMES.
+
+    With channels last, as networks run, a plan hardly follows the volume, until that is so small that reading
+    the weights takes longer than using them. Wide layers are deep ones, and meet smaller volumes.
+    """
+    if "NDHWC" not in (problem.x_layout, problem.y_layout):
+        return {}
+    if problem.weight.elements >= _MANY_WEIGHTS:
+        return {0: _DEEP_VOLUME, VOLUMES[2]: TYPICAL_VOLUMES[3]}
+    return {0: TYPICAL_VOLUMES[-1 if min(problem.channels, problem.filters) <= _NARROW else -2]}
+
+
 @class_of.register
 def _of_conv(problem: Conv) -> Problem:
-    batch, edge = _typical(problem.batch, [axis.out for axis in problem.axes])
+    reached = [typical for least, typical in _few_volumes(problem).items() if problem.volume >= least]
+    return _conv_class(problem, max(reached, default=0))
+
+
+def _conv_class(problem: Conv, volume: int) -> Problem:
+    batch, edge = _typical(problem.batch, [axis.out for axis in problem.axes], volume)
     # The data contraction writes every cell of x, which is a matrix product only if the windows tile it.
     strided = [axis for axis in problem.axes if axis.stride > 1]
     exact = problem.contraction == "data" and all(

@@ -72,6 +72,24 @@ def families_of(family: str) -> tuple[str, ...]:
     return ("direct", "winograd") if family == "auto" else (family,)
 
 
+def shared_plan(kind: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan | None:
+    """The best on the algorithms' menus, if they have any that can be used."""
+    offered = [
+        Plan.of(algorithm.name, knobs)
+        for algorithm in algorithms_for(kind)
+        if algorithm.family in families_of(family) and not algorithm.declines(kind, machine)
+        for knobs in algorithm.menu(kind, machine, threads)
+    ]
+    cycles = {plan: predicted_cycles(kind, plan, machine, threads) for plan in offered}
+    return min((plan for plan in offered if cycles[plan] < math.inf), key=cycles.__getitem__, default=None)
+
+
+def compiled_for(kind: Problem, plan: Plan, machine: Machine) -> Problem:
+    """With the plan and the machine, this identifies a kernel's code."""
+    general: Problem = ALGORITHMS[plan.algorithm].generalized(kind, machine, plan.knobs)
+    return general
+
+
 @functools.lru_cache(256)
 def default_plan(problem: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan:
     """The plan with the lowest prediction. Raises ValueError, with the reasons, if there is none."""

@@ -1,7 +1,7 @@
 """The three contractions that make up convolution, deconvolution and their gradients."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,6 +12,7 @@ from tvm_ops.problem.sizes import Extent
 Contraction = Literal["forward", "data", "weights"]
 # A convolution's error, as a share of its weights' magnitudes times the largest value in its window.
 WINDOW_BOUND = 1e-3
+SIZE_EXTENTS = 7  # the batch, the sizes and the outs. Counts of channels follow them.
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Conv(Problem):
     contraction: Contraction
     batch: Extent
     channels: Extent
-    filters: int
+    filters: Extent
     axes: tuple[Axis, Axis, Axis]
     groups: int = 1
     x_layout: str = "NCDHW"
@@ -102,28 +103,49 @@ class Conv(Problem):
         if self.contraction == "weights":
             return (self.weight,)
         groups = self.epilogue.moment_groups
-        names = ("mean", "variance") if groups else ()
+        names = ("mean", "variance") if self.epilogue.has_moments else ()
         return (self.target, *(Operand(name, (self.batch * groups,), "float32") for name in names))
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *axis_extents(self.axes), self.channels)
+        counts = [self.channels, self.filters]
+        counts += [self.epilogue.moment_groups] if self.epilogue.has_moments else []
+        for part in self.prologue.parts:
+            counts += [part.channels, *([part.normalization.groups] if part.normalization else [])]
+        return (self.batch, *axis_extents(self.axes), *counts)
 
     @property
     def volume(self) -> Extent:
         return self.batch * math.prod(axis.out for axis in self.axes)
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, *sizes, channels = extents
+        """They may end with x's channels, as those in stored bundles do. A lone part then follows those."""
+        (batch, *sizes), (channels, *counts) = extents[:SIZE_EXTENTS], extents[SIZE_EXTENTS:]
+        sized = replace(self, batch=batch, axes=resized(self.axes, sizes), channels=channels)
+        return (
+            sized._with_counts(iter(counts))
+            if counts
+            else replace(sized, prologue=self._prologue_of(channels))
+        )
+
+    def _with_counts(self, counts: Iterator[Extent]) -> Self:
+        filters, epilogue, parts = next(counts), self.epilogue, []
+        if epilogue.has_moments:
+            epilogue = replace(epilogue, moment_groups=next(counts))
+        for part in self.prologue.parts:
+            channels, norm = next(counts), part.normalization
+            norm = norm and replace(norm, groups=next(counts))
+            parts.append(replace(part, channels=channels, normalization=norm))
+        return replace(self, filters=filters, prologue=Prologue(tuple(parts)), epilogue=epilogue)
+
+    def _prologue_of(self, channels: Extent) -> Prologue:
         prologue = self.prologue
         if len(prologue.parts) == 1 and self.contraction == "forward":
             (part,) = prologue.parts
             if (norm := part.normalization) and norm.groups == self.channels:
                 part = replace(part, normalization=replace(norm, groups=channels))
             prologue = Prologue((replace(part, channels=channels),))
-        return replace(
-            self, batch=batch, axes=resized(self.axes, sizes), channels=channels, prologue=prologue
-        )
+        return prologue
 
     def to_json(self) -> dict[str, Any]:
         """The epilogue's fields stand beside the others, and a straight activation is a "slope"."""

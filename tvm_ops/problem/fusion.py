@@ -90,8 +90,12 @@ class Epilogue:
     scaled: bool = False  # by a float32 array
     activation: Activation | None = None
     residual: Literal["before", "after"] | None = None
-    moment_groups: int = 0
+    moment_groups: Extent = 0
+
+    @property
+    def has_moments(self) -> bool:
+        return bool(self.moment_groups != 0)
 
     def __post_init__(self) -> None:
-        if self.moment_groups and (self.scaled or self.activation or self.residual):
+        if self.has_moments and (self.scaled or self.activation or self.residual):
             raise ValueError("moments are taken of a sum and its bias alone")

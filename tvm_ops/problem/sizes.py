@@ -258,6 +258,18 @@ def evaluated(
     return evaluator(arguments, operators)(extent)
 
 
+def with_typical(extent: Extent, typical: float) -> Extent:
+    """The same in every call, with that typical value for each of its arguments."""
+
+    def of_atom(atom: Atom) -> Extent:
+        operands = [with_typical(each, typical) if is_open(each) else each for each in atom.operands]
+        if atom.operator == "argument":
+            operands[1] = typical
+        return MAKERS[atom.operator](*operands)
+
+    return sum(math.prod(map(of_atom, atoms), start=factor) for atoms, factor in _terms(extent).items())
+
+
 def assumptions(extent: Extent) -> Iterator[Extent]:
     """What must not be negative in a call, for the bounds of this extent to hold."""
     for atom in {atom for atoms in _terms(extent) for atom in atoms}:

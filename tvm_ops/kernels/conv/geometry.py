@@ -311,7 +311,7 @@ def geometry_of(problem: Conv, swapped: bool = False, phased: bool = False) -> G
         transposed=problem.contraction == "data",
     )
     steps = [_unit_dropped, _taps_as_channels, _rows_joined]
-    if problem.epilogue.moment_groups or (problem.prologue.parts and not geometry.transposed):
+    if problem.epilogue.has_moments or (problem.prologue.parts and not geometry.transposed):
         steps.remove(_taps_as_channels)  # x's channels must stay its own
     if any(max(part.upsampling) > 1 for part in problem.prologue.parts):
         steps.clear()

@@ -12,7 +12,7 @@ from tvm_ops.kernels.stages.elementary import Shared, expanded
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.magnitudes import is_not_finite
-from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, put, quotient
 from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, round_up
@@ -35,7 +35,7 @@ class Moments:
     """
 
     def __init__(
-        self, problem: Conv, blocks: Extent, item: Expr, block: Expr, first: Expr, count: int, end: Expr,
+        self, problem: Conv, blocks: Extent, item: Expr, block: Expr, first: Expr, count: Extent, end: Expr,
         lanes: int,
     ) -> None:  # fmt: skip
         self.problem, self.lanes, self._own = problem, lanes, {"item": item, "block": block}
@@ -45,7 +45,7 @@ class Moments:
 
         def clear(at: At) -> Expr:
             cell = self._sums(at, **self._own, channel=first + at.filter)
-            return put(cell, tirx.const(0, WIDE), first + at.filter < end)
+            return put(cell, tirx.const(0, WIDE), first + at.filter < lowered(end))
 
         self.cleared = stage("cleared", {"power": 2, "filter": count}, clear)
         task = Task(item=problem.batch)
@@ -61,7 +61,9 @@ class Moments:
 
     def _from_target(self, task: Task) -> Launch:
         """Sums the distances from a group's first value, so that a constant has no variance at all."""
-        channels, members = self._channels, self._channels // self.problem.epilogue.moment_groups
+        channels, members = map(
+            lowered, (self._channels, self._channels // self.problem.epilogue.moment_groups)
+        )
         target, count = flat(self.problem.target), math.prod(self.problem.target.shape[2:])
         zero = tirx.const(0, WIDE)
 
@@ -70,7 +72,7 @@ class Moments:
             return te.if_then_else(channel < channels, stored, zero)
 
         def first(at: At) -> Expr:
-            found = value(0, at.channel // members * members)
+            found = value(0, quotient(at.channel, members) * members)
             return tirx.Select(is_not_finite(found), zero, found)
 
         def distance(at: At) -> Expr:
@@ -94,7 +96,8 @@ class Moments:
     def _result(self, task: Task, totals: Stage, firsts: Stage | None = None) -> Stage:
         """With `firsts`, the totals are of the stored result less those."""
         problem, groups = self.problem, self.problem.epilogue.moment_groups
-        members = self._channels // groups
+        count = self._channels // groups
+        members = index(count)
         cells = index(math.prod(problem.target.shape[2:])).astype(WIDE)
         biases = flat(problem.inputs[2]) if not firsts and problem.epilogue.bias_dtype else None
 
@@ -102,14 +105,16 @@ class Moments:
             channel = at.group * members + at.member
             mean, square = (totals(power=power, channel=channel) / cells for power in (0, 1))
             bias = biases(offset=channel).astype(WIDE) if biases else tirx.const(0, WIDE)
-            return chosen(at.moment, [mean + bias, square + (2 * mean + bias) * bias, square]) / members
+            return chosen(
+                at.moment, [mean + bias, square + (2 * mean + bias) * bias, square]
+            ) / members.astype(WIDE)
 
-        by_group = stage("by_group", {"group": groups, "moment": 3}, share, {"member": members})
+        by_group = stage("by_group", {"group": groups, "moment": 3}, share, {"member": count})
         means, variances = map(flat, problem.outputs[1:])
 
         def write(at: At) -> Expr:
             mean, square, unbiased = (by_group(at, moment=moment) for moment in range(3))
-            variance, offset = tirx.abs(square - mean * mean), task.item * groups + at.group
+            variance, offset = tirx.abs(square - mean * mean), task.item * lowered(groups) + at.group
             mean = mean + firsts(channel=at.group * members) if firsts else mean
             puts = put(means(offset=offset), mean.astype("float32")) + put(
                 variances(offset=offset), variance.astype("float32")

@@ -11,7 +11,7 @@ from tvm_ops.kernels.conv.phases import view_of
 from tvm_ops.kernels.stages.activations import activated
 from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, lowered, put, quotient
 from tvm_ops.kernels.stages.views import Box, View, flat
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.conv import Conv
@@ -100,7 +100,7 @@ def _tabulated(affine: Stage, norm: Normalization, channels: Extent, given: Sequ
     gamma, beta, mean, variance = map(flat, given)
 
     def write(at: At) -> Expr:
-        group = at.channel // (1 if norm.groups == channels else channels // norm.groups)
+        group = quotient(at.channel, lowered(channels // norm.groups))
         group += at.item * lowered(norm.groups) if norm.per_item else 0
         deviation = tirx.sqrt(variance(offset=group).astype("float64") + tirx.const(norm.eps, "float64"))
         scale = (gamma(offset=at.channel).astype("float64") / deviation).astype("float32")

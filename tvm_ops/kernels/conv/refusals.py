@@ -22,12 +22,16 @@ def why_not_fused(problem: Conv, holds_filters: bool = True) -> str | None:
         return "an upsampling must divide the source's size"
     if problem.sum_dtype == "float64" and problem.epilogue.activation == Activation("gelu"):
         return "our GELU has only float32's precision"
-    groups = problem.epilogue.moment_groups
-    if groups and (
+    groups, has_moments = problem.epilogue.moment_groups, problem.epilogue.has_moments
+    if has_moments and (
         (target.layout, target.dtype, problem.sum_dtype) != ("NDHWC", "float32", "float32")
-        or target.shape[1] % groups
+        or (not is_open(groups) and target.shape[1] % groups != 0)
     ):
         return "moments need a float32 result with channels last, which their groups divide"
-    if groups and target.shape[1] == 1:  # it lies in rows, and is stored as they are
+    if has_moments and target.shape[1] == 1:  # it lies in rows, and is stored as they are
         return "moments need a result of several channels"
-    return "its vectors do not hold the filters that moments go by" if groups and not holds_filters else None
+    return (
+        "its vectors do not hold the filters that moments go by"
+        if has_moments and not holds_filters
+        else None
+    )

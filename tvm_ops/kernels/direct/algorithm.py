@@ -52,7 +52,7 @@ class Direct(Algorithm[Conv]):
             "block_w": costs.first(widths, 32),
             "block_h": costs.first(costs.even_sizes(height, 32), 4),
             "block_d": costs.first(costs.even_sizes(depth, 16), 2),
-            "block_n": (1,) if problem.epilogue.moment_groups else costs.even_sizes(batch, 64),
+            "block_n": (1,) if problem.epilogue.has_moments else costs.even_sizes(batch, 64),
             "chunk": (4, 1, 2, 3, 5, 6, 8, 12, 16, 32),
             "prefetched": self._prefetches(problem),
         }

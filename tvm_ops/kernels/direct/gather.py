@@ -256,7 +256,7 @@ class DirectGather:
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task
-        if not tiling.problem.epilogue.moment_groups:
+        if not tiling.problem.epilogue.has_moments:
             return None
         block, start = flatten(task.each("block")[1:], tiling.blocks[1:]), task.group * tiling.filters
         filters = (start + task.chunk * tiling.chunk_filters, tiling.chunk_filters, start + tiling.filters)

@@ -46,6 +46,13 @@ def at_most(value: Expr, limit: Extent, reaches: Extent) -> Expr:
     return value if surely(reaches, limit) else tirx.min(value, index(limit))
 
 
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """Of indices that are not negative. TVM would test an open divisor's sign at every use."""
+    if isinstance(divisor, int):
+        return dividend // divisor
+    return tirx.truncdiv(dividend.astype("uint64"), divisor.astype("uint64")).astype("int64")
+
+
 def dtype_of(value: Expr) -> str:
     return str((value.asobject() if isinstance(value, te.TensorSlice) else value).ty.dtype)
 

@@ -162,7 +162,7 @@ class StripGather:
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task
-        if not tiling.problem.epilogue.moment_groups:
+        if not tiling.problem.epilogue.has_moments:
             return None
         _, *axes = tiling.grid
         counts = [tiling.grid[axis] for axis in axes]

@@ -175,7 +175,7 @@ class WinogradGather:
 
     def _moments(self) -> Moments | None:
         tiling, task = self.tiling, self.task
-        if not tiling.problem.epilogue.moment_groups:
+        if not tiling.problem.epilogue.has_moments:
             return None
         count, start = tiling.passes * tiling.pass_filters, task.group * tiling.filters
         own = (task.item, task.block, start + task.chunk * count, count, start + tiling.filters)

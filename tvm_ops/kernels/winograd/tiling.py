@@ -46,8 +46,8 @@ class TileBlocks:
         planar = self.geometry.x.planar or self.geometry.y.planar
         self.run_spread = width.spread if planar else 1
         self.run = capped(knobs["run"] * self.run_spread, width.tiles) if planar else 1
-        self.items = problem.batch if problem.epilogue.moment_groups else 1
-        batch = () if problem.epilogue.moment_groups else (problem.batch,)
+        self.items = problem.batch if problem.epilogue.has_moments else 1
+        batch = () if problem.epilogue.has_moments else (problem.batch,)
         self.run_grid = (*batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
         self.all_runs = all_runs = math.prod(self.run_grid)
         self.runs = capped(max(1, block_tiles // self.run), all_runs)

@@ -1,6 +1,7 @@
 """Finds the record that serves a problem."""
 
 import functools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,11 +18,13 @@ from tvm_ops.planning.records.files import read
 from tvm_ops.planning.records.record import Record, essence
 from tvm_ops.planning.weights import is_intel
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import SIZE_EXTENTS, Conv
 from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.sizes import Extent
 from tvm_ops.runtime.folders import records_file
 
+_SHIPPED, _NEAR_OCTAVES = "shipped", 4
 _Index = dict[tuple[Problem, str], list[tuple[int, Record]]]
 
 
@@ -58,9 +61,17 @@ def find(
 
 
 def guide(kind: Problem, machine: Machine, threads: int, family: str = "auto") -> Match | None:
-    """The closest record of any size in the class `kind`, with any prologue and epilogue."""
+    """The closest record of any size in the class `kind`, with any prologue and epilogue.
+
+    One that is shipped must be of about the typical volume, and is not worth giving up a shared kernel for.
+    """
     wanted = _unfused(kind)
     for source, record in _closest(kind, machine, threads, family, cpu_name()):
+        if source.startswith(_SHIPPED) and (
+            _octaves_apart(record.problem, kind) > _NEAR_OCTAVES
+            or planner.shared_plan(kind, machine, threads, family)
+        ):
+            continue
         if _unfused(class_of(record.problem)) != wanted:
             continue
         if plan := _usable_plan(source, record, record.problem, machine):
@@ -75,7 +86,7 @@ def recorded_extents(machine: Machine) -> set[tuple[object, ...]]:
 
 
 def _files(machine: Machine) -> tuple[tuple[str, Path], ...]:
-    return ("user", user_file()), ("shipped", shipped_file(machine.isa))
+    return ("user", user_file()), (_SHIPPED, shipped_file(machine.isa))
 
 
 def _unfused(problem: Problem) -> Problem:
@@ -85,7 +96,16 @@ def _unfused(problem: Problem) -> Problem:
 
 
 def _layer_of(problem: Problem) -> Problem:
-    return _unfused(problem).with_extents([1] * len(problem.extents))
+    return _unfused(problem).with_extents([1] * len(_sizes_of(problem)))
+
+
+def _sizes_of(problem: Problem) -> tuple[Extent, ...]:
+    """The extents that a class may leave open."""
+    return problem.extents[: SIZE_EXTENTS + 1] if isinstance(problem, Conv) else problem.extents
+
+
+def _octaves_apart(first: Problem, second: Problem) -> int:
+    return round(abs(math.log2(float(first.volume) / float(second.volume))))
 
 
 def _closest(
@@ -95,9 +115,9 @@ def _closest(
 
     def closeness(entry: tuple[int, Record]) -> tuple[int, ...]:
         line, record = entry
-        alike = record.problem.with_extents(problem.extents) == problem
+        alike = record.problem.with_extents(_sizes_of(problem)) == problem
         kin = record.cpu == cpu, is_intel(record.cpu) == is_intel(cpu), record.machine == machine.name
-        return *kin, -abs(record.threads - threads), alike, line
+        return *kin, -abs(record.threads - threads), -_octaves_apart(record.problem, problem), alike, line
 
     for origin, path in _files(machine):
         entries = _index(path, _version_of(path)).get((_layer_of(problem), machine.isa), [])

@@ -1,0 +1,48 @@
+"""Opens a class's channels, so that layers of many widths share one kernel."""
+
+from collections.abc import Sequence
+
+from tvm_ops.problem.conv import SIZE_EXTENTS, Conv
+from tvm_ops.problem.sizes import Extent, argument, divides, with_typical
+
+_TYPICAL_EDGE, _TYPICAL_CHANNELS = 96.0, 64.0
+
+
+def _source_counts(kind: Conv) -> Sequence[Extent]:
+    return [part.channels for part in kind.prologue.parts] or [kind.source.shape[1]]
+
+
+def in_whole_vectors(kind: Conv, lanes: int) -> bool:
+    """Whether it has no groups, and all its channels lie last and fill such vectors."""
+    counts = (*_source_counts(kind), kind.target.shape[1])
+    is_dense = (kind.groups, kind.x_layout, kind.y_layout) == (1, "NDHWC", "NDHWC")
+    return is_dense and all(divides(lanes, count) for count in counts)
+
+
+def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:
+    """For any multiple of each step of channels; a step of zero leaves that side as it is.
+
+    Nothing remains of the class's typical sizes, so classes that differ only in those give one problem.
+    """
+    extents = [with_typical(extent, _TYPICAL_EDGE) for extent in kind.extents]
+    extents[0] = with_typical(extents[0], 1.0)
+
+    def opened(slot: int, step: int) -> Extent:
+        if step:
+            extents[slot] = argument(slot, _TYPICAL_CHANNELS, step) // step * step
+        return extents[slot]
+
+    source, target = (SIZE_EXTENTS + 1, SIZE_EXTENTS)[:: 1 if kind.contraction == "data" else -1]
+    opened(target, target_step)
+    slot = SIZE_EXTENTS + 2
+    if kind.epilogue.has_moments:
+        opened(slot, min(target_step, 1))
+        slot += 1
+    parts = []
+    for part in kind.prologue.parts:
+        parts.append(opened(slot, source_step))
+        if part.normalization:
+            opened(slot + 1, min(source_step, 1))
+        slot += 2 if part.normalization else 1
+    extents[source] = sum(parts) if parts else opened(source, source_step)
+    return kind.with_extents(extents)
