@@ -82,20 +82,20 @@ def workers(tracker):
 def test_a_fleet_tunes_for_its_own_cpu_and_outlives_a_worker(tracker, workers, tmp_path, monkeypatch):
     assert [address.ip for worker in workers for address in listening(worker)] == ["127.0.0.1"] * 2
 
-    ask, asked, lost = fleet.RemoteRunner.ask, set(), []
+    call, called, lost = fleet.RemoteRunner.call, set(), []
 
-    def ask_and_kill_one(runner, question, *args, **details):
-        if question == "measure" and len(asked) == 2 and workers[0].poll() is None:
+    def call_and_kill_one(runner, function, *args, **details):
+        if function == "measure" and len(called) == 2 and workers[0].poll() is None:
             kill_tree(workers[0])
         try:
-            answer = ask(runner, question, *args, **details)
+            result = call(runner, function, *args, **details)
         except fleet.RunnerLost:
             lost.append(runner)
             raise
-        asked.add(runner)
-        return answer
+        called.add(runner)
+        return result
 
-    monkeypatch.setattr(fleet.RemoteRunner, "ask", ask_and_kill_one)
+    monkeypatch.setattr(fleet.RemoteRunner, "call", call_and_kill_one)
     options = {
         "trials": 1,
         "dnnl": False,
@@ -114,7 +114,7 @@ def worker(tracker):
     """Its address. It reaches the tracker from 127.0.0.1, where it does not listen."""
     script = f"""
 from tvm_ops.tuning import server
-server._SILENCE, server._UNUSED_AFTER = 2, 1
+server._KEEPALIVE_SECONDS, server._OFFER_TIMEOUT = 2, 1
 server.Worker({tracker!r}, "second", "127.0.0.2", 0).run()"""
     process = subprocess.Popen([sys.executable, "-c", script])
     try:
@@ -128,7 +128,7 @@ server.Worker({tracker!r}, "second", "127.0.0.2", 0).run()"""
 
 def runner_of(tracker):
     wait_until_free(tracker, "second", 1)
-    (runner,) = fleet.claim(tracker, "second")
+    (runner,) = fleet.free_workers(tracker, "second")
     return contextlib.closing(runner)
 
 
@@ -140,10 +140,10 @@ def wait_until_closed(connection):
 
 def test_a_worker_is_found_at_its_own_address_and_outlives_a_vanished_tuner(tracker, worker):
     with runner_of(tracker) as vanishing:
-        assert vanishing.ask("describe", 120, [])["threads"] >= 1
+        assert vanishing.call("describe", 120, [])["threads"] >= 1
         fall_silent(worker)
         with runner_of(tracker) as runner:
-            assert runner.ask("describe", 120, [])["threads"] >= 1
+            assert runner.call("describe", 120, [])["threads"] >= 1
 
 
 def test_a_worker_loads_a_kernel_only_for_a_tuner_that_holds_its_secret(
@@ -162,7 +162,7 @@ def test_a_worker_loads_a_kernel_only_for_a_tuner_that_holds_its_secret(
             runner_of(tracker) as runner,
             pytest.raises(fleet.RunnerLost, match=r"another secret.*worker\.secret"),
         ):
-            runner.ask("check", 120, [str(kernel)], problem=problem, threads=1)
+            runner.call("check", 120, [str(kernel)], problem=problem, threads=1)
     with pytest.raises(RuntimeError):
         rpc.connect(*worker, "second")
     for content in (pickle.dumps(None, 0) * 9, channel._GREETING + bytes(200)):
@@ -174,7 +174,7 @@ def test_a_worker_loads_a_kernel_only_for_a_tuner_that_holds_its_secret(
     # A connection that says nothing does not hold up the owner.
     with socket.create_connection(worker), runner_of(tracker) as runner:
         with pytest.raises(fleet.CandidateError, match="tvm_ops_measure"):
-            runner.ask("check", 120, [str(kernel)], problem=problem, threads=1)
+            runner.call("check", 120, [str(kernel)], problem=problem, threads=1)
         assert loaded.exists()
 
 
@@ -196,7 +196,7 @@ def test_a_message_counts_only_as_and_where_it_was_sent(fault):
                 assert ends[0].receive() == "kernel"
             sender, receiver = (far, tuner) if fault == "reflected" else (near, ends[0])
             sender.sendall(sent.replace(b"kernel", b"others") if fault == "altered" else sent)
-            with pytest.raises(channel.Unproven):
+            with pytest.raises(channel.AuthenticationError):
                 receiver.receive()
 
 

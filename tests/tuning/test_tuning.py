@@ -23,15 +23,22 @@ from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.toolchain import build_library
-from tvm_ops.tuning import building, contention, learning, measurement_server, measurer, selection
-from tvm_ops.tuning.budget_scheduler import Claim, allot, headroom_of
-from tvm_ops.tuning.learning import Learner, experienced
+from tvm_ops.tuning import (
+    building,
+    contention,
+    learning,
+    measurement_server,
+    measurer,
+    selection,
+    test_inputs,
+)
+from tvm_ops.tuning.budget_scheduler import PassProfile, divide_budget, headroom_of
+from tvm_ops.tuning.learning import ResidualModel, pretrained
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
 from tvm_ops.tuning.search import search
-from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.test_inputs import Specimen
-from tvm_ops.tuning.timing import paired_race
-from tvm_ops.tuning.trials import Limits, Trials
+from tvm_ops.tuning.space import SearchSpace
+from tvm_ops.tuning.timing import time_interleaved
+from tvm_ops.tuning.trials import SearchOptions, Trials
 from tvm_ops.workloads.files import layers_of, to_text
 
 LAYER = {
@@ -110,15 +117,15 @@ def fake_kernel(folder, name, body):
     return str(source.with_suffix(".so"))
 
 
-def test_a_crash_or_a_hang_costs_one_question(tmp_path):
+def test_a_crash_or_a_hang_costs_one_call(tmp_path):
     details = {"problem": PROBLEM.to_json(), "threads": 1}
     runner = LocalRunner()
     try:
         with pytest.raises(CandidateError, match="crashed"):
-            runner.ask("check", 60, [fake_kernel(tmp_path, "crash", "_exit(1)")], **details)
+            runner.call("check", 60, [fake_kernel(tmp_path, "crash", "_exit(1)")], **details)
         with pytest.raises(CandidateError, match="not finished"):
-            runner.ask("check", 1, [fake_kernel(tmp_path, "hang", "sleep(600)")], **details)
-        assert "unwritten" in runner.ask("check", 60, [fake_kernel(tmp_path, "idle", "")], **details)
+            runner.call("check", 1, [fake_kernel(tmp_path, "hang", "sleep(600)")], **details)
+        assert "unwritten" in runner.call("check", 60, [fake_kernel(tmp_path, "idle", "")], **details)
     finally:
         runner.close()
 
@@ -135,13 +142,13 @@ def test_the_check_passes_a_right_kernel_and_no_wrong_one(tmp_path):
     assert measurement_server.check([str(right), zeros], PROBLEM.to_json(), 2) is None
 
 
-def test_a_witness_shows_an_error_outside_the_sample():
+def test_a_baseline_shows_an_error_outside_the_sample():
     inputs = reference.make_inputs(PROBLEM)
     ((sampled, _),), right = reference.sample(PROBLEM, inputs), reference.evaluate(PROBLEM, inputs)
     wrong = right[0] + 1
     wrong[sampled] = right[0][sampled]
-    assert Specimen(PROBLEM).fault([wrong]) is None
-    assert "differs" in Specimen(PROBLEM).fault([wrong], right)
+    assert test_inputs.TestInputs(PROBLEM).check([wrong]) is None
+    assert "differs" in test_inputs.TestInputs(PROBLEM).check([wrong], right)
 
 
 def test_a_layer_that_cannot_be_tuned_is_named_and_stops_no_other(tmp_path):
@@ -152,16 +159,16 @@ def test_a_layer_that_cannot_be_tuned_is_named_and_stops_no_other(tmp_path):
     assert len(records.read(tmp_path / "records.jsonl")) == 1
 
 
-class ScriptedMachine:
+class FakeRunner:
     """A runner and builder in one, whose times are `speed(plan)` times the prediction."""
 
-    def __init__(self, monkeypatch, folder, limits, speed=lambda plan: 1.0, dnnl_seconds=None, isa=None):
+    def __init__(self, monkeypatch, folder, options, speed=lambda plan: 1.0, dnnl_seconds=None, isa=None):
         machine = MACHINES[isa] if isa else host_machine()
-        self.space = Space(dataclasses.replace(PROBLEM, channels=64, filters=64), machine, 2, "auto")
-        self.trials = Trials(self.space, self.space.default, limits, self, folder)
+        self.space = SearchSpace(dataclasses.replace(PROBLEM, channels=64, filters=64), machine, 2, "auto")
+        self.trials = Trials(self.space, self.space.default, options, self, folder)
         self.plans, self.speed, self.dnnl_seconds = {}, speed, dnnl_seconds
         self.wrong = self.crashing = self.unbuildable = lambda plan: False
-        self.crowded = lambda: False
+        self.contended = lambda: False
         monkeypatch.setattr(building, "build", self.build)
 
     def build(self, problem, plan, machine, path):
@@ -175,23 +182,26 @@ class ScriptedMachine:
             raise CandidateError("it crashed")
         return self.speed(plan) * self.space.predicted(plan) / self.space.predicted(self.space.default)
 
-    def ask(self, question, timeout, kernels, **details):
-        if question == "measure":
-            return {"seconds": [[self.seconds(kernel), 0.0] for kernel in kernels], "crowded": self.crowded()}
-        if question == "check":
+    def call(self, function, timeout, kernels, **details):
+        if function == "measure":
+            return {
+                "seconds": [[self.seconds(kernel), 0.0] for kernel in kernels],
+                "contended": self.contended(),
+            }
+        if function == "check":
             return "wrong values" if self.wrong(self.plans.get(kernels[0], measurement_server.DNNL)) else None
         return self.dnnl_seconds is not None
 
     def tune(self):
-        search(self.trials, Learner())
-        return self.trials.final(with_dnnl=True)
+        search(self.trials, ResidualModel())
+        return self.trials.pick_winner(with_dnnl=True)
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path, isa):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 24), isa=isa)
+    machine = FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 24), isa=isa)
     space = machine.space
-    distinct = space.without_twins(space.around([]), [space.default])
+    distinct = space.without_duplicates(space.around([]), [space.default])
     nearby = [plan for plan in distinct if plan.algorithm == space.default.algorithm and space.suits(plan)]
     hidden = min(set(nearby[2].settings) - set(space.default.settings))
     machine.speed = lambda plan: 0.4 if hidden in plan.settings else 1.0
@@ -205,9 +215,9 @@ def test_the_search_learns_what_the_prediction_missed(monkeypatch, tmp_path, isa
 def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeypatch, source, factor):
     """The cost model is right but for one thing: prefetching multiplies the time by `factor`."""
 
-    def twins(channels, edge):
+    def pairs(channels, edge):
         layer = LAYER | {"in_channels": channels, "out_channels": channels, "size": edge}
-        space = Space(layers_of(layer)[0].problem("forward"), host_machine(), 2, "winograd")
+        space = SearchSpace(layers_of(layer)[0].problem("forward"), host_machine(), 2, "winograd")
         knobs = [plan.knobs for plan in space.around([]) if plan.algorithm == "winograd"][:20]
         return space, [Plan.of("winograd", each | {"prefetched": on}) for each in knobs for on in (0, 1)]
 
@@ -220,18 +230,18 @@ def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeyp
             plan,
             1e-9 * space.predicted(plan) * factor ** plan.knobs["prefetched"],
         )
-        for space, plans in (twins(16, 20), twins(64, 12))
+        for space, plans in (pairs(16, 20), pairs(64, 12))
         for plan in plans
     ]
     (tmp_path / "trials").write_bytes(lzma.compress("\n".join(each.to_line() for each in trials).encode()))
     monkeypatch.setattr(learning, "trials_file", lambda isa: tmp_path / "trials")
-    learner = Learner().learn(trials) if source == "this run" else experienced("avx2", cpu_name())
+    model = ResidualModel().learn(trials) if source == "this run" else pretrained("avx2", cpu_name())
     if source == "the cache":
         monkeypatch.delattr(learning, "shipped_trials")
-        learner = experienced("avx2", cpu_name())
-    other, plans = twins(32, 28)
+        model = pretrained("avx2", cpu_name())
+    other, plans = pairs(32, 28)
     alone, corrected = (
-        each.expected(other.problem, other.machine, 2, plans) for each in (Learner(), learner)
+        each.expected(other.problem, other.machine, 2, plans) for each in (ResidualModel(), model)
     )
     off, on = np.exp([corrected[plan] - alone[plan] for plan in plans]).reshape(-1, 2).T
     assert len(on) == 20
@@ -239,17 +249,17 @@ def test_xgboost_carries_what_it_learnt_to_another_layer(home, tmp_path, monkeyp
 
 
 def test_a_budget_goes_to_the_passes_that_hold_the_time():
-    claims = [Claim(weight, overhead=2) for weight in (0.4, 0.1, 0.1, 0.0001)]
-    first, second, third, least = allot(claims, 60)
+    profiles = [PassProfile(seconds, overhead=2) for seconds in (0.4, 0.1, 0.1, 0.0001)]
+    first, second, third, least = divide_budget(profiles, 60)
     assert first > second == third > least == 0 and first + second + third + 3 * 2 == pytest.approx(60)
-    assert allot(claims, 5) == [3, 0, 0, 0] and allot(claims, 1) == [0] * 4
+    assert divide_budget(profiles, 5) == [3, 0, 0, 0] and divide_budget(profiles, 1) == [0] * 4
 
 
 def test_of_two_passes_that_take_as_long_the_one_with_short_edges_gets_more_of_a_budget():
     layer = {"op": "conv3d", "in_channels": 8, "out_channels": 8, "kernel": 3, "padding": 1}
     small, large = (each.problem("forward") for each in layers_of([layer | {"size": n} for n in (4, 64)]))
     kernels = [(small, class_of(small)), (large, class_of(large)), (small, small)]
-    shares = allot([Claim(0.01, 2, headroom_of(*kernel)) for kernel in kernels], 60)
+    shares = divide_budget([PassProfile(0.01, 2, headroom_of(*kernel)) for kernel in kernels], 60)
     assert shares[0] > shares[1] > shares[2] > 0
 
 
@@ -261,15 +271,15 @@ def test_a_budget_counts_each_call_and_ends_with_the_networks_time(tmp_path, mon
         layer.problem("forward"): each for layer, each in zip(layers_of(pools), (1e-7, 0.01), strict=True)
     }
 
-    def ask(runner, question, timeout, kernels, **details):
-        if question != "measure":
-            return measurement_server.answer(question, kernels, details)
+    def call(runner, function, timeout, kernels, **details):
+        if function != "measure":
+            return measurement_server.serve(function, kernels, details)
         return {
             "seconds": [[seconds[Problem.from_json(details["problem"])], 0]] * len(kernels),
-            "crowded": False,
+            "contended": False,
         }
 
-    monkeypatch.setattr(LocalRunner, "ask", ask)
+    monkeypatch.setattr(LocalRunner, "call", call)
     (tmp_path / "layers.json").write_text(json.dumps([*pools, pools[1], pools[1]]))
     options = ["--passes", "forward", "--trials", "1", "--no-dnnl", "--records", f"{tmp_path}/records"]
     assert cli.main(["tune", f"{tmp_path}/layers.json", "--budget", "300", *options]) == 0
@@ -279,19 +289,19 @@ def test_a_budget_counts_each_call_and_ends_with_the_networks_time(tmp_path, mon
 
 
 def test_a_spent_budget_still_times_the_incumbent_and_no_second_batch(monkeypatch, tmp_path):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(0, None))
+    machine = FakeRunner(monkeypatch, tmp_path, SearchOptions(0, None))
     assert machine.tune().plan == machine.space.default
     assert 2 <= len(machine.trials.tried) <= 8
 
 
 @pytest.mark.parametrize("fault", ["wrong", "crashing", "unbuildable"])
 def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 4))
+    machine = FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 4))
     default = machine.space.default
     machine.speed = lambda plan: 1.0 if plan == default else 0.1
     setattr(machine, fault, lambda plan: plan != default)
     assert machine.tune().plan == default and len(machine.trials.failures) == 3
-    setattr(machine := ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2)), fault, lambda plan: True)
+    setattr(machine := FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 2)), fault, lambda plan: True)
     assert machine.tune() is None
 
 
@@ -299,41 +309,41 @@ def test_a_faulty_candidate_never_wins(monkeypatch, tmp_path, fault):
     ("seconds", "right", "wins"), [(0.5, True, True), (0.5, False, False), (2, True, False)]
 )
 def test_onednn_wins_only_if_faster_and_right(monkeypatch, tmp_path, seconds, right, wins):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2), dnnl_seconds=seconds)
+    machine = FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 2), dnnl_seconds=seconds)
     machine.wrong = lambda plan: plan == measurement_server.DNNL and not right
-    verdict = machine.tune()
-    assert (verdict.dnnl_wins, verdict.dnnl.seconds, verdict.plan) == (wins, seconds, machine.space.default)
+    winner = machine.tune()
+    assert (winner.dnnl_wins, winner.dnnl.seconds, winner.plan) == (wins, seconds, machine.space.default)
 
 
 def test_the_time_before_is_that_of_the_kernel_that_calls_ran(monkeypatch, tmp_path):
-    machine = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 1))
-    search(machine.trials, Learner())
+    machine = FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 1))
+    search(machine.trials, ResidualModel())
     machine.plans["class.so"], seconds = machine.space.default, machine.seconds
     machine.seconds = lambda kernel: seconds(kernel) * (1.25 if kernel == "class.so" else 1)
-    assert machine.trials.final(False, Path("class.so")).before.seconds == 1.25
+    assert machine.trials.pick_winner(False, Path("class.so")).before.seconds == 1.25
 
 
 @pytest.fixture
-def wary(monkeypatch):
+def rejects_busy_timings(monkeypatch):
     """The tuner as users have it, but with no pauses. Other tests must pass on a busy machine."""
     monkeypatch.delenv(measurer.WHEN_BUSY)
     monkeypatch.setattr(measurer, "_PAUSE_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
-    ("waited", "others", "crowded"),
+    ("waited", "others", "contended"),
     [(0.02, 0.05, False), (0.9, 0.05, False), (0.02, 6, False), (0.6, 0.7, True)],
 )
-def test_a_timing_is_crowded_if_others_ran_while_we_waited(tmp_path, monkeypatch, waited, others, crowded):
+def test_contention_is_others_running_while_we_wait(tmp_path, monkeypatch, waited, others, contended):
     readings = [contention.Clocks(51, 7 + waited, 20 + others), contention.Clocks(50, 7, 20)]
     monkeypatch.setattr(contention, "read_clocks", readings.pop)
-    found = measurement_server.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1)
-    assert found["crowded"] == crowded
+    found = measurement_server.measure([fake_kernel(tmp_path, "idle", "")], PROBLEM.to_json(), 2, 0, 1, False)
+    assert found["contended"] == contended
 
 
-def test_a_crowded_timing_is_taken_again(monkeypatch, tmp_path, wary):
-    machine, spells = ScriptedMachine(monkeypatch, tmp_path, Limits(600, 2)), [False] * 9 + [True] * 2
-    machine.crowded, machine.speed = spells.pop, lambda plan: 3000.0 if spells[-1] else 1.0
+def test_a_contended_timing_is_taken_again(monkeypatch, tmp_path, rejects_busy_timings):
+    machine, spells = FakeRunner(monkeypatch, tmp_path, SearchOptions(600, 2)), [False] * 9 + [True] * 2
+    machine.contended, machine.speed = spells.pop, lambda plan: 3000.0 if spells[-1] else 1.0
     machine.trials.run([machine.space.default])
     assert machine.trials.timings[machine.space.default].seconds == 1.0
 
@@ -341,20 +351,20 @@ def test_a_crowded_timing_is_taken_again(monkeypatch, tmp_path, wary):
 @pytest.mark.parametrize(
     ("calm_timings", "budget"),
     [(0, []), (1, []), (0, ["--budget", "300"])],
-    ids=["from the start", "in the final", "in the survey"],
+    ids=["from the start", "in picking the winner", "in profiling"],
 )
 def test_a_busy_machine_is_reported_and_stores_nothing(
-    tmp_path, monkeypatch, capsys, wary, calm_timings, budget
+    tmp_path, monkeypatch, capsys, rejects_busy_timings, calm_timings, budget
 ):
     timings = []
 
-    def ask(runner, question, timeout, kernels, **details):
-        if question != "measure":
-            return measurement_server.answer(question, kernels, details)
+    def call(runner, function, timeout, kernels, **details):
+        if function != "measure":
+            return measurement_server.serve(function, kernels, details)
         timings.append(kernels)
-        return {"seconds": [[1.0, 0.0]] * len(kernels), "crowded": len(timings) > calm_timings}
+        return {"seconds": [[1.0, 0.0]] * len(kernels), "contended": len(timings) > calm_timings}
 
-    monkeypatch.setattr(LocalRunner, "ask", ask)
+    monkeypatch.setattr(LocalRunner, "call", call)
     (tmp_path / "layers.json").write_text(json.dumps([LAYER]))
     files = ["--records", f"{tmp_path}/records", "--trial-log", f"{tmp_path}/trials", *budget]
     assert cli.main(["tune", f"{tmp_path}/layers.json", "--trials", "2", "--no-dnnl", *files]) == 1
@@ -364,7 +374,7 @@ def test_a_busy_machine_is_reported_and_stores_nothing(
     assert (tmp_path / "records").read_text() == (tmp_path / "trials").read_text() == ""
 
 
-def test_one_lucky_turn_or_a_slow_spell_does_not_decide_a_race():
+def test_one_lucky_turn_or_a_slow_spell_does_not_decide_a_comparison():
     now, turns = [0.0], itertools.count()
 
     def call(seconds):
@@ -372,7 +382,7 @@ def test_one_lucky_turn_or_a_slow_spell_does_not_decide_a_race():
         now[0] += seconds * (0.5 if turn == 13 else 3 if 3 <= turn < 8 else 1)
 
     calls = [functools.partial(call, seconds) for seconds in (1.0, 1.1, 1.3)]
-    found = paired_race(calls, 0, 9, lambda: now[0])
+    found = time_interleaved(calls, 0, 9, lambda: now[0], drop_slow=True)
     assert [each / found[0] for each in found] == pytest.approx([1.0, 1.1, 1.3])
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from tvm_ops import dispatch, dnnl
 from tvm_ops.bench.peak import Peak
 from tvm_ops.tuning.jobs import label
-from tvm_ops.tuning.test_inputs import Specimen
-from tvm_ops.tuning.timing import race
+from tvm_ops.tuning.test_inputs import TestInputs
+from tvm_ops.tuning.timing import time_interleaved
 from tvm_ops.workloads.layer import Layer
 
 _MAIN_PASSES = ("forward", "data", "weights", "run")
@@ -43,27 +43,27 @@ def passes_of(layer: Layer) -> list[str]:
 def measure(layer: Layer, which: str, threads: int, peak: Peak, peers: bool) -> Row:
     """Raises RuntimeError rather than time a wrong result."""
     problem = layer.problem(which)
-    specimen = Specimen(problem)
+    inputs = TestInputs(problem)
     solver = dispatch.kernel_for(problem, threads, layer.algorithm_of(which), "tvm")
     calls: dict[str, Callable[[], Any]] = {
-        "ready": functools.partial(solver.run, specimen.addresses, {}),
+        "ready": functools.partial(solver.run, inputs.addresses, {}),
         "plain": functools.partial(
-            dispatch.run_problem, problem, specimen.inputs, algorithm=layer.algorithm_of(which), backend="tvm"
+            dispatch.run_problem, problem, inputs.inputs, algorithm=layer.algorithm_of(which), backend="tvm"
         ),
     }
     calls["ready"]()
-    if wrong := specimen.fault(specimen.take_results()):
+    if wrong := inputs.check(inputs.take_results()):
         raise RuntimeError(f"{label(layer)} {which} gives a wrong result: {wrong}")
     if peers and not dnnl.declines(problem):
         calls["onednn"] = functools.partial(
-            dispatch.kernel_for(problem, threads, backend="dnnl").run, specimen.addresses, {}
+            dispatch.kernel_for(problem, threads, backend="dnnl").run, inputs.addresses, {}
         )
     if peers and importlib.util.find_spec("torch"):
         from tvm_ops.bench.torch_peer import torch_call
 
         if call := torch_call(layer, which, threads):
             calls["torch"] = call
-    seconds = dict(zip(calls, race([*calls.values()], _SECONDS * len(calls), 3), strict=True))
+    seconds = dict(zip(calls, time_interleaved([*calls.values()], _SECONDS * len(calls), 3), strict=True))
 
     gflops, gbytes = (amount / seconds["ready"] / 1e9 for amount in (problem.flops, problem.nbytes))
     doubles = problem.outputs[0].dtype == "float64"

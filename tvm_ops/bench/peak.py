@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tvm_ops.machine.table import Machine
 from tvm_ops.runtime import cache, launcher, memory, openmp, toolchain
-from tvm_ops.tuning.timing import race
+from tvm_ops.tuning.timing import time_interleaved
 
 _SOURCE = Path(__file__).with_name("peak.c")
 _FLAGS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma"], "generic": []}
@@ -37,4 +37,4 @@ def measure_peak(machine: Machine, threads: int) -> Peak:
             probes.read_memory, threads, ctypes.c_void_p(block.ctypes.data), ctypes.c_int64(_BYTES)
         ),
     ]
-    return Peak(*(call() / race([call], 0.3, 3)[0] / 1e9 for call in calls))
+    return Peak(*(call() / time_interleaved([call], 0.3, 3)[0] / 1e9 for call in calls))

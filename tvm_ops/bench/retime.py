@@ -1,6 +1,6 @@
-"""Makes the shipped records, trials and cost weights of this CPU and instruction set anew, in a clone.
+"""Make the shipped records, trials and cost weights of this CPU and instruction set anew, in a clone.
 
-Trials go by one thread's CPU time, so the machine need be idle only for the finals.
+Trials go by one thread's CPU time, so the machine need be idle only to pick the winners.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from pathlib import Path
 from tqdm import tqdm
 
 from tvm_ops.bench import SUITE
-from tvm_ops.bench.one_thread import trials_on_one_thread
 from tvm_ops.bench.random_layers import random_layer
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import cpu_name, host_machine
@@ -26,12 +25,12 @@ from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.tuning import fit
 from tvm_ops.tuning.jobs import Job, in_layouts, jobs_of
-from tvm_ops.tuning.learning import Learner, experienced, shipped_trials, trials_file, usable_by_problem
+from tvm_ops.tuning.learning import ResidualModel, pretrained, shipped_trials, trials_file, usable_by_problem
 from tvm_ops.tuning.measurer import Timing
 from tvm_ops.tuning.runner import LocalRunner, Runner
 from tvm_ops.tuning.search import next_batch
-from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.trials import Limits, Trials, updated
+from tvm_ops.tuning.space import SearchSpace
+from tvm_ops.tuning.trials import SearchOptions, Trials, merged
 from tvm_ops.workloads.files import layers_of
 
 _PASSES = ("forward", "data", "weights", "argmax")
@@ -46,10 +45,12 @@ def suite_jobs(layouts: Sequence[str]) -> list[Job]:
     )
 
 
-def trials_of(job: Job, learner: Learner, count: int, earlier: Sequence[Record]) -> list[Record]:
+def trials_of(
+    job: Job, model: ResidualModel, count: int, earlier: Sequence[Record], runner: Runner
+) -> list[Record]:
     """The earlier ones, and on one thread the untuned plans, any recorded one, and the tuner's choices."""
     subject = (host_machine(), _THREADS, job.family)
-    space, match = Space(job.problem, *subject), records.find(job.problem, *subject)
+    space, match = SearchSpace(job.problem, *subject), records.find(job.problem, *subject)
     of_class = planner.default_plan(class_of(job.problem), *subject)
     first = [space.default, planner.guided_plan(job.problem, of_class, *subject)]
     first += [match.plan] if match else []
@@ -57,16 +58,17 @@ def trials_of(job: Job, learner: Learner, count: int, earlier: Sequence[Record])
     for size in (count - count // 2, count // 2):
         ranked = sorted(timings, key=lambda plan: timings[plan].cost)
         measured = {plan: math.log(timings[plan].cost) for plan in ranked}
-        batch = next_batch(space, learner, measured, timings, space.without_twins(first, timings), size)
-        with trials_on_one_thread(space, space.default, count) as trials:
+        batch = next_batch(space, model, measured, timings, space.without_duplicates(first, timings), size)
+        with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
+            trials = Trials(space, space.default, SearchOptions(0, None, cpu_time=True), runner, Path(folder))
             trials.run([*ranked[:2], *batch])
-        timings = updated(timings, trials.timings)
+        timings = merged(timings, trials.timings)
     return [_record(job, 1, plan, timing) for plan, timing in timings.items()]
 
 
 def winner_of(job: Job, timed: Sequence[Record], runner: Runner) -> Record:
-    """The most promising race on all threads, and the fastest is checked."""
-    space = Space(job.problem, host_machine(), _THREADS, job.family)
+    """The most promising are timed on all threads, and the fastest is checked."""
+    space = SearchSpace(job.problem, host_machine(), _THREADS, job.family)
 
     def expected(trial: Record) -> float:
         estimate = ALGORITHMS[trial.plan.algorithm].estimate(job.problem, space.machine, trial.plan.knobs)
@@ -74,12 +76,12 @@ def winner_of(job: Job, timed: Sequence[Record], runner: Runner) -> Record:
 
     plans = [trial.plan for trial in sorted(timed, key=expected)[:_FINALISTS]]
     with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-        trials = Trials(space, plans[0], Limits(0, None), runner, Path(folder))
+        trials = Trials(space, plans[0], SearchOptions(0, None), runner, Path(folder))
         trials.run(plans)
-        verdict = trials.final(with_dnnl=False)
-    if not verdict:
+        winner = trials.pick_winner(with_dnnl=False)
+    if not winner:
         raise RuntimeError(f"{job.name}: {trials.failures or 'the machine was busy'}")
-    return _record(job, _THREADS, verdict.plan, trials.timings[verdict.plan])
+    return _record(job, _THREADS, winner.plan, trials.timings[winner.plan])
 
 
 def _record(job: Job, threads: int, plan: Plan, timing: Timing) -> Record:
@@ -100,24 +102,25 @@ def publish(winners: Sequence[Record], trials: Sequence[Record]) -> None:
     fit.refit(shipped_trials(isa))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("tvm-ops bench retime", description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these layers of the suite")
     parser.add_argument("--layouts", nargs="+", default=["NDHWC"])
     parser.add_argument("--trials", type=int, default=10, help="plans for each pass (default: 10)")
     parser.add_argument("--random", type=int, default=64, help="layers outside the suite (default: 64)")
     parser.add_argument("--further", action="store_true", help="add to this CPU's shipped trials")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     isa, cpu = host_machine().isa, cpu_name()
     suite = [job for job in suite_jobs(args.layouts) if not args.only or job.name.split()[0] in args.only]
     kept = usable_by_problem(each for each in shipped_trials(isa) if args.further and each.cpu == cpu)
-    earlier, learner = {group[0].name: group for group in kept}, experienced(isa, cpu)
+    earlier, model = {group[0].name: group for group in kept}, pretrained(isa, cpu)
     jobs = [*jobs_of(map(random_layer, range(args.random))), *suite]
-    timed = {
-        job: trials_of(job, learner, args.trials, earlier.get(job.name, ())) for job in tqdm(jobs, "trials")
-    }
     with contextlib.closing(LocalRunner()) as runner:
-        winners = [winner_of(job, timed[job], runner) for job in tqdm(suite, "finals")]
+        timed = {
+            job: trials_of(job, model, args.trials, earlier.get(job.name, ()), runner)
+            for job in tqdm(jobs, "trials")
+        }
+        winners = [winner_of(job, timed[job], runner) for job in tqdm(suite, "winners")]
     publish(winners, [trial for trials in timed.values() for trial in trials])
 
 

@@ -47,7 +47,7 @@ def tune(
         trials: The most candidates to try for each pass.
         layouts: Tune each layer in each of these, in place of its own.
         threads: Threads to time with. By default, as many as a call on the measuring machine would use.
-        dnnl: Whether to race oneDNN where it is installed.
+        dnnl: Whether oneDNN is a candidate, where it is installed.
         again: Also tune the passes that `records` already holds for this CPU and thread count.
         records: The file to append to. By default the user's own, which calls read.
         trial_log: A file to append every timed trial to, in the format of records.
@@ -84,17 +84,17 @@ def tune(
     from tqdm import tqdm
 
     from tvm_ops.tuning.measurer import WHEN_BUSY
-    from tvm_ops.tuning.task_scheduler import Session
-    from tvm_ops.tuning.trials import Limits
+    from tvm_ops.tuning.task_scheduler import TaskScheduler
+    from tvm_ops.tuning.trials import SearchOptions
 
-    limits = Limits(seconds, trials, compilers=None if rpc else threads)
-    session = Session(limits, budget, threads, dnnl, again, records, trial_log, rpc, key)
+    options = SearchOptions(seconds, trials, compilers=None if rpc else threads)
+    scheduler = TaskScheduler(options, budget, threads, dnnl, again, records, trial_log, rpc, key)
     width = max((len(job.name) for job in jobs), default=0)
     show = tqdm.write if progress else lambda text: None
     results = []
     show(report.heading(width))
     try:
-        with contextlib.closing(session.run(jobs)) as finished:
+        with contextlib.closing(scheduler.run(jobs)) as finished:
             for result in tqdm(
                 finished, "tuning", len(jobs), leave=False, disable=None if progress else True
             ):

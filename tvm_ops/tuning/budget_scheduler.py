@@ -13,12 +13,12 @@ from tvm_ops.problem.conv import Conv
 
 HALF_GAIN_SECONDS = 2.0
 _PLAN_HEADROOM = 0.08  # of the cost model's plan over the best, in the shipped trials
-_IDLE_CELLS = 2.0  # of a class's tiles and blocks, past the end of an edge
+_IDLE_POSITIONS = 2.0  # of a class's tiles and blocks, past the end of an edge
 
 
-class Claim(NamedTuple):
+class PassProfile(NamedTuple):
     seconds: float  # of all of the pass's calls
-    overhead: float  # of tuning it at all: planning, the final and the check
+    overhead: float  # of tuning it at all: planning, the last timing and the check
     headroom: float = _PLAN_HEADROOM
 
     @property
@@ -31,21 +31,21 @@ def headroom_of(problem: Problem, compiled_for: Problem) -> float:
     if compiled_for == problem or not isinstance(problem, Conv):
         return _PLAN_HEADROOM
     edge = math.prod(axis.out for axis in problem.axes) ** (1 / 3)
-    return float(_PLAN_HEADROOM + _IDLE_CELLS / (edge + _IDLE_CELLS))
+    return float(_PLAN_HEADROOM + _IDLE_POSITIONS / (edge + _IDLE_POSITIONS))
 
 
-def allot(claims: Sequence[Claim], budget: float) -> list[float]:
-    """The seconds of search for each claim, heaviest first. One not worth its overhead gets none."""
-    best, most = [0.0] * len(claims), 0.0
-    for count in range(1, len(claims) + 1):
-        served = claims[:count]
-        room = budget + sum(HALF_GAIN_SECONDS - claim.overhead for claim in served)
-        level = room / sum(math.sqrt(claim.weight) for claim in served)
-        seconds = [level * math.sqrt(claim.weight) - HALF_GAIN_SECONDS for claim in served]
+def divide_budget(profiles: Sequence[PassProfile], budget: float) -> list[float]:
+    """The seconds of search for each pass, heaviest first. One not worth its overhead gets none."""
+    best, most = [0.0] * len(profiles), 0.0
+    for count in range(1, len(profiles) + 1):
+        served = profiles[:count]
+        room = budget + sum(HALF_GAIN_SECONDS - profile.overhead for profile in served)
+        level = room / sum(math.sqrt(profile.weight) for profile in served)
+        seconds = [level * math.sqrt(profile.weight) - HALF_GAIN_SECONDS for profile in served]
         if seconds[-1] <= 0:
             break
         gain = sum(
-            claim.weight * s / (s + HALF_GAIN_SECONDS) for claim, s in zip(served, seconds, strict=True)
+            profile.weight * s / (s + HALF_GAIN_SECONDS) for profile, s in zip(served, seconds, strict=True)
         )
         if gain > most:
             best[:count], most = seconds, gain

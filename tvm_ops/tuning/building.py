@@ -1,5 +1,7 @@
 """Compiles candidates in the compiler's workers and through the kernel cache, so a winner is ready to use."""
 
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_ops.compiler import worker
@@ -10,6 +12,16 @@ from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache
 
 _TIMEOUT_SECONDS = 60
+
+
+def build_all(
+    kernels: Sequence[tuple[Problem, Plan, Machine]], folder: Path, compilers: int | None
+) -> list[Path | str]:
+    """The library of each, or why there is none. Equal kernels share one."""
+    paths = {kernel: folder / f"{uuid.uuid4().hex}.so" for kernel in kernels}
+    jobs = [(*kernel, path) for kernel, path in paths.items()]
+    errors = dict(zip(paths, worker.in_parallel(build, jobs, False, compilers), strict=True))
+    return [errors[kernel] or paths[kernel] for kernel in kernels]
 
 
 def build(problem: Problem, plan: Plan, machine: Machine, path: Path) -> str | None:

@@ -2,6 +2,7 @@
 
 Each proves the secret over a number that the other has just drawn, and never sends it. Every later message
 is signed too, so that whoever stands between them can add nothing once the proofs have passed.
+`multiprocessing.connection` authenticates only the handshake, and `ssl` needs Python 3.13 for a shared key.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ _BYTES = 32  # of a secret, a nonce and a signature
 _LENGTH = struct.Struct("<Q")
 
 
-class Unproven(ConnectionError):
+class AuthenticationError(ConnectionError):
     """The other end did not prove the secret."""
 
 
@@ -33,7 +34,7 @@ def secret_file() -> Path:
 
 
 def read_secret() -> bytes:
-    """The first to ask makes it."""
+    """The first to call makes it."""
     if not (path := secret_file()).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as made, contextlib.suppress(FileExistsError):
@@ -70,7 +71,7 @@ class Channel:
             channel.send(None)
             channel.receive()
         except ConnectionError:
-            raise Unproven(
+            raise AuthenticationError(
                 f"it holds another secret than {secret_file()}, or runs an older tvm-ops. Copy that file to "
                 "the worker's machine with its mode, and start the worker again"
             ) from None
@@ -79,7 +80,7 @@ class Channel:
     @staticmethod
     def to_tuner(connection: socket.socket, secret: bytes) -> "Channel":
         if _read(connection, len(_GREETING)) != _GREETING:
-            raise Unproven("it is not a tuner of this release")
+            raise AuthenticationError("it is not a tuner of this release")
         theirs = _read(connection, _BYTES)
         connection.sendall(nonce := secrets.token_bytes(_BYTES))
         channel = Channel(connection, secret, theirs + nonce, _WORKER, _TUNER)
@@ -100,7 +101,7 @@ class Channel:
     def _signed(self, nbytes: int) -> bytes:
         part, signature = _read(self.connection, nbytes), _read(self.connection, _BYTES)
         if not hmac.compare_digest(signature, self._signature(self._other, part)):
-            raise Unproven("it did not prove the secret")
+            raise AuthenticationError("it did not prove the secret")
         return part
 
     def _signature(self, sender: bytes, part: bytes) -> bytes:

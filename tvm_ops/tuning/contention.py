@@ -33,7 +33,7 @@ def read_clocks() -> Clocks:
     return Clocks(wall, waited / 1e9 + stolen, wall * len(rows) - idle - time.process_time())
 
 
-def was_crowded(before: Clocks, after: Clocks, threads: int) -> bool:
+def was_contended(before: Clocks, after: Clocks, threads: int) -> bool:
     """Neither count is enough alone: our threads also wait for each other, and others may use spare CPUs."""
     lost = min(after.waited - before.waited, after.others - before.others)
     return lost > (_ALLOWED + _ALLOWED_PER_THREAD * threads) * (after.wall - before.wall)

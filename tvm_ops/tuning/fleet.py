@@ -7,13 +7,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.tuning.channel import Channel, Unproven, read_secret
+from tvm_ops.tuning.channel import AuthenticationError, Channel, read_secret
 from tvm_ops.tuning.measurement_server import DNNL
 from tvm_ops.tuning.runner import CandidateError, RunnerLost
-from tvm_ops.tuning.tracker import PATIENCE, Tracker
+from tvm_ops.tuning.tracker import NETWORK_TIMEOUT, Tracker
 
 
-def claim(tracker: str, key: str) -> list["RemoteRunner"]:
+def free_workers(tracker: str, key: str) -> list["RemoteRunner"]:
     """A runner for each worker that is free under this key."""
     with contextlib.closing(Tracker(tracker)) as connected:
         free = connected.free_workers()
@@ -27,7 +27,7 @@ def claim(tracker: str, key: str) -> list["RemoteRunner"]:
 
 
 class RemoteRunner:
-    """Holds one worker from its first question until it is closed."""
+    """Holds one worker from its first call until it is closed."""
 
     def __init__(self, tracker: str, key: str, secret: bytes) -> None:
         self._tracker, self._key, self._secret = tracker, key, secret
@@ -35,31 +35,37 @@ class RemoteRunner:
         self._closed = False
         self._names = {DNNL: DNNL}  # that kernels have on the worker
 
-    def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
+    def call(self, function: str, timeout: float, kernels: list[str], **details: Any) -> Any:
         uploads = {}
         for kernel in kernels:
             if kernel not in self._names:
                 name = self._names[kernel] = f"{len(self._names)}.so"
                 uploads[name] = base64.b64encode(Path(kernel).read_bytes()).decode()
-        request = {"version": version("tvm-ops"), "question": question, "timeout": timeout}
+        request = {"version": version("tvm-ops"), "function": function, "timeout": timeout}
         request |= {"uploads": uploads, "kernels": [self._names[kernel] for kernel in kernels]}
         try:
-            reply = self._exchange(request | details, timeout + PATIENCE)
+            reply = self._exchange(request | details, timeout + NETWORK_TIMEOUT)
         except OSError as error:
             self.close()
-            cause = "a worker cannot be used" if isinstance(error, Unproven) else "the RPC connection failed"
+            cause = (
+                "a worker cannot be used"
+                if isinstance(error, AuthenticationError)
+                else "the RPC connection failed"
+            )
             raise RunnerLost(f"{cause}: {error}") from error
         if "refusal" in reply:
             raise RunnerLost(f"a worker cannot be used: {reply['refusal']}")
         if "error" in reply:
             raise CandidateError(reply["error"])
-        return reply["answer"]
+        return reply["result"]
 
     def _exchange(self, request: dict[str, Any], seconds: float) -> Any:
         if not (self._channel or self._closed):
             with contextlib.closing(Tracker(self._tracker)) as tracker:
                 address = tracker.take_worker(self._key)
-            self._channel = Channel.to_worker(socket.create_connection(address, PATIENCE), self._secret)
+            self._channel = Channel.to_worker(
+                socket.create_connection(address, NETWORK_TIMEOUT), self._secret
+            )
         if not (channel := self._channel) or self._closed:
             raise ConnectionError("tuning has stopped")
         channel.connection.settimeout(seconds)
@@ -70,4 +76,4 @@ class RemoteRunner:
         self._closed = True
         if channel := self._channel:
             with contextlib.suppress(OSError), channel.connection:
-                channel.connection.shutdown(socket.SHUT_RDWR)  # which wakes a thread that is asking
+                channel.connection.shutdown(socket.SHUT_RDWR)  # which wakes a thread that is in `call`

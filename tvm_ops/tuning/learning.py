@@ -26,7 +26,7 @@ Features = dict[str, float]
 _SETTINGS = {"max_depth": 4, "eta": 0.1, "min_child_weight": 5, "colsample_bytree": 0.4}
 _SETTINGS |= {"base_score": 0.0, "nthread": 1}
 _ROUNDS = 80
-_GREATEST_MISS = 0.5  # in log time. How far a bad plan is behind teaches nothing about good ones
+_MAX_RESIDUAL = 0.5  # in log time. How far a bad plan is behind teaches nothing about good ones
 _GROWTH = 1.1  # of the trials, after which it trains again
 
 
@@ -63,7 +63,7 @@ def features_of(
     found = []
     for plan, estimate, causes, total in zip(plans, estimates, cycles, totals, strict=True):
         assert estimate
-        rival = plans[best].knobs if plan.algorithm == plans[best].algorithm else {}
+        best_knobs = plans[best].knobs if plan.algorithm == plans[best].algorithm else {}
         found.append(
             {
                 "predicted": math.log(total),
@@ -80,8 +80,8 @@ def features_of(
                 },
                 **{f"knob {knob}": value for knob, value in plan.settings},
                 **{
-                    f"step in {knob}": math.log1p(plan.knobs[knob]) - math.log1p(rival[knob])
-                    for knob in rival
+                    f"step in {knob}": math.log1p(plan.knobs[knob]) - math.log1p(best_knobs[knob])
+                    for knob in best_knobs
                 },
             }
         )
@@ -92,33 +92,33 @@ def _matrix(rows: Sequence[Features], columns: Sequence[str]) -> np.ndarray:
     return np.array([[row.get(name, 0.0) for name in columns] for row in rows], np.float32)
 
 
-def _misses_by(booster: xgboost.Booster | None, rows: Sequence[Features]) -> np.ndarray:
+def _residuals_by(booster: xgboost.Booster | None, rows: Sequence[Features]) -> np.ndarray:
     if booster is None:
         return np.zeros(len(rows))
     return booster.inplace_predict(_matrix(rows, booster.feature_names or ()), validate_features=False)
 
 
-class Learner:
-    """Learns from the trials that it is given what `prior`, a model of earlier ones, still gets wrong."""
+class ResidualModel:
+    """Learns from the trials that it is given what `prior`, a booster of earlier ones, still gets wrong."""
 
     def __init__(self, prior: xgboost.Booster | None = None, cpu: str = "") -> None:
         self.booster: xgboost.Booster | None = None
         self._prior, self._cpu = prior, cpu or cpu_name()
         self._rows: list[Features] = []
-        self._misses: list[float] = []
+        self._residuals: list[float] = []
         self._trained_on = 0
 
-    def learn(self, trials: Iterable[Record]) -> "Learner":
+    def learn(self, trials: Iterable[Record]) -> "ResidualModel":
         for group in usable_by_problem(trials):
             first, plans = group[0], [each.plan for each in group]
             rows = features_of(first.problem, MACHINES[first.machine], first.cpu, first.threads, plans)
-            misses = np.log([each.cost for each in group]) - self._prior_times(rows)
+            residuals = np.log([each.cost for each in group]) - self._prior_times(rows)
             self._rows += rows
-            self._misses += list((misses - np.median(misses)).clip(-_GREATEST_MISS, _GREATEST_MISS))
+            self._residuals += list((residuals - np.median(residuals)).clip(-_MAX_RESIDUAL, _MAX_RESIDUAL))
         if len(self._rows) > _GROWTH * self._trained_on:
             columns = sorted({name for row in self._rows for name in row})
             matrix = _matrix(self._rows, columns)
-            data = xgboost.DMatrix(matrix, self._misses, feature_names=columns, nthread=1)
+            data = xgboost.DMatrix(matrix, self._residuals, feature_names=columns, nthread=1)
             self.booster, self._trained_on = xgboost.train(_SETTINGS, data, _ROUNDS), len(self._rows)
         return self
 
@@ -127,21 +127,21 @@ class Learner:
     ) -> dict[Plan, float]:
         """Log times, in a unit of the problem's own. Untrained, they are the cost model's."""
         rows = features_of(problem, machine, self._cpu, threads, plans)
-        times = self._prior_times(rows) + _misses_by(self.booster, rows)
+        times = self._prior_times(rows) + _residuals_by(self.booster, rows)
         return dict(zip(plans, times.tolist(), strict=True))
 
     def _prior_times(self, rows: Sequence[Features]) -> np.ndarray:
-        return np.array([row["predicted"] for row in rows]) + _misses_by(self._prior, rows)
+        return np.array([row["predicted"] for row in rows]) + _residuals_by(self._prior, rows)
 
 
-def experienced(isa: str, cpu: str) -> Learner:
+def pretrained(isa: str, cpu: str) -> ResidualModel:
     """One that starts from the shipped trials. Training on them takes seconds, so that model is cached."""
     if not (path := trials_file(isa)).exists():
-        return Learner(cpu=cpu)
+        return ResidualModel(cpu=cpu)
     packed = path.read_bytes()
     key = repr((hashlib.sha256(packed).hexdigest(), fingerprint.of_package(), xgboost.__version__))
     if found := cache.read(key, ".ubj"):
-        return Learner(xgboost.Booster({"nthread": 1}, model_file=bytearray(found[1])), cpu)
-    if prior := Learner().learn(shipped_trials(isa)).booster:
+        return ResidualModel(xgboost.Booster({"nthread": 1}, model_file=bytearray(found[1])), cpu)
+    if prior := ResidualModel().learn(shipped_trials(isa)).booster:
         cache.write(key, ".ubj", bytes(prior.save_raw("ubj")))
-    return Learner(prior, cpu)
+    return ResidualModel(prior, cpu)

@@ -1,4 +1,4 @@
-"""The test stand: what a runner process does with a candidate. A kernel is a library's path, or "dnnl"."""
+"""What a runner's process does with a candidate. A kernel is a library's path, or "dnnl"."""
 
 import functools
 import time
@@ -11,22 +11,22 @@ from tvm_ops.runtime import memory
 from tvm_ops.runtime.kernel import code_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import contention
-from tvm_ops.tuning.test_inputs import Specimen
-from tvm_ops.tuning.timing import Clock, paired_race, race
+from tvm_ops.tuning.test_inputs import TestInputs
+from tvm_ops.tuning.timing import time_interleaved
 
 DNNL = "dnnl"
-_specimen_of = functools.lru_cache(maxsize=1)(Specimen)
+_inputs_of = functools.lru_cache(maxsize=1)(TestInputs)
 
 
-class Mounted:
-    """A kernel with its packed weight and scratch, ready to run on the problem's specimen."""
+class _LoadedKernel:
+    """A kernel with its packed weight and scratch, ready to run on the problem's test inputs."""
 
     def __init__(self, name: str, problem: Problem, threads: int) -> None:
         self.kernel = dnnl.Kernel(problem, threads) if name == DNNL else code_at(name).at(problem.extents)
         packed_bytes, shared_bytes, thread_bytes = self.kernel.sizes
         self.packed = memory.allocate(max(1, packed_bytes))
         self.scratch = memory.allocate(max(1, shared_bytes + threads * thread_bytes))
-        start, addresses = (self.scratch.ctypes.data, threads), _specimen_of(problem).addresses
+        start, addresses = (self.scratch.ctypes.data, threads), _inputs_of(problem).addresses
         self.pack = None
         for at, operand in enumerate(problem.inputs):
             if operand.name == "weight":
@@ -47,36 +47,37 @@ def dnnl_accepts(kernels: list[str], problem: dict[str, Any]) -> bool:
 
 
 def measure(
-    kernels: list[str],
-    problem: dict[str, Any],
-    threads: int,
-    seconds: float,
-    rounds: int,
-    clock: Clock = time.perf_counter,
+    kernels: list[str], problem: dict[str, Any], threads: int, seconds: float, rounds: int, cpu_time: bool
 ) -> dict[str, Any]:
-    """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way."""
-    mounted = [Mounted(name, Problem.from_json(problem), threads) for name in kernels]
+    """For each kernel, the seconds to run and to pack its weight; and whether other work got in the way.
+
+    `cpu_time` runs on one thread and counts its CPU time, which other work hardly disturbs.
+    """
+    threads, clock = (1, time.thread_time) if cpu_time else (threads, time.perf_counter)
+    loaded = [_LoadedKernel(name, Problem.from_json(problem), threads) for name in kernels]
     before = contention.read_clocks()
-    runs = paired_race([each.run for each in mounted], seconds, rounds, clock)
-    packs = [race([each.pack], seconds / 20, 2, clock)[0] if each.pack else 0.0 for each in mounted]
-    crowded = contention.was_crowded(before, contention.read_clocks(), threads)
-    return {"seconds": list(zip(runs, packs, strict=True)), "crowded": crowded}
+    runs = time_interleaved([each.run for each in loaded], seconds, rounds, clock, drop_slow=True)
+    packs = [
+        time_interleaved([each.pack], seconds / 20, 2, clock)[0] if each.pack else 0.0 for each in loaded
+    ]
+    contended = not cpu_time and contention.was_contended(before, contention.read_clocks(), threads)
+    return {"seconds": list(zip(runs, packs, strict=True)), "contended": contended}
 
 
 def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | None:
-    """What is wrong with the first kernel's result, or None. Sound further kernels are witnesses."""
-    specimen, results = _specimen_of(Problem.from_json(problem)), []
-    specimen.take_results()
+    """What is wrong with the first kernel's result, or None. It must agree with those others that pass."""
+    inputs, results = _inputs_of(Problem.from_json(problem)), []
+    inputs.take_results()
     for name in kernels:
-        mounted = Mounted(name, specimen.problem, threads)
-        if mounted.run():
-            return "it reports a fault in sound inputs"
-        results.append(specimen.take_results())
-    return specimen.fault(results[0], *(witness for witness in results[1:] if not specimen.fault(witness)))
+        loaded = _LoadedKernel(name, inputs.problem, threads)
+        if loaded.run():
+            return "it reports an error on valid inputs"
+        results.append(inputs.take_results())
+    return inputs.check(results[0], *(baseline for baseline in results[1:] if not inputs.check(baseline)))
 
 
-QUESTIONS = {function.__name__: function for function in (describe, dnnl_accepts, measure, check)}
+FUNCTIONS = {function.__name__: function for function in (describe, dnnl_accepts, measure, check)}
 
 
-def answer(question: str, kernels: list[str], details: dict[str, Any]) -> Any:
-    return QUESTIONS[question](kernels, **details)
+def serve(function: str, kernels: list[str], details: dict[str, Any]) -> Any:
+    return FUNCTIONS[function](kernels, **details)

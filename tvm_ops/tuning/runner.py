@@ -1,4 +1,4 @@
-"""The long-lived process that runs candidates. If it crashes or hangs, the next question starts another."""
+"""The long-lived process that runs candidates. If it crashes or hangs, the next call starts another."""
 
 from typing import Any, Protocol
 
@@ -15,11 +15,11 @@ class RunnerLost(ConnectionError):
 
 
 class Runner(Protocol):
-    def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
-        """Calls one of measurement_server.QUESTIONS there. Arguments and answers are JSON."""
+    def call(self, function: str, timeout: float, kernels: list[str], **details: Any) -> Any:
+        """Calls one of measurement_server.FUNCTIONS there. Arguments and results are JSON."""
 
     def close(self) -> None:
-        """Safe while another thread is asking."""
+        """Safe while another thread is in `call`."""
 
 
 class LocalRunner:
@@ -27,20 +27,20 @@ class LocalRunner:
         self._process: Process | None = None
         self._closed = False
 
-    def ask(self, question: str, timeout: float, kernels: list[str], **details: Any) -> Any:
+    def call(self, function: str, timeout: float, kernels: list[str], **details: Any) -> Any:
         if self._closed:
             raise RunnerLost("tuning has stopped")
         process = self._process = self._process or Process()
         try:
-            answer, error = process.call(
-                f"{measurement_server.__name__}:answer", question, kernels, details, timeout=timeout
+            result, error = process.call(
+                f"{measurement_server.__name__}:serve", function, kernels, details, timeout=timeout
             )
         except (TimeoutError, ProcessEnded) as ending:
             self._process = None
             raise CandidateError("it crashed" if isinstance(ending, ProcessEnded) else str(ending)) from None
         if error:
             raise CandidateError(error.summary if isinstance(error, CallFailed) else str(error))
-        return answer
+        return result
 
     def close(self) -> None:
         self._closed = True

@@ -5,25 +5,25 @@ from collections.abc import Collection, Mapping
 
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import selection
-from tvm_ops.tuning.learning import Learner
-from tvm_ops.tuning.space import Space
+from tvm_ops.tuning.learning import ResidualModel
+from tvm_ops.tuning.space import SearchSpace
 from tvm_ops.tuning.trials import Trials
 
 _CONSIDERED = 200  # plans scored for each batch
 
 
-def search(trials: Trials, learner: Learner) -> None:
+def search(trials: Trials, model: ResidualModel) -> None:
     while count := trials.next_batch_size():
         measured = {plan: math.log(trials.timings[plan].cost) for plan in trials.ranked()}
         first = [] if trials.tried else [trials.incumbent]
-        if not (batch := next_batch(trials.space, learner, measured, trials.tried, first, count)):
+        if not (batch := next_batch(trials.space, model, measured, trials.tried, first, count)):
             break
         trials.run(batch)
 
 
 def next_batch(
-    space: Space,
-    learner: Learner,
+    space: SearchSpace,
+    model: ResidualModel,
     measured: Mapping[Plan, float],
     tried: Collection[Plan],
     first: list[Plan],
@@ -31,10 +31,15 @@ def next_batch(
 ) -> list[Plan]:
     """Begins with `first`. `measured` has log times, the fastest first."""
     known = [*measured, *first]
-    untried = space.without_twins(space.around(known[:2]), [*tried, *first])
+    untried = space.without_duplicates(space.around(known[:2]), [*tried, *first])
     plans = list(dict.fromkeys([*known, space.default, *untried[:_CONSIDERED]]))
-    expected = learner.expected(space.problem, space.machine, space.threads, plans)
+    expected = model.expected(space.problem, space.machine, space.threads, plans)
     allowed = set(untried)
     return selection.choose(
-        expected, measured, first, count, lambda plan: plan in allowed and space.suits(plan), space.leverage
+        expected,
+        measured,
+        first,
+        count,
+        lambda plan: plan in allowed and space.suits(plan),
+        space.sensitivity,
     )

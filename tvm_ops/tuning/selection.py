@@ -17,9 +17,9 @@ from tvm_ops.problem.plan import Plan
 _UNITS_ERROR = 30.0  # predictions are not in seconds
 _ALGORITHM_ERROR = 0.25
 _LEAST_KNOB_ERROR, _MOST_KNOB_ERROR = 0.05, 0.12
-_ERROR_PER_LEVERAGE = 0.4  # a knob that moves the prediction further is mispredicted by more
+_ERROR_PER_SENSITIVITY = 0.4  # a knob that moves the prediction further is mispredicted by more
 _NOISE = 0.04
-_OPTIMISM = 1.2
+_EXPLORATION = 1.2
 
 
 def choose(
@@ -28,11 +28,11 @@ def choose(
     chosen: list[Plan],
     count: int,
     allowed: Callable[[Plan], bool],
-    leverage: Callable[[str, str], float],
+    sensitivity: Callable[[str, str], float],
 ) -> list[Plan]:
     """Fills `chosen` to `count`. `expected` has predicted log times, also of those measured or chosen."""
     plans = list(expected)
-    mean, covariance = np.array(list(expected.values())), _prior_covariance(plans, cache(leverage))
+    mean, covariance = np.array(list(expected.values())), _prior_covariance(plans, cache(sensitivity))
 
     def observe(plan: Plan) -> None:
         # A plan that is only chosen leaves the expectations as they are, but will remove uncertainty.
@@ -45,8 +45,8 @@ def choose(
     for plan in (*measured, *chosen):
         observe(plan)
     while len(chosen) < count:
-        hopes = mean - _OPTIMISM * np.sqrt(covariance.diagonal().clip(0))
-        ranked = (plans[at] for at in np.argsort(hopes, kind="stable"))
+        lower_bounds = mean - _EXPLORATION * np.sqrt(covariance.diagonal().clip(0))
+        ranked = (plans[at] for at in np.argsort(lower_bounds, kind="stable"))
         best = next((plan for plan in ranked if plan not in (*measured, *chosen) and allowed(plan)), None)
         if best is None:
             break
@@ -55,7 +55,7 @@ def choose(
     return chosen
 
 
-def _prior_covariance(plans: list[Plan], leverage: Callable[[str, str], float]) -> np.ndarray:
+def _prior_covariance(plans: list[Plan], sensitivity: Callable[[str, str], float]) -> np.ndarray:
     sharing: dict[tuple, list[int]] = {}
     for at, plan in enumerate(plans):
         for setting in (None, *plan.settings):
@@ -65,7 +65,8 @@ def _prior_covariance(plans: list[Plan], leverage: Callable[[str, str], float]) 
         error = _ALGORITHM_ERROR
         if setting:
             error = min(
-                _LEAST_KNOB_ERROR + _ERROR_PER_LEVERAGE * leverage(algorithm, setting[0]), _MOST_KNOB_ERROR
+                _LEAST_KNOB_ERROR + _ERROR_PER_SENSITIVITY * sensitivity(algorithm, setting[0]),
+                _MOST_KNOB_ERROR,
             )
         covariance[np.ix_(members, members)] += error**2
     return covariance

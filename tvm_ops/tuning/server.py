@@ -1,4 +1,4 @@
-"""`tvm-ops worker`: answers the questions of one tuner at a time, once that has proved the secret.
+"""`tvm-ops worker`: serves one tuner at a time, once that has proved the secret.
 
 A local runner does the work, so a candidate that crashes does not end the worker.
 """
@@ -20,12 +20,12 @@ from tvm_ops.problem import arguments
 from tvm_ops.tuning.channel import Channel, read_secret
 from tvm_ops.tuning.measurement_server import DNNL
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
-from tvm_ops.tuning.tracker import PATIENCE, Tracker
+from tvm_ops.tuning.tracker import NETWORK_TIMEOUT, Tracker
 
-_SILENCE = 60  # seconds after which a worker takes its tuner's machine to have vanished
+_KEEPALIVE_SECONDS = 60  # seconds after which a worker takes its tuner's machine to have vanished
 _PORTS_TRIED, _LAST_PORT = 100, 2**16 - 1
 _EVERY_ADDRESS = ("", "0.0.0.0", "::")
-_LOOK_EVERY, _UNUSED_AFTER = 0.5, 4.0  # seconds, for an offer that somebody has taken from the tracker
+_POLL_SECONDS, _OFFER_TIMEOUT = 0.5, 4.0  # seconds, for an offer that somebody has taken from the tracker
 
 
 class Worker(socketserver.ThreadingTCPServer):
@@ -56,8 +56,8 @@ class Worker(socketserver.ThreadingTCPServer):
                 self._offer_at = 0.0
                 while True:
                     self._keep_on_offer(tracker)
-                    time.sleep(_LOOK_EVERY)
-            time.sleep(_UNUSED_AFTER)
+                    time.sleep(_POLL_SECONDS)
+            time.sleep(_OFFER_TIMEOUT)
 
     def _keep_on_offer(self, tracker: Tracker) -> None:
         with self._busy:
@@ -65,10 +65,10 @@ class Worker(socketserver.ThreadingTCPServer):
                 if time.monotonic() < self._offer_at:
                     return  # its taker may be on the way
                 tracker.offer(self._key, self._host, self.server_address[1])
-            self._offer_at = time.monotonic() + _UNUSED_AFTER
+            self._offer_at = time.monotonic() + _OFFER_TIMEOUT
 
     def finish_request(self, connection: Any, address: Any) -> None:
-        connection.settimeout(PATIENCE)
+        connection.settimeout(NETWORK_TIMEOUT)
         try:
             channel = Channel.to_tuner(connection, self._secret)
         except OSError as error:
@@ -84,8 +84,8 @@ def _wait_while_alive(connection: socket.socket) -> None:
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for between_probes in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-        connection.setsockopt(socket.IPPROTO_TCP, between_probes, max(1, _SILENCE // 6))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE * 1000)
+        connection.setsockopt(socket.IPPROTO_TCP, between_probes, max(1, _KEEPALIVE_SECONDS // 6))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _KEEPALIVE_SECONDS * 1000)
 
 
 def _serve(channel: Channel) -> None:
@@ -107,6 +107,6 @@ def _reply(request: dict[str, Any], runner: LocalRunner, folder: Path) -> dict[s
         (folder / name).write_bytes(base64.b64decode(content))
     request["kernels"] = [name if name == DNNL else str(folder / name) for name in request["kernels"]]
     try:
-        return {"answer": runner.ask(**request)}
+        return {"result": runner.call(**request)}
     except CandidateError as error:
         return {"error": str(error)}

@@ -15,7 +15,7 @@ _PRUNED_ABOVE = 3.0  # times the best prediction
 _SECOND_STEPS = 6  # neighbours of a plan whose own neighbours count too, for knobs that only pay together
 
 
-class Space:
+class SearchSpace:
     def __init__(self, problem: Problem, machine: Machine, threads: int, family: str) -> None:
         self.problem, self.machine, self.threads = problem, machine, threads
         self.default = planner.default_plan(problem, machine, threads, family)
@@ -46,7 +46,7 @@ class Space:
         limit = _PRUNED_ABOVE * self.predicted(self.default)
         return sorted((plan for plan in found if self.predicted(plan) < limit), key=self.predicted)
 
-    def without_twins(self, plans: Iterable[Plan], taken: Iterable[Plan]) -> list[Plan]:
+    def without_duplicates(self, plans: Iterable[Plan], taken: Iterable[Plan]) -> list[Plan]:
         """The first of each set that does the same work, as when a knob is past what the layer can use."""
         found: dict[object, Plan | None] = dict.fromkeys(map(self._work, taken))
         for plan in plans:
@@ -69,7 +69,7 @@ class Space:
             else math.inf
         )
 
-    def leverage(self, algorithm: str, knob: str) -> float:
+    def sensitivity(self, algorithm: str, knob: str) -> float:
         """How far a change of this knob in the seed typically moves the prediction, in log time."""
         seed = self.seeds[algorithm]
         others = (plan for plan in self._neighbours(seed) if plan.knobs[knob] != seed.knobs[knob])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tvm_ops.compiler.worker import in_parallel, worker_count
+from tvm_ops.compiler.worker import worker_count
 from tvm_ops.dispatch.choice import choose_for_class
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.planning import planner, records
@@ -20,21 +20,21 @@ from tvm_ops.planning.records import Record
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import building
-from tvm_ops.tuning.budget_scheduler import Claim, allot, headroom_of
+from tvm_ops.tuning.budget_scheduler import PassProfile, divide_budget, headroom_of
 from tvm_ops.tuning.jobs import Job
-from tvm_ops.tuning.learning import Learner, experienced
-from tvm_ops.tuning.measurer import Crowded, Examiner
+from tvm_ops.tuning.learning import ResidualModel, pretrained
+from tvm_ops.tuning.measurer import MachineBusy, Measurer
 from tvm_ops.tuning.report import TuneResult
 from tvm_ops.tuning.runner import CandidateError, LocalRunner, Runner
 from tvm_ops.tuning.search import search
-from tvm_ops.tuning.space import Space
-from tvm_ops.tuning.trials import Limits, Trials
-from tvm_ops.tuning.worker_pool import Crew
+from tvm_ops.tuning.space import SearchSpace
+from tvm_ops.tuning.trials import SearchOptions, Trials
+from tvm_ops.tuning.worker_pool import WorkerPool
 
-_SURVEY_SECONDS = 0.04  # of timing, for each pass
-_SURVEY_SHARE = 0.5  # of the budget, at most
-# Planning and the final take about a second. Making arrays and checking them grows as the survey's time does.
-_LEAST_OVERHEAD, _OVERHEAD_PER_SURVEY = 1.0, 3.0
+_PROFILE_SECONDS = 0.04  # of timing, for each pass
+_PROFILE_SHARE = 0.5  # of the budget, at most
+# Planning and picking a winner take about a second. Making and checking arrays grows as profiling does.
+_LEAST_OVERHEAD, _OVERHEAD_PER_PROFILE = 1.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Outcome:
     timed: tuple[Record, ...] = ()
 
 
-class _Start(NamedTuple):
+class _Current(NamedTuple):
     """What a job's calls run today, on one measuring machine."""
 
     machine: Machine
@@ -52,10 +52,14 @@ class _Start(NamedTuple):
     record: Record  # with today's plan, and a time only if it is stored
     done: bool
 
+    @property
+    def kernel(self) -> tuple[Problem, Plan, Machine]:
+        return self.compiled_for, self.record.plan, self.machine
+
 
 @dataclass
-class Session:
-    limits: Limits
+class TaskScheduler:
+    options: SearchOptions
     budget: float | None  # seconds for all jobs
     threads: int | None
     with_dnnl: bool
@@ -69,15 +73,15 @@ class Session:
         """Only this thread stores records, so the failures that Ctrl-C causes in workers are never stored."""
         self._deadline = time.monotonic() + (self.budget or math.inf)
         self._stored = records.latest(self.records_file)
-        self._learners: dict[Runner, Learner] = {}
-        self._claims: dict[Job, Claim] = {}  # of the jobs that wait for a share of the budget
-        self._crew = Crew(self._runners())
-        with contextlib.closing(self._crew):
+        self._models: dict[Runner, ResidualModel] = {}
+        self._profiles: dict[Job, PassProfile] = {}  # of the jobs that wait for a share of the budget
+        self._pool = WorkerPool(self._runners())
+        with contextlib.closing(self._pool):
             if self.budget:
-                (settled,) = self._crew.share([functools.partial(self._survey, jobs)])
+                (settled,) = self._pool.map_unordered([functools.partial(self._profile_all, jobs)])
                 yield from settled
-                jobs = list(self._claims)
-            for outcome in self._crew.share([functools.partial(self._tune, job) for job in jobs]):
+                jobs = list(self._profiles)
+            for outcome in self._pool.map_unordered([functools.partial(self._tune, job) for job in jobs]):
                 if self.trial_log:
                     records.append(self.trial_log, outcome.timed)
                 if outcome.record:
@@ -89,11 +93,11 @@ class Session:
             return [LocalRunner()]
         from tvm_ops.tuning import fleet
 
-        return [*fleet.claim(self.tracker, self.key or "")]
+        return [*fleet.free_workers(self.tracker, self.key or "")]
 
-    def _start_of(self, job: Job, runner: Runner) -> _Start:
+    def _current_of(self, job: Job, runner: Runner) -> _Current:
         """Raises ValueError if no algorithm serves the job."""
-        host, problem = runner.ask("describe", 120, []), job.problem
+        host, problem = runner.call("describe", 120, []), job.problem
         machine, threads = MACHINES[host["machine"]], self.threads or host["threads"]
         draft = Record(
             problem, host["cpu"], machine.name, threads, Plan("", ()), 0, among=job.family, name=job.name
@@ -102,123 +106,121 @@ class Session:
             plan = planner.completed(problem, stored.plan, machine, threads)
             if not planner.objection(problem, plan, machine, threads):
                 record = dataclasses.replace(draft if self.again else stored, plan=plan)
-                return _Start(machine, problem, record, not self.again)
+                return _Current(machine, problem, record, not self.again)
         if match := records.find(problem, machine, threads, job.family, host["cpu"]):
-            return _Start(machine, problem, dataclasses.replace(draft, plan=match.plan), False)
+            return _Current(machine, problem, dataclasses.replace(draft, plan=match.plan), False)
         choice = choose_for_class(class_of(problem), machine, threads, job.family)
-        return _Start(machine, choice.compiled_for, dataclasses.replace(draft, plan=choice.plan), False)
+        return _Current(machine, choice.compiled_for, dataclasses.replace(draft, plan=choice.plan), False)
 
-    def _survey(self, jobs: list[Job], runner: Runner) -> list[TuneResult]:
-        """Times what each job runs today, largest first, and makes its claim. Returns the rest's results."""
+    def _profile_all(self, jobs: list[Job], runner: Runner) -> list[TuneResult]:
+        """Times what each job runs today, largest first. Returns the results of those that get no profile."""
         assert self.budget
-        end, batch = (
-            self._deadline - (1 - _SURVEY_SHARE) * self.budget,
-            4 * worker_count(self.limits.compilers),
-        )
+        end = self._deadline - (1 - _PROFILE_SHARE) * self.budget
+        batch = 4 * worker_count(self.options.compilers)
         waiting = sorted(jobs, key=lambda job: job.calls * job.problem.work, reverse=True)
-        settled, claims, busy = [], {}, False
+        settled, profiles, busy = [], {}, False
         while waiting and time.monotonic() < end and not busy:
-            starts = {}
+            untuned = {}
             for job in waiting[:batch]:
                 try:
-                    start = self._start_of(job, runner)
+                    current = self._current_of(job, runner)
                 except ValueError as refusal:
-                    settled.append(TuneResult(job.name, failures=(str(refusal),), calls=job.calls))
+                    settled.append(_failed(job, refusal))
                     continue
-                if start.done:
-                    settled.append(_result_of(start.record, job))
+                if current.done:
+                    settled.append(_result_of(current.record, job))
                 else:
-                    starts[job] = start
+                    untuned[job] = current
             del waiting[:batch]
             with tempfile.TemporaryDirectory(prefix="tvm-ops-") as name:
-                libraries = self._build(list(starts.values()), Path(name))
-                for (job, start), library in zip(starts.items(), libraries, strict=True):
+                kernels = [each.kernel for each in untuned.values()]
+                libraries = building.build_all(kernels, Path(name), self.options.compilers)
+                for (job, current), library in zip(untuned.items(), libraries, strict=True):
                     try:
-                        examiner = Examiner(runner, job.problem, start.record.threads, busy)
-                        claims[job] = _claim(job, start, library, examiner)
-                    except Crowded:
+                        profiles[job] = _profile(job, current, library, runner, busy)
+                    except MachineBusy:
                         busy = True
                     except CandidateError as error:
-                        settled.append(TuneResult(job.name, failures=(str(error),), calls=job.calls))
+                        settled.append(_failed(job, error))
                     if busy:
                         waiting.append(job)
-        self._claims = dict(sorted(claims.items(), key=lambda entry: entry[1].weight, reverse=True))
+        self._profiles = dict(sorted(profiles.items(), key=lambda entry: entry[1].weight, reverse=True))
         return settled + [TuneResult(job.name, busy=busy, calls=job.calls) for job in waiting]
 
-    def _build(self, starts: list[_Start], folder: Path) -> list[Path | str]:
-        """The library of each, or why there is none. The sizes of a class share one."""
-        kernels = [(start.compiled_for, start.record.plan, start.machine) for start in starts]
-        paths = {kernel: folder / f"{folder.name}-today{at}.so" for at, kernel in enumerate(kernels)}
-        jobs = [(*kernel, path) for kernel, path in paths.items()]
-        errors = dict(
-            zip(paths, in_parallel(building.build, jobs, False, self.limits.compilers), strict=True)
-        )
-        return [errors[kernel] or paths[kernel] for kernel in kernels]
-
     def _tune(self, job: Job, runner: Runner) -> _Outcome:
-        limits = self.limits
+        options = self.options
         if self.budget:
             # What earlier jobs left or overran goes to, or comes from, this one and those after it.
-            waiting = list(self._claims.values())[list(self._claims).index(job) :]
+            waiting = list(self._profiles.values())[list(self._profiles).index(job) :]
             left = self._deadline - time.monotonic()
-            seconds = min(allot(waiting, left * self._crew.alive)[0], left, limits.seconds)
+            seconds = min(divide_budget(waiting, left * self._pool.alive)[0], left, options.seconds)
             if seconds <= 0:
                 today = waiting[0].seconds / job.calls
                 return _Outcome(TuneResult(job.name, "", today, today, calls=job.calls))
-            limits = dataclasses.replace(limits, seconds=seconds)
+            options = dataclasses.replace(options, seconds=seconds)
         try:
-            start = self._start_of(job, runner)
-            if start.done:
-                return _Outcome(_result_of(start.record, job))
-            space = Space(job.problem, start.machine, start.record.threads, job.family)
+            current = self._current_of(job, runner)
+            if current.done:
+                return _Outcome(_result_of(current.record, job))
+            space = SearchSpace(job.problem, current.machine, current.record.threads, job.family)
         except ValueError as refusal:
-            return _Outcome(TuneResult(job.name, failures=(str(refusal),), calls=job.calls))
+            return _Outcome(_failed(job, refusal))
         with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-            return self._search(job, start, space, limits, runner, Path(folder))
+            return self._search(job, current, space, options, runner, Path(folder))
 
     def _search(
-        self, job: Job, start: _Start, space: Space, limits: Limits, runner: Runner, folder: Path
+        self,
+        job: Job,
+        current: _Current,
+        space: SearchSpace,
+        options: SearchOptions,
+        runner: Runner,
+        folder: Path,
     ) -> _Outcome:
-        incumbent, class_kernel = start.record.plan, None
-        if start.compiled_for != job.problem:
+        incumbent, class_kernel = current.record.plan, None
+        if current.compiled_for != job.problem:
             incumbent = planner.guided_plan(job.problem, incumbent, space.machine, space.threads, job.family)
-            (built,) = self._build([start], folder)
+            (built,) = building.build_all([current.kernel], folder, options.compilers)
             class_kernel = built if isinstance(built, Path) else None
-        if runner not in self._learners:
-            self._learners[runner] = experienced(space.machine.isa, start.record.cpu)
-        trials = Trials(space, incumbent, limits, runner, folder)
-        search(trials, self._learners[runner])
-        verdict = trials.final(self.with_dnnl and job.family == "auto", class_kernel)
+        if runner not in self._models:
+            self._models[runner] = pretrained(space.machine.isa, current.record.cpu)
+        trials = Trials(space, incumbent, options, runner, folder)
+        search(trials, self._models[runner])
+        winner = trials.pick_winner(self.with_dnnl and job.family == "auto", class_kernel)
         failures = tuple(f"{plan.algorithm} {plan.knobs}: {why}" for plan, why in trials.failures.items())
-        if verdict is None:
-            count, busy = len(trials.tried), trials.examiner.too_busy
+        if winner is None:
+            count, busy = len(trials.tried), trials.measurer.too_busy
             return _Outcome(TuneResult(job.name, trials=count, failures=failures, busy=busy, calls=job.calls))
         timed = {
-            plan: dataclasses.replace(start.record, plan=plan, **timing._asdict())
+            plan: dataclasses.replace(current.record, plan=plan, **timing._asdict())
             for plan, timing in trials.timings.items()
         }
-        self._learners[runner].learn(list(timed.values()))
+        self._models[runner].learn(list(timed.values()))
         record = dataclasses.replace(
-            timed[verdict.plan],
-            backend="dnnl" if verdict.dnnl_wins else "tvm",
-            dnnl_seconds=verdict.dnnl and verdict.dnnl.cost,
+            timed[winner.plan],
+            backend="dnnl" if winner.dnnl_wins else "tvm",
+            dnnl_seconds=winner.dnnl and winner.dnnl.cost,
         )
         result = dataclasses.replace(
             _result_of(record, job),
-            before_seconds=verdict.before and verdict.before.cost,
+            before_seconds=winner.before and winner.before.cost,
             trials=len(trials.tried),
             failures=failures,
         )
         return _Outcome(result, record, tuple(timed.values()))
 
 
-def _claim(job: Job, start: _Start, library: Path | str, examiner: Examiner) -> Claim:
+def _profile(job: Job, current: _Current, library: Path | str, runner: Runner, busy: bool) -> PassProfile:
     if isinstance(library, str):
         raise CandidateError(library)
-    began = time.monotonic()
-    (timing,) = examiner.time([str(library)], _SURVEY_SECONDS, 2)
-    overhead = _LEAST_OVERHEAD + _OVERHEAD_PER_SURVEY * (time.monotonic() - began)
-    return Claim(job.calls * timing.cost, overhead, headroom_of(job.problem, start.compiled_for))
+    measurer, began = Measurer(runner, job.problem, current.record.threads, too_busy=busy), time.monotonic()
+    (timing,) = measurer.time([str(library)], _PROFILE_SECONDS, 2)
+    overhead = _LEAST_OVERHEAD + _OVERHEAD_PER_PROFILE * (time.monotonic() - began)
+    return PassProfile(job.calls * timing.cost, overhead, headroom_of(job.problem, current.compiled_for))
+
+
+def _failed(job: Job, error: Exception) -> TuneResult:
+    return TuneResult(job.name, failures=(str(error),), calls=job.calls)
 
 
 def _result_of(record: Record, job: Job) -> TuneResult:

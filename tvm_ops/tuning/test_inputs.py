@@ -14,12 +14,12 @@ from tvm_ops.runtime import limits, memory
 
 
 def check_room(problem: Problem, what: str) -> None:
-    """A specimen holds each input twice. A check holds three of each output, and a difference in float64."""
+    """TestInputs holds each input twice. A check holds three of each output, and a difference in float64."""
     outputs = sum(3 * operand.nbytes + 8 * operand.elements for operand in problem.outputs)
     limits.check_fits(2 * sum(operand.nbytes for operand in problem.inputs) + outputs, what)
 
 
-class Specimen:
+class TestInputs:
     def __init__(self, problem: Problem) -> None:
         check_room(problem, "timing this pass")
         self.problem = problem
@@ -49,13 +49,13 @@ class Specimen:
             output[...] = reference.blank(operand)
         return results
 
-    def fault(self, results: list[np.ndarray], *witnesses: list[np.ndarray]) -> str | None:
+    def check(self, results: list[np.ndarray], *baselines: list[np.ndarray]) -> str | None:
         """What is wrong with these results, or None.
 
         The reference covers a sample. The rest must have been written, and agree with other kernels' results.
         """
         for operand, (index, want), got, *others in zip(
-            self.problem.outputs, self._samples, results, *witnesses, strict=False
+            self.problem.outputs, self._samples, results, *baselines, strict=False
         ):
             bound = reference.error_bound(operand)
             # A kernel that updates part of an array leaves the rest blank, as its reference says.
@@ -66,14 +66,14 @@ class Specimen:
             limit = 2 * bound * float(np.abs(got).max(where=np.isfinite(got), initial=0))
             if any(_largest_difference(got, other) > limit for other in others):
                 return f"{operand.name} differs from the previous plan's"
-        return _fault_of_moments(self.problem.outputs[0], *results) if _has_moments(self.problem) else None
+        return _error_in_moments(self.problem.outputs[0], *results) if _has_moments(self.problem) else None
 
 
 def _has_moments(problem: Problem) -> TypeGuard[Conv]:
     return isinstance(problem, Conv) and bool(problem.epilogue.moment_groups)
 
 
-def _fault_of_moments(
+def _error_in_moments(
     target: Operand, values: np.ndarray, mean: np.ndarray, variance: np.ndarray
 ) -> str | None:
     """By the result that they describe. A mean near zero is only as exact as the values in it."""

@@ -10,7 +10,7 @@ from typing import Any
 from tvm.rpc import base
 from tvm.rpc.base import TrackerCode
 
-PATIENCE = 30.0  # seconds allowed for the network, beyond the work itself
+NETWORK_TIMEOUT = 30.0  # seconds allowed for the network, beyond the work itself
 _MAGIC = struct.pack("<i", base.RPC_TRACKER_MAGIC)
 
 
@@ -26,7 +26,7 @@ class Tracker:
 
     def __init__(self, tracker: str) -> None:
         try:
-            self._connection = socket.create_connection(address_of(tracker), PATIENCE)
+            self._connection = socket.create_connection(address_of(tracker), NETWORK_TIMEOUT)
             self._connection.sendall(_MAGIC)
             if base.recvall(self._connection, len(_MAGIC)) != _MAGIC:
                 raise ConnectionError("something else answers there")
@@ -38,20 +38,20 @@ class Tracker:
 
     def free_workers(self) -> dict[str, int]:
         """By key."""
-        return {key: queue["free"] for key, queue in self._ask(TrackerCode.SUMMARY)[1]["queue_info"].items()}
+        return {key: queue["free"] for key, queue in self._call(TrackerCode.SUMMARY)[1]["queue_info"].items()}
 
     def take_worker(self, key: str) -> tuple[str, int]:
-        host, port, _ = self._ask(TrackerCode.REQUEST, key, "", 1)[1]
+        host, port, _ = self._call(TrackerCode.REQUEST, key, "", 1)[1]
         return host, port
 
     def offer(self, key: str, host: str | None, port: int) -> None:
         """With no host, the tracker hands out the address that this connection comes from."""
-        self._ask(TrackerCode.UPDATE_INFO, {"key": f"server:{key}", "addr": (host, port)})
-        self._ask(TrackerCode.PUT, key, (port, base.random_key(key)), host)
+        self._call(TrackerCode.UPDATE_INFO, {"key": f"server:{key}", "addr": (host, port)})
+        self._call(TrackerCode.PUT, key, (port, base.random_key(key)), host)
 
     def has_offer(self) -> bool:
-        return bool(self._ask(TrackerCode.GET_PENDING_MATCHKEYS))
+        return bool(self._call(TrackerCode.GET_PENDING_MATCHKEYS))
 
-    def _ask(self, *request: Any) -> Any:
+    def _call(self, *request: Any) -> Any:
         base.sendjson(self._connection, request)
         return base.recvjson(self._connection)

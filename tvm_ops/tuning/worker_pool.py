@@ -1,4 +1,7 @@
-"""The measuring machines, each with a thread that takes the next piece of work."""
+"""The measuring machines, each with a thread that takes the next job.
+
+A `ThreadPoolExecutor` cannot retire the thread of a lost machine, and Python waits for its threads at exit.
+"""
 
 import functools
 import queue
@@ -10,23 +13,23 @@ from tvm_ops.tuning.runner import Runner, RunnerLost
 
 T = TypeVar("T")
 
-_STOPPING_SECONDS = 2  # a long spell of planning is not waited for
+_STOPPING_SECONDS = 2  # a thread that is planning is not waited for
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, runners: Sequence[Runner]) -> None:
         self.alive = len(runners)
         self._waiting: queue.SimpleQueue[Callable[[Runner], Any] | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._servers = {each: background.Thread(functools.partial(self._serve, each)) for each in runners}
-        for server in self._servers.values():
-            server.start()
+        self._threads = {each: background.Thread(functools.partial(self._serve, each)) for each in runners}
+        for thread in self._threads.values():
+            thread.start()
 
-    def share(self, pieces: Sequence[Callable[[Runner], T]]) -> Iterator[T]:
-        """Their results, as they finish. The piece of a machine that is lost starts again on another."""
-        for piece in pieces:
-            self._waiting.put(piece)
-        for _ in pieces:
+    def map_unordered(self, jobs: Sequence[Callable[[Runner], T]]) -> Iterator[T]:
+        """Their results, as they finish. The job of a machine that is lost starts again on another."""
+        for job in jobs:
+            self._waiting.put(job)
+        for _ in jobs:
             while isinstance(outcome := self._finished.get(), BaseException):
                 self.alive -= 1
                 if not isinstance(outcome, RunnerLost) or not self.alive:
@@ -34,19 +37,19 @@ class Crew:
             yield outcome
 
     def close(self) -> None:
-        for runner, server in self._servers.items():
-            server.called_off = True
+        for runner, thread in self._threads.items():
+            thread.called_off = True
             runner.close()
             self._waiting.put(None)
-        for server in self._servers.values():
-            server.join(_STOPPING_SECONDS)
+        for thread in self._threads.values():
+            thread.join(_STOPPING_SECONDS)
 
     def _serve(self, runner: Runner) -> None:
-        while piece := self._waiting.get():
+        while job := self._waiting.get():
             try:
-                self._finished.put(piece(runner))
+                self._finished.put(job(runner))
             except BaseException as error:
                 if isinstance(error, RunnerLost):
-                    self._waiting.put(piece)
+                    self._waiting.put(job)
                 self._finished.put(error)
                 return
