@@ -1,7 +1,6 @@
-"""The cost model's weights, which `python -m tvm_ops.tuning.fit` writes.
+"""The cost model's weights, which `tvm-ops bench fit` writes from the shipped trials.
 
-Each instruction set has its own. Intel's cores move data more slowly for the same rate of multiplying, which
-favours other plans, so they may have a set apart.
+Each instruction set has its own. Trials on Intel's CPUs make a set apart, since those favour other plans.
 """
 
 import functools
@@ -12,22 +11,30 @@ Weights = dict[str, dict[str, float]]  # for each model, the factor on each caus
 
 FILE = Path(__file__).with_name("cost_weights.json")
 SETS: dict[str, Weights] = json.loads(FILE.read_text())
-BASE = "avx2"  # whose weights serve an instruction set that has none
+_BASE = "avx2"  # whose weights serve an instruction set that has none
+# Until a set has trials. Beside Zen 4, Intel's cores multiply twice as wide, and wait longer for their L3.
+_FACTORS = {"avx512 intel": {"fma": 1 / 3, "l3": 2.0, "l3_weights": 2.0}}
 
 
 def is_intel(cpu: str) -> bool:
     return "intel" in cpu.lower()
 
 
-def lineage(isa: str, cpu: str) -> list[str]:
-    """The name of the set that this CPU's trials are fitted to, and then of those that stand in for it."""
-    return list(dict.fromkeys([f"{isa} intel" if is_intel(cpu) else isa, isa, BASE]))
+def set_name(isa: str, cpu: str) -> str:
+    return f"{isa} intel" if is_intel(cpu) else isa
 
 
-def first_of(names: list[str]) -> Weights:
-    return next((SETS[name] for name in names if name in SETS), {})
+def select(sets: dict[str, Weights], name: str) -> Weights:
+    """The named set, or else that of its instruction set, or else the base."""
+    if name in sets:
+        return sets[name]
+    nearest, factors = sets.get(name.split()[0]) or sets.get(_BASE, {}), _FACTORS.get(name, {})
+    return {
+        model: {cause: weight * factors.get(cause, 1.0) for cause, weight in weights.items()}
+        for model, weights in nearest.items()
+    }
 
 
 @functools.cache
 def weights_for(isa: str, cpu: str) -> Weights:
-    return first_of(lineage(isa, cpu))
+    return select(SETS, set_name(isa, cpu))

@@ -1,7 +1,4 @@
-"""Fits an instruction set's cost-model weights to the trials that `tvm-ops tune --trial-log` wrote.
-
-python -m tvm_ops.tuning.fit TRIALS.jsonl
-"""
+"""Fit the cost model's weights to the shipped trials, or to those that `tune --trial-log` wrote."""
 
 import argparse
 import json
@@ -13,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.machine.table import MACHINES
+from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner, records
-from tvm_ops.planning.weights import FILE, SETS, Weights, first_of, lineage
+from tvm_ops.planning.weights import FILE, SETS, Weights, select, set_name
+from tvm_ops.tuning.learning import shipped_trials
 
 _STEPS = 20
 _NOISE = 0.08  # of a timing, in log time. Larger residuals count less, since a disturbed run is only slow.
@@ -35,7 +33,7 @@ class Sample:
         return sum(n * weights.get(model, {}).get(cause, 1.0) for (model, cause), n in self.cycles.items())
 
 
-def samples_of(trials: Sequence[records.Record]) -> list[Sample]:
+def samples_of(trials: Iterable[records.Record]) -> list[Sample]:
     """Of the trials whose algorithms have weights. Of plans that do the same work, the least disturbed."""
     found = {}
     for trial in sorted(trials, key=lambda trial: trial.cost, reverse=True):
@@ -121,28 +119,41 @@ def _summary(found: list[float]) -> str:
     )
 
 
-def refit(trials: Sequence[records.Record]) -> None:
-    """Each set starts from the one that would stand in for it, and the base from first principles."""
-    lineages = [lineage(MACHINES[trial.machine].isa, trial.cpu) for trial in trials]
-    for name, *others in sorted({tuple(names) for names in lineages}, key=len):
-        own = [trial for trial, names in zip(trials, lineages, strict=True) if names[0] == name]
-        if not (samples := samples_of(own)):
-            continue
-        start = first_of(others)
+def samples_by_set(trials: Iterable[records.Record]) -> dict[str, list[Sample]]:
+    """In the order to fit them: each set comes after the one that it starts from."""
+    found: dict[str, list[Sample]] = {}
+    for sample in samples_of(trials):
+        found.setdefault(set_name(MACHINES[sample.trial.machine].isa, sample.trial.cpu), []).append(sample)
+    return dict(sorted(found.items()))
+
+
+def all_shipped_trials() -> list[records.Record]:
+    return [trial for isa in ISAS for trial in shipped_trials(isa)]
+
+
+def refit(trials: Iterable[records.Record], kept: dict[str, Weights]) -> None:
+    """Writes the sets that these trials give, and the others of `kept`."""
+    sets = dict(kept)
+    for name, samples in samples_by_set(trials).items():
+        sets.pop(name, None)
+        start = select(sets, name)
         held_out = [each for seen, unseen in folds(samples) for each in regrets(unseen, fit(seen, start))]
-        SETS[name] = fit(samples, start)
+        sets[name] = fit(samples, start)
         print(f"{name}, {len(samples)} trials. The time of the chosen plan over that of the best timed:")
-        print(f"  before fitting    {_summary(regrets(samples, start))}")
-        print(f"  held-out layers   {_summary(held_out)}")
-        print(f"  fitted layers     {_summary(regrets(samples, SETS[name]))}")
-    FILE.write_text(json.dumps(SETS, indent=1) + "\n")
+        print(f"  the earlier weights  {_summary(regrets(samples, select(SETS, name)))}")
+        print(f"  held-out layers      {_summary(held_out)}")
+        print(f"  fitted layers        {_summary(regrets(samples, sets[name]))}")
+    FILE.write_text(json.dumps(sets, indent=1, sort_keys=True) + "\n")
     print(f"Wrote {FILE}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trials", type=Path, nargs="+")
-    refit([trial for path in parser.parse_args().trials for trial in records.read(path).values()])
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("tvm-ops bench fit", description=__doc__)
+    parser.add_argument("logs", type=Path, nargs="*", metavar="TRIALS.jsonl")
+    if logs := parser.parse_args(argv).logs:
+        refit([trial for path in logs for trial in records.read(path).values()], SETS)
+    else:
+        refit(all_shipped_trials(), {})
 
 
 if __name__ == "__main__":
