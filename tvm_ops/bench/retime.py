@@ -99,7 +99,7 @@ def publish(winners: Sequence[Record], trials: Sequence[Record]) -> None:
     isa = host_machine().isa
     write_atomically(path := records.shipped_file(isa), text(records.latest(path).values(), winners))
     write_atomically(trials_file(isa), lzma.compress(text(shipped_trials(isa), trials)))
-    fit.refit(shipped_trials(isa))
+    fit.refit(fit.all_shipped_trials(), {})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
