@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tvm_ops.machine.detection import cpu_flags, host_machine
+from tvm_ops.machine import cpu
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
 
 PRINT_MACHINE = f"from {host_machine.__module__} import host_machine; print(host_machine().name)"
@@ -14,7 +15,7 @@ PRINT_MACHINE = f"from {host_machine.__module__} import host_machine; print(host
 def test_the_flags_are_those_that_linux_lists():
     listed = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
     needed = set().union(*(machine.cpu_flags for machine in MACHINES.values()))
-    assert needed & cpu_flags() == needed & set(listed.split())
+    assert needed & cpu.flags() == needed & set(listed.split())
 
 
 def test_numpys_switches_do_not_hold_us_back(python):

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import json
-import math
 import os
 import subprocess
 import sys
@@ -14,38 +13,28 @@ import pytest
 import tvm_ops
 from tvm_ops import cli
 from tvm_ops.compiler import worker
+from tvm_ops.machine import system
 from tvm_ops.planning import records
-from tvm_ops.runtime import cgroups, launcher, limits, openmp, threads, toolchain
+from tvm_ops.runtime import limits, openmp, threads, toolchain
 
 GIB = 1 << 30
 HUGE = {"name": "huge", "op": "conv3d", "in_channels": 32, "out_channels": 32, "size": 2048, "kernel": 3}
-V2 = ("0::/pod/box", ["/ {root} rw shared:4 - cgroup2 cgroup2 rw"])
-# As in Docker, which mounts the container's own group.
-V1 = (
-    "5:cpuset:/\n4:memory:/docker/id\n3:cpu,cpuacct:/docker/id\n0::/",
-    [
-        "/docker/id {root}/cpu rw - cgroup cgroup rw,cpu,cpuacct",
-        "/docker/id {root}/mem rw - cgroup x rw,memory",
-    ],
-)
-# As systemd names a unit with a dash. mountinfo escapes some characters, and /proc/self/cgroup none.
-ESCAPED = (
-    "0::/a\\x2db \r\f.scope/box",
-    ["/a\\134x2db\\040\r\f.scope {root}/c\\040g\\134 rw - cgroup2 cgroup2 rw"],
-)
+V2 = "0::/pod/box"
+V1 = "5:cpuset:/\n4:memory:/docker/id\n3:cpuacct,cpu:/docker/id\n0::/"  # Docker mounts that group as the root
+ESCAPED = "0::/a\\x2db \r\f.scope/b\\ o\rx"  # as systemd names a unit with a dash
 
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Puts this process, on a machine of 64 CPUs, into control groups that hold the given files."""
 
-    def enter(version, files):
-        mounts = "".join(f"30 20 0:26 {line.format(root=tmp_path)}\n" for line in version[1])
-        for name, text in (files | {"cgroup": version[0], "mountinfo": mounts}).items():
+    def enter(groups, files):
+        files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+        for name, text in (files | {"proc/self/cgroup": groups}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
+    monkeypatch.setattr(system, "_ROOT", tmp_path)
     monkeypatch.setattr(openmp, "cpus", lambda: set(range(64)))
     monkeypatch.setattr(threads, "_threads", 0)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -60,7 +49,7 @@ def container(tmp_path, monkeypatch):
         (V2, {"pod/box/cpu.max": "max 100000"}, 64),
         (V2, {"pod/box/cpu.max": "200000 100000"}, 2),
         (V2, {"pod/box/cpu.max": "900000 100000", "pod/cpu.max": "125000 50000"}, 3),
-        (ESCAPED, {"c g\\/box/cpu.max": "500000 100000"}, 5),
+        (ESCAPED, {"b\\ o\rx/cpu.max": "500000 100000"}, 5),
         (V1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
         (V1, {"cpu/cpu.cfs_quota_us": "20000", "cpu/cpu.cfs_period_us": "100000"}, 1),
     ],
@@ -71,11 +60,10 @@ def test_a_cpu_quota(container, monkeypatch, tmp_path, version, files, cpus):
     assert (tvm_ops.get_num_threads(), worker.worker_count()) == (cpus, min(cpus, worker.MAX_WORKERS))
 
     (tmp_path / "main.c").write_text(
-        '#include "export/quota.c"\nint omp_get_max_threads(void) { return 64; }\n'
-        "int main(void) { return default_threads(); }"
+        '#include "machine/system.c"\nint main(void) { omp_set_num_threads(64); return default_threads(); }'
     )
-    folders = ["-I", tvm_ops.__path__[0], "-I", launcher.FOLDER, f'-DPROCESS="{tmp_path}"']
-    subprocess.run(["gcc", "-Wall", "-Werror", *folders, "main.c"], cwd=tmp_path, check=True)
+    options = ["-Wall", "-Werror", "-fopenmp", "-I", tvm_ops.__path__[0], f'-DROOT="{tmp_path}"']
+    subprocess.run(["gcc", *options, "main.c"], cwd=tmp_path, check=True)
     assert subprocess.call([tmp_path / "a.out"]) == cpus
     assert subprocess.call([tmp_path / "a.out"], env={"OMP_NUM_THREADS": "64"}) == 64
 
@@ -88,10 +76,11 @@ def test_a_thread_count(container, monkeypatch, variable):
     assert (tvm_ops.get_num_threads(), worker.worker_count(), worker.worker_count(2)) == (3, 3, 2)
 
 
-@pytest.mark.parametrize(("version", "file"), [(V2, "pod/memory.max"), (V1, "mem/memory.limit_in_bytes")])
+@pytest.mark.parametrize(("version", "file"), [(V2, "pod/memory.max"), (V1, "memory/memory.limit_in_bytes")])
 def test_a_containers_memory(container, version, file):
+    unlimited = limits.memory_bytes()
     container(version, {"pod/box/memory.max": "max"})
-    assert cgroups.memory_limit() == math.inf
+    assert limits.memory_bytes() == unlimited
     container(version, {file: "0"})
     swap = int(limits.memory_bytes())
     container(version, {file: str(GIB)})

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "bundle.h"
-#include "cpu.h"
 #include "launch.h"
 
 enum { OK, BAD_ARGUMENT, UNSUPPORTED_CPU, OUT_OF_MEMORY }; /* as in bundle.template.h */
@@ -39,7 +38,7 @@ static const Variant *variant_of(const Function *function) {
 
 const char *bundle_isa(const Function *function) {
     const Variant *variant = variant_of(function);
-    return variant ? cpu_isas[cpu_machines[variant->machine].isa] : NULL;
+    return variant ? cpu_isa_of(variant->machine) : NULL;
 }
 
 static size_t rounded(size_t value) { return (value + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }

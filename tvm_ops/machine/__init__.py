@@ -1,1 +1,1 @@
-"""Instruction sets, their caches, and which of them this CPU has."""
+"""Instruction sets, and which of them this CPU has. What is particular to x86 or Linux: cpu.*, system.*."""

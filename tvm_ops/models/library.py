@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tvm_ops.export import checksummed
 from tvm_ops.export import model_manifest as manifests
-from tvm_ops.machine.memory_file import memory_file
+from tvm_ops.machine.system import memory_file
 from tvm_ops.models.model import Model, Row, Shapes, Sized
 from tvm_ops.runtime import launcher, loader, openmp
 

@@ -7,7 +7,6 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "cpu.h"
 #include "launch.h"
 #include "model.h"
 
@@ -69,7 +68,7 @@ static int choose_machine(void) {
 
 const char *tvm_ops_model_instructions(void) {
     int machine = choose_machine();
-    return machine < 0 ? NULL : cpu_isas[cpu_machines[machine].isa];
+    return machine < 0 ? NULL : cpu_isa_of(machine);
 }
 
 /* Planning */

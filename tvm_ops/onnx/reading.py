@@ -12,6 +12,7 @@ import numpy as np
 from tvm_ops.graph.lowering import Output, lower
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
+from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch, Call, Declared, Document, read_document
@@ -23,7 +24,6 @@ from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import Tensor, Value, channels_at, volume_shape
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
-from tvm_ops.runtime.arrays import plain_arithmetic
 
 _TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
 # Constants that are computed at load may take this much, and some times what the file stores.

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.ops.call import Arrays, Request
 from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.problem.base import CHANNEL_BLOCKS
-from tvm_ops.runtime.arrays import Form, is_dense, plain_arithmetic
+from tvm_ops.runtime.arrays import Form, is_dense
 from tvm_ops.workloads.conv import QUANTISED_INPUTS, ConvLayer
 
 

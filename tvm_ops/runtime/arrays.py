@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.problem.arguments import shown
 from tvm_ops.runtime import memory
 
@@ -29,22 +29,6 @@ _DATA_FIELD = object.__basicsize__  # NumPy's C ABI puts it first in an array
 def address_of(array: np.ndarray) -> int:
     """`array.ctypes.data`, which would be a quarter of a small call's time."""
     return _pointer_at(id(array) + _DATA_FIELD).value
-
-
-_libm = ctypes.PyDLL("libm.so.6")
-_DEFAULT_ENVIRONMENT, _ENVIRONMENT_BYTES = ctypes.c_void_p(-1), 32  # from fenv.h
-
-
-@contextlib.contextmanager
-def plain_arithmetic() -> Iterator[None]:
-    """NumPy converts by the thread's rounding mode, and flushes denormals if the thread does."""
-    users = ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
-    _libm.fegetenv(users)
-    try:
-        _libm.fesetenv(_DEFAULT_ENVIRONMENT)
-        yield
-    finally:
-        _libm.fesetenv(users)
 
 
 @dataclass(frozen=True)

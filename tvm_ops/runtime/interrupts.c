@@ -1,10 +1,6 @@
 /* Lets Ctrl-C stop a kernel that Python has called. No Python code may run here, in the middle of a kernel,
    so a program with a SIGINT handler of its own gets the signal when the kernel has ended. */
-#define _GNU_SOURCE
 #include <signal.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "launch.h"
 
@@ -27,12 +23,10 @@ void tvm_ops_heed_python(const Python *functions) { python = *functions; }
 
 int is_interrupted(void) {
     if (!python.take_gil) return 0;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    int64_t milliseconds = now.tv_sec * 1000 + now.tv_nsec / 1000000;
+    int64_t milliseconds = coarse_milliseconds();
     if (milliseconds - last_look < LOOK_EVERY_MS) return 0;
     last_look = milliseconds;
-    if (syscall(SYS_gettid) != getpid()) return 0; /* only the main thread gets KeyboardInterrupt */
+    if (!is_main_thread()) return 0; /* no other gets KeyboardInterrupt */
 
     int state = python.take_gil();
     void *handler = python.call(python.getsignal, "i", SIGINT);

@@ -9,27 +9,24 @@ typedef int (*Task)(int index, TaskGroup *group, void *closure);
 enum { LEAST_SLICES = 16, MOST_SLICES = 1 << 16 };
 static const int64_t WORK_PER_SLICE = 4000000000; /* under a second, even for a slow kernel */
 
-/* MXCSR as a process starts: round to nearest, keep denormals, trap nothing. */
-enum { PLAIN_ARITHMETIC = 0x1f80 };
-
 typedef struct {
     char *shared, *per_thread;
     int64_t thread_bytes;
     int threads, slices, interrupted;
-} Call;
+} KernelState;
 
-static __thread Call call;
+static __thread KernelState call;
 static __thread char *own_scratch;
 static __thread struct { unsigned flags; int held; } users_arithmetic;
 
 static void use_plain_arithmetic(void *unused) {
-    if (!users_arithmetic.held++) users_arithmetic.flags = __builtin_ia32_stmxcsr();
-    __builtin_ia32_ldmxcsr(PLAIN_ARITHMETIC);
+    if (!users_arithmetic.held++) users_arithmetic.flags = get_arithmetic();
+    set_arithmetic(PLAIN_ARITHMETIC);
 }
 
 /* A thread that joined the team in between has nothing to restore. */
 static void restore_arithmetic(void *unused) {
-    if (users_arithmetic.held && !--users_arithmetic.held) __builtin_ia32_ldmxcsr(users_arithmetic.flags);
+    if (users_arithmetic.held && !--users_arithmetic.held) set_arithmetic(users_arithmetic.flags);
 }
 
 void tvm_ops_enter_team(int threads) {
@@ -43,7 +40,7 @@ void tvm_ops_begin(void *scratch, int64_t shared_bytes, int64_t thread_bytes, in
     int64_t slices = work / WORK_PER_SLICE / threads, least = threads == 1 ? 1 : LEAST_SLICES;
     slices = slices < least ? least : slices > MOST_SLICES ? MOST_SLICES : slices;
     own_scratch = (char *)scratch + shared_bytes;
-    call = (Call){scratch, own_scratch, thread_bytes, threads, slices, 0};
+    call = (KernelState){scratch, own_scratch, thread_bytes, threads, slices, 0};
     use_plain_arithmetic(0);
 }
 
@@ -57,7 +54,7 @@ void *tvm_ops_shared_scratch(int64_t offset) { return call.shared + offset; }
 void *tvm_ops_thread_scratch(int64_t offset) { return own_scratch + offset; }
 
 typedef struct { _Alignas(64) int taken; } Share;
-typedef struct { Call *call; Task task; void *closure; Share *shares; } Loop;
+typedef struct { KernelState *call; Task task; void *closure; Share *shares; } Loop;
 
 static void take_slices(const Loop *loop, int member) {
     int threads = loop->call->threads, slices = loop->call->slices, *interrupted = &loop->call->interrupted;
@@ -73,7 +70,7 @@ static void take_slices(const Loop *loop, int member) {
             if (!member && slices > 1 && is_interrupted()) __atomic_store_n(interrupted, 1, __ATOMIC_RELAXED);
         }
     }
-    __builtin_ia32_sfence(); /* streaming stores are not ordered without it */
+    fence_stores();
 }
 
 static void run_member(void *loop) {

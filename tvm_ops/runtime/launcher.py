@@ -3,13 +3,17 @@
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in Python code
 import ctypes
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
+from tvm_ops.machine import cpu
+from tvm_ops.machine.table import ISAS
 from tvm_ops.runtime import cache, openmp
 
 SONAME = "libtvm_ops_launcher.so"
 FOLDER = Path(__file__).parent
-SOURCES = tuple(FOLDER / name for name in ("launch.c", "forks.c", "interrupts.c"))
+_MACHINE = FOLDER.with_name("machine")
+SOURCES = (FOLDER / "launch.c", FOLDER / "interrupts.c", _MACHINE / "cpu.c", _MACHINE / "system.c")
 INTERRUPTED = -1
 _PYTHON_API = (
     "PyGILState_Ensure", "PyGILState_Release", "PyObject_CallFunction", "Py_DecRef", "PyOS_InterruptOccurred"
@@ -20,19 +24,24 @@ _PYTHON_API = (
 def load() -> ctypes.CDLL:
     """Call it before loading a kernel, which finds the launcher by its name among the loaded libraries."""
     openmp.load()
-    key = "".join(path.read_text() for path in (*SOURCES, FOLDER / "launch.h"))
+    headers = sorted([*FOLDER.glob("*.h"), *_MACHINE.glob("*.h")])
+    key = repr([cpu.c_macros(ISAS), *(path.read_text() for path in (*SOURCES, *headers))])
     library = cache.library(key, lambda: cache.built_bytes(_build), cache.LAUNCHER)
     heed_interrupts(library)
     return library
+
+
+def compiler_options(isas: Sequence[str] = ISAS) -> list[str]:
+    """For SOURCES and the C that calls them, in a library with kernels for those instruction sets."""
+    return [f"-I{FOLDER}", *(f"-D{name}={value}" for name, value in cpu.c_macros(isas).items())]
 
 
 def _build(path: Path) -> None:
     from tvm_ops.runtime import toolchain
 
     # It stays loaded, since its fork handler does.
-    toolchain.build_library(
-        SOURCES, path, needs=[openmp.SONAME], linking=["-soname", SONAME, "-z", "nodelete"]
-    )
+    linking = ["-soname", SONAME, "-z", "nodelete"]
+    toolchain.build_library(SOURCES, path, compiler_options(), [openmp.SONAME], linking)
 
 
 def heed_interrupts(library: ctypes.CDLL) -> None:

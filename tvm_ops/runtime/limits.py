@@ -1,32 +1,13 @@
 """How many CPUs and how much memory the machine, the container and the user allow this process."""
 
 import math
-import mmap
-import re
-import resource
-from pathlib import Path
 
-from tvm_ops.runtime import cgroups, openmp
+from tvm_ops.machine.system import cpu_quota, memory_bytes, spare_address_space
+from tvm_ops.runtime import openmp
 
 
 def usable_cpus() -> int:
-    return math.ceil(min(len(openmp.cpus()), cgroups.cpu_quota()))
-
-
-def memory_bytes() -> float:
-    """The most that could be in use at once, with swap."""
-    sizes = dict(re.findall(r"(MemTotal|SwapTotal): *(\d+) kB", Path("/proc/meminfo").read_text()))
-    return min(int(sizes["MemTotal"]) << 10, cgroups.memory_limit()) + (int(sizes["SwapTotal"]) << 10)
-
-
-def spare_address_space() -> float:
-    """The bytes that `ulimit -v` and `ulimit -d` let this process map beyond what it has."""
-    mapped, _, _, _, _, data, _ = map(int, Path("/proc/self/statm").read_text().split())
-    spare = math.inf
-    for kind, pages in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            spare = min(spare, max(limit - pages * mmap.PAGESIZE, 0))
-    return spare
+    return math.ceil(min(len(openmp.cpus()), cpu_quota()))
 
 
 def check_fits(nbytes: int, what: str) -> None:

@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 import os
-import re
 from pathlib import Path
 
+from tvm_ops.machine import system
 from tvm_ops.runtime import loader
 
-SONAME = "libgomp.so.1"
+SONAME = system.OPENMP
 # With one of these set, OpenMP pins the thread that starts it to the first of its places.
 _PINNING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET")
 _PRELOADED = None  # as a library's name: the process's global symbols, which kernels bind to first
@@ -47,11 +47,7 @@ def _pins() -> bool:
 
 
 def _unpinned_cpus() -> set[int]:
-    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    gnus, others = (
-        set(re.findall(rf" (/(?:.*/)?lib{name}[-.][\w.]+)$", maps, re.MULTILINE))
-        for name in ("gomp", "i?omp5?")
-    )
+    gnus, others = system.loaded_libraries("gomp"), system.loaded_libraries("i?omp5?")
     # Asking starts Intel's or LLVM's, and the second of those to start aborts the process.
     names = {_PRELOADED, SONAME, *gnus, *(others if len(others) == 1 else ())}
     places = [place for name in names for place in _places_of(name)]

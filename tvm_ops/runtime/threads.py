@@ -2,13 +2,12 @@
 
 import functools
 import os
-import resource
 
+from tvm_ops.machine import system
 from tvm_ops.problem.arguments import integer
 from tvm_ops.runtime import limits
 
 MAX_THREADS = 1024
-_USUAL_STACK_BYTES = 8 << 20
 _STACKS_SHARE = 0.25  # of the spare address space. libgomp ends the process if it cannot start a thread
 _threads = 0
 
@@ -26,8 +25,7 @@ def get_num_threads() -> int:
 
 @functools.cache
 def _default() -> int:
-    stack_bytes = max(resource.getrlimit(resource.RLIMIT_STACK)[0], _USUAL_STACK_BYTES)
-    stacks = _STACKS_SHARE * limits.spare_address_space() / stack_bytes
+    stacks = _STACKS_SHARE * limits.spare_address_space() / system.stack_bytes()
     wanted = _count_in("OMP_NUM_THREADS") or limits.usable_cpus()
     return int(min(wanted, _count_in("OMP_THREAD_LIMIT") or MAX_THREADS, 1 + stacks, MAX_THREADS))
 

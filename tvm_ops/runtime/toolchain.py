@@ -4,7 +4,6 @@ The linker is run directly, against the C library that this process has loaded. 
 longer, and through Zig the first takes seconds.
 """
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -16,14 +15,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from tvm_ops.machine import system
 from tvm_ops.runtime.cache import built_bytes
 
 Arguments = Sequence[str | os.PathLike[str]]
 
-# Before glibc 2.34, threads and dlsym had libraries of their own.
-_SYSTEM_LIBRARIES = (
-    "libm.so.6", "libc.so.6", "libpthread.so.0", "libdl.so.2", "ld-linux-x86-64.so.2", "libgcc_s.so.1"
-)  # fmt: skip
 _MESSAGE_CHARACTERS = 2000
 
 
@@ -53,8 +49,7 @@ def build_library(
     with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
         compiler = c_compiler()
         if compiler[0] == _zig():  # with its own headers, since the system may have none
-            glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").rpartition(" ")[2]
-            compiler += ["-target", f"x86_64-linux-gnu.{glibc}"]
+            compiler += ["-target", system.zig_target()]
         objects = []
         for number, source in enumerate(map(Path, sources)):
             objects.append(Path(folder, f"{number}.o") if source.suffix == ".c" else source)
@@ -69,20 +64,18 @@ def link(objects: Arguments, path: Path, needs: Sequence[str] = (), options: Arg
     with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
         for name in needs:
             Path(folder, name).write_bytes(_empty_library(name))
-        libraries = [*(f"{folder}/{name}" for name in needs), "--as-needed", *_system_libraries()]
+        libraries = [*(f"{folder}/{name}" for name in needs), "--as-needed", *system.c_libraries()]
         _link([*options, *objects, *libraries], path)
 
 
 def _link(arguments: Arguments, path: Path) -> None:
-    # Symbols bind inside the library, since every kernel's library defines the same names.
-    options = ("-m", "elf_x86_64", "-shared", "-s", "-Bsymbolic", "-z", "noexecstack", "-z", "relro")
-    _run([*_linker(*c_compiler()), *options, "--eh-frame-hdr", *arguments, "-o", path])
+    _run([*_linker(*c_compiler()), *system.LINKER_OPTIONS, *arguments, "-o", path])
 
 
 @functools.cache
 def _empty_library(soname: str) -> bytes:
     """Only a name. The linker wants some input."""
-    return built_bytes(functools.partial(_link, ["-soname", soname, _system_libraries()[0]]))
+    return built_bytes(functools.partial(_link, ["-soname", soname, system.c_libraries()[0]]))
 
 
 @functools.cache
@@ -91,17 +84,6 @@ def _linker(*compiler: str) -> list[str]:
         return [compiler[0], "ld.lld", "--threads=1"]
     # A wrapper round the compiler may print first.
     return _run([*compiler, "-print-prog-name=ld"]).strip().splitlines()[-1:] or ["ld"]
-
-
-class _LinkMap(ctypes.Structure):
-    """The start of what glibc's dlopen returns."""
-
-    _fields_ = (("address", ctypes.c_size_t), ("path", ctypes.c_char_p))
-
-
-@functools.cache
-def _system_libraries() -> list[str]:
-    return [os.fsdecode(_LinkMap.from_address(ctypes.CDLL(name)._handle).path) for name in _SYSTEM_LIBRARIES]
 
 
 def _zig() -> str | None:

@@ -12,7 +12,7 @@ from tvm_ops.graph.movement import Padding, Resampling
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
-from tvm_ops.machine.detection import cpu_flags
+from tvm_ops.machine import cpu
 from tvm_ops.torch import internals
 from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
 from tvm_ops.torch.reference import in_pytorch
@@ -29,7 +29,7 @@ def result_dtype(call: OperatorCall) -> torch.dtype:
         return found.pop()
     if not found <= {torch.float32, torch.bfloat16}:
         raise DeclinedError(f"it computes in {' and '.join(sorted(map(str, found)))}")
-    if "amx_bf16" in cpu_flags():
+    if "amx_bf16" in cpu.flags():
         raise DeclinedError("PyTorch's own bfloat16 kernels use this CPU's AMX, and ours do not")
     axes = tuple([0 if each is None else each.dim() for each in call.operands])
     if dtype := _tried(_smallest(call.operator), axes, dtypes, autocast):

@@ -1,0 +1,164 @@
+"""What we ask of Linux and glibc, on x86-64. system.c does the same for our C.
+
+psutil knows some of this, but no control groups, and a process that runs a bundle need not have it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import re
+import resource
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+TRIPLE = "x86_64-linux-gnu"
+OPENMP = "libgomp.so.1"
+# Symbols bind inside a library, since every kernel's defines the same names.
+LINKER_OPTIONS = (
+    "-m", "elf_x86_64", "-shared", "-s", "-Bsymbolic", "-z", "noexecstack", "-z", "relro", "--eh-frame-hdr"
+)  # fmt: skip
+# Before glibc 2.34, threads and dlsym had libraries of their own.
+_LIBRARIES = (
+    "libm.so.6", "libc.so.6", "libpthread.so.0", "libdl.so.2", "ld-linux-x86-64.so.2", "libgcc_s.so.1"
+)  # fmt: skip
+_ROOT = Path("/")  # of the control groups' files
+
+
+def _text(path: str | Path) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(Path(path).read_bytes())
+    return ""
+
+
+# The CPU
+
+
+def cpu_model() -> str | None:
+    found = re.search(r"^model name\s*:(.*)", _text("/proc/cpuinfo"), re.MULTILINE)
+    return found and found[1].strip()
+
+
+_libm = ctypes.PyDLL("libm.so.6")
+_DEFAULT_ENVIRONMENT, _ENVIRONMENT_BYTES = ctypes.c_void_p(-1), 32  # from fenv.h
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """NumPy converts by the thread's rounding mode, and flushes denormals if the thread does."""
+    users = ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+    _libm.fegetenv(users)
+    try:
+        _libm.fesetenv(_DEFAULT_ENVIRONMENT)
+        yield
+    finally:
+        _libm.fesetenv(users)
+
+
+# Limits
+
+
+def cpu_quota() -> float:
+    """Of the control groups, in CPUs."""
+    found = _cgroup_numbers("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min((each[0] / each[1] for each in found if len(each) == 2), default=math.inf)
+
+
+def memory_bytes() -> int:
+    """The most that the machine and the control groups let be in use at once, with swap."""
+    sizes = dict(re.findall(r"(MemTotal|SwapTotal): *(\d+) kB", Path("/proc/meminfo").read_text()))
+    limits = [each[0] for each in _cgroup_numbers("memory", "memory.max", "memory.limit_in_bytes") if each]
+    return min([int(sizes["MemTotal"]) << 10, *limits]) + (int(sizes["SwapTotal"]) << 10)
+
+
+def _cgroup_numbers(controller: str, *names: str) -> Iterator[list[int]]:
+    """Those in the named files, for our group and each ancestor. "max" and -1 are no limit, and left out."""
+    for controllers, group in re.findall(r"^\d+:(.*?):(.*)", _text(_ROOT / "proc/self/cgroup"), re.MULTILINE):
+        if controllers and controller not in controllers.split(","):
+            continue
+        # Version 2 has one tree for all controllers.
+        mount, parts = _ROOT / "sys/fs/cgroup" / (controllers and controller), group.split("/")[1:]
+        # A container mounts its own group as the root, which hides the start of the path.
+        while parts and not os.path.isdir(mount.joinpath(*parts)):
+            del parts[0]
+        for depth in range(len(parts) + 1):
+            words = " ".join(_text(mount.joinpath(*parts[:depth], name)) for name in names).split()
+            yield [int(word) for word in words if word.isdecimal()]
+
+
+def spare_address_space() -> float:
+    """The bytes that `ulimit -v` and `ulimit -d` let this process map beyond what it has."""
+    mapped, _, _, _, _, data, _ = map(int, Path("/proc/self/statm").read_text().split())
+    spare = math.inf
+    for kind, pages in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            spare = min(spare, max(limit - pages * mmap.PAGESIZE, 0))
+    return spare
+
+
+def stack_bytes() -> int:
+    """At most what a new thread maps."""
+    return max(resource.getrlimit(resource.RLIMIT_STACK)[0], 8 << 20)
+
+
+# Code and libraries
+
+# The C library's, since conda-forge's Pythons are built without os.memfd_create.
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a file in memory, for code that no folder may allow. The name shows only in /proc."""
+    descriptor: int = _memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        error = ctypes.get_errno()
+        raise OSError(error, f"cannot create a file in memory: {os.strerror(error)}")
+    return descriptor
+
+
+@functools.cache
+def function_of(machine_code: bytes) -> Callable[..., int]:
+    with open(memory_file("tvm-ops code"), "wb", buffering=0) as file:
+        file.write(machine_code)
+        pages = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ | mmap.PROT_EXEC), np.uint8)
+    function = ctypes.CFUNCTYPE(ctypes.c_uint32)(pages.ctypes.data)
+    function.pages = pages  # type: ignore[attr-defined]  # keeps them mapped
+    return function
+
+
+def forbids_running(path: str | os.PathLike[str]) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+
+
+def new_path_of(file: BinaryIO) -> str:
+    """The loader knows a library by its path, and a descriptor's number is used again. So each call spells
+    the path in its own way, which needs no folder to write in."""
+    spelling = f"{int.from_bytes(os.urandom(8)):b}".replace("0", "/").replace("1", "./")
+    return f"/proc/self/fd/{spelling}{file.fileno()}"
+
+
+def loaded_libraries(pattern: str) -> set[str]:
+    """The paths of those whose name, without "lib" and any version, matches."""
+    return set(re.findall(rf" (/(?:.*/)?lib{pattern}[-.][\w.]+)$", _text("/proc/self/maps"), re.MULTILINE))
+
+
+class _LinkMap(ctypes.Structure):
+    """The start of what dlopen returns."""
+
+    _fields_ = (("address", ctypes.c_size_t), ("path", ctypes.c_char_p))
+
+
+@functools.cache
+def c_libraries() -> list[str]:
+    """The paths of those that this process uses, to link against."""
+    return [os.fsdecode(_LinkMap.from_address(ctypes.CDLL(name)._handle).path) for name in _LIBRARIES]
+
+
+def zig_target() -> str:
+    return f"{TRIPLE}.{(os.confstr('CS_GNU_LIBC_VERSION') or '').rpartition(' ')[2]}"
