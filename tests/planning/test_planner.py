@@ -7,10 +7,10 @@ from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner
 from tvm_ops.planning.knob_search import KnobSearch
 from tvm_ops.planning.records import Record
-from tvm_ops.planning.weights import SETS, weights_for
+from tvm_ops.planning.weights import SETS, select, weights_for
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.plan import Plan
-from tvm_ops.tuning.fit import fit, samples_of
+from tvm_ops.tuning.fit import all_shipped_trials, fit, samples_by_set, samples_of
 
 AVX2 = MACHINES["avx2"]
 
@@ -36,11 +36,13 @@ def test_narrow_groups_go_in_strips(contraction, isa):
     assert planner.default_plan(grouped, MACHINES[isa], 2).algorithm == "depthwise_strips"
 
 
-def test_avx2_streams_no_result_that_l3_holds():
-    def streamed(edge):
-        return planner.default_plan(conv("data", 32, 3, [axis(edge, 1)] * 3), AVX2, 2).knobs["streamed"]
-
-    assert (streamed(60), streamed(128)) == (0, 1)
+def test_avx2_charges_for_streaming_a_result_that_l3_holds():
+    """Whether it still pays is for the weights to say: the shipped trials of unet.head's gradient gain."""
+    small, held, large = (conv("data", 32, 3, [axis(edge, 1)] * 3) for edge in (30, 60, 128))
+    knobs = planner.default_plan(large, AVX2, 2).knobs
+    assert (planner.default_plan(small, AVX2, 2).knobs["streamed"], knobs["streamed"]) == (0, 1)
+    charged = ["evicted" in ALGORITHMS["direct"].estimate(each, AVX2, knobs).cycles for each in (held, large)]
+    assert charged == [True, False]
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
@@ -72,10 +74,23 @@ def test_a_plan_tuned_on_two_cores_is_cut_finer_for_32(contraction):
     assert guided.algorithm == tuned.algorithm and after < 1.3 / 32 < before
 
 
-def test_intel_has_weights_of_its_own_where_they_were_fitted():
-    assert weights_for("avx512", "Intel(R) Xeon(R)") is SETS["avx512 intel"]
-    assert weights_for("avx512", "AMD EPYC") is weights_for("avx512", "x86_64") is SETS["avx512"]
-    assert weights_for("generic", "Intel(R) Atom") is SETS["avx2"]
+def test_a_set_without_trials_takes_the_nearest_and_intel_scales_it():
+    intel, amd = (weights_for("avx512", cpu) for cpu in ("Intel(R) Xeon(R)", "AMD EPYC"))
+    assert amd is weights_for("avx512", "x86_64") is SETS["avx512"]
+    assert intel["winograd"]["fma"] == pytest.approx(amd["winograd"]["fma"] / 3)
+    assert intel["winograd"]["transform"] == amd["winograd"]["transform"]
+    assert weights_for("generic", "Intel(R) Atom") == SETS["avx2"]
+    assert select(SETS | {"avx512 intel": {"direct": {}}}, "avx512 intel") == {"direct": {}}
+
+
+def test_the_shipped_weights_are_what_the_shipped_trials_give():
+    """After a change to an algorithm's estimate, run `tvm-ops bench fit`."""
+    sets = {}
+    for name, samples in samples_by_set(all_shipped_trials()).items():
+        sets[name] = fit(samples, select(sets, name))
+    assert sets.keys() == SETS.keys()
+    for name, weights in sets.items():  # the last of three digits may depend on NumPy's BLAS
+        assert SETS[name] == {model: pytest.approx(each, rel=0.011) for model, each in weights.items()}
 
 
 def test_the_fit_finds_a_cause_that_costs_more_than_the_model_says():
