@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 os.environ["TVM_OPS_HOME"] = str(Path(__file__).parents[1] / "build" / "test-home")
 # Test processes share the cores, so a spinning thread would hold up another's work.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ["TVM_OPS_PROGRESS"] = "0"  # which would depend on the clock
 os.environ["TVM_OPS_TUNE_WHEN_BUSY"] = "1"
 
 settings.register_profile(

@@ -7,8 +7,7 @@ import pytest
 
 from support.convolutions import conv
 from support.guarded import check
-from tvm_ops.compiler.build import compiled, link
-from tvm_ops.compiler.module import module_of
+from tvm_ops.compiler.build import build_program
 from tvm_ops.kernels.algorithm import Program
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -41,7 +40,7 @@ def test_an_index_keeps_each_offset(name, tmp_path):
 
     problem = SimpleNamespace(inputs=operands[:1], outputs=operands[1:], extents=(), work=1)
     program = Program([Launch(task, stage("copy", {"cell": BLOCK}, copied))])
-    link(compiled(module_of(problem, program, host_machine(), "tvm_ops"), "tvm_ops"), tmp_path / "copy.so")
+    build_program(problem, program, host_machine(), tmp_path / "copy.so")
     assert code_at(tmp_path / "copy.so").at(()).run(0, 1, x.ctypes.data, y.ctypes.data) == 0
     assert y.tolist() == [place(cell) for cell in range(y.size)]
 

@@ -10,8 +10,7 @@ import pytest
 from tvm import te, tirx
 
 from support.guarded import Guarded, in_child
-from tvm_ops.compiler.build import compiled, link
-from tvm_ops.compiler.module import module_of
+from tvm_ops.compiler.build import assembly_of_program, build_program
 from tvm_ops.kernels.algorithm import Program
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -51,7 +50,7 @@ def tails(lanes):
     return [*known, Tail(COUNT), Tail(COUNT, last=True)]
 
 
-def module_for(machine, dtype, tails, lanes, compute=None):
+def program_for(machine, dtype, tails, lanes, compute=None):
     """y = x + 1 in a wider type, by the tail that the kernel's second extent picks."""
     x, y = (Operand(name, (lanes,), dtype) for name in "xy")
     source, target = flat(x), flat(y)
@@ -71,11 +70,11 @@ def module_for(machine, dtype, tails, lanes, compute=None):
     for each in stages:
         registers(launch.schedule, loops_of(launch.schedule, each).lane)
     problem = SimpleNamespace(inputs=[x], outputs=[y], extents=(COUNT, FORM), work=1)
-    return module_of(problem, Program([launch]), machine, "tvm_ops")
+    return problem, Program([launch]), machine
 
 
-def loaded(module, folder):
-    link(compiled(module, "tvm_ops"), folder / "tails.so")
+def loaded(program, folder):
+    build_program(*program, folder / "tails.so")
     return code_at(folder / "tails.so")
 
 
@@ -90,7 +89,7 @@ def runnable(isa):
 def test_a_tail_touches_only_its_live_lanes(isa, dtype, tmp_path):
     machine = runnable(isa)
     lanes = machine.lanes(max(4, ITEM_BYTES[dtype]))
-    code, calls = loaded(module_for(machine, dtype, tails(lanes), lanes), tmp_path), []
+    code, calls = loaded(program_for(machine, dtype, tails(lanes), lanes), tmp_path), []
     for number, tail in enumerate(tails(lanes)):
         for count in range(1, lanes + 1) if tail.count is COUNT else [tail.count]:
             x = np.arange(3, 3 + count).astype(dtype)
@@ -146,7 +145,7 @@ def test_the_assembly_of_a_tail_is_no_wider_than_its_live_bytes(isa, dtype):
     lanes = machine.lanes(max(4, ITEM_BYTES[dtype]))
     for count in (1, lanes - 1) if machine.cpu_flags <= host_machine().cpu_flags else range(1, lanes):
         known = [tail for tail in tails(lanes) if tail.count == count]
-        assembly = module_for(machine, dtype, known, lanes).llvm.inspect_source("asm")
+        assembly = assembly_of_program(*program_for(machine, dtype, known, lanes))
         for line, covered in unmasked_accesses(assembly):
             assert covered.start >= 0 and covered.stop <= count * ITEM_BYTES[dtype], f"{line}, {count} live"
             checked += 1
@@ -165,6 +164,6 @@ def test_unsigned_integers_wrap_in_a_tail_of_one_lane(isa, tmp_path):
         return tirx.reinterpret("int32", result)
 
     x, y = np.array([0x72345677], np.uint32), np.zeros(1, np.uint32)
-    code = loaded(module_for(runnable(isa), "int32", [Tail(1)], 4, on_bits), tmp_path)
+    code = loaded(program_for(runnable(isa), "int32", [Tail(1)], 4, on_bits), tmp_path)
     code.at((1, 0)).run(0, 1, x.ctypes.data, y.ctypes.data)
     assert y == hashed(x, np.uint32)

@@ -2,12 +2,14 @@
 
 import gc
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tvm_ops
+from support.paths import ROOT
 from support.peers import channels_last, integers
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.kernels.registry import ALGORITHMS
@@ -85,13 +87,21 @@ def test_the_instruction_set_can_be_capped(monkeypatch):
         cpu.host_machine()
 
 
-def test_all_code_that_writes_kernels_is_in_some_cache_key():
-    modules = {type(algorithm).__module__ for algorithm in ALGORITHMS.values()}
-    covered = fingerprint.sources("tvm_ops.compiler.build", *modules)
-    package = next(path for path in covered if path.name == "launch.c").parents[1]
-    folders = (package / "kernels", package / "compiler", package.parent / "schedules")
-    written = {path for folder in folders for path in folder.rglob("*.py")}
-    assert {path.name for path in written - covered} <= {"__init__.py", "worker.py", "registry.py"}
+def covered_by(parts):
+    roots = [ROOT / ("" if part.startswith("schedules") else "tvm_ops") / part for part in parts]
+    return {path for root in roots for path in (root, *root.rglob("*.py"))}
+
+
+def test_all_code_that_writes_kernels_is_in_their_cache_key():
+    for path in covered_by(fingerprint.KERNELS):
+        imported = re.findall(r"^\s*from tvm_ops\.(\w+)", path.read_text(), re.M) if path.is_file() else ()
+        assert set(imported) <= {*fingerprint.KERNELS, "runtime"}, path
+
+
+def test_each_function_that_is_expanded_in_a_launch_is_in_its_cache_key():
+    files = [path for path in covered_by(fingerprint.KERNELS) if path.is_file()]
+    expanding = {path for path in files if re.search(r"@expanded|\bexpanded\(", path.read_text())}
+    assert expanding and expanding <= covered_by(fingerprint.COMPILER)
 
 
 def test_a_buffer_is_reused_only_after_its_last_view_dies():

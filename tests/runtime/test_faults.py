@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import stat
@@ -20,10 +21,9 @@ from support.paths import ROOT
 from support.peers import normal
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch import fingerprint
+from tvm_ops.dispatch import choice, compilation, fingerprint
 from tvm_ops.dispatch.solver import MAX_SOLVERS
 from tvm_ops.machine import detection as cpu
-from tvm_ops.planning import planner
 from tvm_ops.runtime import cache
 
 POOLS = "assert tvm_ops.avg_pool1d(np.arange(4.0).reshape(1, 1, 4), 2).tolist() == [[[0.5, 2.5]]]"
@@ -45,9 +45,15 @@ def libraries(home):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    """The list of this process's compilations."""
+    """The list of the kernels that this process has had built."""
     found, real = [], worker.call_in_worker
-    monkeypatch.setattr(worker, "call_in_worker", lambda *job: found.append(job) or real(*job))
+
+    def call(function, *arguments, **options):
+        if function.endswith(":outline"):
+            found.append(arguments)
+        return real(function, *arguments, **options)
+
+    monkeypatch.setattr(worker, "call_in_worker", call)
     return found
 
 
@@ -68,7 +74,7 @@ def test_many_cold_processes_then_a_warm_one_with_no_compiler(home, python, tmp_
         assert [process.wait() for process in [subprocess.Popen(command) for _ in range(3)]] == [0] * 3
     """)
     kept = sorted(path.suffix for path in (home / "kernels").iterdir() if path.suffix != ".answer")
-    assert kept == [".launcher", ".plan", ".so"]
+    assert kept == [".launcher", ".o", ".plan", ".so", ".symbol"]
     python(
         f"{POOLS}; import sys; assert not {{'tvm', 'tvm_ffi'}} & set(sys.modules)", PATH=tmp_path, CC="none"
     )
@@ -128,16 +134,18 @@ def die(*arguments, **options):
     done = python(
         f"import subprocess, sys; assert subprocess.run([sys.executable, '-c', {doomed!r}]).returncode == -9"
     )
-    with contextlib.suppress(psutil.NoSuchProcess):  # its worker does not outlive it
-        orphan, deadline = psutil.Process(int(done.stdout)), time.monotonic() + 60
-        while orphan.status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+    assert done.stdout.split()
+    for pid in done.stdout.split():  # its workers do not outlive it
+        with contextlib.suppress(psutil.NoSuchProcess):
+            orphan, deadline = psutil.Process(int(pid)), time.monotonic() + 60
+            while orphan.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
     assert not libraries(home)
     pools()
 
 
-@pytest.mark.parametrize("suffix", [".so", ".answer", ".plan"])
+@pytest.mark.parametrize("suffix", [".so", ".answer", ".plan", ".symbol", ".o"])
 @pytest.mark.parametrize(
     "damage",
     [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[:9] + b"?" + data[10:]],
@@ -146,8 +154,9 @@ def die(*arguments, **options):
 def test_a_damaged_entry_is_made_again(home, damage, suffix):
     pools()
     dispatch.forget()
-    # A plan is read only where the answer that repeats it is lost.
-    paths = [path for ending in {suffix, ".answer"} for path in (home / "kernels").glob(f"*{ending}")]
+    # A plan is read only where the answer that repeats it is lost, and a launch where its library is.
+    lost = {suffix, ".so" if suffix == ".o" else ".answer"}
+    paths = [path for ending in lost for path in (home / "kernels").glob(f"*{ending}")]
     whole = {path: path.read_bytes() for path in paths}
     for path, content in whole.items():
         path.unlink()
@@ -184,7 +193,7 @@ def test_another_cpu_or_another_tvm_gets_kernels_of_its_own(home, monkeypatch, c
     for change in (
         lambda: None,
         lambda: monkeypatch.setenv("TVM_OPS_ISA", "generic"),
-        lambda: monkeypatch.setattr(fingerprint, "version_of", lambda distribution: "99"),
+        lambda: monkeypatch.setattr(fingerprint, "of_tvm", lambda: "99"),
         monkeypatch.undo,
     ):
         change()
@@ -264,9 +273,11 @@ def test_a_thousand_sizes_share_a_few_kernels(home, compiles):
 def test_a_thousand_layers_keep_a_bounded_number_of_libraries_loaded(home, monkeypatch, compiles):
     pools()
     # The first layer's code stands in for each later one's, which saves a thousand compilations.
-    code = worker.call_in_worker(*compiles[0])
-    monkeypatch.setattr(worker, "call_in_worker", lambda *job: code)
-    monkeypatch.setattr(planner, "default_plan", lambda *arguments: compiles[0][2])
+    code, plan = compilation.library(*compiles[0])[1], compiles[0][1]
+    monkeypatch.setattr(compilation, "library", lambda *subject: (repr(subject), code))
+    monkeypatch.setattr(
+        choice, "_searched", lambda *arguments: json.dumps([plan.algorithm, plan.knobs]).encode()
+    )
     monkeypatch.setattr(cache, "_trim", lambda *arguments: None)
     for divisor in range(5, 1005):
         tvm_ops.avg_pool1d(np.zeros((1, 1, 4)), 2, divisor_override=divisor)

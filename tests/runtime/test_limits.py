@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -227,13 +226,6 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
     first = next(iter(records.read(records.shipped_file("avx2")).values()))
     records.append(tmp_path / "records.jsonl", [first])
     assert [*records.read(tmp_path / "records.jsonl").values()] == [first]
-
-
-@pytest.mark.parametrize("terminal", [False, True])
-def test_only_a_terminal_gets_a_progress_bar(capsys, monkeypatch, terminal):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    assert worker.in_parallel(abs, [(-1,), (-2,), (-3,)], progress=True) == [1, 2, 3]
-    assert bool(capsys.readouterr().err) == terminal
 
 
 @pytest.mark.parametrize(

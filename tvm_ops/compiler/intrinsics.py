@@ -85,17 +85,18 @@ def transpose(buffer: Node, base: Node, stride: Node, lanes: int) -> tuple[list[
     return bindings, rows
 
 
-class Library:
-    """Collects the LLVM IR for what TIR cannot say."""
+class Definitions(dict[str, str]):
+    """Collects the LLVM IR for what TIR cannot say, by name."""
 
-    def __init__(self) -> None:
-        self.definitions: dict[str, str] = {}
+    def imports(self) -> list[Node]:
+        source = ir.StringImm("\n".join(self.values()))
+        return [tirx.AttrStmt(0, "pragma_import_llvm", source, tirx.Evaluate(0))] if self else []
 
     def unforeseen(self, mask: Node) -> Node:
         """The mask, hidden from LLVM 22, which turns a narrowing store of one known lane into a wide one."""
         lanes = lanes_of(mask)
         name, vector = f"unforeseen_{lanes}", f"<{lanes} x i1>"
-        self.definitions[name] = f"""
+        self[name] = f"""
 define {vector} @{name}({vector} %mask) alwaysinline {{
   %bits = bitcast {vector} %mask to i{lanes}
   %word = zext i{lanes} %bits to i128
@@ -108,19 +109,10 @@ define {vector} @{name}({vector} %mask) alwaysinline {{
 }}"""
         return tirx.call_pure_extern(mask.ty, name, mask)
 
-    def barrier(self) -> Node:
-        """Each launch declares the shared scratch anew, so LLVM is told that two launches' never overlap."""
-        self.definitions["barrier"] = """
-define void @barrier() alwaysinline {
-  call void asm sideeffect "", "~{memory}"()
-  ret void
-}"""
-        return tirx.Evaluate(tirx.call_extern("void", "barrier"))
-
     def wrapping(self, instruction: str, left: Node, right: Node) -> Node:
         """TVM tells LLVM that integers of 32 bits never overflow, and LLVM then folds them as if so."""
         name, vector = f"wrapping_{instruction}_{dtype_of(left)}", f"<{lanes_of(left)} x i32>"
-        self.definitions[name] = f"""
+        self[name] = f"""
 define {vector} @{name}({vector} %left, {vector} %right) alwaysinline {{
   %result = {instruction} {vector} %left, %right
   ret {vector} %result
@@ -134,7 +126,7 @@ define {vector} @{name}({vector} %left, {vector} %right) alwaysinline {{
             return tirx.BufferStore(buffer, vector, [ramp(base, lanes)])
         name, size = f"stream_{dtype_of(vector)}", lanes * ITEM_BYTES[dtype]
         value = f"<{lanes} x {_LLVM_TYPES[dtype]}> %value"
-        self.definitions[name] = f"""
+        self[name] = f"""
 define void @{name}(ptr %to, {value}, i1 %wanted) alwaysinline {{
   %address = ptrtoint ptr %to to i64
   %offset = and i64 %address, {size - 1}

@@ -8,12 +8,12 @@ from tvm import ir, s_tir, tirx
 
 from tvm_ops.compiler.flatten import flattened
 from tvm_ops.compiler.guards import lower_guards
-from tvm_ops.compiler.intrinsics import Library
+from tvm_ops.compiler.intrinsics import Definitions
 from tvm_ops.compiler.ir import Node, apply, guarded, sequence
 from tvm_ops.compiler.overlay import overlaid
+from tvm_ops.compiler.source import LaunchSource
 from tvm_ops.compiler.vectorize import vectorize
-from tvm_ops.kernels.stages.axes import OWN, Task, unflatten_unsigned
-from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.axes import OWN
 from tvm_ops.kernels.stages.markers import index
 from tvm_ops.machine.table import LINE_BYTES, Machine
 
@@ -40,25 +40,26 @@ class Scratch:
         self.scope, self.used = scope, index(0)
         self._offsets: dict[str, Node] = {}
 
-    def declare(self, buffer: Node, name: str = "") -> Node:
+    def address(self, buffer: Node, name: str = "") -> Node:
         """Buffers that give the same name get the same place."""
         offset = self._offsets.get(name)
         if offset is None:
             offset = self._offsets[name or f"{len(self._offsets)}"] = self.used
             self.used += (bytes_of(buffer) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-        pointer = tirx.call_pure_extern("handle", f"tvm_ops_{self.scope}_scratch", offset)
-        return tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, pointer))
+        return tirx.call_pure_extern("handle", f"tvm_ops_{self.scope}_scratch", offset)
+
+    def declare(self, buffer: Node) -> Node:
+        return tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, self.address(buffer)))
 
 
-def _over_tasks(task: Task, body: Node) -> Node:
+def _over_tasks(launch: LaunchSource, body: Node) -> Node:
     """A loop for each axis of the grid, which tells the simplifier their ranges."""
-    for axis, count in reversed(task.grid.items()):
-        if count != 1:
-            body = tirx.For(task[axis], index(0), index(count), tirx.ForKind.PARALLEL, body)
+    for variable, count, _ in reversed(launch.grid):
+        body = tirx.For(variable, index(0), count, tirx.ForKind.PARALLEL, body)
     return body
 
 
-def _one_loop(task: Task, body: Node, declarations: list[Node]) -> Node:
+def _one_loop(launch: LaunchSource, body: Node, declarations: list[Node]) -> Node:
     """Fuses those loops last, which spares the simplifier the divisions."""
     variables = []
     while isinstance(body, tirx.For) and body.kind == tirx.ForKind.PARALLEL:
@@ -66,10 +67,9 @@ def _one_loop(task: Task, body: Node, declarations: list[Node]) -> Node:
         body = body.body
     if not variables:
         return sequence([*declarations, body])
-    number, counts = ir.Var("task", "int64"), [count for count in task.grid.values() if count != 1]
-    bindings = [tirx.Bind(*pair) for pair in zip(variables, unflatten_unsigned(number, counts), strict=True)]
+    bindings = [tirx.Bind(variable, at) for variable, (_, _, at) in zip(variables, launch.grid, strict=True)]
     body = sequence([*bindings, *declarations, body])
-    return tirx.For(number, index(0), index(math.prod(counts)), tirx.ForKind.PARALLEL, body)
+    return tirx.For(launch.task, index(0), launch.tasks, tirx.ForKind.PARALLEL, body)
 
 
 def _of_parameters(condition: Node, buffers: list[Node]) -> Node:
@@ -80,9 +80,9 @@ def _of_parameters(condition: Node, buffers: list[Node]) -> Node:
     )
 
 
-def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
+def lower(launch: LaunchSource, machine: Machine, definitions: Definitions) -> Lowered:
     function = apply(
-        launch.schedule.mod["main"],
+        launch.function,
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
@@ -90,15 +90,15 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
         s_tir.transform.LowerOpaqueBlock(),
     )
     function = flattened(function)
-    parameters, count = list(function.params), len(launch.memories)
-    buffers, results = parameters[:count], parameters[count : count + len(launch.results)]
-    body = overlaid(function.body, launch.overlay) if launch.overlay else function.body
+    parameters, count = list(function.params), launch.memories
+    buffers, results = parameters[:count], parameters[count : count + launch.results]
+    body = overlaid(function.body, *launch.overlay) if launch.overlay else function.body
     conditions = []
     if launch.is_conditional:
         *statements, last = tirx.stmt_list(body)
         body, conditions = sequence(statements), [_of_parameters(last.value.args[1], buffers)]
     # Unrolling comes first, so that the vectoriser sees which taps, phases and tails are constant.
-    function = function.with_body(_over_tasks(launch.task, lower_guards(body)))
+    function = function.with_body(_over_tasks(launch, lower_guards(body)))
     function = apply(function, tirx.transform.UnrollLoop(), tirx.transform.StmtSimplify())
     scratch = Scratch("thread")
     own = [scratch.declare(buffer) for buffer in buffers if buffer.name.startswith(OWN)]
@@ -113,7 +113,7 @@ def lower(launch: Launch, machine: Machine, library: Library) -> Lowered:
         source = statement.data.args[0] if isinstance(statement.data, ir.Call) else None
         return tirx.Evaluate(0) if any(result.same_as(source) for result in results) else statement
 
-    body = vectorize(function.body, machine, library)
+    body = vectorize(function.body, machine, definitions)
     body = tvm_ffi.structural_map(body, [(tirx.DeclBuffer, drop_result), (tirx.AllocBuffer, allocate)])
     others = [buffer for buffer in buffers if not buffer.name.startswith(OWN)]
-    return Lowered(guarded(conditions, _one_loop(launch.task, body, own)), others, scratch.used)
+    return Lowered(guarded(conditions, _one_loop(launch, body, own)), others, scratch.used)

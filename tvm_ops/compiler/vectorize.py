@@ -26,7 +26,7 @@ from tvm_ops.compiler.ir import (
     uses,
     vector_type,
 )
-from tvm_ops.kernels.stages.elementary import EXPANSIONS
+from tvm_ops.kernels.stages.elementary import expansion_of
 from tvm_ops.kernels.stages.markers import DOT, STREAM, TO_BFLOAT16, dtype_of
 from tvm_ops.machine.table import Machine
 from tvm_ops.schedules.loops import TRANSPOSED, TRANSPOSED_ROWS
@@ -40,9 +40,11 @@ _MAX_PIECES = 4  # more vector loads than this to assemble one vector, and scala
 class _Loop:
     """One vectorised loop. `mask` arguments list the scalar conditions under which a lane is live."""
 
-    def __init__(self, loop: Node, analyzer: Node, machine: Machine, library: intrinsics.Library) -> None:
+    def __init__(
+        self, loop: Node, analyzer: Node, machine: Machine, definitions: intrinsics.Definitions
+    ) -> None:
         self.lane, self.lanes = loop.loop_var, int(loop.extent)
-        self.analyzer, self.machine, self.library = analyzer, machine, library
+        self.analyzer, self.machine, self.definitions = analyzer, machine, definitions
         self.preloaded: list[tuple[Node, Node]] = []
 
     def at(self, expr: Node, lane: int) -> Node:
@@ -108,12 +110,10 @@ class _Loop:
             return tirx.LT(distances, tirx.Broadcast(limit, self.lanes))
         if isinstance(expr, tirx.Add) and (name := marker_name(expr.b)) and name.startswith(DOT):
             total, source, weight = (self.wide(operand, mask) for operand in (expr.a, *expr.b.args[1:]))
-            return add_dot(
-                name.removeprefix(DOT), total, source, weight, self.machine, self.library.definitions
-            )
+            return add_dot(name.removeprefix(DOT), total, source, weight, self.machine, self.definitions)
         if type(expr) in _WRAPPING and dtype_of(expr) in ("int32", "uint32"):
             operands = self.wide(expr.a, mask), self.wide(expr.b, mask)
-            return self.library.wrapping(_WRAPPING[type(expr)], *operands)
+            return self.definitions.wrapping(_WRAPPING[type(expr)], *operands)
         if isinstance(expr, _BINARY):
             return type(expr)(self.wide(expr.a, mask), self.wide(expr.b, mask))
         if isinstance(expr, tirx.Not | tirx.BitwiseNot):
@@ -127,10 +127,10 @@ class _Loop:
             condition, then, otherwise = expr.args
             return self.branch(condition, then, otherwise, mask)
         if marker_name(expr) == TO_BFLOAT16:
-            return to_bfloat16(self.wide(expr.args[1], mask), self.machine, self.library.definitions)
-        if name := marker_name(expr):
+            return to_bfloat16(self.wide(expr.args[1], mask), self.machine, self.definitions)
+        if expand := expansion_of(marker_name(expr)):
             arguments = [self.wide(argument, mask) for argument in expr.args[1:]]
-            return EXPANSIONS[name](*arguments)
+            return expand(*arguments)
         if isinstance(expr, ir.Call):
             arguments = [self.wide(argument, mask) for argument in expr.args]
             return ir.Call(expr.op, arguments, ret_ty=vector_type(dtype_of(expr), self.lanes))
@@ -193,7 +193,7 @@ class _Loop:
             if live:
                 return self.store_tail(buffer, found[0], vector, live)
             if streamed is not None:
-                return self.library.stream(buffer, found[0], vector, streamed)
+                return self.definitions.stream(buffer, found[0], vector, streamed)
             return tirx.BufferStore(buffer, vector, [ramp(found[0], self.lanes)])
 
         return guarded(self.all_live(mask), write([]), write(mask)) if mask else write([])
@@ -211,7 +211,7 @@ class _Loop:
                 return guarded([bound[0] < 0], tail)
         live = self.mask_vector(mask)
         if self.machine.has_mask_registers and str(buffer.dtype) not in ("float32", "float64"):
-            live = self.library.unforeseen(live)
+            live = self.definitions.unforeseen(live)
         return tirx.Evaluate(tirx.op.masked_store(buffer, vector, ramp(base, self.lanes), live))
 
     def scatter(self, buffer: Node, index: Node, vector: Node, mask: Sequence[Node]) -> Node:
@@ -261,7 +261,7 @@ def _transposed(rows: Node, vector: _Loop, body: Node) -> Node:
     return sequence([*bindings, *statements])
 
 
-def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node:
+def vectorize(body: Node, machine: Machine, definitions: intrinsics.Definitions) -> Node:
     analyzer = sym.Analyzer()
 
     def enter(loop: Node) -> None:
@@ -270,7 +270,7 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
     def lower(loop: Node, mutator: Node) -> Node:
         enter(loop)
         if loop.kind == tirx.ForKind.VECTORIZED:
-            return _Loop(loop, analyzer, machine, library).statement(loop.body)
+            return _Loop(loop, analyzer, machine, definitions).statement(loop.body)
         if TRANSPOSED in loop.annotations:
             inner, conditions = loop.body, []
             if isinstance(inner, tirx.IfThenElse) and inner.else_case is None:
@@ -278,7 +278,7 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
             if isinstance(inner, tirx.For) and inner.kind == tirx.ForKind.VECTORIZED:
                 enter(inner)
                 return _transposed(
-                    loop, _Loop(inner, analyzer, machine, library), guarded(conditions, inner.body)
+                    loop, _Loop(inner, analyzer, machine, definitions), guarded(conditions, inner.body)
                 )
         return mutator.default_mutate(loop)
 
@@ -287,9 +287,9 @@ def vectorize(body: Node, machine: Machine, library: intrinsics.Library) -> Node
         if name == STREAM:  # a scalar store gains nothing from it
             return call.args[1]
         if name == TO_BFLOAT16:
-            return to_bfloat16(call.args[1], machine, library.definitions)
+            return to_bfloat16(call.args[1], machine, definitions)
         if is_call(call, "reinterpret") and isinstance(call.args[0], ir.Constant) and not call.args[0].value:
             return tirx.const(0, dtype_of(call))  # which TVM would take for a null pointer
-        return EXPANSIONS[name](*call.args[1:]) if name in EXPANSIONS else call
+        return expand(*call.args[1:]) if (expand := expansion_of(name)) else call
 
     return tvm_ffi.structural_map(tvm_ffi.structural_mutate(body, (tirx.For, lower)), (ir.Call, lower_scalar))

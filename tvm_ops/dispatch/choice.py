@@ -3,14 +3,16 @@
 Records, algorithms, oneDNN and the compiler are imported late: a process that runs a bundle needs none.
 """
 
+import contextlib
+import contextvars
 import functools
 import json
-import os
-import threading
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_ops.dispatch import fingerprint
+from tvm_ops.dispatch import compilation, fingerprint
 from tvm_ops.dispatch.remembered import remembered
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.machine.table import Machine
@@ -18,7 +20,7 @@ from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
 from tvm_ops.problem.plan import Plan
-from tvm_ops.runtime import cache
+from tvm_ops.runtime import background, cache, progress
 from tvm_ops.runtime.kernel import Code, cached_code
 
 BACKENDS = ("auto", "tvm", "dnnl")
@@ -61,6 +63,7 @@ class LoadedBundle:
 bundles: list[LoadedBundle] = []
 
 
+@functools.lru_cache(MAX_KERNELS)  # a network asks once to compile, and again to load
 def choose(problem: Problem, threads: int, algorithm: str, backend: str) -> Choice:
     if isinstance(problem, ChannelSum):
         backend = "tvm"  # oneDNN would keep one running float32 sum of a bias gradient
@@ -127,25 +130,49 @@ def _code_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
 
 
 def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> tuple[Any, str]:
-    """The search has a cache entry of its own, which outlasts a change of other records or code."""
-    from tvm_ops.kernels import registry
+    """The search has a cache entry of its own, which outlasts a change of other records or of the CPU."""
     from tvm_ops.planning import planner, records
     from tvm_ops.planning.weights import weights_for
 
     match = records.guide(kind, machine, threads, algorithm)
     if not match and (plan := planner.shared_plan(kind, machine, threads, algorithm)):
         return [plan.algorithm, plan.knobs], "the cost model"
-    modules = (type(each).__module__ for each in registry.algorithms_for(kind))
-    code = fingerprint.of_modules(planner.__name__, *modules)
-    weights = weights_for(machine.isa, cpu_name())
+    code, weights = fingerprint.of(*fingerprint.PLANNER), weights_for(machine.isa, cpu_name())
     key = repr((kind, machine.name, threads, algorithm, code, weights, match and match.plan))
-    source = f"{match.source}, made at another size" if match else "the cost model"
-    if found := cache.read(key, ".plan"):
-        return json.loads(found[1]), source
-    subject = (machine, threads, algorithm)
-    plan = planner.guided_plan(kind, match.plan, *subject) if match else planner.default_plan(kind, *subject)
-    cache.write(key, ".plan", json.dumps([plan.algorithm, plan.knobs]).encode())
-    return [plan.algorithm, plan.knobs], source
+    search, guide = (planner.guided_plan, [match.plan]) if match else (planner.default_plan, [])
+    found = cache.get(key, ".plan", lambda: _searched(search, kind, *guide, machine, threads, algorithm))
+    return json.loads(found), f"{match.source}, made at another size" if match else "the cost model"
+
+
+class Unplanned(Exception):
+    """A choice needs a search, and that is put off."""
+
+
+_may_search = contextvars.ContextVar("may search", default=True)
+
+
+@contextlib.contextmanager
+def without_searching() -> Iterator[None]:
+    token = _may_search.set(False)
+    try:
+        yield
+    finally:
+        _may_search.reset(token)
+
+
+def _searched(search: Callable[..., Plan], *arguments: Any) -> bytes:
+    """A search is all Python, so threads that run side by side each have a worker do theirs."""
+    if not _may_search.get():
+        raise Unplanned
+    plan = None
+    if background.is_current():
+        from tvm_ops.compiler.worker import call_in_worker
+
+        with contextlib.suppress(RuntimeError):  # and then it raises its own error here
+            plan = call_in_worker(f"{search.__module__}:{search.__name__}", *arguments)
+    with progress.waiting():
+        plan = plan or search(*arguments)
+    return json.dumps([plan.algorithm, plan.knobs]).encode()
 
 
 def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
@@ -154,52 +181,32 @@ def why_not_dnnl(problem: Problem, algorithm: str) -> str | None:
     return "oneDNN has no Winograd kernel for CPUs" if algorithm == "winograd" else dnnl.declines(problem)
 
 
-@remembered
-def _code_of_algorithm(name: str) -> str:
-    from tvm_ops.kernels.registry import ALGORITHMS
-
-    return fingerprint.of_modules("tvm_ops.compiler.build", type(ALGORITHMS[name]).__module__)
-
-
-def kernel_key(problem: Problem, plan: Plan, machine: Machine) -> str:
-    code = _code_of_algorithm(plan.algorithm)
-    return repr((problem, plan, machine.name, fingerprint.version_of("apache-tvm"), code))
-
-
-_LOCKS = 1024  # shared out by hash, so that two kernels seldom wait for each other
-_locks: dict[int, Any] = {}
-os.register_at_fork(after_in_child=_locks.clear)
-_loaded: dict[tuple[Problem, Plan, Machine], Code] = {}
+# By symbol, and by each problem, plan and machine that has led to it.
+_loaded: weakref.WeakValueDictionary[object, Code] = weakref.WeakValueDictionary()
 
 
 def is_at_hand(choice: Choice) -> bool:
     """Whether `code_of` would not compile."""
     subject = (choice.compiled_for, choice.plan, host_machine())
-    return bool(choice.bundled or subject in _loaded or cache.read(kernel_key(*subject), ".so"))
+    if choice.backend == "dnnl" or choice.bundled or subject in _loaded:
+        return True
+    symbol = compilation.cached_symbol(*subject)
+    return bool(symbol and cache.read(compilation.library_key(symbol), ".so"))
 
 
 def code_of(choice: Choice) -> Code:
     """From a bundle or the cache, or else compiled into it, once however many threads ask."""
-    if choice.bundled:
-        return choice.bundled
-    subject = (choice.compiled_for, choice.plan, host_machine())
-    with _locks.setdefault(hash(subject) % _LOCKS, threading.Lock()):
-        code = _loaded.pop(subject, None) or cached_code(
-            kernel_key(*subject), functools.partial(_compiled, *subject)
-        )
-        _loaded[subject] = code
-    for old in list(_loaded)[:-MAX_KERNELS]:
-        _loaded.pop(old, None)
-    return code
+    return choice.bundled or _code_of(choice.compiled_for, choice.plan, host_machine())
 
 
-def _compiled(problem: Problem, plan: Plan, machine: Machine) -> bytes:
-    from tvm_ops.compiler import worker
-
-    return worker.call_in_worker(f"{worker.__name__}:library_bytes", problem, plan, machine)
+@functools.lru_cache(MAX_KERNELS)
+def _code_of(problem: Problem, plan: Plan, machine: Machine) -> Code:
+    symbol, library = compilation.library(problem, plan, machine)
+    code = _loaded.get(symbol) or cached_code(compilation.library_key(symbol), lambda: library)
+    return _loaded.setdefault((problem, plan, machine), _loaded.setdefault(symbol, code))
 
 
 def forget_choices() -> None:
-    _code_of_class.cache_clear()
-    _recorded_extents.cache_clear()
+    for memo in (choose, _code_of_class, _recorded_extents, _code_of):
+        memo.cache_clear()
     _loaded.clear()

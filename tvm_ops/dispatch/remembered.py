@@ -20,7 +20,7 @@ def _circumstances() -> str:
         records: Any = (str(path), status.st_mtime_ns, status.st_ctime_ns, status.st_size)
     except OSError as error:
         records = error.errno
-    return repr((fingerprint.of_package(), cpu_name(), records))
+    return repr((fingerprint.of(*fingerprint.PLANNER, "dispatch", "autotune_logs"), cpu_name(), records))
 
 
 def remembered(answer: Callable[..., Any]) -> Any:

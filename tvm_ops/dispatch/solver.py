@@ -1,12 +1,12 @@
 """A problem's kernel, ready to run on raw addresses."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tvm_ops.dispatch.choice import Choice, choose, code_of, forget_choices, is_at_hand
+from tvm_ops.dispatch.choice import Choice, choose, code_of, forget_choices
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
@@ -30,7 +30,7 @@ class Solver:
 
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
         self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
-        self.choice = _choice(problem, threads, algorithm, backend)
+        self.choice = choose(problem, threads, algorithm, backend)
         self.kernel, self._token = _kernel_of(problem, self.choice, threads)
         self._launched = threads if is_worth_threads(problem) or self.choice.backend == "dnnl" else 1
         self.packed_bytes, shared, per_thread = self.kernel.sizes
@@ -98,7 +98,6 @@ def is_worth_threads(problem: Problem) -> bool:
     return problem.work >= PARALLEL_FROM_WORK
 
 
-_choice = functools.lru_cache(MAX_SOLVERS)(choose)  # a network asks once to compile, and again to load
 _solver = functools.lru_cache(MAX_SOLVERS)(Solver)
 prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
 
@@ -110,23 +109,9 @@ def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend:
 
 def forget() -> None:
     """Makes later calls choose again, after a change of records, bundles or environment."""
-    _choice.cache_clear()
     _solver.cache_clear()
     forget_choices()
     prepared_calls.clear()
-
-
-def compile_ahead(
-    problems: Iterable[tuple[Problem, str]], threads: int, progress: bool = True, backend: str = "auto"
-) -> None:
-    """Compiles, in parallel, those of these (problem, algorithm) pairs that are not yet cached."""
-    choices = {
-        _choice(problem, threads, algorithm, backend): None for problem, algorithm in dict.fromkeys(problems)
-    }
-    if missing := [(choice,) for choice in choices if choice.backend == "tvm" and not is_at_hand(choice)]:
-        from tvm_ops.compiler.worker import in_parallel
-
-        in_parallel(code_of, missing, progress, threads)
 
 
 def run_problem(

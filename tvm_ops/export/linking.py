@@ -51,11 +51,7 @@ class Library:
         """`runner` is a C file, and `tables` the C that it needs. That sees the kernels' declarations, and
         `data` as tvm_ops_data. The library exports what begins with its name, and `exported`."""
         declarations = "".join(parts["declarations"] for parts in kernels.values())
-        objects = {
-            f"{symbol}_{number}.o": code
-            for symbol, parts in kernels.items()
-            for number, code in enumerate(parts["objects"])
-        }
+        objects = {f"{name}.o": code for parts in kernels.values() for name, code in parts["objects"].items()}
         names = "; ".join([f"{self.name}_*", "tvm_ops_heed_python", *exported])
         with tempfile.TemporaryDirectory(prefix="tvm-ops-") as scratch:
             folder = Path(scratch)

@@ -35,7 +35,7 @@ class Runner:
     def __init__(self, program: Program, threads: int) -> None:
         """Compiles the kernels that are missing, in parallel."""
         self.program, steps = program, program.steps
-        dispatch.compile_ahead([(step.problem, step.algorithm) for step in steps], threads)
+        dispatch.compile_ahead([(step.problem, step.algorithm) for step in steps], threads, every_size=True)
         self.solvers = [dispatch.kernel_for(step.problem, threads, step.algorithm) for step in steps]
         lives, value_of = lifetimes(program), {buffer: value for value, buffer in program.inputs.items()}
         self.weights: dict[int, int] = {}  # by step, the input that it packs

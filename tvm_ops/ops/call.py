@@ -15,8 +15,9 @@ import numpy as np
 
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.dispatch.explanation import Explanation, explanation
+from tvm_ops.dispatch.precompile import compile_ahead
 from tvm_ops.dispatch.recorder import note, open_recordings
-from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, compile_ahead, kernel_for, prepared_calls
+from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, kernel_for, prepared_calls
 from tvm_ops.ops.constant import Constant
 from tvm_ops.problem.arguments import one_of, shown
 from tvm_ops.problem.base import Problem
@@ -68,8 +69,7 @@ class _PreparedCall:
 
     def find_solvers(self) -> list[Solver]:
         wanted = [(each.problem, each.layer.algorithm_of(each.which)) for each in self.requests]
-        if len(wanted) > 1:
-            compile_ahead(wanted, self.threads, progress=False, backend=self.backend)
+        compile_ahead(wanted, self.threads, backend=self.backend)
         self.solvers = [kernel_for(problem, self.threads, family, self.backend) for problem, family in wanted]
         return self.solvers
 

@@ -1,25 +1,33 @@
-"""Threads that Ctrl-C can call off. Only the main thread gets KeyboardInterrupt, so it must tell the rest."""
+"""Threads that Ctrl-C can cancel. Only the main thread gets KeyboardInterrupt, so it must tell the rest.
 
+A ThreadPoolExecutor cancels no work that has begun, and Python waits for its threads at exit.
+"""
+
+import contextvars
 import threading
 from collections.abc import Callable
 
 
-class CalledOff(Exception):
+class Cancelled(Exception):
     """Nobody waits for this thread's result any more."""
 
 
 class Thread(threading.Thread):
-    """A daemon, so that Python does not wait at exit for work that never checks."""
+    """A daemon, which sees its starter's context variables."""
 
     def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__(target=work, daemon=True)
-        self.starter, self.called_off = threading.current_thread(), False
+        super().__init__(target=contextvars.copy_context().run, args=[work], daemon=True)
+        self.starter, self.cancelled = threading.current_thread(), False
+
+
+def is_current() -> bool:
+    return isinstance(threading.current_thread(), Thread)
 
 
 def check() -> None:
-    """Raises CalledOff if this thread has been, or one that started it."""
+    """Raises Cancelled if this thread has been, or one that started it."""
     thread = threading.current_thread()
     while isinstance(thread, Thread):
-        if thread.called_off:
-            raise CalledOff
+        if thread.cancelled:
+            raise Cancelled
         thread = thread.starter

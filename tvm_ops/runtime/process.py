@@ -1,4 +1,9 @@
-"""A long-lived process that calls functions for us, so that their imports, crashes and hangs stay its own."""
+"""A long-lived process that calls functions for us, so that their imports, crashes and hangs stay its own.
+
+Neither multiprocessing nor the pools built on it will do. They fork a process that has threads or import the
+user's main script again, a daemonic process may not start them, and a crash or a timeout in one call costs
+every call in the pool.
+"""
 
 import contextlib
 import errno
@@ -15,7 +20,7 @@ import time
 import traceback
 from typing import Any, BinaryIO
 
-from tvm_ops.runtime import background, openmp
+from tvm_ops.runtime import background, openmp, progress
 
 _CHECK_EVERY_MS = 100
 
@@ -34,15 +39,16 @@ class CallFailed(Exception):
 
 
 class Process:
-    def __init__(self, idle_seconds: float | None = None) -> None:
-        """It ends with this process, or after that long with nothing to do."""
+    def __init__(self, idle_seconds: float | None = None, setup: str = "") -> None:
+        """It ends with this process, or after that long with nothing to do. It begins at once with the call
+        of `setup`, which only saves time: its errors are left for a later call to meet."""
         # The standard streams will not do: whatever runs as Python starts may print or read.
         (requests, self._requests), (self._replies, replies) = _pipe(), _pipe()
         ends = (requests.fileno(), replies.fileno())
         # It would inherit this thread's affinity, which OpenMP may have narrowed to one place.
         program = (
             f"import os; os.sched_setaffinity(0, {openmp.cpus()}); "
-            f"import {__name__} as process; process.serve(*{ends}, {idle_seconds})"
+            f"import {__name__} as process; process.serve(*{ends}, {idle_seconds}, {setup!r})"
         )
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         with requests, replies:
@@ -73,6 +79,7 @@ class Process:
         replies.register(self._replies, select.POLLIN)
         while not replies.poll(_CHECK_EVERY_MS):
             background.check()
+            progress.refresh()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"it had not finished after {timeout:.0f} s")
         return pickle.load(self._replies)
@@ -99,12 +106,14 @@ def _pipe() -> tuple[BinaryIO, BinaryIO]:
     return open(reading, "rb"), open(writing, "wb")
 
 
-def serve(reading: int, writing: int, idle_seconds: float | None) -> None:
+def serve(reading: int, writing: int, idle_seconds: float | None, setup: str) -> None:
     for end in (reading, writing):
         os.set_inheritable(end, False)
     with contextlib.suppress(OSError):
         os.dup2(2, 1)
     threading.Thread(target=_end_with_input, args=[reading], daemon=True).start()
+    if setup:
+        _reply(setup, ())
     waiting = select.poll()
     waiting.register(reading, select.POLLIN)
     with (

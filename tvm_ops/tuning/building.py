@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch.choice import kernel_key
+from tvm_ops.dispatch import compilation
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
-from tvm_ops.runtime import cache
 
 _TIMEOUT_SECONDS = 60
 
@@ -26,16 +25,9 @@ def build_all(
 
 def build(problem: Problem, plan: Plan, machine: Machine, path: Path) -> str | None:
     """Writes the plan's library to the path, or returns why it could not."""
-    key = kernel_key(problem, plan, machine)
-    if found := cache.read(key, ".so"):
-        library = found[1]
-    else:
-        try:
-            library = worker.call_in_worker(
-                f"{worker.__name__}:library_bytes", problem, plan, machine, timeout=_TIMEOUT_SECONDS
-            )
-        except (RuntimeError, TimeoutError) as error:
-            return str(error)
-        cache.write(key, ".so", library)
+    try:
+        library = compilation.library(problem, plan, machine, _TIMEOUT_SECONDS)[1]
+    except (RuntimeError, TimeoutError) as error:
+        return str(error)
     path.write_bytes(library)
     return None

@@ -139,7 +139,13 @@ def pretrained(isa: str, cpu: str) -> ResidualModel:
     if not (path := trials_file(isa)).exists():
         return ResidualModel(cpu=cpu)
     packed = path.read_bytes()
-    key = repr((hashlib.sha256(packed).hexdigest(), fingerprint.of_package(), xgboost.__version__))
+    key = repr(
+        (
+            hashlib.sha256(packed).hexdigest(),
+            fingerprint.of(*fingerprint.PLANNER, "tuning"),
+            xgboost.__version__,
+        )
+    )
     if found := cache.read(key, ".ubj"):
         return ResidualModel(xgboost.Booster({"nthread": 1}, model_file=bytearray(found[1])), cpu)
     if prior := ResidualModel().learn(shipped_trials(isa)).booster:

@@ -38,7 +38,7 @@ class WorkerPool:
 
     def close(self) -> None:
         for runner, thread in self._threads.items():
-            thread.called_off = True
+            thread.cancelled = True
             runner.close()
             self._waiting.put(None)
         for thread in self._threads.values():

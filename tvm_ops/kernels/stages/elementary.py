@@ -1,5 +1,6 @@
 """Exponentials and powers in vector registers. LLVM would call the C library once for each lane."""
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,9 +10,16 @@ from tvm import ir, tirx
 from tvm_ops.kernels.stages.markers import Expr, dtype_of
 
 # By marker. A function is written out only after vectorising, so that no pass before meets its many terms.
-EXPANSIONS: dict[str, Callable[..., Expr]] = {}
+_EXPANSIONS: dict[str, Callable[..., Expr]] = {}
 # Terms of the logarithm's and the exponential's series that reach the type's precision.
 _TERMS = {"float32": (4, 8), "float64": (10, 14)}
+
+
+def expansion_of(marker: str | None) -> Callable[..., Expr] | None:
+    """The process that lowers a launch may not be the one that wrote it, and imported the function."""
+    if marker and marker.startswith("tvm_ops.kernels."):
+        importlib.import_module(marker.rpartition(".")[0])
+    return _EXPANSIONS.get(marker or "")
 
 
 class Shared:
@@ -62,7 +70,7 @@ def expanded(formula: Callable[..., Expr]) -> Callable[..., Expr]:
         shared = Shared(arguments[0])
         return shared.closed(formula(shared, *map(shared, arguments)))
 
-    EXPANSIONS[marker] = expand
+    _EXPANSIONS[marker] = expand
     return lambda *arguments: tirx.call_pure_extern(dtype_of(arguments[0]), marker, *arguments)
 
 

@@ -23,12 +23,6 @@ class Overlay:
     slices: int
     first_read: Sequence[int]
 
-    def lead(self, earlier_size: int, later_size: int) -> int:
-        """How far `earlier` must start after `later`."""
-        read, written = earlier_size // self.slices, later_size // len(self.first_read)
-        assert (read * self.slices, written * len(self.first_read)) == (earlier_size, later_size)
-        return max((k + 1) * written - first * read for k, first in enumerate(self.first_read))
-
 
 def proceeding(name: str, condition: Expr) -> Stage:
     """A result stage that ends its task unless the condition holds."""

@@ -37,7 +37,7 @@ def solvers_for(*wanted: tuple[Problem, str]) -> list[dispatch.Solver]:
     threads = thread_count()
 
     def load() -> list[dispatch.Solver]:
-        dispatch.compile_ahead(wanted, threads, progress=False)
+        dispatch.compile_ahead(wanted, threads)
         return [dispatch.kernel_for(problem, threads, algorithm) for problem, algorithm in wanted]
 
     return loaded((wanted, threads), load)

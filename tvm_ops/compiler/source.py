@@ -1,0 +1,80 @@
+"""A scheduled launch as text: all that its code depends on, and nothing else.
+
+So the text's digest names the code. Kernels whose launches read alike share them, and any worker can compile
+one. The open sizes are only numbered here: each kernel works out their values and passes them.
+"""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir
+from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
+
+from tvm_ops.compiler.ir import Node
+from tvm_ops.kernels.stages.axes import OWN, unflatten_unsigned
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.sizes import Size
+
+
+@dataclass(frozen=True)
+class LaunchSource:
+    function: Node  # of one task. Its parameters begin with the memories, and then the results
+    memories: int
+    results: int
+    is_conditional: bool
+    overlay: Any  # None, or the arguments of `overlaid`
+    task: Node  # the variable of the parallel loop
+    tasks: Node
+    grid: Any  # for each axis of several tasks: its variable, its extent and its value in `task`
+
+    @staticmethod
+    def of(launch: Launch) -> "LaunchSource":
+        counts = {axis: count for axis, count in launch.task.grid.items() if count != 1}
+        task, overlay = ir.Var("task", "int64"), launch.overlay
+        places = unflatten_unsigned(task, list(counts.values())) if counts else []
+        return LaunchSource(
+            launch.schedule.mod["main"],
+            len(launch.memories),
+            len(launch.results),
+            launch.is_conditional,
+            overlay and [overlay.earlier.name, overlay.later.name, overlay.slices, list(overlay.first_read)],
+            task,
+            index(math.prod(counts.values())),
+            [[launch.task[axis], index(counts[axis]), at] for axis, at in zip(counts, places, strict=True)],
+        )
+
+    @staticmethod
+    def from_text(text: str) -> "LaunchSource":
+        return LaunchSource(*from_json_graph_str(text))
+
+    def to_text(self) -> tuple[str, list[Size]]:
+        return canonical_text(list(vars(self).values()))
+
+    @property
+    def passed(self) -> list[Node]:
+        """The operands and the shared scratch, whose addresses the kernel passes before the sizes."""
+        return [each for each in self.function.params[: self.memories] if not each.name.startswith(OWN)]
+
+
+def canonical_text(nodes: Node) -> tuple[str, list[Size]]:
+    """TIR in JSON, with its size variables numbered as they come, and the size that each stands for."""
+    numbers: dict[str, int] = {}
+    text = re.sub(
+        r'"(size\d+)"',
+        lambda found: f'"size{numbers.setdefault(found[1], len(numbers))}"',
+        to_json_graph_str(nodes),
+    )
+    return text, [SIZE_OF_VARIABLE[name] for name in numbers]
+
+
+def size_names(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r'"(size\d+)"', text)))
+
+
+def symbol_of(text: str, machine: Machine) -> str:
+    return "tvm_ops_" + hashlib.sha256(f"{machine.name} {text}".encode()).hexdigest()[:32]
