@@ -13,10 +13,10 @@ import tvm_ops
 from support.any_size import CFunction, problem_at, random_layer, random_size
 from tvm_ops import cli, reference
 from tvm_ops.dispatch.solver import run_problem
-from tvm_ops.export.bundles import classes_of
+from tvm_ops.export.bundles import classes_by_machine
 from tvm_ops.machine.detection import host_machine
-from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import class_of
+from tvm_ops.problem.sizes import evaluator
 from tvm_ops.workloads.files import layers_of
 
 HERE = Path(__file__).parent
@@ -87,13 +87,20 @@ def test_the_header_serves_a_c_program(net):
     assert "would have 0 cells" in subprocess.check_output([program, "1", "2", "9"], text=True)
 
 
+def serving(classes, problem, size):
+    value = evaluator(size)
+    held = (each for each in classes if all(value(condition) >= 0 for condition in each.conditions))
+    return next(each.kind for each in held if problem.volume >= each.least)
+
+
 @pytest.mark.parametrize("seed", [*range(20), 201])
 def test_some_class_holds_every_size_and_is_mostly_that_of_a_call(seed):
     layer = random_layer(random := Random(seed))
-    classes = classes_of(layer, *layer.passes, MACHINES["avx2"])
+    (classes,) = classes_by_machine(layer, *layer.passes, ("avx2",), True).values()
     for size in (random_size(random, layer, longest) for longest in (40, 3000) * 15):
         if problem := problem_at(layer, size):
-            kind = next(kind for least, kind in classes if problem.volume >= least and kind.holds(problem))
+            kind = serving(classes, problem, size)
+            assert kind.holds(problem)
             plain = problem.op == "conv" and layer.padding != "same" and size[0] < 8
             if plain and min(min(axis.size, axis.out) for axis in problem.axes[-layer.rank :]) > 1:
                 assert kind == class_of(problem)
@@ -102,9 +109,9 @@ def test_some_class_holds_every_size_and_is_mostly_that_of_a_call(seed):
 @pytest.mark.parametrize("changes", [{"batch": 32}, {"size": [3, 50]}], ids=str)
 def test_a_large_batch_or_a_unit_axis_in_the_file_has_its_own_class(changes):
     (layer,) = layers_of(CONV.to_json() | changes)
-    problem, classes = layer.problem("forward"), classes_of(layer, "forward", MACHINES["avx2"])
-    serving = (kind for least, kind in classes if problem.volume >= least and kind.holds(problem))
-    assert next(serving) == class_of(problem)
+    (classes,) = classes_by_machine(layer, "forward", ("avx2",), True).values()
+    problem = layer.problem("forward")
+    assert serving(classes, problem, [layer.batch, *layer.size]) == class_of(problem)
 
 
 @pytest.mark.parametrize(

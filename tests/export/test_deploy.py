@@ -25,7 +25,8 @@ from support.malformed import mutations
 from support.paths import ROOT
 from support.peers import integers, normal
 from tvm_ops import cli
-from tvm_ops.export import bundle_manifest as manifests
+from tvm_ops.export import reading
+from tvm_ops.export.manifest import BundleManifest
 from tvm_ops.machine.detection import host_machine
 
 HERE = Path(__file__).parent
@@ -229,19 +230,22 @@ def test_any_other_file_is_refused(tmp_path, content, message):
 def test_any_overwritten_bytes_are_refused_or_harmless(tmp_path, offset, noise):
     (tmp_path / "libnet.so").write_bytes(FROZEN[:offset] + noise + FROZEN[offset + len(noise) :])
     try:
-        manifest, _ = manifests.read(tmp_path / "libnet.so")
+        manifest = reading.read(tmp_path / "libnet.so", BundleManifest)
     except ValueError as error:
         assert "libnet.so" in str(error)
     else:
         (tmp_path / "whole.so").write_bytes(FROZEN)
-        assert manifest == manifests.read(tmp_path / "whole.so")[0]
+        assert manifest.fields == reading.read(tmp_path / "whole.so", BundleManifest).fields
 
 
 @settings(max_examples=300)
 @given(mutations(json.loads(re.search(rb'\{"format": 1[^\0]*', FROZEN)[0])))
 def test_any_manifest_is_refused_or_usable(fields):
     with contextlib.suppress(ValueError):
-        assert all(function.problem.nbytes for function in manifests.Manifest.from_json(fields).functions)
+        assert all(
+            function.problem.nbytes
+            for function in reading.parsed("libnet.so", fields, BundleManifest).functions
+        )
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import pytest
 from support.any_size import CFunction
 from support.paths import FROZEN
 from tvm_ops.dispatch.choice import choose_for
-from tvm_ops.export import bundle_manifest as manifests
-from tvm_ops.export import c_source
+from tvm_ops.export import c_source, reading
+from tvm_ops.export.manifest import BundleManifest
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import records
 from tvm_ops.workloads.files import layers_of, to_text
@@ -70,14 +70,14 @@ def test_a_bundle_of_format_1_runs_its_workload_file_with_no_compiler(python, ho
 
 
 def test_a_bundle_of_fixed_sizes_keeps_its_header(tmp_path):
-    manifest, _ = manifests.read(unpacked(EVERY / "bundle_format_1.so.xz", tmp_path))
-    assert c_source.header(manifest) == (EVERY / "every.h").read_text()
+    manifest = reading.read(unpacked(EVERY / "bundle_format_1.so.xz", tmp_path), BundleManifest)
+    assert c_source.header(manifest.name, manifest.functions, False) == (EVERY / "every.h").read_text()
 
 
 @pytest.mark.parametrize("number", [2, 3])
 def test_a_bundle_of_a_later_format_takes_any_size_with_no_compiler(python, home, tmp_path, number):
     path = unpacked(FROZEN / f"any_size_format_{number}.so.xz", tmp_path)
-    functions = {each.name: layers_of(each.layer)[0] for each in manifests.read(path)[0].functions}
+    functions = {each.name: layers_of(each.layer)[0] for each in reading.read(path, BundleManifest).functions}
     assert len(functions) == 3
     resized = [
         dataclasses.replace(layer, batch=batch, size=edge)

@@ -29,14 +29,16 @@ from support.onnx_models import (
 from support.paths import FROZEN
 from tvm_ops.cli import main
 from tvm_ops.export.linking import Library
-from tvm_ops.export.model_manifest import FORMAT, KIND
-from tvm_ops.export.variants import Variants
+from tvm_ops.export.manifest import ModelManifest
+from tvm_ops.export.size_classes import classes_of_steps
 from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import MACHINES
 from tvm_ops.onnx.layers import layers_at
 from tvm_ops.onnx.reading import read_model
 
 HERE, ISA = Path(__file__).parent, host_machine().isa
 X = volume(1, 1, 6, 8, 10)
+KIND = ModelManifest.KIND
 
 
 @pytest.fixture(scope="module")
@@ -104,8 +106,7 @@ def test_running_a_library_needs_only_numpy(library, python):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_size_meets_a_variant(name, tmp_path):
     source, random = read_model(saved(NETWORKS[name], tmp_path)), np.random.default_rng(0)
-    variants, taken = Variants(source), 0
-    kinds = [variants.of(step.problem, by_volume=True) for step in source.program.steps]
+    kinds, taken = [each[MACHINES["avx2"]] for each in classes_of_steps(source, [MACHINES["avx2"]])], 0
     for _ in range(150):
         sizes = iter(
             (2 ** random.uniform(0, [5, 12, 12, 12]) * random.choice([1, 2])).astype(int) // 2 * 2 + 2
@@ -118,7 +119,10 @@ def test_every_size_meets_a_variant(name, tmp_path):
             continue
         taken += 1
         for step, found in zip(program.steps, kinds, strict=True):
-            assert any(each.kind.holds(step.problem) for each in found), (shape, step.problem)
+            assert any(each.kind.holds(step.problem) for each in found if not each.least), (
+                shape,
+                step.problem,
+            )
     assert taken > 30
 
 
@@ -160,7 +164,7 @@ def test_a_failed_export_leaves_the_old_library(source, library, tmp_path, monke
 
 def test_a_bad_library_is_refused(library, tmp_path):
     whole, path = library.read_bytes(), tmp_path / "libbad.so"
-    newer = whole.replace(f'"format": {FORMAT}'.encode(), f'"format": {FORMAT + 1}'.encode())
+    newer = whole.replace(f'"format": {KIND.format}'.encode(), f'"format": {KIND.format + 1}'.encode())
     for content, cause in [
         (whole[:9], "cut short"),
         (whole[: len(whole) // 2], "cut short"),

@@ -18,7 +18,7 @@ from support.nnunet_features import FROZEN, Case, read
 from tvm_ops.cli import main
 from tvm_ops.dispatch.choice import bundles
 from tvm_ops.predict.nnunet import cache, conversion, folder
-from tvm_ops.predict.nnunet.library import FORMAT, KIND
+from tvm_ops.predict.nnunet.library import FolderManifest
 
 NNUNET = {
     "utilities/plans_handling/plans_handler.py": """
@@ -229,12 +229,12 @@ def test_a_library_of_format_1_still_runs_on_its_own_kernels(case, tmp_path, mon
 
 def test_a_bad_library_is_refused(case, library, tmp_path):
     content, path = library.read_bytes(), tmp_path / "libbad.so"
-    newer = content.replace(b'{"format": %d' % FORMAT, b'{"format": 9')
+    newer = content.replace(b'{"format": %d' % FolderManifest.KIND.format, b'{"format": 9')
     for message, bad in {
         "cut short": content[:5000],
         "altered": content.replace(b"CTNormalization", b"NoNormalization"),
         "upgrade tvm-ops": newer,
-        "not a tvm-ops segmentation library": content.replace(KIND.marker, bytes(len(KIND.marker))),
+        "not a tvm-ops segmentation library": content.replace(b"segmentation manifest:", bytes(22)),
         "neither an nnU-Net model folder": b"words",
     }.items():
         path.write_bytes(bad)

@@ -332,7 +332,7 @@ def test_the_library_names_the_line_and_export_warns_of_it(tmp_path):
 def test_large_volumes_are_planned_for_on_the_axes_that_stay_open():
     with pytest.warns(UserWarning, match="only some sizes"):
         source = traced(Function(lambda x: x * len(x) * int(x.shape[2])), (torch.zeros(2, 1, 8, 8, 8),))
-    rows = Sampler(source).usual([(2, 1, 8, 8, 8)])
+    rows = Sampler([port.shape for port in source.inputs], source.requirements).usual([(2, 1, 8, 8, 8)])
     assert (rows[:, :3] == (2, 1, 8)).all() and (rows[:, 3:] > 100).all()
 
 

@@ -1,47 +1,65 @@
-"""Compiles a kernel to object files, for a library that is to hold it."""
+"""Compiles the kernels of a library to object files."""
 
 import hashlib
 import pickle
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch.choice import choose_for, choose_for_class, kernel_key
-from tvm_ops.export.bundle_manifest import Built
+from tvm_ops.dispatch.choice import Choice, choose_for, choose_for_class, kernel_key
+from tvm_ops.export.manifest import Variant
+from tvm_ops.export.size_classes import SizeClass
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.machine.table import ISAS, MACHINES, Machine
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import is_open
 from tvm_ops.runtime import cache
 
-# The machines whose extra instructions a convolution in that type can use.
-_EXTRA_MACHINES = {"int8": ("avx512_vnni", "avx2_vnni"), "bfloat16": ("avx512_bf16",)}
+Wanted = tuple[str, Mapping[Machine, Sequence[SizeClass]]]  # a step's `algorithm=` and its classes
 
 
-@dataclass(frozen=True)
-class Linkable:
-    built: Built
-    parts: dict[str, Any]  # the fields of a CompiledKernel
+class Kernels:
+    """Each is compiled and linked once, however many classes, steps and models share it."""
 
+    def __init__(self, threads: int, progress: bool) -> None:
+        self._threads, self._progress = threads, progress
+        self._built: dict[tuple[Problem, str, Machine], Variant] = {}
+        self.parts: dict[str, dict[str, Any]] = {}  # the fields of a CompiledKernel, by symbol
 
-def machines_for(problem: Problem, isas: tuple[str, ...]) -> list[Machine]:
-    dtypes = {operand.dtype for operand in problem.inputs} if isinstance(problem, Conv) else set()
-    names = {*ISAS, *(name for dtype in dtypes for name in _EXTRA_MACHINES.get(dtype, ()))}
-    return [machine for machine in MACHINES.values() if machine.name in names and machine.isa in isas]
+    def variants(self, steps: Sequence[Wanted]) -> list[list[Variant]]:
+        """Of each step, in the order of its machines and classes."""
+        worker.check_installed()
+        jobs = [
+            [((each.kind, algorithm, machine), each) for machine in classes for each in classes[machine]]
+            for algorithm, classes in steps
+        ]
+        missing = list({job: None for step in jobs for job, _ in step if job not in self._built})
+        self._built.update(
+            zip(missing, worker.in_parallel(self._build, missing, self._progress), strict=True)
+        )
+        return [
+            [self._built[job]._replace(least=each.least, conditions=each.conditions) for job, each in step]
+            for step in jobs
+        ]
 
+    def _build(self, problem: Problem, algorithm: str, machine: Machine) -> Variant:
+        """The kernel that a call would run, or that of a class."""
+        kind = problem if any(map(is_open, problem.extents)) else None
+        choice = (choose_for_class if kind else choose_for)(problem, machine, self._threads, algorithm)
+        source = choice.source.partition(",")[0]  # a record's path means nothing on another machine
+        family = ALGORITHMS[choice.plan.algorithm].family
+        return Variant(machine.name, self._compile(choice, machine), choice.plan, family, source, kind)
 
-def build_kernel(problem: Problem, algorithm: str, machine: Machine, threads: int) -> Linkable:
-    """The kernel that a call would run, or that of a class."""
-    choose = choose_for_class if any(map(is_open, problem.extents)) else choose_for
-    choice = choose(problem, machine, threads, algorithm)
-    subject = (choice.compiled_for, choice.plan, machine)
-    key = kernel_key(*subject)
-    symbol = "tvm_ops_" + hashlib.sha256(key.encode()).hexdigest()[:16]
-    if found := cache.read(key, ".objects"):
-        parts = pickle.loads(found[1])
-    else:
-        parts = worker.call_in_worker(f"{worker.__name__}:kernel_parts", *subject, symbol)
-        cache.write(key, ".objects", pickle.dumps(parts))
-    source = choice.source.partition(",")[0]  # a record's path means nothing on another machine
-    return Linkable(Built(symbol, choice.plan, ALGORITHMS[choice.plan.algorithm].family, source), parts)
+    def _compile(self, choice: Choice, machine: Machine) -> str:
+        """Returns the kernel's symbol. Of the threads that ask for one kernel, the first compiles it."""
+        subject = (choice.compiled_for, choice.plan, machine)
+        key = kernel_key(*subject)
+        symbol = "tvm_ops_" + hashlib.sha256(key.encode()).hexdigest()[:16]
+        parts: dict[str, Any] = {}
+        if self.parts.setdefault(symbol, parts) is parts:
+            if found := cache.read(key, ".objects"):
+                parts |= pickle.loads(found[1])
+            else:
+                parts |= worker.call_in_worker(f"{worker.__name__}:kernel_parts", *subject, symbol)
+                cache.write(key, ".objects", pickle.dumps(parts))
+        return symbol

@@ -1,91 +1,54 @@
-"""Compiles a workload's kernels for each instruction set and links them into one library."""
+"""Builds the passes of workloads into a bundle."""
 
-import os
-from collections.abc import Iterable
 from pathlib import Path
 
-from tvm_ops.compiler import worker
-from tvm_ops.export import bundle_manifest as manifests
 from tvm_ops.export import c_source
-from tvm_ops.export.building import build_kernel, machines_for
-from tvm_ops.export.bundle_manifest import Function, Manifest, Variant
-from tvm_ops.export.linking import Library, versions
-from tvm_ops.export.size_classes import classes_for
-from tvm_ops.machine.table import Machine
-from tvm_ops.planning.classes import VOLUMES
-from tvm_ops.problem import arguments
-from tvm_ops.problem.base import Problem
-from tvm_ops.workloads.files import Workloads, layers_of
+from tvm_ops.export.linking import Library
+from tvm_ops.export.manifest import BundleManifest, Function
+from tvm_ops.export.size_classes import SizeClass, classes_of_layer
+from tvm_ops.machine.table import ISAS, MACHINES, Machine
+from tvm_ops.problem.conv import Conv
 from tvm_ops.workloads.layer import Layer
 
+# The machines whose extra instructions a convolution in that type can use.
+_EXTRA_MACHINES = {"int8": ("avx512_vnni", "avx2_vnni"), "bfloat16": ("avx512_bf16",)}
 
-def export(
-    workloads: Workloads,
-    path: str | os.PathLike[str],
-    *,
-    isa: str | Iterable[str] | None = None,
-    threads: int | None = None,
-    any_size: bool = False,
-    progress: bool = True,
-) -> Path:
-    """Builds every pass of the workloads, each with its best plan, into `path` (libNAME.so) and NAME.h.
 
-    `isa` narrows the instruction sets, and `threads` is the count that plans are chosen for. With `any_size`
-    the kernels take the batch and the spatial sizes as arguments. Returns the library's path.
-    """
-    layers, library = layers_of(workloads), Library(path, isa, threads)
-    name, isas, threads = library.name, library.isas, library.threads
+def write_bundle(layers: list[Layer], library: Library, any_size: bool) -> None:
     if not layers:
         raise ValueError("there is nothing to export: the workloads hold no layer")
-    passes = c_source.name_passes(name, layers)
-    any_size = arguments.flag("any_size", any_size)
-    worker.check_installed()
-
-    wanted = {
-        function: [
-            (machine, least, kind)
-            for machine in machines_for(layer.problem(which), isas)
-            for least, kind in (
-                classes_of(layer, which, machine) if any_size else [(0, layer.problem(which))]
-            )
-        ]
-        for function, (layer, which) in passes.items()
-    }
-    jobs = {
-        (kind, layer.algorithm_of(which), machine, threads): None
-        for function, (layer, which) in passes.items()
-        for machine, _, kind in wanted[function]
-    }
-    built = dict(zip(jobs, worker.in_parallel(build_kernel, list(jobs), progress), strict=True))
-    kernels = {each.built.symbol: each.parts for each in built.values()}
-
-    functions = []
-    for function, (layer, which) in passes.items():
-        algorithm, variants = layer.algorithm_of(which), []
-        for machine, least, kind in wanted[function]:
-            code = built[kind, algorithm, machine, threads].built
-            variants.append(Variant(machine.name, code, kind if any_size else None, least))
-        functions.append(
-            Function(function, layer.to_json(), which, layer.problem(which), algorithm, tuple(variants))
+    passes = c_source.name_passes(library.name, layers)
+    wanted = [
+        (layer.algorithm_of(which), classes_by_machine(layer, which, library.isas, any_size))
+        for layer, which in passes.values()
+    ]
+    functions = [
+        Function(name, layer.to_json(), which, layer.problem(which), layer.algorithm_of(which), variants)
+        for (name, (layer, which)), variants in zip(
+            passes.items(), library.kernels.variants(wanted), strict=True
         )
-    manifest = Manifest(name, versions(), threads, isas, tuple(functions), any_size)
-    library.write(
-        manifests.KIND,
-        manifest.to_json(),
-        Path(__file__).with_name("bundle.c"),
-        c_source.definitions(manifest),
-        c_source.header(manifest),
-        kernels,
-        exported=[f"{symbol}_{part}" for symbol in kernels for part in ("measure", "pack", "run")],
+    ]
+    library.add(
+        c_source.definitions(library.name, functions, any_size),
+        c_source.header(library.name, functions, any_size),
     )
-    return library.path
+    fields = {"any_size": any_size, "functions": [each.to_json() for each in functions]}
+    library.write(
+        library.heading(BundleManifest) | fields, BundleManifest, Path(__file__).with_name("bundle.c")
+    )
 
 
-def classes_of(layer: Layer, which: str, machine: Machine) -> list[tuple[int, Problem]]:
-    """A CPU without AVX2 is slow anyway, and gets one class of volume."""
+def classes_by_machine(
+    layer: Layer, which: str, isas: tuple[str, ...], any_size: bool
+) -> dict[Machine, list[SizeClass]]:
+    problem = layer.problem(which)
+    dtypes = {operand.dtype for operand in problem.inputs} if isinstance(problem, Conv) else set()
+    names = {*ISAS, *(name for dtype in dtypes for name in _EXTRA_MACHINES.get(dtype, ()))}
+    machines = [machine for machine in MACHINES.values() if machine.name in names and machine.isa in isas]
+    if not any_size:
+        return {machine: [SizeClass(problem)] for machine in machines}
     sized, count = c_source.at_any_size(layer, which)
-    levels = range(len(VOLUMES)) if machine.has_fma else [len(VOLUMES) - 2]
     try:
-        return classes_for(sized, count, levels, layer.problem(which))
+        return {machine: classes_of_layer(sized, count, problem, machine) for machine in machines}
     except ValueError as error:
         raise ValueError(f"{layer.name or layer.op!r} cannot take any size, since {error}") from None

@@ -4,15 +4,15 @@ import json
 import re
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
-from tvm_ops.export.bundle_manifest import Built, Function, Manifest
-from tvm_ops.export.size_classes import C_HELPERS, c_condition, c_text
+from tvm_ops.export.manifest import Function, Variant
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand, Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import argument, is_open
+from tvm_ops.problem.sizes import Extent, argument, evaluator, is_open
 from tvm_ops.workloads.layer import Layer
 from tvm_ops.workloads.volume import VolumeLayer
 
@@ -21,6 +21,36 @@ _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfl
 _SUFFIXES = ("", "_scratch_bytes", "_packed_bytes", "_pack", "_shape")
 _WORKSPACE = "void *scratch, size_t scratch_bytes, int threads"
 _PASSED = "scratch, scratch_bytes, threads"
+C_HELPERS = """
+static inline int64_t quotient(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+"""
+
+
+class _C(str):
+    """The text of an int64 expression."""
+
+    def __add__(self, other: object) -> "_C":
+        return _C(f"({self} + {other})") if other != 0 else self
+
+    def __mul__(self, other: object) -> "_C":  # type: ignore[override]
+        return _C(f"({self} * {other})") if other != 1 else self
+
+    __radd__, __rmul__ = __add__, __mul__  # type: ignore[assignment]
+
+
+class _Arguments(list[_C]):
+    def __init__(self, array: str) -> None:
+        self.array = array
+
+    def __getitem__(self, slot: Any) -> Any:
+        return _C(f"{self.array}[{slot}]")
+
+
+def c_text(extent: Extent, array: str) -> str:
+    """For C_HELPERS, with the arguments in that array."""
+    operators = {name: lambda a, b, name=name: _C(f"{name}({a}, {b})") for name in ("quotient", "smaller")}
+    return str(evaluator(_Arguments(array), operators)(extent))
 
 
 def _identifier(name: str) -> str:
@@ -131,7 +161,7 @@ class _Source:
         spread = ", ".join(f"operands[{index}]" for index in range(len(operands) + has_weight))
         callers: list[str] = []
 
-        def kernel(built: Built) -> str:
+        def kernel(built: Variant) -> str:
             caller = f"{name}_caller{len(callers)}"
             callers.append(
                 f"static int {caller}(void *scratch, int threads, const int64_t *extents, void **operands) "
@@ -140,8 +170,7 @@ class _Source:
             return f"{{{built.symbol}_measure, {f'{built.symbol}_pack' if has_weight else 0}, {caller}}}"
 
         variants = ", ".join(
-            f"{{{list(MACHINES).index(each.machine)}, {kernel(each.code)}}}"
-            for each in self.function.variants
+            f"{{{list(MACHINES).index(each.machine)}, {kernel(each)}}}" for each in self.function.variants
         )
         extents = [
             f"extents[{slot}] = {c_text(extent, 'size')};" for slot, extent in enumerate(problem.extents)
@@ -152,7 +181,11 @@ class _Source:
             for axis, extent in enumerate(operand.memory_shape)
         ]
         tests = [
-            f"case {number}: return {c_condition(problem, each.least, each.kind, 'size')};"
+            f"case {number}: return "
+            + " && ".join(
+                f"{c_text(room, 'size')} >= 0" for room in (*each.conditions, problem.volume - each.least)
+            )
+            + ";"
             for number, each in enumerate(self.function.variants)
             if each.kind
         ]
@@ -187,21 +220,20 @@ def _operand_row(role: str, operand: Operand) -> str:
     return f'{{"{role}", {ITEM_BYTES[operand.dtype]}, {len(operand.memory_shape)}, {fill}}}'
 
 
-def header(manifest: Manifest) -> str:
-    functions = "\n".join(_Source(each, manifest.any_size).declaration() for each in manifest.functions)
+def header(name: str, functions: list[Function], any_size: bool) -> str:
+    declared = "\n".join(_Source(each, any_size).declaration() for each in functions)
     template = Template(Path(__file__).with_name("bundle.template.h").read_text())
-    sizes = Path(__file__).with_name("any_size.template.h").read_text() if manifest.any_size else ""
-    return template.substitute(name=manifest.name, NAME=manifest.name.upper(), functions=sizes + functions)
+    sizes = Path(__file__).with_name("any_size.template.h").read_text() if any_size else ""
+    return template.substitute(name=name, NAME=name.upper(), functions=sizes + declared)
 
 
-def definitions(manifest: Manifest) -> str:
+def definitions(name: str, functions: list[Function], any_size: bool) -> str:
     """To follow the kernels' declarations in one file."""
-    name = manifest.name
     return f"""
 #include "bundle.h"
 {C_HELPERS}
 const int64_t bundle_parallel_from_work = {PARALLEL_FROM_WORK};
-{"".join(_Source(each, manifest.any_size).definition() for each in manifest.functions)}
+{"".join(_Source(each, any_size).definition() for each in functions)}
 const char *{name}_last_error(void) {{ return bundle_last_error(); }}
-const char *{name}_isa(void) {{ return bundle_isa(&{manifest.functions[0].name}_table); }}
+const char *{name}_isa(void) {{ return bundle_isa(&{functions[0].name}_table); }}
 """

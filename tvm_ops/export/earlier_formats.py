@@ -7,7 +7,7 @@ returns a status, and a second kernel that the bundle holds for it then sums the
 import ctypes
 from collections.abc import Sequence
 
-from tvm_ops.export.bundle_manifest import Variant
+from tvm_ops.export.manifest import Variant
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
 from tvm_ops.problem.status import Status
@@ -25,9 +25,9 @@ class _FixedCode(Code):
 
 class EarlierCode(Code):
     def __init__(self, library: ctypes.CDLL, format: int, variant: Variant, problem: Problem) -> None:
-        super().__init__(library, variant.code.symbol)
+        super().__init__(library, variant.symbol)
         kind = _FixedCode if format == 1 else Code
-        self._codes = [kind(library, each.symbol) for each in (variant.code, variant.literal) if each]
+        self._codes = [kind(library, each) for each in (variant.symbol, variant.literal) if each]
         names = [operand.name for operand in problem.inputs]
         self._weight = names.index("weight") if "weight" in names else None
 

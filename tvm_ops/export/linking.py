@@ -4,13 +4,14 @@ import errno
 import functools
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from tvm_ops.dispatch import fingerprint
-from tvm_ops.export import checksummed
+from tvm_ops.export.building import Kernels
 from tvm_ops.export.c_source import library_name
+from tvm_ops.export.manifest import Manifest
 from tvm_ops.machine.table import ISAS
 from tvm_ops.problem import arguments
 from tvm_ops.runtime import launcher, openmp, toolchain
@@ -24,7 +25,11 @@ class Library:
     """One that is to be exported. Its options are checked before anything compiles."""
 
     def __init__(
-        self, path: str | os.PathLike[str], isa: str | Iterable[str] | None, threads: int | None
+        self,
+        path: str | os.PathLike[str],
+        isa: str | Iterable[str] | None,
+        threads: int | None,
+        progress: bool = True,
     ) -> None:
         self.path, self.isas = Path(path), _isas_of(isa)
         self.threads = (
@@ -36,26 +41,39 @@ class Library:
             raise FileNotFoundError(errno.ENOENT, "the output's folder does not exist", str(self.path.parent))
         self.name = library_name(header_path(self.path).stem)
         _check_replaceable(header_path(self.path))
+        self.kernels, self.data = Kernels(self.threads, progress), bytearray()
+        self._sources: list[str] = []
+        self._headers: list[str] = []
+
+    def add(self, source: str, header: str) -> None:
+        """The C in `source` sees the kernels' declarations, and `data` as tvm_ops_data."""
+        self._sources.append(source)
+        self._headers.append(header)
+
+    def heading(self, kind: type[Manifest]) -> dict[str, Any]:
+        """The fields that every manifest begins with."""
+        made_by = f"tvm-ops {fingerprint.version_of('tvm-ops')}, TVM {fingerprint.version_of('apache-tvm')}"
+        about = {"name": self.name, "made_by": made_by, "threads": self.threads, "isas": self.isas}
+        return {"format": kind.KIND.format, **about}
 
     def write(
         self,
-        kind: checksummed.Kind,
-        manifest: dict[str, Any],
+        fields: dict[str, Any],
+        kind: type[Manifest],
         runner: Path,
-        tables: str,
-        header: str,
-        kernels: Mapping[str, dict[str, Any]],
-        exported: Sequence[str] = (),
-        data: bytes | bytearray = b"",
+        check: Callable[[Path], None] | None = None,
     ) -> None:
-        """`runner` is a C file, and `tables` the C that it needs. That sees the kernels' declarations, and
-        `data` as tvm_ops_data. The library exports what begins with its name, and `exported`."""
+        """With that manifest. `check` gets a draft of the file, and may raise to leave all as it was."""
+        kernels, tables = dict(sorted(self.kernels.parts.items())), "".join(self._sources)
         declarations = "".join(parts["declarations"] for parts in kernels.values())
         objects = {
             f"{symbol}_{number}.o": code
             for symbol, parts in kernels.items()
             for number, code in enumerate(parts["objects"])
         }
+        # Python calls the kernels of a bundle's functions itself.
+        called = {each["symbol"] for function in fields.get("functions", ()) for each in function["variants"]}
+        exported = [f"{symbol}_{role}" for symbol in sorted(called) for role in ("measure", "pack", "run")]
         names = "; ".join([f"{self.name}_*", "tvm_ops_heed_python", *exported])
         with tempfile.TemporaryDirectory(prefix="tvm-ops-") as scratch:
             folder = Path(scratch)
@@ -64,7 +82,11 @@ class Library:
             source = f"#include <stdint.h>\n{included}{declarations}{tables}"
             compiled = {"tables.c": source.encode(), **objects}
             exports = f"{{ global: {names}; local: *; }};".encode()
-            others = {"manifest": kind.unsealed(manifest), "data": data, "exports": exports}
+            others: dict[str, Any] = {
+                "manifest": kind.KIND.unsealed(fields),
+                "data": self.data,
+                "exports": exports,
+            }
             for name, content in (compiled | others).items():
                 (folder / name).write_bytes(content)
             toolchain.build_library(
@@ -76,7 +98,11 @@ class Library:
                 linking=["-z", "nodelete", "-soname", self.path.name, f"--version-script={folder}/exports"],
             )
             library = bytearray((folder / "library.so").read_bytes())
-        kind.seal(library)
+            kind.KIND.seal(library)
+            if check:
+                (folder / self.path.name).write_bytes(library)
+                check(folder / self.path.name)
+        header = "\n".join(self._headers)
         _check_replaceable(header_path(self.path))  # again, since compiling takes minutes
         # Neither file is replaced unless both could be written.
         write_header = functools.partial(write_atomically, header_path(self.path), header.encode())
@@ -94,10 +120,6 @@ def _check_replaceable(header: Path) -> None:
     if os.path.lexists(header):
         cause = "the library's header would replace a file that no export wrote; move it or rename the output"
         raise FileExistsError(errno.EEXIST, cause, str(header))
-
-
-def versions() -> str:
-    return f"tvm-ops {fingerprint.version_of('tvm-ops')}, TVM {fingerprint.version_of('apache-tvm')}"
 
 
 def c_string(text: str | bytes) -> str:

@@ -1,20 +1,17 @@
 """Makes ordinary calls use a bundle's kernels."""
 
 import ctypes
-import hashlib
 import os
+from collections.abc import Sequence
 
 from tvm_ops import dispatch
 from tvm_ops.dispatch.choice import Choice, LoadedBundle, bundles
-from tvm_ops.export import bundle_manifest as manifests
-from tvm_ops.export.bundle_manifest import Manifest, Variant
+from tvm_ops.export import reading
 from tvm_ops.export.earlier_formats import EarlierCode
+from tvm_ops.export.manifest import BundleManifest, Function
 from tvm_ops.machine.detection import usable_machines
-from tvm_ops.problem.base import Problem
-from tvm_ops.runtime import launcher, loader, openmp
+from tvm_ops.problem.sizes import is_open
 from tvm_ops.runtime.kernel import Code
-
-_libraries: dict[bytes, ctypes.CDLL] = {}
 
 
 class Bundle:
@@ -22,6 +19,8 @@ class Bundle:
 
     def __init__(self, loaded: LoadedBundle) -> None:
         self._loaded = loaded
+        bundles.insert(0, loaded)
+        dispatch.forget()
 
     def unload(self) -> None:
         """Later calls choose their kernels as if the bundle had never been loaded."""
@@ -40,57 +39,49 @@ def load_bundle(path: str | os.PathLike[str], strict: bool = False) -> Bundle:
 
     With `strict`, a call that no loaded bundle holds raises RuntimeError instead of compiling.
     """
-    manifest, content = manifests.read(path)
-    loaded = _loaded(os.fspath(path), manifest, content, strict)
-    bundles.insert(0, loaded)
-    dispatch.forget()
-    return Bundle(loaded)
+    manifest, _, library = reading.load(path, BundleManifest)
+    return serve(os.fspath(path), library, manifest.functions, manifest.format, strict)
 
 
-def _loaded(path: str, manifest: Manifest, content: bytes, strict: bool) -> LoadedBundle:
-    usable = [machine.name for machine in usable_machines()]
-    chosen = [
-        next((each.machine for each in f.variants if each.machine in usable), None)
-        for f in manifest.functions
-    ]
-    if None in chosen:
-        cap = ", as TVM_OPS_ISA caps it," if os.environ.get("TVM_OPS_ISA") else ""
-        raise RuntimeError(
-            f"{path} holds kernels for {', '.join(manifest.isas)}, and this CPU{cap} runs only "
-            f"{', '.join(usable)}: export it again with that instruction set"
-        )
-    library = _open(content)
-
-    def choice(variant: Variant, problem: Problem) -> Choice:
-        code = Code(library, variant.code.symbol)
-        if manifest.format <= 2:
-            code = EarlierCode(library, manifest.format, variant, problem)
-        return Choice(
-            "tvm", variant.code.plan, f"bundle {path} ({variant.machine})", variant.kind or problem, code
-        )
-
+def serve(
+    path: str,
+    library: ctypes.CDLL,
+    functions: Sequence[Function],
+    format: int = BundleManifest.KIND.format,
+    strict: bool = False,
+) -> Bundle:
+    """Has calls use these functions of a loaded library, whose kernels are as in that format of bundles."""
     # What a function was exported for comes before what else it can serve.
     asked: list[tuple[str, int, Choice]] = []
     also_served: list[tuple[str, int, Choice]] = []
-    for function, machine in zip(manifest.functions, chosen, strict=True):
+    for function in functions:
+        machine = _best_machine(path, function)
         for variant in (each for each in function.variants if each.machine == machine):
-            main = choice(variant, function.problem)
-            asked.append((function.algorithm, variant.least, main))
-            also_served += [(family, variant.least, main) for family in ("auto", variant.code.family)]
+            code = Code(library, variant.symbol)
+            if format <= 2:
+                code = EarlierCode(library, format, variant, function.problem)
+            source, problem = f"bundle {path} ({machine})", variant.kind or function.problem
+            choice = Choice("tvm", variant.plan, source, problem, code)
+            asked.append((function.algorithm, variant.least, choice))
+            also_served += [(family, variant.least, choice) for family in ("auto", variant.family)]
     loaded = LoadedBundle({}, strict)
-    for algorithm, least, each in asked + also_served:
-        if manifest.any_size:
-            loaded.any_size.setdefault(algorithm, []).append((least, each))
+    for algorithm, least, choice in asked + also_served:
+        if any(map(is_open, choice.compiled_for.extents)):
+            loaded.any_size.setdefault(algorithm, []).append((least, choice))
         else:
-            loaded.choices.setdefault((each.compiled_for, algorithm), each)
-    return loaded
+            loaded.choices.setdefault((choice.compiled_for, algorithm), choice)
+    return Bundle(loaded)
 
 
-def _open(content: bytes) -> ctypes.CDLL:
-    """The bytes that were checked, whatever becomes of their file."""
-    digest = hashlib.sha256(content).digest()
-    if digest not in _libraries:
-        openmp.load()
-        _libraries[digest] = loader.load_bytes(content)
-        launcher.heed_interrupts(_libraries[digest])
-    return _libraries[digest]
+def _best_machine(path: str, function: Function) -> str:
+    usable, held = (
+        [machine.name for machine in usable_machines()],
+        [each.machine for each in function.variants],
+    )
+    if found := next(filter(usable.__contains__, held), None):
+        return found
+    cap = ", as TVM_OPS_ISA caps it," if os.environ.get("TVM_OPS_ISA") else ""
+    raise RuntimeError(
+        f"{path} holds kernels for {', '.join(dict.fromkeys(held))}, and this CPU{cap} runs only "
+        f"{', '.join(usable)}: export it again with that instruction set"
+    )

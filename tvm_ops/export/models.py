@@ -1,96 +1,53 @@
 """Builds whole models into a library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.compiler import worker
-from tvm_ops.export import checksummed, tables
-from tvm_ops.export.building import Linkable, build_kernel
-from tvm_ops.export.linking import Library, versions
-from tvm_ops.export.model_manifest import KIND, Manifest
-from tvm_ops.export.variants import LAST_RESORT, Variants
+from tvm_ops.export import tables
+from tvm_ops.export.linking import Library
+from tvm_ops.export.manifest import ModelManifest
+from tvm_ops.export.size_classes import classes_of_steps
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.machine.table import MACHINES, Machine
-from tvm_ops.problem.base import Problem
+from tvm_ops.machine.table import MACHINES
 
-KernelJob = tuple[Problem, str, Machine]  # with its algorithm
+FRONT = Path(__file__).parents[1] / "models" / "model.c"
+Shapes = Sequence[Sequence[int]]  # one for each input
 
 
 def write_library(
-    source: OpenProgram, library: Library, asked: Sequence[Sequence[Sequence[int]]], progress: bool
+    source: OpenProgram,
+    library: Library,
+    asked: Sequence[Shapes],
+    check: Callable[[Path], None] | None = None,
 ) -> None:
-    """`asked` are shapes of the inputs to plan for."""
-    contents = Contents(library, progress)
-    manifest = contents.add_model(library.name, source, asked)
-    contents.write(KIND, manifest.to_json())
+    """`asked` are shapes to plan for, and `check` is as for `Library.write`."""
+    library.write(add_model(library, library.name, source, asked), ModelManifest, FRONT, check)
 
 
-class Contents:
-    """The models of one library, which share the kernels that they have in common."""
-
-    def __init__(self, library: Library, progress: bool) -> None:
-        worker.check_installed()
-        self._library, self._progress, self._built = library, progress, dict[KernelJob, Linkable]()
-        self._models: list[tuple[Manifest, str]] = []  # each with its C tables
-        self._kernels, self._weights = dict[str, str](), bytearray()
-
-    def build(self, jobs: Sequence[KernelJob]) -> list[Linkable]:
-        """Their kernels, which the library will then hold."""
-        missing = [job for job in dict.fromkeys(jobs) if job not in self._built]
-        given = [(*job, self._library.threads) for job in missing]
-        self._built.update(zip(missing, worker.in_parallel(build_kernel, given, self._progress), strict=True))
-        return [self._built[job] for job in jobs]
-
-    def add_model(self, name: str, source: OpenProgram, asked: Sequence[Sequence[Sequence[int]]]) -> Manifest:
-        """Its C functions begin with `name`."""
-        library = self._library
-        variants = Variants(source, [[size for shape in shapes for size in shape] for shapes in asked])
-        steps, machines = source.program.steps, [MACHINES[isa] for isa in library.isas]
-        # A CPU without AVX2 is slow anyway, and gets one class of volume.
-        wanted = [
-            (number, variant, (variant.kind, step.algorithm, machine))
-            for number, step in enumerate(steps)
-            for machine in machines
-            for variant in variants.of(step.problem, machine.has_fma)
-        ]
-        compiled: list[list[tables.Compiled]] = [[] for _ in steps]
-        built = self.build([job for *_, job in wanted])
-        for (number, variant, job), linkable in zip(wanted, built, strict=True):
-            compiled[number].append(tables.Compiled(job[2].name, variant, linkable.built))
-
-        own = tables.Tables(source, compiled)
-        described = tuple(
-            label._asdict() | {"kernels": list(map(_described, found))}
-            for label, found in zip(source.labels, compiled, strict=True)
-        )
-        about = (library.threads, library.isas, source.inputs, source.outputs, len(own.weights))
-        manifest = Manifest(name, versions(), *about, described)
-        self._models.append((manifest, own.definitions(name, len(self._weights))))
-        self._kernels |= own.kernels
-        self._weights += own.weights
-        return manifest
-
-    def write(self, kind: checksummed.Kind, manifest: dict[str, Any], exported: Sequence[str] = ()) -> None:
-        source = ['#include "model.h"', *self._kernels.values(), *(text for _, text in self._models)]
-        self._library.write(
-            kind,
-            manifest,
-            Path(__file__).parents[1] / "models" / "model.c",
-            "\n".join(source),
-            "\n".join(tables.header(each) for each, _ in self._models),
-            {each.built.symbol: each.parts for each in self._built.values()},
-            exported,
-            self._weights,
-        )
+def add_model(
+    library: Library, name: str, source: OpenProgram, asked: Sequence[Shapes] = ()
+) -> dict[str, Any]:
+    """Its C functions begin with `name`. Returns its manifest's fields."""
+    rows = [[size for shape in shapes for size in shape] for shapes in asked]
+    classes = classes_of_steps(source, [MACHINES[isa] for isa in library.isas], rows)
+    variants = library.kernels.variants(
+        [(step.algorithm, each) for step, each in zip(source.program.steps, classes, strict=True)]
+    )
+    own = tables.Tables(source, variants)
+    library.add(own.definitions(name, len(library.data)), tables.header(name, source))
+    library.data += own.weights
+    fields: dict[str, Any] = library.heading(ModelManifest) | described(source) | {"name": name}
+    for step, found in zip(fields["steps"], variants, strict=True):
+        step["kernels"] = [each._replace(kind=None).to_json() for each in found]
+    return fields
 
 
-def _described(compiled: tables.Compiled) -> dict[str, Any]:
-    plan, least = compiled.built.plan, compiled.variant.least
+def described(source: OpenProgram) -> dict[str, Any]:
+    """Those fields of a manifest that do not depend on the kernels."""
     return {
-        "isa": compiled.machine,
-        "least": None if least == LAST_RESORT else least,
-        "algorithm": plan.algorithm,
-        "knobs": plan.knobs,
-        "source": compiled.built.source,
+        "inputs": [port._asdict() for port in source.inputs],
+        "outputs": [port._asdict() for port in source.outputs],
+        "weight_bytes": sum(array.nbytes for array in source.constants.values()),
+        "steps": [label._asdict() for label in source.labels],
     }

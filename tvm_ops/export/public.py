@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tvm_ops.export import bundles
+from tvm_ops.export.bundles import write_bundle
 from tvm_ops.export.linking import Library
 from tvm_ops.export.models import write_library
 from tvm_ops.graph.algorithms import with_algorithm
 from tvm_ops.onnx.layers import is_onnx, shapes_at
-from tvm_ops.workloads.files import Workloads
+from tvm_ops.problem import arguments
+from tvm_ops.workloads.files import Workloads, layers_of
 
 
 def export(
@@ -33,25 +34,25 @@ def export(
     model's layers takes Winograd's. A model is an ONNX file, or an nnU-Net folder, whose `folds` and
     `checkpoint` are as for `segment`. Returns the library's path.
     """
-    if isinstance(workloads, str | os.PathLike) and os.path.isdir(workloads):
+    library = Library(path, isa, threads, progress)
+    file = Path(workloads) if isinstance(workloads, str | os.PathLike) else None
+    if file and file.is_dir():
         from tvm_ops.predict.nnunet.exporting import export_folder
 
         if size is not None:
             raise ValueError("size goes with an ONNX model; a model folder's plans give the patch's")
-        library = Library(path, isa, threads)
-        export_folder(Path(workloads), library, folds, checkpoint, algorithm, progress)
-        return library.path
-    if folds is not None or checkpoint is not None:
+        export_folder(file, library, folds, checkpoint, algorithm, progress)
+    elif folds is not None or checkpoint is not None:
         raise ValueError("folds and checkpoint go with an nnU-Net model folder")
-    if not isinstance(workloads, str | os.PathLike) or not is_onnx(workloads):
-        if size is not None:
-            raise ValueError("size goes with an ONNX model; workloads have sizes of their own")
-        if algorithm != "auto":
-            raise ValueError("algorithm goes with an ONNX model; each workload has one of its own")
-        return bundles.export(workloads, path, isa=isa, threads=threads, any_size=any_size, progress=progress)
-    from tvm_ops.onnx.reading import read_model
+    elif file and is_onnx(file):
+        from tvm_ops.onnx.reading import read_model
 
-    library = Library(path, isa, threads)
-    source = with_algorithm(read_model(workloads), algorithm)
-    write_library(source, library, [] if size is None else [shapes_at(source, size)], progress)
+        source = with_algorithm(read_model(file), algorithm)
+        write_library(source, library, [] if size is None else [shapes_at(source, size)])
+    elif size is not None:
+        raise ValueError("size goes with an ONNX model; workloads have sizes of their own")
+    elif algorithm != "auto":
+        raise ValueError("algorithm goes with an ONNX model; each workload has one of its own")
+    else:
+        write_bundle(layers_of(workloads), library, arguments.flag("any_size", any_size))
     return library.path

@@ -1,4 +1,4 @@
-"""Input sizes that a model takes, found by trying many at once."""
+"""Sizes that a model or a layer takes, found by trying many at once."""
 
 import collections
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.graph.open_program import OpenProgram
+from tvm_ops.graph.open_program import Requirement
 from tvm_ops.problem.sizes import Extent, evaluator
 
 # The lengths that are tried on each axis: all short ones, and some around each further power of two.
@@ -39,14 +39,15 @@ class Samples:
             found &= self.values(condition) >= 0
         return found
 
-    def at(self, row: int, extents: Iterable[Extent]) -> list[int]:
-        return [int(self.values(extent)[row]) for extent in extents]
+    def evaluator(self, row: int) -> Callable[[Extent], int]:
+        return lambda extent: int(self.values(extent)[row])
 
 
 class Sampler:
-    def __init__(self, source: OpenProgram) -> None:
-        self._source = source
-        axes = [(axis, size) for port in source.inputs for axis, size in enumerate(port.shape)]
+    def __init__(self, shapes: Sequence[Sequence[int | str]], requirements: Sequence[Requirement]) -> None:
+        """The arguments are the axes of these shapes, in which an open one has a name."""
+        self._first, self._requirements = shapes[0], requirements
+        axes = [(axis, size) for shape in shapes for axis, size in enumerate(shape)]
         self._fixed = np.array([size if isinstance(size, int) else 1 for _, size in axes], float)
         # The open axes at one place in several inputs mostly have to agree.
         self._groups: dict[int, list[int]] = collections.defaultdict(list)
@@ -73,8 +74,8 @@ class Sampler:
             base[held] = row[held]
         rows = self._swept(base, edges)
         rows = taken if len(taken := self._taken(rows)) else rows
-        own = rows[:, : len(self._source.inputs[0].shape)]
-        channels = next((size for size in self._source.inputs[0].shape[1:] if isinstance(size, int)), 1)
+        own = rows[:, : len(self._first)]
+        channels = next((size for size in self._first[1:] if isinstance(size, int)), 1)
         positions = own.prod(axis=1) / channels
         return rows[[np.abs(np.log(positions / volume)).argmin() for volume in USUAL_VOLUMES]]
 
@@ -103,12 +104,12 @@ class Sampler:
 
     def _taken(self, rows: np.ndarray) -> np.ndarray:
         samples, met = Samples(rows), np.ones(len(rows), bool)
-        for left, right, equal, _ in self._source.requirements:
+        for left, right, equal, _ in self._requirements:
             met &= (np.equal if equal else np.less_equal)(samples.values(left), samples.values(right))
         return rows[met]
 
     def _with_cells(self, rows: np.ndarray) -> np.ndarray:
         samples, met = Samples(rows), np.ones(len(rows), bool)
-        for left, right, equal, _ in self._source.requirements:
+        for left, right, equal, _ in self._requirements:
             met &= equal or samples.values(left) <= samples.values(right)
         return rows[met]

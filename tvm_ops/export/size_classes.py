@@ -1,124 +1,150 @@
-"""The classes that a problem can meet as its sizes vary, and the C that tells them apart."""
+"""The classes that a problem can meet as its sizes vary, and the conditions that tell them apart."""
 
+import bisect
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
+import numpy as np
+
+from tvm_ops.export.sampling import Sampler, Samples
+from tvm_ops.graph.open_program import OpenProgram, Requirement
+from tvm_ops.machine.table import Machine
 from tvm_ops.planning.classes import MANY_ITEMS, TYPICAL_VOLUMES, VOLUMES, class_of
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.problem.sizes import Extent, Size, evaluator, is_open, surely, usual
+from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator, is_open, surely
 
-_EDGE = 256  # of the samples: many strides divide it, and its cube's indices fit 32 bits
-_LONG_EDGE = 2**31 - 2**12  # with which they do not
-_REMAINDERS = 64  # tried on each edge. "same" padding and overhanging windows follow a size's remainder.
-_MOST_CLASSES = 24  # of one problem, past which the smaller volumes share one
-_MOST_SHAPES = 64  # classes that differ in more than volume
-C_HELPERS = """
-static inline int64_t quotient(int64_t a, int64_t b) { return a / b - (a % b < 0); }
-static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-"""
+_MOST_CLASSES = 24  # of a layer, past which the smaller volumes share one
+_MOST_REMAINDERS = 64  # classes of a layer that differ in more than volume
 
 
-def classes_for(
-    sized: Problem,
-    arguments: int,
-    levels: Sequence[int] = range(len(VOLUMES)),
-    example: Problem | None = None,
-) -> list[tuple[int, Problem]]:
-    """Each class with its least volume, in the order to try them.
+class SizeClass(NamedTuple):
+    """A call takes the first class for which it has the `least` volume, and no negative `conditions`."""
 
-    The extents of `sized` are sizes in that many `arguments`: a batch and then edges. `levels` are the places
-    in VOLUMES to plan for; the lowest of them serves all below. An `example` with unit axes adds its class.
-    """
-    batch = MANY_ITEMS if usual(sized.extents[0]) >= MANY_ITEMS else 1
-    samples = _samples(sized, batch, [_EDGE] * (arguments - 1))
-    levels = sorted(levels, reverse=True)[: max(1, _MOST_CLASSES // max(1, len(samples)))]
-    found: dict[Problem, int] = {}
-    if example and not any(map(class_of(example).holds, samples)):
-        found[class_of(example)] = 0
-    for level in levels:
-        for sample in samples:
-            found[class_of(_shrunk(sample, TYPICAL_VOLUMES[level]))] = VOLUMES[level] * (level != levels[-1])
-    for sample in (
-        _samples(sized, batch, [_LONG_EDGE] * (arguments - 1)) if isinstance(sized, Pooling) else ()
-    ):
-        found.setdefault(class_of(sample), 0)
-    return [(least, kind) for kind, least in found.items()]
+    kind: Problem
+    least: int = 0
+    conditions: tuple[Extent, ...] = ()
 
 
-def _samples(sized: Problem, batch: int, edges: Sequence[int]) -> list[Problem]:
-    """One of each class that the edges' remainders lead to. One whose class assumes more comes first."""
+def classes_of_steps(
+    source: OpenProgram, machines: Sequence[Machine], asked: Sequence[Sequence[int]] = ()
+) -> Iterator[dict[Machine, list[SizeClass]]]:
+    """Of each step of a model. `asked` are arguments of its program to plan for, beside the usual ones."""
+    sampler = Sampler([port.shape for port in source.inputs], source.requirements)
+    usual = Samples([*asked, *sampler.usual(asked)])
+    varied, middle = Samples(sampler.varied(usual.rows)), 0 if asked else len(usual.rows) // 2
+    for step in source.program.steps:
+        planned = [_substituted(step.problem, usual.evaluator(row)) for row in range(len(usual.rows))]
+        every, one = (_classes(step.problem, each, varied) for each in (planned, [planned[middle]]))
+        yield {machine: every if _goes_by_volume(machine) else one for machine in machines}
 
-    def at(sizes: Iterable[Sequence[int]]) -> Iterator[tuple[Sequence[int], Problem]]:
-        problems = ((size, _substituted(sized, evaluator([batch, *size]))) for size in sizes)
-        return ((size, problem) for size, problem in problems if min(problem.extents) > 0)
 
-    @functools.cache
-    def kind_of(problem: Problem) -> Problem:
-        return class_of(problem if _LONG_EDGE in edges else _shrunk(problem, TYPICAL_VOLUMES[-1]))
+def classes_of_layer(sized: Problem, count: int, example: Problem, machine: Machine) -> list[SizeClass]:
+    """Of a problem in `count` arguments, a batch and then edges. The `example` is the size in the file."""
+    batch = MANY_ITEMS if example.extents[0] >= MANY_ITEMS else 1
+    volumes = TYPICAL_VOLUMES[::-1] if _goes_by_volume(machine) else TYPICAL_VOLUMES[-2:-1]
+    first = _sizes_near(sized, batch, count - 1, volumes[0])
+    others = volumes[1 : _MOST_CLASSES // len({class_of(_at_size(sized, size)) for size in first})]
+    sizes = [*first, *(size for volume in others for size in _sizes_near(sized, batch, count - 1, volume))]
+    planned = [_at_size(sized, size) for size in sizes]
+    sampler = Sampler([("open",) * count], extent_requirements(sized))
+    found = _classes(sized, planned, Samples(sampler.varied(np.array(first, float))))
+    if not any(map((own := class_of(example)).holds, planned)):  # as with a unit axis
+        found.insert(0, SizeClass(own, 0, _conditions(sized, own)))
+    return found
 
-    def telling(edge: int) -> list[int]:
-        sizes = ([*edges[:edge], edges[edge] + by, *edges[edge + 1 :]] for by in range(_REMAINDERS))
-        found = {(*map(kind_of, _by_axis(problem)),): size[edge] for size, problem in at(sizes)}
-        return list(found.values())
 
-    lengths = list(map(telling, range(len(edges))))
-    if (count := math.prod(map(len, lengths))) > _MOST_SHAPES:
+def _goes_by_volume(machine: Machine) -> bool:
+    """A CPU without AVX2 is slow anyway, and gets one class of volume."""
+    return machine.has_fma
+
+
+def _classes(sized: Problem, planned: Iterable[Problem], varied: Samples) -> list[SizeClass]:
+    """Those of the `planned` sizes, and as many more as it takes to hold all the `varied` ones."""
+    if not any(map(is_open, sized.extents)):
+        return [SizeClass(sized)]
+    volumes: dict[Problem, int] = {}
+    for problem in planned:
+        least, kind = VOLUMES[max(bisect.bisect_right(VOLUMES, problem.volume) - 1, 0)], class_of(problem)
+        volumes[kind] = min(least, volumes.get(kind, least))
+    lowest = min(volumes.values())
+    found = [
+        SizeClass(kind, least * (least > lowest), _conditions(sized, kind)) for kind, least in volumes.items()
+    ]
+    # Of one volume, a class that assumes more comes first.
+    found.sort(key=lambda each: (-each.least, varied.where(each.conditions).sum()))
+    for each in found[::-1]:  # a class serves below its volume too, if no smaller one assumes the same
+        if not any(other.conditions == each.conditions for other in found if not other.least):
+            found.append(each._replace(least=0))
+    covered = np.any([varied.where(each.conditions) for each in found], axis=0)
+    while not covered.all():
+        row = int(covered.argmin())
+        kind = class_of(_substituted(sized, varied.evaluator(row)))
+        found.append(SizeClass(kind, 0, _conditions(sized, kind)))
+        covered |= varied.where(found[-1].conditions)
+        assert covered[row], "a class holds the problem that it was made from"
+    return found
+
+
+def extent_requirements(sized: Problem) -> list[Requirement]:
+    failure = "at this size an axis of the layer's output would have too few or too many cells"
+    ranges = (pair for extent in sized.extents for pair in ((1, extent), (extent, MAX_EXTENT)))
+    return [
+        Requirement(low, high, False, failure) for low, high in dict.fromkeys(ranges) if not surely(low, high)
+    ]
+
+
+def _at_size(sized: Problem, arguments: Sequence[int]) -> Any:
+    return _substituted(sized, evaluator(arguments))
+
+
+def _sizes_near(sized: Problem, batch: int, rank: int, volume: int) -> list[Sequence[int]]:
+    """Of about that volume, and one in each class that the edges' remainders lead to."""
+    edge = max(2, round((volume / batch) ** (1 / rank)))
+    if not isinstance(sized, Conv | Pool):
+        # Two, since adaptive pooling by a whole factor is a class of its own.
+        return [(batch, *[edge + more] * rank) for more in (0, 1)]
+
+    def lengths(slot: int) -> Iterable[int]:
+        def alone(length: int) -> Any:
+            """One axis, since what another makes a class assume could hide what this one would."""
+            problem = _at_size(sized, [batch, *(length if at == slot else edge for at in range(rank))])
+            return dataclasses.replace(problem, axes=(Axis(), Axis(), problem.axes[slot - rank]))
+
+        def positions(length: int) -> int:
+            axis = _substituted(sized.axes[slot - rank], evaluator([length] * (1 + rank)))
+            return int(axis.out * (axis.size > 0))
+
+        start = bisect.bisect_left(range(MAX_EXTENT), edge, 1, key=positions)
+        stop = bisect.bisect_right(range(MAX_EXTENT), positions(start), start, key=positions)
+        return {class_of(alone(length)): length for length in range(start, stop)}.values()
+
+    edges = [list(lengths(slot)) for slot in range(rank)]
+    if (count := math.prod(map(len, edges))) > _MOST_REMAINDERS:
         raise ValueError(
             f"its padding follows the size in {count} ways, each a kernel of its own: give it in numbers"
         )
-    samples = {kind_of(problem): problem for _, problem in at(itertools.product(*lengths))}
-    return [
-        samples[kind] for kind in sorted(samples, key=lambda kind: sum(map(kind.holds, samples.values())))
-    ]
+    return list(itertools.product([batch], *edges))
 
 
-def _by_axis(problem: Problem) -> list[Problem]:
-    """Each axis alone, since what one axis makes a class assume can hide what another would."""
-    if not isinstance(problem, Conv | Pool):
-        return [problem]
-    return [dataclasses.replace(problem, axes=(Axis(), Axis(), axis)) for axis in problem.axes]
+def _conditions(sized: Problem, kind: Problem) -> tuple[Extent, ...]:
+    apart = list(_differences(*(problem.with_extents([1] * len(sized.extents)) for problem in (sized, kind))))
+    found = [*apart, *(-each for each in apart), *kind.conditions(sized.extents)]
+    return tuple(sorted({each for each in found if not surely(0, each)}, key=str))
 
 
-def _shrunk(problem: Problem, volume: int) -> Problem:
-    """With about that volume, and the same cells to spare."""
-
-    def edge_among(lengths: Iterable[int]) -> int:
-        return max(2, round((volume / problem.extents[0]) ** (1 / max(1, sum(each > 1 for each in lengths)))))
-
-    if isinstance(problem, AdaptivePool):
-        edge, pairs = edge_among(problem.size), zip(problem.size, problem.out, strict=True)
-        # A small whole factor would make a class of its own.
-        sizes = [
-            edge + (edge % out == 0 and edge <= MOST_OPEN_TAPS * out) if size > MOST_OPEN_TAPS * out else size
-            for size, out in pairs
-        ]
-        return problem.with_extents([problem.batch, *sizes, *problem.out])
-    if not isinstance(problem, Conv | Pool):
-        return problem
-    edge = edge_among(axis.out for axis in problem.axes)
-    # No axis may lose all its cells, as a deconvolution's would.
-    cuts = [
-        min(axis.out - edge, (axis.size - 1) // axis.stride) if axis.out > 1 else 0 for axis in problem.axes
-    ]
-    sizes = [axis.size - cut * axis.stride for axis, cut in zip(problem.axes, cuts, strict=True)]
-    outs = [axis.out - cut for axis, cut in zip(problem.axes, cuts, strict=True)]
-    return problem.with_extents([problem.batch, *sizes, *outs, *problem.extents[7:]])
-
-
-def _substituted(value: Any, evaluate: Any) -> Any:
+def _substituted(value: Any, evaluate: Callable[[Extent], int]) -> Any:
+    """Not only a problem's extents are open: "same" padding follows the size too."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return type(value)(**{name: _substituted(each, evaluate) for name, each in fields.items()})
     if isinstance(value, tuple):
         return tuple(_substituted(each, evaluate) for each in value)
-    return evaluate(value) if isinstance(value, Size) else value
+    return evaluate(value) if is_open(value) else value
 
 
 def _differences(sized: Any, fixed: Any) -> Iterator[Extent]:
@@ -131,39 +157,3 @@ def _differences(sized: Any, fixed: Any) -> Iterator[Extent]:
             yield from _differences(*pair)
     elif is_open(sized):
         yield sized - fixed
-
-
-class _C(str):
-    """The text of an int64 expression."""
-
-    def __add__(self, other: object) -> "_C":
-        return _C(f"({self} + {other})") if other != 0 else self
-
-    def __mul__(self, other: object) -> "_C":  # type: ignore[override]
-        return _C(f"({self} * {other})") if other != 1 else self
-
-    __radd__, __rmul__ = __add__, __mul__  # type: ignore[assignment]
-
-
-class _Arguments(list[_C]):
-    def __init__(self, array: str) -> None:
-        self.array = array
-
-    def __getitem__(self, slot: Any) -> Any:
-        return _C(f"{self.array}[{slot}]")
-
-
-def c_text(extent: Extent, array: str) -> str:
-    """For C_HELPERS, with the arguments in that array."""
-    operators = {name: lambda a, b, name=name: _C(f"{name}({a}, {b})") for name in ("quotient", "smaller")}
-    return str(evaluator(_Arguments(array), operators)(extent))
-
-
-def c_condition(sized: Problem, least: int, kind: Problem, array: str) -> str:
-    """That a call with the arguments in `array` is served by this class. Its extents must all be positive."""
-    apart = _differences(*(problem.with_extents([1] * len(sized.extents)) for problem in (sized, kind)))
-    tests = [f"{c_text(difference, array)} == 0" for difference in apart]
-    tests += [f"{c_text(room, array)} >= 0" for room in kind.conditions(sized.extents) if not surely(0, room)]
-    if least:
-        tests.append(f"{c_text(sized.volume, array)} >= {least}")
-    return " && ".join(dict.fromkeys(tests)) or "1"

@@ -5,29 +5,21 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
-from tvm_ops.export.bundle_manifest import Built
 from tvm_ops.export.linking import c_string
-from tvm_ops.export.model_manifest import Manifest
-from tvm_ops.export.variants import Variant
+from tvm_ops.export.manifest import Variant
 from tvm_ops.graph.memory_plan import lifetimes
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.graph.program import Buffer, Step
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models.packing import MOST_PACKED_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
-from tvm_ops.problem.sizes import Atom, Extent, is_open, surely
+from tvm_ops.problem.sizes import Atom, Extent, is_open
 from tvm_ops.runtime.memory import ALIGNMENT
 
 _LARGEST = 2**63 - 1
-
-
-class Compiled(NamedTuple):
-    machine: str
-    variant: Variant
-    built: Built
 
 
 class _Numbers:
@@ -83,7 +75,7 @@ class Tables:
     """`compiled` holds each step's kernels in the order to try them. `weights` go into the library's data,
     and `kernels` are the C, by symbol, that must come before the definitions."""
 
-    def __init__(self, source: OpenProgram, compiled: Sequence[Sequence[Compiled]]) -> None:
+    def __init__(self, source: OpenProgram, compiled: Sequence[Sequence[Variant]]) -> None:
         self._source, self._compiled = source, compiled
         self._numbers, self.kernels = _Numbers(source.inputs), dict[str, str]()
         self.weights = bytearray()
@@ -116,7 +108,7 @@ class Tables:
             for buffer in used
         ]
 
-    def _kernel(self, built: Built, step: Step) -> str:
+    def _kernel(self, built: Variant, step: Step) -> str:
         packs = any(operand.name == "weight" for operand in step.problem.inputs)
         symbol, count = built.symbol, len(step.reads) + len(step.writes) + packs
         self.kernels[symbol] = f"""
@@ -128,16 +120,15 @@ static const Kernel {symbol} = {{
 }};"""
         return f"&{symbol}"
 
-    def _step(self, step: Step, label: Label, compiled: Sequence[Compiled]) -> str:
+    def _step(self, step: Step, label: Label, compiled: Sequence[Variant]) -> str:
         numbers, problem, variants = self._numbers, step.problem, []
-        for machine, (kind, least), built in compiled:
-            open_ones = {each: None for each in kind.conditions(problem.extents) if not surely(0, each)}
+        for each in compiled:
             variants.append(
-                f"{{{list(MACHINES).index(machine)}, {numbers.list_of(open_ones)}, {least}, "
-                f"{self._kernel(built, step)}}}"
+                f"{{{list(MACHINES).index(each.machine)}, {numbers.list_of(each.conditions)}, {each.least}, "
+                f"{self._kernel(each, step)}}}"
             )
         names = [operand.name for operand in problem.inputs]
-        by_volume = any(each.variant.least for each in compiled)
+        by_volume = any(each.least for each in compiled)
         return f"""{{
     .name = {c_string(label.name)}, .operation = {c_string(label.operation)},
     .extents = {numbers.list_of(problem.extents)}, .shape = {numbers.list_of(problem.outputs[0].shape)},
@@ -166,7 +157,13 @@ static const Kernel {symbol} = {{
         )
         choose = f"tvm_ops_model_choose(&{name}_model);"
         passed = "shapes, inputs, outputs, room, bytes, threads"
+        kernels = (
+            f"#ifndef HAS_{symbol}\n#define HAS_{symbol}{text}\n#endif\n"
+            for symbol, text in self.kernels.items()
+        )
         return f"""
+#include "model.h"
+{"".join(kernels)}
 static Kept {name}_kept[{len(steps)}];
 static const Model {name}_model = {{
     .input_count = {len(source.inputs)}, .inputs = {_array("Port", map(_port, source.inputs))},
@@ -195,12 +192,12 @@ const char *{name}_isa(void) {{ {choose} return tvm_ops_model_instructions(); }}
 """
 
 
-def header(manifest: Manifest) -> str:
+def header(name: str, source: OpenProgram) -> str:
     lines = (
         f"   {role} {number}: " + re.sub(r"[^\w\[\]:,.' +-]", "_", str(port))[:200]
-        for role, ports in (("Input", manifest.inputs), ("Output", manifest.outputs))
+        for role, ports in (("Input", source.inputs), ("Output", source.outputs))
         for number, port in enumerate(ports)
     )
-    counts = {role: len(getattr(manifest, role)) for role in ("inputs", "outputs", "steps")}
+    counts = {"inputs": len(source.inputs), "outputs": len(source.outputs), "steps": len(source.labels)}
     template = Template(Path(__file__).with_name("model.template.h").read_text())
-    return template.substitute(counts, name=manifest.name, NAME=manifest.name.upper(), ports="\n".join(lines))
+    return template.substitute(counts, name=name, NAME=name.upper(), ports="\n".join(lines))

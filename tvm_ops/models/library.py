@@ -3,20 +3,15 @@
 import ctypes
 import functools
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from tvm_ops.export import checksummed
-from tvm_ops.export import model_manifest as manifests
-from tvm_ops.machine.system import memory_file
+from tvm_ops.export import reading
+from tvm_ops.export.manifest import ModelManifest
 from tvm_ops.models.model import Model, Row, Shapes, Sized
-from tvm_ops.runtime import launcher, loader, openmp
-
-T = TypeVar("T")
+from tvm_ops.runtime import launcher
 
 _ERRORS = {1: ValueError, 2: RuntimeError, 3: MemoryError}
-_libraries: dict[bytes, ctypes.CDLL] = {}  # by digest. None is ever unloaded
 
 
 class _Shape(ctypes.Structure):
@@ -34,30 +29,10 @@ class _Step(ctypes.Structure):
     )
 
 
-def load_copy(
-    path: str | os.PathLike[str],
-    kind: checksummed.Kind,
-    parse: Callable[[dict[str, Any]], T],
-    expected: bytes | None,
-) -> tuple[T, bytes, ctypes.CDLL]:
-    """Its manifest, its digest and a copy in memory. Writing over a mapped file would crash the process."""
-    with open(path, "rb") as file, open(memory_file("tvm-ops model"), "w+b") as copy:
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        manifest, digest = manifests.read(path, copy, kind, parse)
-        if expected not in (None, digest):
-            raise ValueError(f"{os.fspath(path)} is no longer the file that this model was loaded from")
-        if digest not in _libraries:
-            openmp.load()
-            launcher.heed_interrupts(loaded := loader.load_open(copy))
-            _libraries.setdefault(digest, loaded)
-    return manifest, digest, _libraries[digest]
-
-
 class _Library:
     """The functions of one of its models."""
 
-    def __init__(self, manifest: manifests.Manifest, loaded: ctypes.CDLL) -> None:
+    def __init__(self, manifest: ModelManifest, loaded: ctypes.CDLL) -> None:
         self.manifest, self._loaded = manifest, loaded
 
     def text(self, function: str) -> str:
@@ -75,9 +50,7 @@ class _Library:
 class LinkedModel(Model):
     """One of the models of a loaded library."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], manifest: manifests.Manifest, loaded: ctypes.CDLL
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], manifest: ModelManifest, loaded: ctypes.CDLL) -> None:
         super().__init__(manifest.inputs, manifest.outputs)
         self.manifest, self._library = manifest, _Library(manifest, loaded)
         if not self._library.text("isa"):
@@ -90,7 +63,7 @@ class LinkedModel(Model):
 class LibraryModel(LinkedModel):
     def __init__(self, path: str | os.PathLike[str], expected: bytes | None = None) -> None:
         """`expected` is a digest that the library must have."""
-        manifest, digest, loaded = load_copy(path, manifests.KIND, manifests.Manifest.from_json, expected)
+        manifest, digest, loaded = reading.load(path, ModelManifest, expected)
         super().__init__(path, manifest, loaded)
         self._origin = os.path.abspath(path), digest
 

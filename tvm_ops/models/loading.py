@@ -2,7 +2,7 @@
 
 import os
 
-from tvm_ops.export.model_manifest import is_library
+from tvm_ops.export.reading import is_library
 from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
 from tvm_ops.models.model import Model
 from tvm_ops.problem.arguments import one_of
@@ -18,8 +18,7 @@ def load_model(path: str | os.PathLike[str], *, algorithm: str = "auto") -> Mode
         from tvm_ops.models.library import LibraryModel
 
         model = LibraryModel(path)
-        used = (kernel["algorithm"] for step in model.manifest.steps for kernel in step["kernels"])
-        if algorithm == "direct" and any(name.startswith("winograd") for name in used):
+        if algorithm == "direct" and "winograd" in model.manifest.families:
             raise ValueError(f"{path} holds Winograd's kernels: export it again with algorithm='direct'")
         return model
     from tvm_ops.models.compiled import CompiledModel

@@ -1,4 +1,5 @@
 /* The tables that tables.py writes, and the code in model.c that runs them. None of it is exported. */
+#pragma once
 #include <stddef.h>
 #include <stdint.h>
 

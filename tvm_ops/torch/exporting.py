@@ -1,8 +1,6 @@
 """A PyTorch model as a model library, by way of PyTorch's tracer and ONNX exporter."""
 
-import functools
 import os
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,7 +9,6 @@ from torch import Tensor, nn
 from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.runtime.folders import write_atomically
 from tvm_ops.torch import algorithms
 from tvm_ops.torch.model import Optimized
 
@@ -34,7 +31,7 @@ def export(
     not do what the model does.
     """
     # Late, since a program that only runs models should not pay for these.
-    from tvm_ops.export.linking import Library, header_path
+    from tvm_ops.export.linking import Library
     from tvm_ops.export.models import write_library
     from tvm_ops.models.library import LibraryModel
     from tvm_ops.torch.tracer.comparison import check_on_example
@@ -46,17 +43,14 @@ def export(
     if not tensors or not all(isinstance(each, Tensor) for each in tensors):
         raise TypeError(f"example must be a tensor or a tuple of tensors, not {example!r:.60}")
     algorithm = _algorithm_of(model, one_of("algorithm", algorithm, ALGORITHMS))
-    library = Library(path, isa, threads)
+    library = Library(path, isa, threads, progress)
     source = with_algorithm(traced(model, tensors), algorithm)
-    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-        draft = Library(Path(folder, library.path.name), library.isas, library.threads)
-        write_library(source, draft, [[tuple(each.shape) for each in tensors]], progress)
+
+    def check(draft: Path) -> None:
         if any(machine.isa in library.isas for machine in usable_machines()):
-            check_on_example(LibraryModel(draft.path), model, tensors)
-        content, header = draft.path.read_bytes(), header_path(draft.path).read_bytes()
-    Library(path, library.isas, library.threads)  # checks the place again, after minutes of compiling
-    write_header = functools.partial(write_atomically, header_path(library.path), header)
-    write_atomically(library.path, content, mode=0o777, when_written=write_header)
+            check_on_example(LibraryModel(draft), model, tensors)
+
+    write_library(source, library, [[tuple(each.shape) for each in tensors]], check)
     return library.path
 
 
