@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tvm_ops.dask
 from support.clusters import local_client
 from tvm_ops import dispatch, reference
-from tvm_ops.dask.pieces import pieces_of
+from tvm_ops.dask.halos import chunks_of
 from tvm_ops.ops.call import operators, resolved
 from tvm_ops.problem.base import Axis
 
@@ -66,8 +66,8 @@ def test_any_geometry_and_chunking_equals_the_unchunked_result(data, kind, last)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_inner_pieces_share_a_kernel(transposed):
-    assert len({piece.axis for piece in pieces_of(Axis(200, 100, 3, 2, 1, 1), transposed, 10)}) <= 3
+def test_inner_chunks_share_a_kernel(transposed):
+    assert len({chunk.axis for chunk in chunks_of(Axis(200, 100, 3, 2, 1, 1), transposed, 10)}) <= 3
 
 
 @pytest.mark.parametrize(

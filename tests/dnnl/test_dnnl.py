@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tvm_ops
 from tvm_ops import dispatch, dnnl, reference
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.abilities import _has_empty_window
+from tvm_ops.dnnl.support_check import _has_empty_window
 from tvm_ops.machine import detection as cpu
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.records.record import Record

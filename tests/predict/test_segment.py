@@ -62,7 +62,7 @@ def check_mask(path, feature="ct"):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_gives_nnunets_result(make, monkeypatch, feature):
     case = make(**FEATURES[feature])
-    monkeypatch.setattr(preprocessing, "_SLAB_VOXELS", 1000)
+    monkeypatch.setattr("tvm_ops.predict.volume.SLAB_BYTES", 16000)
     options = {"step_size": case.step, "prev_stage_predictions": case.previous, "save_probabilities": True}
     (mask,) = tvm_ops.segment("model", "scans", "masks", **options)
     assert mask == Path("masks", f"case{case.ending}")

@@ -13,6 +13,7 @@ from tvm_ops.planning.classes import class_of
 from tvm_ops.predict import kernels
 from tvm_ops.predict import volume as volumes
 from tvm_ops.predict.resampling import resampled
+from tvm_ops.predict.taps import Taps
 from tvm_ops.predict.windows import Windows, predict
 from tvm_ops.reference import mismatch
 
@@ -104,7 +105,8 @@ def test_a_scan_in_slabs_to_regions_and_probabilities_with_the_listed_kernels(ap
 
     with dispatch.record() as recording:
         lazy = resampled(scan, (14, 5, 12), 3)
-        for part in predict([model], lazy, windows, (), size, apart, lambda: calls.append(1)):
+        taps = [Taps.of(lazy.shape[1 + axis], size[axis], int(axis != apart)) for axis in range(3)]
+        for part in predict(0, [model], lazy, windows, (), taps, lambda: calls.append(1)):
             assert part.box[0].start == depth
             own, depth = powers[:, *part.box], part.box[0].stop
             np.testing.assert_array_equal(part.labels(), own.argmax(0))

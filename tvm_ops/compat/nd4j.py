@@ -43,19 +43,21 @@ def run(
     a deconvolution. For their gradients it may list one type for each output.
     """
     op = arguments.one_of("op", op, OPS)
-    call = _Call(op, inputs, iargs, targs)
+    context = _Context(op, inputs, iargs, targs)
     try:
-        if call.name in _CONVS:
-            return _conv(call, out_dtype)
+        if context.name in _CONVS:
+            return _conv(context, out_dtype)
         if out_dtype is not None:
             raise ValueError(f"out_dtype is for {' and '.join(_CONVS)} only")
-        return [_lrn(call) if call.name == "lrn" else _pool(call)]
+        return [_lrn(context) if context.name == "lrn" else _pool(context)]
     except (TypeError, ValueError) as error:
         raise type(error)(f"{op}: {error}") from None
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Context:
+    """A call's arguments, under libnd4j's name for them."""
+
     op: str
     inputs: Sequence[Any]
     iargs: Sequence[int]
@@ -142,11 +144,11 @@ class _Window:
         return np.roll(volume, shifts, self._axes) if any(shifts) else volume
 
 
-def _conv(call: _Call, out_dtype: Any) -> list[np.ndarray]:
-    ours, weight_layouts = _CONVS[call.name]
+def _conv(context: _Context, out_dtype: Any) -> list[np.ndarray]:
+    ours, weight_layouts = _CONVS[context.name]
     transposed = ours == "deconv3d"
-    arrays, iargs = call.arrays(5, ("x", "weights"), ("x", "weights", "bias")), call.integers(13, 15)
-    call.floats(0, 0)
+    arrays, iargs = context.arrays(5, ("x", "weights"), ("x", "weights", "bias")), context.integers(13, 15)
+    context.floats(0, 0)
     if not transposed and iargs[12] not in (0, 1):  # only here does libnd4j read it as more than a flag
         raise ValueError(
             f"the padding mode must be 0 or 1 (SAME), not {iargs[12]}: causal padding is not allowed"
@@ -168,7 +170,7 @@ def _conv(call: _Call, out_dtype: Any) -> list[np.ndarray]:
 
     if not transposed:
         x = window.to_ours(x)
-    if not call.backward:
+    if not context.backward:
         y = _conv_forward(operator, x, weights, bias, out_dtype)
         return [window.to_theirs(y) if transposed else y]
     grad_y = window.to_ours(arrays["gradO"]) if transposed else arrays["gradO"]
@@ -219,12 +221,12 @@ def _wide_type(array: np.ndarray) -> str:
     return "float64" if array.dtype.name == "float64" else "float32"
 
 
-def _pool(call: _Call) -> np.ndarray:
-    ours = _POOLS[call.name]
+def _pool(context: _Context) -> np.ndarray:
+    ours = _POOLS[context.name]
     rank = int(ours[-2])
-    arrays = call.arrays(rank + 2, ("x",))
-    iargs = call.integers(4 * rank + (1 if call.name == "maxpool2d" else 2), 4 * rank + 3)
-    call.floats(0, 1 if call.op == "pnormpool2d_bp" else 0)
+    arrays = context.arrays(rank + 2, ("x",))
+    iargs = context.integers(4 * rank + (1 if context.name == "maxpool2d" else 2), 4 * rank + 3)
+    context.floats(0, 1 if context.op == "pnormpool2d_bp" else 0)
     *_, extra, data_format = iargs
     window = _Window(iargs, data_format, iargs[:rank], arrays["x"], transposed=False)
     options: dict[str, Any] = {"kernel_size": tuple(iargs[:rank]), **window.options}
@@ -233,17 +235,18 @@ def _pool(call: _Call) -> np.ndarray:
     elif ours.startswith("lp"):
         options["p"] = extra
     x = window.to_ours(arrays["x"])
-    if not call.backward:
+    if not context.backward:
         return getattr(tvm_ops, ours)(x, **options)
     return window.to_theirs(getattr(tvm_ops, f"{ours}_backward")(arrays["gradO"], x, **options))
 
 
-def _lrn(call: _Call) -> np.ndarray:
-    arrays, (depth,), (bias, alpha, beta) = call.arrays(4, ("x",)), call.integers(1, 1), call.floats(3, 3)
+def _lrn(context: _Context) -> np.ndarray:
+    arrays = context.arrays(4, ("x",))
+    (depth,), (bias, alpha, beta) = context.integers(1, 1), context.floats(3, 3)
     shape = arrays["x"].shape
-    if call.backward and arrays["gradO"].shape != shape:
+    if context.backward and arrays["gradO"].shape != shape:
         raise ValueError(f"gradO has shape {arrays['gradO'].shape}; expected {shape}")
     size = 2 * min(arguments.integer("depth", depth, least=0), max(shape[-1] - 1, 0)) + 1
     rows = [array.reshape(math.prod(shape[:-1]), shape[-1]) for array in reversed(arrays.values())]
-    operator: Any = tvm_ops.lrn_backward if call.backward else tvm_ops.lrn
+    operator: Any = tvm_ops.lrn_backward if context.backward else tvm_ops.lrn
     return operator(*rows, size, alpha=alpha * size, beta=beta, k=bias).reshape(shape)

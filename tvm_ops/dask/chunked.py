@@ -14,7 +14,7 @@ from dask.base import tokenize
 
 from tvm_ops import dispatch
 from tvm_ops.dask.graph import check_chunked, map_windows
-from tvm_ops.dask.pieces import Piece, pieces_of
+from tvm_ops.dask.halos import Chunk, chunks_of
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.ops import public
 from tvm_ops.ops.call import resolved
@@ -45,8 +45,8 @@ def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chu
         if given.get(option) is not None and given[option] is not False:
             raise ValueError(f"{option} is not supported on a Dask array")
     backend = arguments.one_of("backend", given.get("backend", "auto"), BACKENDS)
-    stand_in = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-    (request,), arrays = resolved(operator, stand_in, *args, **kwargs)
+    placeholder = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    (request,), arrays = resolved(operator, placeholder, *args, **kwargs)
     layer, form = request.layer, request.outputs[0]
     layout = arguments.layout_of("layout", given.get("layout", "NCDHW"), layer.rank)
     if layout in CHANNEL_BLOCKS:
@@ -68,27 +68,27 @@ def _apply(name: str, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chu
             form.shape[at] if x.numblocks[at] == 1 else n for at, n in zip(spatial, chunks, strict=True)
         ]
     lengths = arguments.per_axis("chunks", chunks, layer.rank, 1, arguments.MAX_EXTENT)
-    pieces = {at: pieces_of(axis, transposed, n) for at, axis, n in zip(spatial, axes, lengths, strict=True)}
+    cuts = {at: chunks_of(axis, transposed, n) for at, axis, n in zip(spatial, axes, lengths, strict=True)}
 
     reads = [_nonempty_chunks(sizes) for sizes in x.chunks]
     result_chunks = [tuple(filter(None, sizes)) for sizes in x.chunks]
     if isinstance(problem, Conv):
         reads[channel_axis] = [slice(0, x.shape[channel_axis])]
         result_chunks[channel_axis] = (form.shape[channel_axis],)
-    for at, cut in pieces.items():
-        reads[at], result_chunks[at] = [piece.reads for piece in cut], tuple(piece.results for piece in cut)
+    for at, cut in cuts.items():
+        reads[at], result_chunks[at] = [chunk.reads for chunk in cut], tuple(chunk.results for chunk in cut)
     others = [
         each.copy_of(arrays[argument]).ravel("K")
         for argument, each in request.inputs.items()
         if argument != "x"
     ]
 
-    def runner(index: tuple[int, ...]) -> Callable[..., np.ndarray]:
-        own = {at: cut[index[at]] for at, cut in pieces.items()}
+    def task_at(index: tuple[int, ...]) -> Callable[..., np.ndarray]:
+        own = {at: cut[index[at]] for at, cut in cuts.items()}
         return partial(_run_block, problem, channel_axis, layer.algorithm, backend, own)
 
     token = tokenize(x, repr(problem), channel_axis, lengths, layer.algorithm, backend, others)
-    return map_windows(runner, x, reads, others, tuple(result_chunks), form.numpy_dtype, f"{name}-{token}")
+    return map_windows(task_at, x, reads, others, tuple(result_chunks), form.numpy_dtype, f"{name}-{token}")
 
 
 def _nonempty_chunks(sizes: tuple[int, ...]) -> list[slice]:
@@ -98,13 +98,13 @@ def _nonempty_chunks(sizes: tuple[int, ...]) -> list[slice]:
 
 def _run_block(
     whole: Conv | Pool, channel_axis: int, algorithm: str, backend: str,
-    own: dict[int, Piece], block: np.ndarray, *others: np.ndarray,
+    own: dict[int, Chunk], block: np.ndarray, *others: np.ndarray,
 ) -> np.ndarray:  # fmt: skip
     problem = replace(
-        whole, batch=len(block), axes=in_3d(tuple(piece.axis for piece in own.values()), Axis())
+        whole, batch=len(block), axes=in_3d(tuple(chunk.axis for chunk in own.values()), Axis())
     )
     if isinstance(problem, Pool):
         problem = replace(problem, channels=block.shape[channel_axis])
     (result,) = dispatch.run_problem(problem, [block, *others], algorithm, backend)
-    shape = {0: len(block), channel_axis: -1} | {at: piece.results for at, piece in own.items()}
+    shape = {0: len(block), channel_axis: -1} | {at: chunk.results for at, chunk in own.items()}
     return result.reshape([shape[at] for at in range(block.ndim)])

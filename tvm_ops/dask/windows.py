@@ -11,7 +11,7 @@ import numpy as np
 
 from tvm_ops.dask.graph import check_chunked, map_windows
 from tvm_ops.predict import kernels
-from tvm_ops.predict.sliding import Job, networks_of
+from tvm_ops.predict.sliding import SlidingWindow, networks_of
 from tvm_ops.predict.windows import Network
 from tvm_ops.problem import arguments
 from tvm_ops.problem.sizes import ceil_div, round_up
@@ -23,7 +23,7 @@ _LEAST_PATCHES = 2  # along a chunk's edge, since a window across two chunks run
 class _Shared:
     """What every task needs. It travels to a worker once."""
 
-    job: Job
+    sliding: SlidingWindow
     networks: Sequence[Network]
 
 
@@ -37,37 +37,37 @@ def sliding_window(
     The model runs once here, on a window of zeros, to tell its classes.
     """
     check_chunked(x)
-    job = Job.of(x.shape, x.dtype, patch, overlap, blend, mirror, labels, size)
-    networks, axes = networks_of(model, job.rank, as_tensor=False), range(-job.rank, 0)
+    sliding = SlidingWindow.of(x.shape, x.dtype, patch, overlap, blend, mirror, labels, size)
+    networks, axes = networks_of(model, sliding.rank, as_tensor=False), range(-sliding.rank, 0)
     if chunks is None:
-        chunks = [_default_chunk(job, axis, x.chunks[axis]) for axis in axes]
-    lengths = arguments.per_axis("chunks", chunks, job.rank, 1, arguments.MAX_EXTENT)
-    kernels.compile_together(job.problems(), arguments.flag("progress", progress))
-    classes = networks[0](np.zeros((1, x.shape[1], *job.windows.weights.shape), np.float32)).shape[1]
+        chunks = [_default_chunk(sliding, axis, x.chunks[axis]) for axis in axes]
+    lengths = arguments.per_axis("chunks", chunks, sliding.rank, 1, arguments.MAX_EXTENT)
+    kernels.compile_together(sliding.problems(), arguments.flag("progress", progress))
+    classes = networks[0](np.zeros((1, x.shape[1], *sliding.windows.weights.shape), np.float32)).shape[1]
 
-    outs = [_runs(len(job.taps[axis]), lengths[axis]) for axis in axes]
-    reads = [[job.cells_behind(axis, each, x.shape[axis]) for each in outs[axis]] for axis in axes]
+    outs = [_runs(len(sliding.taps[axis]), lengths[axis]) for axis in axes]
+    reads = [[sliding.cells_behind(axis, each, x.shape[axis]) for each in outs[axis]] for axis in axes]
 
-    def runner(index: tuple[int, ...]) -> Callable[..., np.ndarray]:
+    def function_at(index: tuple[int, ...]) -> Callable[..., np.ndarray]:
         box, origin = ([each[axis][index[axis]] for axis in axes] for each in (outs, reads))
         return partial(_run_block, box, [cells.start for cells in origin])
 
     spatial = (tuple(each.stop - each.start for each in own) for own in outs)
     result = map_windows(
-        runner, x, [_runs(len(x), 1), [slice(0, x.shape[1])], *reads], [_Shared(job, networks)],
-        ((1,) * len(x), (1 if job.labels else classes,), *spatial),
-        np.dtype(kernels.label_dtype(classes) if job.labels else "float32"),
+        function_at, x, [_runs(len(x), 1), [slice(0, x.shape[1])], *reads], [_Shared(sliding, networks)],
+        ((1,) * len(x), (1 if sliding.labels else classes,), *spatial),
+        np.dtype(kernels.label_dtype(classes) if sliding.labels else "float32"),
         f"sliding_window-{uuid.uuid4().hex}",  # a function's name or pickle need not tell what it computes
     )  # fmt: skip
-    return result[:, 0] if job.labels else result
+    return result[:, 0] if sliding.labels else result
 
 
-def _default_chunk(job: Job, axis: int, given: Sequence[int]) -> int:
+def _default_chunk(sliding: SlidingWindow, axis: int, given: Sequence[int]) -> int:
     """x's own, in whole steps from window to window, with which the fewest windows cross into the next."""
-    starts, out = job.windows.starts[axis], len(job.taps[axis])
+    starts, out = sliding.windows.starts[axis], len(sliding.taps[axis])
     if len(starts) == 1:
         return out
-    least = _LEAST_PATCHES * job.windows.weights.shape[axis]
+    least = _LEAST_PATCHES * sliding.windows.weights.shape[axis]
     return min(ceil_div(round_up(max(*given, least), starts[1] - starts[0]) * out, sum(given)), out)
 
 
@@ -76,5 +76,5 @@ def _runs(count: int, length: int) -> list[slice]:
 
 
 def _run_block(box: Sequence[slice], origin: Sequence[int], block: np.ndarray, shared: _Shared) -> np.ndarray:
-    result = shared.job.within(box, origin).run(shared.networks, np.asarray(block))
-    return result[:, None] if shared.job.labels else result
+    result = shared.sliding.within(box, origin).run(shared.networks, np.asarray(block))
+    return result[:, None] if shared.sliding.labels else result

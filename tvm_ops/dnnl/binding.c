@@ -1,4 +1,4 @@
-/* Runs one recipe (see recipe.py) on oneDNN. The dispatcher loads this file as a library, and the BYOC
+/* Runs one descriptor (see descriptor.py) on oneDNN. The dispatcher loads this file as a library, and the BYOC
    codegen pastes it into its modules, so it is valid both as C and as C++. */
 #include <stdlib.h>
 #include <string.h>
@@ -22,25 +22,25 @@ typedef struct {
     double alpha, beta, k;
     int64_t count;
     Tensor tensors[MAX_TENSORS]; /* the inputs, then the output */
-} Recipe;
+} Descriptor;
 
 /* Where an argument lives: in one of the call's operands, or at an offset in its scratch. */
 enum { IN_SCRATCH = -1 };
 typedef struct { int arg; Handle format; int operand; int64_t offset; } Slot;
-typedef struct { Handle description, primitive; int count; Slot slots[MAX_SLOTS]; } Step;
+typedef struct { Handle primitive_desc, primitive; int count; Slot slots[MAX_SLOTS]; } Step;
 
 /* Never changes once made, and owns no buffer, so any number of threads may run it at once. */
 typedef struct {
     int64_t packed_bytes, scratch_bytes;
     const char *implementation;
-    Recipe recipe;
+    Descriptor desc;
     int threads, weight, step_count;
     Handle given[MAX_TENSORS], asked[MAX_TENSORS], plain_attributes, attributes, post_ops, forward, backward;
     Step pack, steps[MAX_STEPS];
 } Kernel;
 
-static Handle format_of(Handle description, int arg) {
-    Handle format = description ? dnnl.primitive_desc_query_md(description, QUERY_ARG, arg) : 0;
+static Handle format_of(Handle primitive_desc, int arg) {
+    Handle format = primitive_desc ? dnnl.primitive_desc_query_md(primitive_desc, QUERY_ARG, arg) : 0;
     return format && dnnl.memory_desc_get_size(format) ? format : 0;
 }
 
@@ -50,7 +50,7 @@ static int describe_tensor(Handle *format, const Tensor *tensor, int tag) {
 }
 
 static int describe_attributes(Kernel *kernel) {
-    const Recipe *recipe = &kernel->recipe;
+    const Descriptor *desc = &kernel->desc;
     Handle *both[] = {&kernel->plain_attributes, &kernel->attributes};
     for (int i = 0; i < 2; i++) {
         TRY(dnnl.primitive_attr_create(both[i]));
@@ -59,69 +59,69 @@ static int describe_attributes(Kernel *kernel) {
         /* ONEDNN_DEFAULT_FPMATH_MODE could otherwise lower the precision. */
         TRY(dnnl.primitive_attr_set_fpmath_mode(*both[i], STRICT_MATH));
     }
-    if (recipe->scale_mask)
-        TRY(dnnl.primitive_attr_set_scales_mask(kernel->attributes, ARG_WEIGHTS, recipe->scale_mask));
-    if (!recipe->activated) return 0;
+    if (desc->scale_mask)
+        TRY(dnnl.primitive_attr_set_scales_mask(kernel->attributes, ARG_WEIGHTS, desc->scale_mask));
+    if (!desc->activated) return 0;
     TRY(dnnl.post_ops_create(&kernel->post_ops));
-    TRY(dnnl.post_ops_append_eltwise(kernel->post_ops, RELU, recipe->alpha, 0));
+    TRY(dnnl.post_ops_append_eltwise(kernel->post_ops, RELU, desc->alpha, 0));
     return dnnl.primitive_attr_set_post_ops(kernel->attributes, kernel->post_ops);
 }
 
 /* The format asked for a tensor or else for its gradient, or null. */
 static Handle asked(const Kernel *kernel, int arg) {
     Handle gradient = 0;
-    for (int i = 0; i < kernel->recipe.count; i++) {
-        if (kernel->recipe.tensors[i].arg == arg) return kernel->asked[i];
-        if (kernel->recipe.tensors[i].arg == arg + ARG_DIFF) gradient = kernel->asked[i];
+    for (int i = 0; i < kernel->desc.count; i++) {
+        if (kernel->desc.tensors[i].arg == arg) return kernel->asked[i];
+        if (kernel->desc.tensors[i].arg == arg + ARG_DIFF) gradient = kernel->asked[i];
     }
     return gradient;
 }
 
 /* These 8-bit kernels go wrong on short rows and on cells that no tap reaches. oneDNN has others behind them. */
-static int pass_over_faulty_deconvolutions(Handle description) {
+static int pass_over_faulty_deconvolutions(Handle primitive_desc) {
     for (;;) {
         const char *name;
-        TRY(dnnl.primitive_desc_query(description, QUERY_NAME, 0, &name));
+        TRY(dnnl.primitive_desc_query(primitive_desc, QUERY_NAME, 0, &name));
         if (!strstr(name, "jit_deconvolution:") && !strstr(name, "jit_uni_int8:")) return 0;
-        TRY(dnnl.primitive_desc_next_impl(description));
+        TRY(dnnl.primitive_desc_next_impl(primitive_desc));
     }
 }
 
 static int describe_primitives(Kernel *kernel) {
-    const Recipe *r = &kernel->recipe;
+    const Descriptor *d = &kernel->desc;
     Handle src = asked(kernel, ARG_SRC), dst = asked(kernel, ARG_DST), weights = asked(kernel, ARG_WEIGHTS);
     Handle bias = asked(kernel, ARG_BIAS), attributes = kernel->attributes;
     Handle *forward = &kernel->forward, *backward = &kernel->backward;
-    int kind = r->primitive == POOL_BACKWARD || r->primitive == LRN_BACKWARD ? TRAINING : INFERENCE;
-#define CONV_WINDOW r->strides, r->gaps, r->before, r->after
-#define POOL_WINDOW r->strides, r->kernel, r->gaps, r->before, r->after
-#define LRN_WINDOW r->kernel[0], r->alpha, r->beta, r->k
-    switch (r->primitive) {
+    int kind = d->primitive == POOL_BACKWARD || d->primitive == LRN_BACKWARD ? TRAINING : INFERENCE;
+#define CONV_WINDOW d->strides, d->gaps, d->before, d->after
+#define POOL_WINDOW d->strides, d->kernel, d->gaps, d->before, d->after
+#define LRN_WINDOW d->kernel[0], d->alpha, d->beta, d->k
+    switch (d->primitive) {
     case CONV:
         return dnnl.convolution_forward_primitive_desc_create(
-            forward, engine, kind, r->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes);
+            forward, engine, kind, d->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes);
     case DECONV:
         TRY(dnnl.deconvolution_forward_primitive_desc_create(
-            forward, engine, kind, r->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes));
+            forward, engine, kind, d->algorithm, src, weights, bias, dst, CONV_WINDOW, attributes));
         return pass_over_faulty_deconvolutions(*forward);
     /* These two take no forward hint: on a CPU it goes unused, and mixed types may have no forward. */
     case CONV_DATA:
         return dnnl.convolution_backward_data_primitive_desc_create(
-            backward, engine, r->algorithm, src, weights, dst, CONV_WINDOW, 0, attributes);
+            backward, engine, d->algorithm, src, weights, dst, CONV_WINDOW, 0, attributes);
     case CONV_WEIGHTS:
         return dnnl.convolution_backward_weights_primitive_desc_create(
-            backward, engine, r->algorithm, src, weights, 0, dst, CONV_WINDOW, 0, attributes);
+            backward, engine, d->algorithm, src, weights, 0, dst, CONV_WINDOW, 0, attributes);
     case POOL:
     case POOL_BACKWARD:
         TRY(dnnl.pooling_forward_primitive_desc_create(
-            forward, engine, kind, r->algorithm, src, dst, POOL_WINDOW, attributes));
+            forward, engine, kind, d->algorithm, src, dst, POOL_WINDOW, attributes));
         return kind == INFERENCE ? 0 : dnnl.pooling_backward_primitive_desc_create(
-            backward, engine, r->algorithm, src, dst, POOL_WINDOW, *forward, attributes);
+            backward, engine, d->algorithm, src, dst, POOL_WINDOW, *forward, attributes);
     default:
         TRY(dnnl.lrn_forward_primitive_desc_create(
-            forward, engine, kind, r->algorithm, src, dst, LRN_WINDOW, attributes));
+            forward, engine, kind, d->algorithm, src, dst, LRN_WINDOW, attributes));
         return kind == INFERENCE ? 0 : dnnl.lrn_backward_primitive_desc_create(
-            backward, engine, r->algorithm, asked(kernel, ARG_SRC + ARG_DIFF), dst, src, LRN_WINDOW, *forward,
+            backward, engine, d->algorithm, asked(kernel, ARG_SRC + ARG_DIFF), dst, src, LRN_WINDOW, *forward,
             attributes);
     }
 }
@@ -138,31 +138,31 @@ static int make_reorder(Kernel *kernel, Step *step, Slot from, Slot to) {
     step->slots[step->count++] = from;
     step->slots[step->count++] = to;
     TRY(dnnl.reorder_primitive_desc_create(
-        &step->description, from.format, engine, to.format, engine, kernel->plain_attributes));
-    return dnnl.primitive_create(&step->primitive, step->description);
+        &step->primitive_desc, from.format, engine, to.format, engine, kernel->plain_attributes));
+    return dnnl.primitive_create(&step->primitive, step->primitive_desc);
 }
 
-/* Moves a description into a new step, with those of the slots that it takes. */
-static int add_step(Kernel *kernel, Handle *description, const Slot *slots, int count) {
+/* Moves a primitive descriptor into a new step, with those of the slots that it takes. */
+static int add_step(Kernel *kernel, Handle *primitive_desc, const Slot *slots, int count) {
     Step *step = &kernel->steps[kernel->step_count++];
-    step->description = *description;
-    *description = 0;
+    step->primitive_desc = *primitive_desc;
+    *primitive_desc = 0;
     for (int i = 0; i < count; i++)
-        if (slots[i].arg > 2 * ARG_DIFF || format_of(step->description, slots[i].arg))
+        if (slots[i].arg > 2 * ARG_DIFF || format_of(step->primitive_desc, slots[i].arg))
             step->slots[step->count++] = slots[i];
-    return dnnl.primitive_create(&step->primitive, step->description);
+    return dnnl.primitive_create(&step->primitive, step->primitive_desc);
 }
 
 /* The steps: reorder the inputs, run forward for the workspace if need be, compute, reorder the output. */
 static int make_steps(Kernel *kernel) {
-    Handle *chief = kernel->backward ? &kernel->backward : &kernel->forward;
+    Handle *main_desc = kernel->backward ? &kernel->backward : &kernel->forward;
     Handle workspace = format_of(kernel->backward, ARG_WORKSPACE);
-    int count = kernel->recipe.count, last = count - 1;
+    int count = kernel->desc.count, last = count - 1;
     Slot slots[MAX_SLOTS];
-    TRY(dnnl.primitive_desc_query(*chief, QUERY_NAME, 0, &kernel->implementation));
+    TRY(dnnl.primitive_desc_query(*main_desc, QUERY_NAME, 0, &kernel->implementation));
     for (int i = 0; i <= last; i++) {
-        int arg = kernel->recipe.tensors[i].arg;
-        Handle format = format_of(*chief, arg) ? format_of(*chief, arg) : kernel->asked[i];
+        int arg = kernel->desc.tensors[i].arg;
+        Handle format = format_of(*main_desc, arg) ? format_of(*main_desc, arg) : kernel->asked[i];
         Slot given = {arg, kernel->given[i], i, 0};
         slots[i] = given;
         if (arg == ARG_WEIGHTS) {
@@ -180,7 +180,7 @@ static int make_steps(Kernel *kernel) {
         slots[count++] = in_scratch(kernel, ARG_DST, format_of(kernel->forward, ARG_DST));
         TRY(add_step(kernel, &kernel->forward, slots, count));
     }
-    TRY(add_step(kernel, chief, slots, count));
+    TRY(add_step(kernel, main_desc, slots, count));
     Slot output = {0, kernel->given[last], last, 0};
     if (slots[last].operand == IN_SCRATCH)
         TRY(make_reorder(kernel, &kernel->steps[kernel->step_count++], slots[last], output));
@@ -189,7 +189,7 @@ static int make_steps(Kernel *kernel) {
 
 /* Steps run one after another, so their scratchpads share the end of the scratch. */
 static void give_scratchpad(Kernel *kernel, Step *step, int64_t offset) {
-    Slot slot = {ARG_SCRATCHPAD, format_of(step->description, ARG_SCRATCHPAD), IN_SCRATCH, offset};
+    Slot slot = {ARG_SCRATCHPAD, format_of(step->primitive_desc, ARG_SCRATCHPAD), IN_SCRATCH, offset};
     if (!slot.format) return;
     int64_t end = offset + dnnl.memory_desc_get_size(slot.format);
     step->slots[step->count++] = slot;
@@ -197,8 +197,8 @@ static void give_scratchpad(Kernel *kernel, Step *step, int64_t offset) {
 }
 
 static int build(Kernel *kernel, int whole) {
-    for (int i = 0; i < kernel->recipe.count; i++) {
-        const Tensor *tensor = &kernel->recipe.tensors[i];
+    for (int i = 0; i < kernel->desc.count; i++) {
+        const Tensor *tensor = &kernel->desc.tensors[i];
         TRY(describe_tensor(&kernel->given[i], tensor, tensor->tag));
         TRY(describe_tensor(&kernel->asked[i], tensor, tensor->working_tag ? tensor->working_tag : tensor->tag));
     }
@@ -216,7 +216,7 @@ BINDING_API void binding_destroy(Kernel *kernel) {
     for (int i = -1; i < kernel->step_count; i++) {
         Step *step = i < 0 ? &kernel->pack : &kernel->steps[i];
         dnnl.primitive_destroy(step->primitive);
-        dnnl.primitive_desc_destroy(step->description);
+        dnnl.primitive_desc_destroy(step->primitive_desc);
     }
     dnnl.primitive_desc_destroy(kernel->forward);
     dnnl.primitive_desc_destroy(kernel->backward);
@@ -231,10 +231,10 @@ BINDING_API void binding_destroy(Kernel *kernel) {
 }
 
 /* With no `result`, only asks whether oneDNN has the primitive. Zero threads means OpenMP's default. */
-BINDING_API int binding_create(const Recipe *recipe, int threads, Kernel **result) {
+BINDING_API int binding_create(const Descriptor *desc, int threads, Kernel **result) {
     Kernel *kernel = (Kernel *)calloc(1, sizeof(Kernel));
     if (!kernel) return -OUT_OF_MEMORY;
-    kernel->recipe = *recipe;
+    kernel->desc = *desc;
     int before = swap_threads(threads);
     kernel->threads = threads ? threads : before;
     int failure = build(kernel, result != 0);
@@ -293,12 +293,12 @@ static int run_steps(const Kernel *kernel, const Step *steps, int count, void *s
 BINDING_API int binding_pack(const Kernel *kernel, void *scratch, void *weight, void *packed) {
     void *operands[] = {weight, packed};
     TRY(run_steps(kernel, &kernel->pack, 1, scratch, operands));
-    return past_limit(&kernel->recipe.tensors[kernel->weight], weight, kernel->threads) ? NON_FINITE : DONE;
+    return past_limit(&kernel->desc.tensors[kernel->weight], weight, kernel->threads) ? NON_FINITE : DONE;
 }
 
 BINDING_API int binding_run(const Kernel *kernel, void *scratch, void *const *operands) {
-    for (int i = 0; i < kernel->recipe.count; i++) {
-        const Tensor *tensor = &kernel->recipe.tensors[i];
+    for (int i = 0; i < kernel->desc.count; i++) {
+        const Tensor *tensor = &kernel->desc.tensors[i];
         if (tensor->arg != ARG_WEIGHTS && past_limit(tensor, operands[i], kernel->threads)) return NON_FINITE;
     }
     return run_steps(kernel, kernel->steps, kernel->step_count, scratch, operands);

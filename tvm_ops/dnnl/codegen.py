@@ -1,4 +1,4 @@
-"""The BYOC codegen: each partitioned function becomes a recipe, in a C module that holds the binding."""
+"""The BYOC codegen: each partitioned function becomes a descriptor, in a C module that holds the binding."""
 
 import ctypes
 import os
@@ -10,8 +10,8 @@ import tvm
 from tvm import relax
 
 from tvm_ops.dnnl import library
+from tvm_ops.dnnl.descriptor import descriptor_of
 from tvm_ops.dnnl.kernel import binding_source
-from tvm_ops.dnnl.recipe import recipe_for
 from tvm_ops.dnnl.relax_problem import read
 
 NAME = "tvm_ops_dnnl"  # not "dnnl", which a TVM built with its own oneDNN codegen would hold
@@ -38,7 +38,7 @@ def _definition(function: relax.Function) -> str:
     # The result is the last argument. One argument may serve as two inputs.
     order = [_position(call.args[_position(value, composite.params)], function.params) for value in inputs]
     # Relax's own max and ReLU can drop a NaN too, so there is no promise on NaN to keep.
-    fields = [recipe_for(problem, checked=False), [*order, len(function.params)]]
+    fields = [descriptor_of(problem, checked=False), [*order, len(function.params)]]
     return f"OFFLOAD({function.attrs['global_symbol']}, {_initialiser(fields)})"
 
 

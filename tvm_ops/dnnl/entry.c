@@ -1,9 +1,9 @@
-/* Follows binding.c in a BYOC module, and offers its recipes as functions that TVM's runtime can call. */
+/* Follows binding.c in a BYOC module, and offers its descriptors as functions that TVM's runtime can call. */
 #include <pthread.h>
 #include <stdio.h>
 #include <tvm/ffi/c_api.h>
 
-typedef struct { Recipe recipe; int argument_of[MAX_TENSORS]; } Offload;
+typedef struct { Descriptor desc; int argument_of[MAX_TENSORS]; } Offload;
 
 static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
 
@@ -28,10 +28,10 @@ static int open_library(void) {
 }
 
 /* A primitive is made on its first call, for the CPU that runs it, and lasts as long as the process. */
-static int make_once(const char *name, const Recipe *recipe, Kernel **kernel) {
+static int make_once(const char *name, const Descriptor *desc, Kernel **kernel) {
     pthread_mutex_lock(&making);
     int failure = engine ? 0 : open_library();
-    if (!failure && !*kernel && binding_create(recipe, 0, kernel))
+    if (!failure && !*kernel && binding_create(desc, 0, kernel))
         failure = fail("RuntimeError", "oneDNN cannot make the primitive for %s on this CPU", name);
     pthread_mutex_unlock(&making);
     return failure;
@@ -48,10 +48,10 @@ static void *data_of(const TVMFFIAny *argument) {
 }
 
 static int call(const char *name, const Offload *offload, Kernel **made, const TVMFFIAny *arguments) {
-    TRY(make_once(name, &offload->recipe, made));
+    TRY(make_once(name, &offload->desc, made));
     const Kernel *kernel = *made;
     void *operands[MAX_TENSORS], *memory;
-    for (int i = 0; i < offload->recipe.count; i++)
+    for (int i = 0; i < offload->desc.count; i++)
         if (!(operands[i] = data_of(&arguments[offload->argument_of[i]])))
             return fail("ValueError", "%s takes contiguous tensors only", name);
     int64_t packed_bytes = (kernel->packed_bytes + 63) / 64 * 64;

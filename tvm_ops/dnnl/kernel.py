@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.abilities import objection
-from tvm_ops.dnnl.recipe import recipe_for
+from tvm_ops.dnnl.descriptor import descriptor_of
+from tvm_ops.dnnl.support_check import objection
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import cache, launcher, toolchain
 
@@ -35,15 +35,12 @@ def binding_source() -> str:
     return _BINDING.read_text().replace('#include "onednn.h"', _BINDING.with_name("onednn.h").read_text())
 
 
-def _compile(path: Path) -> None:
-    toolchain.build_library([_BINDING], path, _FLAGS)
-
-
 @functools.cache
 def _binding() -> ctypes.CDLL:
     onednn = library.load()
     launcher.load()  # first, since it makes OpenMP usable in a forked child
-    binding = cache.cached_library(binding_source() + " ".join(_FLAGS), _compile)
+    build = functools.partial(toolchain.build_library, [_BINDING], compiling=_FLAGS)
+    binding = cache.cached_library(binding_source() + " ".join(_FLAGS), build)
     binding.binding_open.restype = ctypes.c_char_p
     binding.binding_pack.argtypes = [ctypes.c_void_p] * 4
     binding.binding_run.argtypes = [ctypes.c_void_p] * 3
@@ -55,12 +52,11 @@ def _binding() -> ctypes.CDLL:
 
 
 def _create(problem: Problem, threads: int, result: object) -> None:
-    status = _binding().binding_create(ctypes.byref(recipe_for(problem)), threads, result)
-    if status == _OUT_OF_MEMORY:
-        raise MemoryError("oneDNN ran out of memory")
-    if status:
+    status = _binding().binding_create(ctypes.byref(descriptor_of(problem)), threads, result)
+    if status and status != _OUT_OF_MEMORY:
         types = ", ".join(f"{each.dtype} {each.name}" for each in (*problem.inputs, *problem.outputs))
         raise ValueError(f"oneDNN {library.version()} has no such primitive on this CPU for {types}")
+    _checked(status)
 
 
 @functools.lru_cache(maxsize=4096)

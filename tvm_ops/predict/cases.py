@@ -4,7 +4,6 @@ import collections
 import errno
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,7 +92,7 @@ def _in_order(name: str, files: list[tuple[int, Path]], channels: int) -> tuple[
 
 def _scans_in(folder: Path) -> list[Path]:
     """Without hidden files, such as the ._ ones of macOS."""
-    paths: Iterable[Path] = sorted(folder.iterdir())
+    paths = sorted(folder.iterdir())
     return [path for path in paths if ending_of(path) and path.name[0] != "." and not path.is_dir()]
 
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from tvm_ops.predict.cases import Case, ending_of
 from tvm_ops.predict.formats import encoded
-from tvm_ops.predict.nnunet.inference import Inference, Network
+from tvm_ops.predict.nnunet.inference import Inference
 from tvm_ops.predict.nnunet.model import Folds, TrainedModel
 from tvm_ops.predict.nnunet.plans import Recipe
 from tvm_ops.predict.preview import preview
 from tvm_ops.predict.probabilities import save_npz, zeros_on_disk
 from tvm_ops.predict.progress import progress_bar
 from tvm_ops.predict.scans import Scan, read_scan
+from tvm_ops.predict.windows import Network
 from tvm_ops.runtime.folders import write_atomically
 
 Outcomes = Generator[tuple[Case, str | None], None, None]  # each case, with the reason if it got no mask

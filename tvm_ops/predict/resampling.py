@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_ops.predict import kernels
 from tvm_ops.predict.taps import ORDERS, Taps
-from tvm_ops.predict.volume import Volume, slabs
+from tvm_ops.predict.volume import LazyVolume, Volume, slabs
 from tvm_ops.problem import arguments
 from tvm_ops.problem.resample import MinMax
 from tvm_ops.runtime.arrays import Form, as_array
@@ -70,27 +70,24 @@ def resampled(
     if tuple(size) == volume.shape[1:]:
         return volume
     if apart is None or (apart, order_apart) == (0, 0):
-        return _Resampled(volume, size, (order if apart is None else 0, order, order), apart is not None)
+        return _lazily(volume, size, (order if apart is None else 0, order, order), apart is not None)
     slices = np.moveaxis(volume[:, :], apart + 1, 1)
     in_plane = [length for axis, length in enumerate(size) if axis != apart]
     slices = resampled(slices, (slices.shape[1], *in_plane), order, apart=0)[:, :]
     return np.moveaxis(resampled(slices, (size[apart], *in_plane), order_apart)[:, :], 1, apart + 1)
 
 
-class _Resampled:
-    def __init__(self, volume: Volume, size: Sequence[int], orders: Sequence[int], by_plane: bool) -> None:
-        self.shape, self.dtype = (volume.shape[0], *size), _result_dtype(volume.dtype, max(orders))
-        self._volume, self._taps = volume, _taps(volume.shape[1:], size, orders, self.dtype)
-        self._limits = _limits(volume, self._taps, self.dtype, by_plane)
+def _lazily(volume: Volume, size: Sequence[int], orders: Sequence[int], by_plane: bool) -> Volume:
+    dtype = _result_dtype(volume.dtype, max(orders))
+    taps = _taps(volume.shape[1:], size, orders, dtype)
+    limits = _limits(volume, taps, dtype, by_plane)
 
-    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
-        channels, planes = index
-        along_d = self._taps[0][planes]
-        source = self._volume[:, along_d.span][channels]
-        result = np.empty((len(source), len(along_d), *self.shape[2:]), self.dtype)
-        taps = [along_d.counted_from(along_d.span.start), *self._taps[1:]]
-        _fill(result, source, taps, None if self._limits is None else self._limits[index])
-        return result
+    def fill(slab: np.ndarray, planes: slice) -> None:
+        span = taps[0][planes].span
+        own = [taps[0][planes].counted_from(span.start), *taps[1:]]
+        _fill(slab, volume[:, span], own, None if limits is None else limits[:, planes])
+
+    return LazyVolume((volume.shape[0], *size), dtype, fill)
 
 
 def _result_dtype(dtype: np.dtype[Any], order: int) -> np.dtype[Any]:

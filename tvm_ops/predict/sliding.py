@@ -1,10 +1,9 @@
 """`tvm_ops.sliding_window`: any model over a large volume, with the windows and weights of MONAI."""
 
-import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,9 +11,10 @@ import numpy as np
 
 from tvm_ops.models.model import Model
 from tvm_ops.predict import kernels
+from tvm_ops.predict.progress import progress_bar
 from tvm_ops.predict.resampling import check_real, check_scan, in_3d
 from tvm_ops.predict.taps import Taps
-from tvm_ops.predict.windows import Network, Windows, check_result, predict_along
+from tvm_ops.predict.windows import Network, Windows, check_result, predict
 from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.arrays import Form, as_array, numpy_dtype
@@ -37,16 +37,17 @@ def sliding_window(
     """
     as_tensor = _is_from_torch(x, "Tensor")
     x = as_array("x", x.detach() if as_tensor else x)
-    job = Job.of(x.shape, x.dtype, patch, overlap, blend, mirror, labels, size)
-    networks, progress = networks_of(model, job.rank, as_tensor), arguments.flag("progress", progress)
-    kernels.compile_together(job.problems(), progress)
-    calls = len(x) * len(job.windows.read_by(job.taps)) * len(networks)
-    with _progress_bar(calls * 2 ** len(job.mirror), progress) as on_call:
-        return job.run(networks, x, on_call)
+    sliding = SlidingWindow.of(x.shape, x.dtype, patch, overlap, blend, mirror, labels, size)
+    networks, progress = networks_of(model, sliding.rank, as_tensor), arguments.flag("progress", progress)
+    kernels.compile_together(sliding.problems(), progress)
+    calls = len(x) * len(sliding.windows.read_by(sliding.taps)) * len(networks)
+    calls *= 2 ** len(sliding.mirror)
+    with progress_bar(progress, desc="Windows", total=calls, leave=False, disable=None) as bar:
+        return sliding.run(networks, x, bar.update)
 
 
 @dataclass(frozen=True)
-class Job:
+class SlidingWindow:
     """A call's checked options, in 3D. `axis` is the one that windows run along."""
 
     rank: int
@@ -122,9 +123,7 @@ class Job:
         in_place = not self.labels and all(axis.is_identity for axis in self.taps)
         for item, volume in enumerate(in_3d(x)):
             whole = functools.partial(result_of, item, "float32") if in_place else None
-            parts = predict_along(
-                self.axis, networks, volume, self.windows, self.mirror, self.taps, on_call, whole
-            )
+            parts = predict(self.axis, networks, volume, self.windows, self.mirror, self.taps, on_call, whole)
             for part in parts:
                 if not in_place:
                     (d, h, w), values = part.box, part.labels() if self.labels else part.logits()
@@ -190,14 +189,3 @@ def _is_from_torch(value: Any, kind: str) -> bool:
     """Without importing PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, operator.attrgetter(kind)(torch))
-
-
-@contextlib.contextmanager
-def _progress_bar(calls: int, shown: bool) -> Iterator[Callable[[], Any] | None]:
-    if not shown:
-        yield None
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc="Windows", total=calls, leave=False, disable=None) as bar:  # on a terminal only
-        yield bar.update

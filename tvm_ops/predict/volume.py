@@ -1,6 +1,6 @@
 """A volume that need not be in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,19 @@ class Volume(Protocol):
     def dtype(self) -> np.dtype[Any]: ...
 
     def __getitem__(self, index: Any, /) -> np.ndarray: ...
+
+
+class LazyVolume:
+    """`fill(slab, planes)` computes those planes when they are asked for."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, fill: Callable[[np.ndarray, slice], None]) -> None:
+        self.shape, self.dtype, self._fill = tuple(shape), np.dtype(dtype), fill
+
+    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
+        channels, depth, *plane = self.shape
+        slab = np.empty((channels, len(range(depth)[index[1]]), *plane), self.dtype)
+        self._fill(slab, index[1])
+        return slab[index[0]]
 
 
 def slabs(count: int, item_bytes: float) -> Iterator[slice]:

@@ -70,26 +70,13 @@ class Part:
 
 
 def predict(
-    networks: Sequence[Network], volume: Volume, windows: Windows, mirror: Sequence[int] = (),
-    size: Sequence[int] | None = None, apart: int | None = None, on_call: Callable[[], Any] | None = None,
-    along: int = 0,
-) -> Iterator[Part]:  # fmt: skip
-    """The mean of the networks over all windows and mirror images, in parts, in order `along` an axis.
-
-    The logits are resampled to `size`: linearly, but along the axis `apart` at order 0.
-    """
-    pairs = enumerate(zip(volume.shape[1:], volume.shape[1:] if size is None else size, strict=True))
-    taps = [Taps.of(length, out, int(axis != apart)) for axis, (length, out) in pairs]
-    return predict_along(along, networks, volume, windows, mirror, taps, on_call)
-
-
-def predict_along(
     axis: int, networks: Sequence[Network], volume: Volume, windows: Windows, mirror: Sequence[int],
     taps: Sequence[Taps], on_call: Callable[[], Any] | None = None, whole: Allocator | None = None,
 ) -> Iterator[Part]:  # fmt: skip
-    """Along any axis, if the volume is an array. Only the windows that `taps` read from are run.
+    """The mean of the networks over all windows and mirror images, resampled by `taps`, in parts.
 
-    A caller who keeps all the means provides their array by `whole`, and there is then no ring.
+    The parts come in order along `axis`, which must be 0 for a lazy volume. Only the windows that `taps` read
+    from are run. A caller who keeps all the means provides their array by `whole`, which replaces the ring.
     """
     windows, weights = windows.read_by(taps), kernels.dense(windows.weights, np.float32)
     mirrors = list(itertools.product(*((False, True) if each in mirror else (False,) for each in range(3))))

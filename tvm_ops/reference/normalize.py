@@ -5,7 +5,7 @@ import numpy as np
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
 
-_CLEAR_OF_THE_BEND = 1e-3
+_CLEAR_OF_ZERO = 1e-3
 
 
 def _group_mean(problem: Normalize, values: np.ndarray) -> np.ndarray:
@@ -60,6 +60,6 @@ def _normalize_inputs(problem: Normalize, seed: int = 0, small_integers: bool = 
     found = {each.name: random_array(each, rng, small_integers) for each in problem.inputs}
     if "variance" in found:
         found["variance"] = np.abs(found["variance"]) + 1
-    if problem.backward:  # at the activation's bend, rounding would decide the gradient
-        found["grad_y"] *= np.abs(_standardised(problem, found)[2]) > _CLEAR_OF_THE_BEND
+    if problem.backward:  # where the activation's input is near zero, rounding would decide the gradient
+        found["grad_y"] *= np.abs(_standardised(problem, found)[2]) > _CLEAR_OF_ZERO
     return list(found.values())

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from tvm_ops.runtime import loader
+from tvm_ops.runtime import folders, loader
 from tvm_ops.runtime.folders import cache_folder, write_atomically
 
 DEFAULT_LIMIT_MB = 512
@@ -28,10 +28,7 @@ def folder() -> Path:
 
 
 def limit_bytes() -> int:
-    megabytes = os.environ.get("TVM_OPS_CACHE_MB") or str(DEFAULT_LIMIT_MB)
-    if not megabytes.strip().isdecimal():
-        raise ValueError(f"TVM_OPS_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
-    return int(megabytes) << 20
+    return folders.limit_bytes("TVM_OPS_CACHE_MB", DEFAULT_LIMIT_MB)
 
 
 def size() -> tuple[int, int]:
@@ -143,16 +140,12 @@ def _spare_folder(instead_of: Path) -> Path:
 
 
 def _entries(place: Path) -> list[tuple[str, os.stat_result]]:
-    entries = []
-    for entry in os.scandir(place) if place.is_dir() else ():
-        if entry.name.endswith((".so", ".plan", ".answer", ".objects", ".partial", LAUNCHER)):
-            with contextlib.suppress(FileNotFoundError):
-                entries.append((entry.name, entry.stat()))
-    return entries
+    suffixes = (".so", ".plan", ".answer", ".objects", ".partial", LAUNCHER)
+    return folders.files_in(place, lambda name: name.endswith(suffixes))
 
 
 def _trim(place: Path, room: int) -> None:
-    entries = sorted(_entries(place), key=lambda entry: entry[1].st_mtime)
+    entries = _entries(place)
     excess = sum(status.st_size for _, status in entries) - room
     for name, status in entries:
         abandoned = status.st_mtime < time.time() - _ABANDONED_SECONDS

@@ -30,9 +30,30 @@ def cache_folder() -> Path:
     return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
 
 
+def limit_bytes(variable: str, default_mb: int) -> int:
+    """Of a cache, from an environment variable."""
+    megabytes = os.environ.get(variable) or str(default_mb)
+    if not megabytes.strip().isdecimal():
+        raise ValueError(f"{variable} must be a whole number of megabytes, not {megabytes!r}")
+    return int(megabytes) << 20
+
+
+def files_in(place: Path, is_ours: Callable[[str], object]) -> list[tuple[str, os.stat_result]]:
+    """A cache's, by name, oldest first. TVM_OPS_HOME may be a folder that holds others' files too."""
+    found = []
+    for entry in os.scandir(place) if place.is_dir() else ():
+        if is_ours(entry.name):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((entry.name, entry.stat()))
+    return sorted(found, key=lambda each: each[1].st_mtime)
+
+
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` only if the block ends well."""
+    """A file to write, which takes the place of `path` only if the block ends well.
+
+    tempfile's would ignore the umask, and the atomicwrites package is no longer kept.
+    """
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

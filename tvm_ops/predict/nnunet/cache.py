@@ -9,9 +9,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tvm_ops.runtime import folders
 from tvm_ops.runtime.folders import cache_folder, write_atomically
 
 DEFAULT_LIMIT_MB = 8192
+_NAME = re.compile(r"\.?[0-9a-f]{64}\.(onnx|json)(\.\w+\.partial)?")
 
 
 class Converted(NamedTuple):
@@ -24,20 +26,17 @@ def folder() -> Path:
 
 
 def limit_bytes() -> int:
-    megabytes = os.environ.get("TVM_OPS_MODEL_CACHE_MB") or str(DEFAULT_LIMIT_MB)
-    if not megabytes.strip().isdecimal():
-        raise ValueError(f"TVM_OPS_MODEL_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
-    return int(megabytes) << 20
+    return folders.limit_bytes("TVM_OPS_MODEL_CACHE_MB", DEFAULT_LIMIT_MB)
 
 
 def size() -> tuple[int, int]:
     """Files and bytes."""
-    found = _files(folder())
+    found = _files()
     return len(found), sum(status.st_size for _, status in found)
 
 
 def clear() -> None:
-    for path, _ in _files(folder()):
+    for path, _ in _files():
         path.unlink(missing_ok=True)
 
 
@@ -70,7 +69,7 @@ def write(place: Path, key: str, training: dict[str, Any], model: bytes) -> Conv
 def trim(in_use: Collection[str]) -> None:
     """To the limit, but for the entries with those keys."""
     excess = size()[1] - limit_bytes()
-    for path, status in sorted(_files(folder()), key=lambda each: each[1].st_mtime):
+    for path, status in _files():
         if excess > 0 and path.suffix != ".json" and path.stem not in in_use:
             for each in (path, path.with_suffix(".json")):
                 with contextlib.suppress(OSError):
@@ -82,11 +81,5 @@ def _digest(training: dict[str, Any], model_digest: str) -> str:
     return hashlib.sha256(json.dumps([training, model_digest]).encode()).hexdigest()
 
 
-def _files(place: Path) -> list[tuple[Path, os.stat_result]]:
-    """Only our own, since TVM_OPS_HOME may be a folder that already had one of this name."""
-    found = []
-    for path in place.iterdir() if place.is_dir() else ():
-        if re.fullmatch(r"\.?[0-9a-f]{64}\.(onnx|json)(\.\w+\.partial)?", path.name):
-            with contextlib.suppress(FileNotFoundError):
-                found.append((path, path.stat()))
-    return found
+def _files() -> list[tuple[Path, os.stat_result]]:
+    return [(folder() / name, status) for name, status in folders.files_in(folder(), _NAME.fullmatch)]

@@ -10,11 +10,10 @@ import numpy as np
 from tvm_ops.predict.nnunet.plans import Recipe
 from tvm_ops.predict.nnunet.preprocessing import Preprocessed, gathered
 from tvm_ops.predict.scans import Scan
-from tvm_ops.predict.windows import Windows, predict
+from tvm_ops.predict.taps import Taps
+from tvm_ops.predict.windows import Network, Windows, predict
 
 _SIGMAS_IN_PATCH = 8
-
-Network = Callable[[np.ndarray], np.ndarray]
 
 
 class Inference:
@@ -50,9 +49,9 @@ class Inference:
         apart = None if recipe.logits.order_apart else recipe.logits.apart(given.new_spacing, given.spacing)
         along = self._leanest_axis()
         volume = gathered(given.volume) if along else given.volume
-        for part in predict(
-            self._networks, volume, self._windows, self._mirror, given.cropped, apart, on_call, along
-        ):
+        pairs = enumerate(zip(volume.shape[1:], given.cropped, strict=True))
+        taps = [Taps.of(length, out, order=int(axis != apart)) for axis, (length, out) in pairs]
+        for part in predict(along, self._networks, volume, self._windows, self._mirror, taps, on_call):
             labels[part.box] = part.labels(regions=recipe.regions)
             if probabilities is not None:
                 probabilities[:, *part.box] = part.probabilities(sigmoid=bool(recipe.regions))

@@ -11,26 +11,12 @@ from tvm_ops.predict.nnunet.labels import resampled_labels
 from tvm_ops.predict.nnunet.plans import Normalization, Recipe, Resampler
 from tvm_ops.predict.resampling import resampled
 from tvm_ops.predict.scans import Scan
+from tvm_ops.predict.volume import LazyVolume, Volume, slabs
 from tvm_ops.runtime import limits
 
-_SLAB_VOXELS = 1 << 20
+_BYTES_PER_VOXEL = 16  # of the temporary arrays
 _LEAST_SCALE = 1e-8
 _OUTSIDE = -1  # the label of the zeros around the body
-
-
-class Slabs:
-    """A float32 volume (C, D, H, W) whose planes `[:, a:b]` are made when they are asked for."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, shape: Sequence[int], fill: Callable[[np.ndarray, slice], None]) -> None:
-        self.shape, self._fill = tuple(shape), fill
-
-    def __getitem__(self, index: tuple[slice, slice]) -> np.ndarray:
-        channels, depth, *plane = self.shape
-        slab = np.empty((channels, len(range(depth)[index[1]]), *plane), self.dtype)
-        self._fill(slab, index[1])
-        return slab[index[0]]
 
 
 class Preprocessed:
@@ -62,7 +48,8 @@ class Preprocessed:
             for values, step in zip(slab, steps, strict=True):
                 step(values, planes)
 
-        self.volume = self._resampled(Slabs((len(channels), *self.cropped), normalize), recipe.data)
+        normalized = LazyVolume((len(channels), *self.cropped), np.float32, normalize)
+        self.volume = self._resampled(normalized, recipe.data)
         if scan.previous and recipe.previous:
             if self._size != self.cropped:
                 apart = recipe.previous.apart(self.spacing, self.new_spacing)
@@ -80,14 +67,14 @@ class Preprocessed:
         limits.check_fits(4 * math.prod(size), f"{cause}, which")
         return size
 
-    def _resampled(self, volume: Any, resampler: Resampler) -> Any:
+    def _resampled(self, volume: Volume, resampler: Resampler) -> Volume:
         if self._size == self.cropped:
             return volume
         apart = resampler.apart(self.spacing, self.new_spacing)
         return resampled(volume, self._size, resampler.order, apart, resampler.order_apart)
 
 
-def gathered(volume: Any) -> np.ndarray:
+def gathered(volume: Volume) -> np.ndarray:
     """As one array."""
     whole = np.empty(volume.shape, np.float32)
     for planes in _slabs(volume.shape[1:]):
@@ -96,8 +83,7 @@ def gathered(volume: Any) -> np.ndarray:
 
 
 def _slabs(shape: Sequence[int]) -> Iterator[slice]:
-    step = max(1, _SLAB_VOXELS // math.prod(shape[1:]))
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+    return slabs(shape[0], _BYTES_PER_VOXEL * math.prod(shape[1:]))
 
 
 def _nonzero(channels: Sequence[np.ndarray], planes: slice) -> np.ndarray:
@@ -174,7 +160,7 @@ def _mean_and_deviation(channel: np.ndarray, inside: np.ndarray | None) -> tuple
     return mean, math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
 
 
-def _with_one_hot(volume: Any, labels: np.ndarray, foreground: Sequence[int]) -> Slabs:
+def _with_one_hot(volume: Volume, labels: np.ndarray, foreground: Sequence[int]) -> Volume:
     channels = volume.shape[0]
 
     def fill(slab: np.ndarray, planes: slice) -> None:
@@ -182,4 +168,4 @@ def _with_one_hot(volume: Any, labels: np.ndarray, foreground: Sequence[int]) ->
         for values, label in zip(slab[channels:], foreground, strict=True):
             values[:] = labels[planes] == label
 
-    return Slabs((channels + len(foreground), *labels.shape), fill)
+    return LazyVolume((channels + len(foreground), *labels.shape), np.float32, fill)

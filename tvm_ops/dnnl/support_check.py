@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm_ops.dnnl import library
-from tvm_ops.dnnl.recipe import DTYPES, trailing_padding
+from tvm_ops.dnnl.descriptor import DTYPES, trailing_padding
 from tvm_ops.problem.base import CHANNEL_BLOCKS, Axis, Operand, Problem
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.conv import Conv
@@ -25,7 +25,7 @@ _LONGEST_ROW_PAST_X = 2**14  # planned in a tenth of a second
 
 
 class _Primitive(NamedTuple):
-    fields: str  # those that its recipe expresses; any other must be at its default
+    fields: str  # those that its descriptor expresses; any other must be at its default
     objection: Callable[[Any], str | None]
 
 

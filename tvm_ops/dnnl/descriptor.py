@@ -22,7 +22,7 @@ class Tensor(ctypes.Structure):
     )
 
 
-class Recipe(ctypes.Structure):
+class Descriptor(ctypes.Structure):
     _fields_ = (
         *((name, _INT) for name in ("primitive", "algorithm")),
         *((name, _INT * 3) for name in ("kernel", "strides", "gaps", "before", "after")),
@@ -54,25 +54,25 @@ def trailing_padding(axis: Axis) -> int:
     return max(0, axis.span(axis.out) - axis.before - axis.size)
 
 
-def recipe_for(problem: Problem, checked: bool = True) -> Recipe:
+def descriptor_of(problem: Problem, checked: bool = True) -> Descriptor:
     """With `checked`, the kernel reports the non-finite inputs that oneDNN would treat its own way."""
     match problem:
         case Conv():
-            recipe, tensors = _conv(problem)
+            descriptor, tensors = _conv(problem)
         case Pool():
-            recipe, tensors = _pool(problem)
+            descriptor, tensors = _pool(problem)
         case Lrn():
-            recipe, tensors = _lrn(problem)
+            descriptor, tensors = _lrn(problem)
         case _:
             raise ValueError(f"oneDNN is not used for {problem.op}")
     for tensor in () if checked else tensors:
         tensor.limit = 0
-    recipe.count = len(tensors)
-    recipe.tensors = tuple(tensors)
-    return recipe
+    descriptor.count = len(tensors)
+    descriptor.tensors = tuple(tensors)
+    return descriptor
 
 
-def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
+def _conv(problem: Conv) -> tuple[Descriptor, list[Tensor]]:
     epilogue = problem.epilogue
     activated = epilogue.activation is not None
     # Only oneDNN's deconvolution has a bias, an activation and integer types. Its plain gradient is faster.
@@ -102,7 +102,7 @@ def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
         # Its 16-bit kernels take channels in pairs, and fill up an odd count with a neighbour times zero.
         if activated or problem.contraction == "weights" or operand.name == "weight" or odd_pairs:
             tensors[operand.name].limit = _INFINITY.get(operand.dtype, 0)
-    recipe = _windowed(
+    descriptor = _windowed(
         axes,
         primitive=primitive,
         algorithm=_DECONV_DIRECT if primitive == Primitive.DECONV else _CONV_DIRECT,
@@ -110,13 +110,13 @@ def _conv(problem: Conv) -> tuple[Recipe, list[Tensor]]:
         activated=activated,
         alpha=epilogue.activation.alpha if epilogue.activation else 0.0,
     )
-    return recipe, [tensors[operand.name] for operand in (*problem.inputs, *problem.outputs)]
+    return descriptor, [tensors[operand.name] for operand in (*problem.inputs, *problem.outputs)]
 
 
-def _pool(problem: Pool) -> tuple[Recipe, list[Tensor]]:
+def _pool(problem: Pool) -> tuple[Descriptor, list[Tensor]]:
     axes = _used_axes(problem.axes)
     average = _AVG_WITHOUT_PADDING if problem.counted_after is None else _AVG_WITH_PADDING
-    recipe = _windowed(
+    descriptor = _windowed(
         axes,
         primitive=Primitive.POOL_BACKWARD if problem.backward else Primitive.POOL,
         algorithm=_MAX if problem.kind == "max" else average,
@@ -125,12 +125,12 @@ def _pool(problem: Pool) -> tuple[Recipe, list[Tensor]]:
     for tensor in tensors:
         if problem.kind == "max" and tensor.arg == _SRC and problem.x_dtype in _INFINITY:
             tensor.limit = _INFINITY[problem.x_dtype] - 1
-    return recipe, tensors
+    return descriptor, tensors
 
 
-def _lrn(problem: Lrn) -> tuple[Recipe, list[Tensor]]:
+def _lrn(problem: Lrn) -> tuple[Descriptor, list[Tensor]]:
     size = problem.before + 1 + problem.after
-    recipe = Recipe(
+    descriptor = Descriptor(
         primitive=Primitive.LRN_BACKWARD if problem.backward else Primitive.LRN,
         algorithm=_LRN_ACROSS_CHANNELS,
         kernel=(size,),
@@ -141,7 +141,7 @@ def _lrn(problem: Lrn) -> tuple[Recipe, list[Tensor]]:
     tensors = _volumes(problem, rank=2)  # its fast kernels are all 2D
     for tensor, operand in zip(tensors, problem.inputs, strict=False):
         tensor.limit = _INFINITY[operand.dtype]
-    return recipe, tensors
+    return descriptor, tensors
 
 
 def _used_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
@@ -149,8 +149,8 @@ def _used_axes(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return axes[1:] if axes[0] == Axis() else axes
 
 
-def _windowed(axes: Sequence[Axis], **fields: Any) -> Recipe:
-    return Recipe(
+def _windowed(axes: Sequence[Axis], **fields: Any) -> Descriptor:
+    return Descriptor(
         kernel=tuple(axis.kernel for axis in axes),
         strides=tuple(axis.stride for axis in axes),
         gaps=tuple(axis.dilation - 1 if axis.kernel > 1 else 0 for axis in axes),  # counted from zero
