@@ -4,7 +4,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tvm_ops.export.public import export as export
+    from tvm_ops.exporting import export as export
     from tvm_ops.ops.public import *  # noqa: F403
 else:
     # `export` names a function and a package. Python binds a package to its parent only when it first imports
@@ -15,7 +15,7 @@ else:
 # All is imported on first use: a program that runs a model needs no operators, nor the other way round.
 _LAZY_FUNCTIONS = {
     "tune": "tuning",
-    "export": "export.public",
+    "export": "exporting",
     "load_bundle": "export.loading",
     "load_model": "models.loading",
     "resample": "predict.resampling",

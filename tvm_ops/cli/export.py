@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from tvm_ops.export.linking import header_path
-    from tvm_ops.export.public import export
+    from tvm_ops.exporting import export
 
     path = export(
         args.file,

@@ -1,4 +1,7 @@
-"""`tvm_ops.export`: a library of workloads, of an ONNX model or of an nnU-Net model folder."""
+"""`tvm_ops.export`: a library of workloads, of an ONNX model or of an nnU-Net model folder.
+
+It lies outside export/ because predict/, which reads model folders, builds on that package.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
