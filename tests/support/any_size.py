@@ -9,7 +9,7 @@ import numpy as np
 from support.guarded import Guarded, in_child
 from tvm_ops import reference
 from tvm_ops.runtime import openmp
-from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.registry import layer_from_json
 
 BAD_ARGUMENT = 1
 _OPS = ["conv"] * 3 + ["deconv"] * 2 + ["max_pool", "avg_pool", "lp_pool", "adaptive_avg_pool"]
@@ -40,7 +40,7 @@ def random_layer(random):
             else:
                 entry |= {"ceil_mode": random.random() < 0.5} | ({"p": 2} if op == "lp_pool" else {})
         with contextlib.suppress(ValueError):
-            layer = Layer.from_json(entry)
+            layer = layer_from_json(entry)
             return dataclasses.replace(layer, passes=random.choice(list(layer.problems)))
 
 

@@ -14,6 +14,7 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pooling
 from tvm_ops.problem.sizes import Extent, argument, evaluator, is_open
 from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.registry import layer_from_json
 from tvm_ops.workloads.volume import VolumeLayer
 
 MAX_NAME = 200
@@ -98,7 +99,7 @@ class _Source:
     """The C of one function. In a bundle for any size, each of its forms takes `size` first."""
 
     def __init__(self, function: Function, any_size: bool) -> None:
-        layer = Layer.from_json(function.layer)
+        layer = layer_from_json(function.layer)
         self.function, self.name, self.any_size = function, function.name, any_size
         self.problem, self.size_count = (
             at_any_size(layer, function.which) if any_size else (function.problem, 0)

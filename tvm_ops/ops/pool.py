@@ -9,7 +9,7 @@ from tvm_ops.ops.call import Arrays, Ints, Request, call, in_each_rank
 from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
-from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.registry import LAYERS
 
 
 def resolve_pool(
@@ -25,8 +25,7 @@ def resolve_pool(
         arguments.check_mixable(x=x.dtype, grad_output=grad_dtype)
         out_dtype = grad_dtype
     out_dtype = x.dtype if out_dtype is None else arguments.dtype_of("out_dtype", out_dtype, FLOATS)
-    kind: Any = Layer.kinds()[op]
-    layer = kind(op=op, **x.fields, out_dtype=None if out_dtype == x.dtype else out_dtype, **fields)
+    layer = LAYERS[op](op=op, **x.fields, out_dtype=None if out_dtype == x.dtype else out_dtype, **fields)
     y = replace(x, size=layer.out_size, dtype=out_dtype)
     for name in ("grad_output", "indices"):
         if name in arrays:

@@ -21,7 +21,6 @@ from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall
 from tvm_ops.torch.autograd.rules import ActivatedNorm
 from tvm_ops.torch.reference import in_pytorch
 from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, needs_grad
-from tvm_ops.workloads.layer import Layer
 
 _library = torch.library.Library("tvm_ops", "FRAGMENT")
 _CONV = "Tensor x, Tensor weight, Tensor? bias=None, int[#] stride=1, int[#] padding=0"
@@ -33,8 +32,9 @@ _AFFINE = "Tensor? weight=None, Tensor? bias=None, float eps=1e-05, float? slope
 @functools.lru_cache(4096)
 def _layer(op: str, shape: tuple[int, ...], dtype: str, **fields: Any) -> Any:
     """It checks the options as tvm_ops's own functions do."""
-    kind: Any = Layer.kinds()[op]
-    return kind(op=op, batch=shape[0], in_channels=shape[1], size=shape[2:], dtype=dtype, **fields)
+    from tvm_ops.workloads.registry import LAYERS  # late, since an optimised model needs no layers
+
+    return LAYERS[op](op=op, batch=shape[0], in_channels=shape[1], size=shape[2:], dtype=dtype, **fields)
 
 
 def _layer_on(op: str, x: Tensor, **fields: Any) -> Any:

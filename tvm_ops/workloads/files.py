@@ -10,6 +10,7 @@ from typing import Any
 
 from tvm_ops.problem import arguments
 from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.registry import layer_from_json
 
 FORMAT = 1
 MAX_FILE_BYTES = 16 << 20
@@ -86,7 +87,7 @@ def _parse(entries: Iterable[Any], source: str) -> list[Layer]:
     layers = []
     for number, entry in enumerate(entries, 1):
         try:
-            layers.append(entry if isinstance(entry, Layer) else Layer.from_json(entry))
+            layers.append(entry if isinstance(entry, Layer) else layer_from_json(entry))
         except (TypeError, ValueError) as error:
             name = entry.get("name") if isinstance(entry, dict) else None
             label = f" ({arguments.shown(name)})" if name else ""

@@ -1,7 +1,7 @@
 """An operator with its shapes and options: one entry of a workload file.
 
 A call builds a Layer too and runs that layer's Problem, so a file describes exactly what calls run.
-To add an operator, subclass Layer with `ops` and import its module in `Layer.kinds`.
+To add an operator, subclass Layer with `ops` and list it in registry.py.
 """
 
 import dataclasses
@@ -21,16 +21,12 @@ class Layer(ABC):
     """Field names are the keys of the stored format: add fields with defaults, and never rename one."""
 
     ops: ClassVar[tuple[str, ...]]
-    by_op: ClassVar[dict[str, type["Layer"]]] = {}
 
     name: str = ""
     family: str = ""
     op: str
     passes: tuple[str, ...] | None = None  # None is all that the layer has
     algorithm: str = "auto"
-
-    def __init_subclass__(cls) -> None:
-        Layer.by_op |= dict.fromkeys(vars(cls).get("ops", ()), cls)
 
     def __post_init__(self) -> None:
         self.parse("name", arguments.text)
@@ -92,35 +88,6 @@ class Layer(ABC):
         """Fields at their defaults are left out."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {field.name: value for field, value in values.items() if value != field.default}
-
-    @staticmethod
-    def kinds() -> dict[str, type["Layer"]]:
-        """By operator. Their modules are imported late, since a model's first call needs none of them."""
-        from tvm_ops.workloads import channelwise, conv, pool  # noqa: F401
-
-        return Layer.by_op
-
-    @staticmethod
-    def from_json(entry: Any) -> "Layer":
-        """Raises ValueError or TypeError, naming the key at fault. Keys may be in any letter case."""
-        if not isinstance(entry, dict):
-            raise TypeError(f"a layer must be an object with an 'op', not {arguments.shown(entry)}")
-        values = {str(key).strip().lower(): value for key, value in entry.items()}
-        if len(values) < len(entry):
-            raise ValueError(f"a key is given twice among {', '.join(map(repr, entry))}")
-        if "op" not in values:
-            raise ValueError(f"the key 'op' is missing from {arguments.shown(list(entry))}")
-        values["op"] = arguments.one_of("op", values["op"], Layer.kinds())
-        kind = Layer.kinds()[values["op"]]
-        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-        for key in values:
-            if key not in defaults:
-                raise ValueError(f"{values['op']} has no key {key!r}{arguments.suggestion(key, defaults)}")
-        values = {key: value for key, value in values.items() if value is not None}
-        for key, default in defaults.items():
-            if default is dataclasses.MISSING and key not in values:
-                raise ValueError(f"{values['op']} needs the key {key!r}")
-        return kind(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
