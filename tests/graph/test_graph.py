@@ -1,24 +1,19 @@
 """graph/ by itself, on NumPy arrays. The PyTorch tests check the values of each operator."""
 
-from random import Random
-
 import numpy as np
 import pytest
 
 import tvm_ops
-from tvm_ops.graph import memory_plan
+from tvm_ops.dispatch.executable import Executable
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.lowering import Output, lower
-from tvm_ops.graph.memory_plan import lifetimes, place
+from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.network import PLANAR, Graph
 from tvm_ops.graph.normalization import VolumeNorm
+from tvm_ops.graph.passes import lower
 from tvm_ops.graph.pointwise import Activate, Sum
 from tvm_ops.graph.pooling import WindowPooling
-from tvm_ops.graph.program import Buffer
-from tvm_ops.graph.running import Runner
 from tvm_ops.problem.across_channels import Softmax
-from tvm_ops.problem.base import Operand
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.runtime import memory
 
@@ -40,9 +35,17 @@ def residual_block(shape):
 def test_a_block_gives_the_values_of_its_operators():
     random = np.random.default_rng(0)
     x, weight = (random.standard_normal(shape, np.float32) for shape in (SHAPE, WEIGHT))
-    runner, got = Runner(residual_block(SHAPE), 2), np.empty(SHAPE, np.float32)
-    inputs, workspace = {0: x.ctypes.data, 1: weight.ctypes.data}, memory.allocate(runner.workspace_bytes)
-    runner.run(inputs, runner.tables(inputs), [got.ctypes.data], workspace.ctypes.data, {})
+    program, got = Executable(residual_block(SHAPE), 2).at(), np.empty(SHAPE, np.float32)
+    tables, workspace = (
+        [each.array({}) for each in residual_block(SHAPE).tables],
+        memory.allocate(program.workspace_bytes),
+    )
+    program.run(
+        [each.ctypes.data for each in (x, weight, *tables)],
+        [got.ctypes.data],
+        workspace.ctypes.data,
+        [None] * 4,
+    )
 
     skip = np.maximum(tvm_ops.conv3d(x, weight, padding=1), 0)
     y = tvm_ops.conv3d(skip, weight, padding=1)
@@ -54,7 +57,7 @@ def test_fusion_layouts_and_lifetimes_do_not_depend_on_sizes():
     def outline(shape):
         program = residual_block(shape)
         steps = [(step.values, [each.layout for each in step.problem.outputs]) for step in program.steps]
-        return steps, list(lifetimes(program).values())
+        return steps, list(program.working().values())
 
     assert outline(SHAPE) == outline((1, 4, 1, 1, 1)) == outline((3, 4, 200, 31, 7))
     assert [values for values, _ in outline(SHAPE)[0]] == [(2, 3), (4,), (5, 6, 7), (9,)]
@@ -76,33 +79,6 @@ def test_shapes_that_do_not_fit_are_refused(operator, shapes, message):
     with pytest.raises(ValueError, match=message):
         graph.add(operator, *map(graph.input, shapes))
     assert len(graph.nodes) == len(shapes)
-
-
-def test_buffers_that_live_together_do_not_overlap():
-    random, lives = Random(0), {}
-    for first in range(100):
-        buffer = Buffer(Operand("x", (random.randrange(1, 5000),), "uint8"))
-        lives[buffer] = (first, first + random.randrange(8))
-    offsets, total = place(lives)
-    for step in range(110):
-        alive = [each for each, (first, last) in lives.items() if first <= step <= last]
-        used = np.zeros(total, int)
-        for each in alive:
-            used[offsets[each] : offsets[each] + each.operand.nbytes] += 1
-        assert used.sum() == sum(each.operand.nbytes for each in alive) and used.max() <= 1
-    assert total < 8 * 5000
-
-
-def test_a_large_packed_weight_does_not_lift_a_skip_connection():
-    sizes_and_lives = [(192, (1, 1)), (128, (0, 3)), (128, (2, 3)), (128, (3, 4))]
-    assert place({Buffer(Operand("x", (n,), "uint8")): life for n, life in sizes_and_lives})[1] == 3 * 128
-
-
-def test_an_output_serves_as_workspace_until_it_is_written(monkeypatch):
-    apart = Runner(residual_block(SHAPE), 2).workspace_bytes
-    monkeypatch.setattr(memory_plan, "_LENT_FROM_BYTES", 1)
-    assert Runner(residual_block(SHAPE), 2).workspace_bytes < apart
-    test_a_block_gives_the_values_of_its_operators()
 
 
 def test_a_new_process_reads_any_kind_of_problem_and_lists_the_api(python):

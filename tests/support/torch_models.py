@@ -1,6 +1,5 @@
 """Small PyTorch models, and the check that an optimised one agrees with the plain one."""
 
-import pytest
 import torch
 from torch import nn
 
@@ -20,12 +19,6 @@ class Custom(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(SHAPE)
 
 
 def close(got, want):

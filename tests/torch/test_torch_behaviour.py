@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 import tvm_ops.torch
 from support.random_programs import SHAPE, Tagged
 from support.torch_models import Custom, agrees, close, conv, kernels, trains_alike
-from tvm_ops.dispatch.solver import prepared_calls
 from tvm_ops.torch import optimize, report
 from tvm_ops.torch.capture import huge_pages
+from tvm_ops.torch.capture.execution import _graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -257,11 +257,11 @@ def test_python_state_and_a_size_that_the_model_refuses(x):
     model = Custom(counts_and_joins).requires_grad_(False)
     model.calls, fast = 0, optimize(model)
     fast(x)
-    programs = len(prepared_calls)
+    programs = len(_graphs)
     fast(x)
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
         fast(x[..., :5])
-    assert model.calls == 3 and len(prepared_calls) <= programs + 1
+    assert model.calls == 3 and len(_graphs) <= programs + 1
 
 
 @pytest.mark.parametrize(

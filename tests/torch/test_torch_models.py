@@ -1,6 +1,7 @@
 """optimize, the torch.compile backend and report. Models share shapes, so that they share kernels."""
 
 import copy
+import ctypes
 import io
 import json
 import pickle
@@ -15,10 +16,17 @@ import tvm_ops
 from support.torch_models import SHAPE, Custom, agrees, close, conv, kernels, trains_alike
 from tvm_ops.bench.network_zoo import NETWORKS
 from tvm_ops.cli import main
-from tvm_ops.dispatch.solver import prepared_calls
+from tvm_ops.runtime.kernel import Code
 from tvm_ops.torch import optimize, report
+from tvm_ops.torch.capture.execution import _graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(SHAPE)
 
 
 class UNet(nn.Module):
@@ -76,11 +84,28 @@ def test_batch_norm_is_folded_and_follows_its_statistics(x):
     assert kernels(fast) == ["conv3d + batch_norm + relu"]
 
 
-def test_packed_weights_are_reused_and_never_stale(x, monkeypatch):
+@pytest.fixture
+def packings(monkeypatch):
+    """It grows whenever the executor packs a weight."""
+    calls, wrappers, address = [], [], Code.address
+    pack = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * 3)
+
+    def counting(code, role):
+        found = address(code, role)
+        if role != "pack" or not found:
+            return found
+        wrappers.append(pack(lambda *arguments: calls.append(1) or pack(found)(*arguments)))
+        return ctypes.cast(wrappers[-1], ctypes.c_void_p).value
+
+    monkeypatch.setattr(Code, "address", counting)
+    tvm_ops.dispatch.forget()
+    yield calls
+    tvm_ops.dispatch.forget()
+
+
+def test_packed_weights_are_reused_and_never_stale(x, packings):
     model = conv()
     fast, weight, as_array = optimize(model), model.weight, model.weight.detach().numpy()
-    packings, keep = [], tvm_ops.dispatch.Solver._keep
-    monkeypatch.setattr(tvm_ops.dispatch.Solver, "_keep", lambda *args: packings.append(1) or keep(*args))
     weight.grad = torch.ones_like(weight)
     edits = [
         lambda: None,
@@ -249,10 +274,10 @@ def test_threads_follow_pytorch(x):
         torch.set_num_threads(3)
         with torch.no_grad():
             fast(x)
-        runner = list(prepared_calls.values())[-1]
+        graph = list(_graphs.values())[-1]
     finally:
         torch.set_num_threads(before)
-    assert [solver.threads for solver in runner.solvers] == [3]
+    assert graph.sized._plan._plan.threads == 3
 
 
 def test_the_network_benchmark(monkeypatch, capsys):

@@ -109,6 +109,13 @@ def _recorded_extents(machine: Machine) -> list[tuple[object, ...]]:
     return list(records.recorded_extents(machine))
 
 
+def exact_extents(choices: list[Choice]) -> list[Any]:
+    """Those at which a bundle or a record may have a kernel for one size, in place of these choices."""
+    bundled = [problem.extents for bundle in bundles for problem, _ in bundle.choices]
+    recorded = [] if all(choice.bundled for choice in choices) else _recorded_extents(host_machine())
+    return [*bundled, *map(tuple, recorded)]
+
+
 def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> Choice:
     """Guided by a record of one of its sizes, else by the cost model."""
     plan, source = _plan_of_class(kind, machine, threads, algorithm)

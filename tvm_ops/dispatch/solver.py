@@ -1,28 +1,25 @@
-"""A problem's kernel, ready to run on raw addresses."""
+"""A single call of a problem's kernel, on raw addresses. It needs no executor, which an old bundle lacks."""
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from tvm_ops.dispatch.choice import Choice, choose, code_of, forget_choices, is_at_hand
+from tvm_ops.dispatch.memo import MAX_SOLVERS, clear_memos
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
 from tvm_ops.problem.status import Status
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
-from tvm_ops.runtime.kernel import Kernel
+from tvm_ops.runtime.encoding import PARALLEL_FROM_WORK
+from tvm_ops.runtime.kernel import Kernel, PackedForms, forms
+from tvm_ops.runtime.program import weight_place
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import KernelLayer
 
-PackedForms = dict[Any, tuple[np.ndarray, int, int]]  # buffer, its address and the packing's status
-
-MAX_SOLVERS = 512
 MAX_PACKED_FORMS = 8
-# Less takes a few microseconds, as waking threads does.
-PARALLEL_FROM_WORK = 200_000
 
 
 class Solver:
@@ -31,52 +28,43 @@ class Solver:
     def __init__(self, problem: Problem, threads: int, algorithm: str, backend: str) -> None:
         self.problem, self.threads, self.algorithm, self.backend = problem, threads, algorithm, backend
         self.choice = _choice(problem, threads, algorithm, backend)
-        self.kernel, self._token = _kernel_of(problem, self.choice, threads)
+        self.kernel, self._form = _kernel_of(problem, self.choice, threads)
         self._launched = threads if is_worth_threads(problem) or self.choice.backend == "dnnl" else 1
         self.packed_bytes, shared, per_thread = self.kernel.sizes
         self.scratch_bytes = round_up(shared + self._launched * per_thread, memory.ALIGNMENT)
-        names = [operand.name for operand in problem.inputs]
-        self._weight = names.index("weight") if "weight" in names else None
+        self._weight = weight_place(problem)
 
-    def run(self, addresses: Sequence[int], packed: PackedForms | None = None, room: int = 0) -> None:
+    def run(self, addresses: Sequence[int], packed: PackedForms | None = None) -> None:
         """Takes the problem's inputs, its weight unpacked, and then its outputs.
 
-        `packed` keeps the weight's packed forms between calls; its owner clears it if the weight changes.
-        Without it the weight is packed into scratch, or at `room`, the address of `packed_bytes` to spare.
+        `packed` keeps the forms of a weight that never changes. Without it the weight is packed into scratch.
         """
         kernel, threads, at = self.kernel, self._launched, self._weight
         if at is None:
             status = kernel.run(memory.scratch(self.scratch_bytes), threads, *addresses)
         else:
             if packed is None:
-                scratch = memory.scratch(self.scratch_bytes + (0 if room else self.packed_bytes))
-                weight = room or scratch + self.scratch_bytes
+                scratch = memory.scratch(self.scratch_bytes + self.packed_bytes)
+                weight = scratch + self.scratch_bytes
                 status = kernel.pack(scratch, threads, addresses[at], weight)
             else:
                 scratch = memory.scratch(self.scratch_bytes)
-                _buffer, weight, status = packed.get(self._token) or self._keep(
-                    scratch, addresses[at], packed
-                )
+                _buffer, weight, status = packed.get(self._form) or self._keep(scratch, addresses[at], packed)
             status = status or kernel.run(scratch, threads, *addresses, weight)
         if status:
             self._handle(status, addresses, packed)
 
     def _keep(self, scratch: int, weight: int, packed: PackedForms) -> tuple[np.ndarray, int, int]:
         buffer = memory.allocate(self.packed_bytes)
-        address = buffer.ctypes.data
-        form = packed[self._token] = (
-            buffer,
-            address,
-            self.kernel.pack(scratch, self._launched, weight, address),
-        )
-        for token in list(packed)[:-MAX_PACKED_FORMS]:
-            packed.pop(token, None)
-        return form
+        status = self.kernel.pack(scratch, self._launched, weight, buffer.ctypes.data)
+        kept = packed[self._form] = buffer, buffer.ctypes.data, status
+        for form in list(packed)[:-MAX_PACKED_FORMS]:
+            packed.pop(form, None)
+        return kept
 
     def _handle(self, status: int, addresses: Sequence[int], packed: PackedForms | None) -> None:
         """Our own kernel takes a call that oneDNN declines for its values."""
-        if status == Status.STRAY_INDEX:
-            raise ValueError("indices are out of range: expected those that the forward pass returned")
+        raise_if_stray(status)
         if self.backend == "dnnl":
             from tvm_ops import dnnl
 
@@ -84,14 +72,19 @@ class Solver:
         kernel_for(self.problem, self.threads, self.algorithm, "tvm").run(addresses, packed)
 
 
-def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, object]:
-    """And a name for its packed form, which the sizes of a class share and which keeps no library loaded."""
+def raise_if_stray(status: int) -> None:
+    if status and status == Status.STRAY_INDEX:
+        raise ValueError("indices are out of range: expected those that the forward pass returned")
+
+
+def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, int]:
+    """And its form, which the sizes of a class share."""
     if choice.backend == "dnnl":
         from tvm_ops import dnnl
 
-        return dnnl.Kernel(problem, threads), object()
+        return dnnl.Kernel(problem, threads), next(forms)
     code = code_of(choice)
-    return code.at(problem.extents), code.token
+    return code.at(problem.extents), code.form
 
 
 def is_worth_threads(problem: Problem) -> bool:
@@ -100,7 +93,6 @@ def is_worth_threads(problem: Problem) -> bool:
 
 _choice = functools.lru_cache(MAX_SOLVERS)(choose)  # a network asks once to compile, and again to load
 _solver = functools.lru_cache(MAX_SOLVERS)(Solver)
-prepared_calls: dict[Any, Any] = {}  # the public functions' memo, here so that `forget` reaches it
 
 
 def kernel_for(problem: Problem, threads: int, algorithm: str = "auto", backend: str = "auto") -> Solver:
@@ -113,20 +105,20 @@ def forget() -> None:
     _choice.cache_clear()
     _solver.cache_clear()
     forget_choices()
-    prepared_calls.clear()
+    clear_memos()
 
 
 def compile_ahead(
     problems: Iterable[tuple[Problem, str]], threads: int, progress: bool = True, backend: str = "auto"
-) -> None:
-    """Compiles, in parallel, those of these (problem, algorithm) pairs that are not yet cached."""
-    choices = {
-        _choice(problem, threads, algorithm, backend): None for problem, algorithm in dict.fromkeys(problems)
-    }
-    if missing := [(choice,) for choice in choices if choice.backend == "tvm" and not is_at_hand(choice)]:
+) -> list[Choice]:
+    """The choices for these (problem, algorithm) pairs. Those not yet cached are compiled in parallel."""
+    choices = [_choice(problem, threads, algorithm, backend) for problem, algorithm in problems]
+    ours = (choice for choice in dict.fromkeys(choices) if choice.backend == "tvm")
+    if missing := [(choice,) for choice in ours if not is_at_hand(choice)]:
         from tvm_ops.compiler.worker import in_parallel
 
         in_parallel(code_of, missing, progress, threads)
+    return choices
 
 
 def run_problem(

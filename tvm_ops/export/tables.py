@@ -7,17 +7,16 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from tvm_ops.dispatch.solver import PARALLEL_FROM_WORK
 from tvm_ops.export.linking import c_string
 from tvm_ops.export.manifest import Variant
-from tvm_ops.graph.memory_plan import lifetimes
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
-from tvm_ops.graph.program import Buffer, Step
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.models.packing import MOST_PACKED_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import Atom, Extent, is_open
+from tvm_ops.runtime.encoding import PARALLEL_FROM_WORK
 from tvm_ops.runtime.memory import ALIGNMENT
+from tvm_ops.runtime.program import Buffer, Step
 
 _LARGEST = 2**63 - 1
 
@@ -94,7 +93,7 @@ class Tables:
                 offsets[content] = len(self.weights)
                 self.weights += content + bytes(-len(content) % ALIGNMENT)
             homes[buffer] = f"STORED, {offsets[content]}"
-        lives = lifetimes(program)
+        lives = program.working()
         for output in program.outputs:
             written = next(number for number, step in enumerate(program.steps) if output in step.writes)
             lives[output] = (written, len(program.steps) - 1)

@@ -1,15 +1,12 @@
 """Nodes that reduce over the channels at each position."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tvm_ops.graph.network import Operator, Shape, check_per_channel
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.network import Fusion, Shape, check_per_channel
 from tvm_ops.problem.across_channels import MOST_CHANNELS, LayerNorm, Softmax
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 def _within_limit(x: Shape) -> Shape:
@@ -29,8 +26,8 @@ class ChannelSoftmax(Operator):
         formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
         return Softmax(x.shape[0], x.shape[1], x.shape[2:], x.layout, self.log, **formats)
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
         return into.step(self.problem(x.operand), x, in_place=True)[0]
 
 
@@ -48,8 +45,8 @@ class ChannelNorm(Operator):
         formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
         return LayerNorm(x.shape[0], x.shape[1], x.shape[2:], self.eps, **formats)
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node = task.head
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        node = fusion.head
         x, channels = into.volume(node.inputs[0]), node.shape[1]
         gamma, beta = (into.vector(node.inputs[1 + at], channels, node.dtype, 1.0 - at) for at in (0, 1))
         return into.step(self.problem(x.operand), x, gamma, beta)[0]

@@ -3,18 +3,15 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape, Triple, check_per_channel
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple, check_per_channel
 from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.sizes import surely
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class Convolution(Operator):
     groups: int = 1
     transposed: bool = False
     algorithm: str = "auto"
+    changes_layout = True
 
     def shape(self, x: Shape, weight: Shape, bias: Shape | None = None) -> Shape:
         channels, filters = weight[1] * self.groups, weight[0]
@@ -66,34 +64,38 @@ class Convolution(Operator):
             x_dtype=x.dtype, y_dtype=y.dtype, weight_dtype=weight.dtype, **fused,
         )  # fmt: skip
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node = task.head
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        node = fusion.head
         (source, weight), bias = node.inputs[:2], (*node.inputs, None)[2]
-        pieces = into.pieces(source) if into.is_loaded(source) else []
-        first, *others = [each for piece in pieces for each in piece.buffers] or [into.stored(source)]
-        x = Operand("x", into.nodes[source].shape, node.dtype, CHANNELS_LAST) if pieces else first.operand
+        sources = into.sources(source) if into.is_loaded(source) else []
+        first, *others = [each for read in sources for each in read.buffers] or [into.stored(source)]
+        x = Operand("x", into.nodes[source].shape, node.dtype, CHANNELS_LAST) if sources else first.operand
         ending = []
-        if task.folded:
-            ending = task.folded.operator.folded(into, task.folded, bias)
+        if fusion.folded:
+            ending = fusion.folded.operator.folded(into, fusion.folded, bias)
         elif bias is not None:
             ending = [into.vector(bias, node.shape[1], node.dtype)]
-        activation = task.activation.operator.activation if task.activation else None
+        activation = fusion.activation.operator.activation if fusion.activation else None
         epilogue = Epilogue(
-            node.dtype if ending else None, bool(task.folded), activation, task.residual, task.moment_groups
+            node.dtype if ending else None,
+            bool(fusion.folded),
+            activation,
+            fusion.residual,
+            fusion.moment_groups,
         )
-        layout = CHANNELS_LAST if task.moment_groups else into.best_layout(task)
-        if task.added is not None:
-            ending.append(into.volume(task.added))
+        layout = CHANNELS_LAST if fusion.moment_groups else into.best_layout(fusion)
+        if fusion.added is not None:
+            ending.append(into.volume(fusion.added))
             layout = ending[-1].operand.layout
-        wide = pieces or task.moment_groups or task.added is not None
-        y = Operand("y", node.shape, node.dtype if wide else into.best_dtype(task), layout)
-        prologue, taps = Prologue(tuple(piece.part for piece in pieces)), into.stored(weight)
+        wide = sources or fusion.moment_groups or fusion.added is not None
+        y = Operand("y", node.shape, node.dtype if wide else into.best_dtype(fusion), layout)
+        prologue, taps = Prologue(tuple(each.part for each in sources)), into.stored(weight)
         problem = self.problem(x, taps.operand, y, prologue=prologue, epilogue=epilogue)
         result, *moments = into.step(
-            problem, first, taps, *ending, *others, algorithm=self.algorithm, loads=pieces
+            problem, first, taps, *ending, *others, algorithm=self.algorithm, loads=sources
         )
         if moments:
-            into.moments[task.result] = (task.moment_groups, moments[0], moments[1])
+            into.moments[fusion.result] = (fusion.moment_groups, moments[0], moments[1])
         return result
 
 

@@ -1,18 +1,16 @@
 """From nodes to steps. Here layouts are chosen, and like fusion they do not depend on sizes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.fusion import Task, fuse, without_empty_padding, without_zero_padding
-from tvm_ops.graph.memory_plan import reuse_buffers
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Input, Node, computed_in
-from tvm_ops.graph.program import Buffer, Piece, Program, Step, Table
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Input, Node, Shape, computed_in
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.problem.fusion import Part
+from tvm_ops.runtime.program import Buffer, Program, Step, Table
 
 
 class Output(NamedTuple):
@@ -21,39 +19,61 @@ class Output(NamedTuple):
     dtype: str | None = None  # None is the type that it is computed in
 
 
+class Source(NamedTuple):
+    """Some channels of a value that is never stored: a convolution computes them from these buffers."""
+
+    part: Part
+    buffers: tuple[Buffer, ...]  # the array, and any gamma, beta, mean and variance
+    values: tuple[int, ...] = ()  # the nodes that it stands for
+
+
+class Operator(ABC):
+    """A frozen dataclass of options that hold for any batch and spatial sizes."""
+
+    changes_layout: ClassVar[bool] = False  # whether its kernel reads one and writes another at no cost
+
+    @abstractmethod
+    def shape(self, *inputs: Any, **_: Any) -> Shape:
+        """The result's, from those of the inputs. Raises ValueError for inputs that do not fit.
+
+        Batch and spatial sizes may be open. They meet only + - * and //, and tests that lead to that error.
+        """
+
+    @abstractmethod
+    def lower(self, into: "Lowering", fusion: Fusion) -> Buffer:
+        """Adds the steps of a fusion that this operator heads, and returns the buffer of its result."""
+
+
 class Lowering:
     """What an operator's `lower` builds its steps with."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Output], tasks: Sequence[Task]) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Output], fusions: Sequence[Fusion]) -> None:
         self.nodes = nodes
-        self._program = Program({}, [], [], [])
+        self.program = Program({}, [], [], [])
         self._stored: dict[int, Buffer] = {}
-        self._pieces: dict[int, list[Piece]] = {}
+        self._sources: dict[int, list[Source]] = {}
         self.moments: dict[int, tuple[int, Buffer, Buffer]] = {}  # by value: groups, mean and variance
         self._converted: dict[tuple[int, str, str], Buffer] = {}
         self._serving: tuple[int, ...] = ()
         self._outputs = {output.value: output for output in outputs}
         # Only a convolution changes layout for free, so the last one writes the layout that leaves.
         self._leaving: dict[int, str] = {}
-        for task in reversed(tasks):
-            if task.result in self._outputs:
-                self._leaving[task.result] = self._outputs[task.result].layout or CHANNELS_LAST
-            elif not any(isinstance(user.head.operator, Convolution) for user in task.users):
-                layouts = {self._leaving.get(user.result, CHANNELS_LAST) for user in task.users}
-                self._leaving[task.result] = layouts.pop() if len(layouts) == 1 else CHANNELS_LAST
-        for task in tasks:
-            self._serving = tuple(task.values)
-            if task.loaded:
-                *others, last = task.head.operator.pieces(self, task)
-                self._pieces[task.result] = [*others, last._replace(values=(*last.values, *task.values))]
+        for fusion in reversed(fusions):
+            if fusion.result in self._outputs:
+                self._leaving[fusion.result] = self._outputs[fusion.result].layout or CHANNELS_LAST
+            elif not any(user.head.operator.changes_layout for user in fusion.users):
+                layouts = {self._leaving.get(user.result, CHANNELS_LAST) for user in fusion.users}
+                self._leaving[fusion.result] = layouts.pop() if len(layouts) == 1 else CHANNELS_LAST
+        for fusion in fusions:
+            self._serving = tuple(fusion.values)
+            if fusion.loaded:
+                *others, last = fusion.head.operator.sources(self, fusion)
+                self._sources[fusion.result] = [*others, last._replace(values=(*last.values, *fusion.values))]
             else:
-                self._stored[task.result] = task.head.operator.lower(self, task)
+                self._stored[fusion.result] = fusion.head.operator.lower(self, fusion)
         for output in outputs:
             self._serving = (output.value,)
-            self._program.outputs.append(self._leave(output))
-
-    def program(self) -> Program:
-        return reuse_buffers(self._program)
+            self.program.outputs.append(self._leave(output))
 
     def stored(self, value: int) -> Buffer:
         """The buffer that holds a value, in whatever layout and type it has."""
@@ -62,7 +82,7 @@ class Lowering:
             layout = node.operator.layout
             layout = self.layout(value, layout) if layout == CHANNELS_LAST else layout
             buffer = Buffer(Operand("input", node.shape, node.dtype, layout))
-            self._stored[value] = self._program.inputs[value] = buffer
+            self._stored[value] = self.program.inputs[value] = buffer
         return self._stored[value]
 
     def volume(self, value: int, layout: str | None = None, dtype: str | None = None) -> Buffer:
@@ -77,26 +97,26 @@ class Lowering:
         return self._converted[key]
 
     def is_loaded(self, value: int) -> bool:
-        return value in self._pieces
+        return value in self._sources
 
-    def pieces(self, value: int) -> list[Piece]:
+    def sources(self, value: int) -> list[Source]:
         """Any value as the source of a convolution with a prologue."""
-        if value in self._pieces:
-            return self._pieces[value]
-        return [Piece(Part(self.nodes[value].shape[1]), (self.volume(value, CHANNELS_LAST),))]
+        if value in self._sources:
+            return self._sources[value]
+        return [Source(Part(self.nodes[value].shape[1]), (self.volume(value, CHANNELS_LAST),))]
 
     def layout(self, value: int, layout: str) -> str:
         """One name for both layouts where they are the same in memory, so that they share kernels."""
         return PLANAR if self.nodes[value].shape[1] == 1 else layout
 
-    def best_layout(self, task: Task) -> str:
+    def best_layout(self, fusion: Fusion) -> str:
         """For a kernel that can write either."""
-        return self.layout(task.result, self._leaving.get(task.result, CHANNELS_LAST))
+        return self.layout(fusion.result, self._leaving.get(fusion.result, CHANNELS_LAST))
 
-    def best_dtype(self, task: Task) -> str:
+    def best_dtype(self, fusion: Fusion) -> str:
         """For a kernel that can round as it stores."""
-        output = None if task.users else self._outputs[task.result]
-        return (output and output.dtype) or task.head.dtype
+        output = None if fusion.users else self._outputs[fusion.result]
+        return (output and output.dtype) or fusion.head.dtype
 
     def vector(self, value: int | None, channels: int, dtype: str, absent: float = 0.0) -> Buffer:
         """An input with one value for each channel, or one for all. None is `absent` for each."""
@@ -114,7 +134,7 @@ class Lowering:
                     raise ValueError("per-channel operands must be inputs of the graph, not computed in it")
                 self.stored(source)
         buffer = Buffer(Operand("table", (length,), dtype))
-        self._program.tables.append(Table(buffer, make, sources))
+        self.program.tables.append(Table(buffer, make, sources))
         return buffer
 
     def step(
@@ -123,17 +143,17 @@ class Lowering:
         *reads: Buffer,
         algorithm: str = "auto",
         in_place: bool = False,
-        loads: Sequence[Piece] = (),
+        loads: Sequence[Source] = (),
     ) -> tuple[Buffer, ...]:
         """Adds a kernel, and returns new buffers for its outputs."""
         writes = tuple(map(Buffer, problem.outputs))
-        values = (*(value for piece in loads for value in piece.values), *self._serving)
-        self._program.steps.append(Step(problem, algorithm, reads, writes, values, in_place))
+        values = (*(value for each in loads for value in each.values), *self._serving)
+        self.program.steps.append(Step(problem, algorithm, reads, writes, values, in_place))
         return writes
 
     def _leave(self, output: Output) -> Buffer:
         found = self.volume(*output)
-        if found in self._program.outputs or found is self._program.inputs.get(output.value):
+        if found in self.program.outputs or found is self.program.inputs.get(output.value):
             return self._copy(found, found.operand.layout, found.operand.dtype)
         return found
 
@@ -142,9 +162,3 @@ class Lowering:
         batch, channels = x.shape[:2]
         copy = Reorder(batch, channels, x.shape[2:], layout, layout=x.layout, dtype=x.dtype, out_dtype=dtype)
         return self.step(copy, source)[0]
-
-
-def lower(nodes: Sequence[Node], outputs: Sequence[Output], basic: bool = False) -> Program:
-    """The steps that compute `outputs`, each into a buffer of its own."""
-    nodes = nodes if basic else without_zero_padding(without_empty_padding(nodes))
-    return Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs}, basic)).program()

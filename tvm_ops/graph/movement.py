@@ -1,18 +1,15 @@
 """Nodes that move cells."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape, Triple
-from tvm_ops.graph.program import Buffer, Piece
+from tvm_ops.graph.lowering import Lowering, Operator, Source
+from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import is_open, surely
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 _MOST_PARTS = 32  # of one kernel, in which each is an argument and code of its own
 
@@ -27,11 +24,11 @@ class Concatenation(Operator):
             raise ValueError(f"volumes of shapes {parts} differ in more than their channels")
         return (batch, sum(part[1] for part in parts), *size)
 
-    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
-        return [piece for part in task.head.inputs for piece in into.pieces(part)]
+    def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
+        return [each for part in fusion.head.inputs for each in into.sources(part)]
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node: Any = task.head
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        node: Any = fusion.head
         parts = [into.volume(part, CHANNELS_LAST) for part in node.inputs]
 
         def joined(group: list[Buffer]) -> Buffer:
@@ -68,8 +65,8 @@ class Resampling(Operator):
         )
         return found if all(found) else None
 
-    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
-        (x,) = task.head.inputs
+    def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
+        (x,) = fusion.head.inputs
         repeats = self.repeats(into.nodes[x].shape)
 
         def upsampled(part: Any) -> Any:
@@ -77,7 +74,7 @@ class Resampling(Operator):
                 part, upsampling=tuple(a * b for a, b in zip(part.upsampling, repeats, strict=True))
             )
 
-        return [piece._replace(part=upsampled(piece.part)) for piece in into.pieces(x)]
+        return [each._replace(part=upsampled(each.part)) for each in into.sources(x)]
 
     def problem(self, x: Any) -> Resize:
         return Resize(
@@ -86,8 +83,8 @@ class Resampling(Operator):
             layout=x.layout, dtype=x.dtype,
         )  # fmt: skip
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
         return into.step(self.problem(x.operand), x)[0]
 
 
@@ -119,10 +116,10 @@ class Padding(Operator):
         zeros = (self.mode, self.value, len(self.before)) == ("constant", 0, 3)
         return zeros and all(not is_open(n) and n >= 0 for n in amounts)
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
         y, before = (
-            replace(x.operand, shape=shape) for shape in (task.head.shape, (0, 0, *self.before)[-5:])
+            replace(x.operand, shape=shape) for shape in (fusion.head.shape, (0, 0, *self.before)[-5:])
         )
         problem = Pad(
             x.operand.memory_shape, y.memory_shape, before.memory_shape, self.mode, self.value, y.dtype

@@ -1,32 +1,11 @@
 """A network as a list of nodes. A value is the number of the node that makes it."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
-    from tvm_ops.graph.program import Buffer
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 PLANAR, CHANNELS_LAST = "NCDHW", "NDHWC"
 Shape = tuple[int, ...]
 Triple = tuple[int, int, int]
-
-
-class Operator(ABC):
-    """A frozen dataclass of options that hold for any batch and spatial sizes."""
-
-    @abstractmethod
-    def shape(self, *inputs: Any, **_: Any) -> Shape:
-        """The result's, from those of the inputs. Raises ValueError for inputs that do not fit.
-
-        Batch and spatial sizes may be open. They meet only + - * and //, and tests that lead to that error.
-        """
-
-    @abstractmethod
-    def lower(self, into: "Lowering", task: "Task") -> "Buffer":
-        """Adds the steps of a task that this operator heads, and returns the buffer of its result."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +22,30 @@ class Node(NamedTuple):
     dtype: str
 
 
+@dataclass(eq=False)
+class Fusion:
+    """The node `head`, and those after it that its kernel applies before it stores."""
+
+    head: Node
+    values: list[int]  # all of its nodes in order, of which only the last is stored
+    folded: Node | None = None  # a normalisation by given statistics
+    added: int | None = None  # a residual
+    added_first: bool = False  # before the activation
+    activation: Node | None = None
+    pooled: Node | None = None  # a maximum, which is taken first since the rest keeps the order of values
+    moment_groups: int = 0  # of the statistics that a convolution gathers for the normalisation after it
+    loaded: bool = False  # then it has no kernel, and the convolutions that read it apply it as they load
+    users: list["Fusion"] = field(default_factory=list, repr=False)
+
+    @property
+    def result(self) -> int:
+        return self.values[-1]
+
+    @property
+    def residual(self) -> Any:
+        return None if self.added is None else "before" if self.added_first else "after"
+
+
 def computed_in(dtype: str) -> str:
     """16-bit arrays are widened as they are read, and rounded only where they leave the network."""
     return "float64" if dtype == "float64" else "float32"
@@ -57,7 +60,7 @@ class Graph:
         self.nodes.append(Node(Input(layout), (), shape, dtype))
         return len(self.nodes) - 1
 
-    def add(self, operator: Operator, *inputs: Any) -> int:
+    def add(self, operator: Any, *inputs: Any) -> int:
         """Raises ValueError, and adds nothing, if the inputs do not fit the operator."""
         nodes = self.nodes
         shape = operator.shape(*[None if each is None else nodes[each].shape for each in inputs])

@@ -1,20 +1,17 @@
 """Normalisations as nodes."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from tvm_ops.graph.network import CHANNELS_LAST, Node, Operator, Shape, check_per_channel
-from tvm_ops.graph.program import Buffer, Piece
+from tvm_ops.graph.lowering import Lowering, Operator, Source
+from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Node, Shape, check_per_channel
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.fusion import Normalization, Part
 from tvm_ops.problem.normalize import Normalize
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 def _formats(x: Operand) -> dict[str, Any]:
@@ -40,7 +37,7 @@ class VolumeNorm(Operator):
             check_per_channel(self.groups, mean=given[0], variance=given[1])
         return x
 
-    def folded(self, into: "Lowering", node: Node, bias: int | None) -> list[Buffer]:
+    def folded(self, into: Lowering, node: Node, bias: int | None) -> list[Buffer]:
         """The shift and the scale that do its work on the sums of a convolution with that bias."""
 
         def scale(gamma: Any, variance: Any) -> np.ndarray:
@@ -60,7 +57,7 @@ class VolumeNorm(Operator):
         fields = {"statistics": self.statistics, "eps": self.eps, **_formats(x), **ending}
         return Normalize(x.shape[0], x.shape[1], x.shape[2:], self.groups, **fields)
 
-    def _vectors(self, into: "Lowering", node: Node) -> list[Buffer]:
+    def _vectors(self, into: Lowering, node: Node) -> list[Buffer]:
         """gamma and beta, then any mean and variance that are given or that a convolution has gathered."""
         (x, gamma, beta, *given), channels = node.inputs, node.shape[1]
         found = [into.vector(gamma, channels, node.dtype, 1.0), into.vector(beta, channels, node.dtype)]
@@ -68,28 +65,28 @@ class VolumeNorm(Operator):
             return [*found, *into.moments[x][1:]]
         return found + [into.vector(each, self.groups, node.dtype) for each in given]
 
-    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
-        node, normalization = task.head, Normalization(self.groups, self.eps, self.statistics == "item")
+    def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
+        node, normalization = fusion.head, Normalization(self.groups, self.eps, self.statistics == "item")
         part = Part(
-            node.shape[1], normalization, task.activation.operator.activation if task.activation else None
+            node.shape[1], normalization, fusion.activation.operator.activation if fusion.activation else None
         )
-        return [Piece(part, (into.volume(node.inputs[0], CHANNELS_LAST), *self._vectors(into, node)))]
+        return [Source(part, (into.volume(node.inputs[0], CHANNELS_LAST), *self._vectors(into, node)))]
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        node, bend = task.head, task.activation
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        node, activation = fusion.head, fusion.activation
         x, reads = into.volume(node.inputs[0]), self._vectors(into, node)
-        if task.pooled:
-            (x,) = into.step(task.pooled.operator.problem(x.operand, task.pooled.shape), x)
-        learnt = bend.inputs[1:] if bend else ()
+        if fusion.pooled:
+            (x,) = into.step(fusion.pooled.operator.problem(x.operand, fusion.pooled.shape), x)
+        learnt = activation.inputs[1:] if activation else ()
         problem = self.problem(
             x.operand,
             statistics="given_by_item" if self.statistics == "item" and reads[2:] else self.statistics,
-            slope=bend.operator.activation.slope if bend and not learnt else None,
+            slope=activation.operator.activation.slope if activation and not learnt else None,
             learnt_slopes=bool(learnt),
-            residual=task.residual,
+            residual=fusion.residual,
         )
         reads += [into.vector(each, node.shape[1], node.dtype) for each in learnt]
-        reads += [] if task.added is None else [into.volume(task.added, x.operand.layout)]
+        reads += [] if fusion.added is None else [into.volume(fusion.added, x.operand.layout)]
         return into.step(problem, x, *reads, in_place=True)[0]
 
 
@@ -111,6 +108,6 @@ class ResponseNorm(Operator):
             x.shape[0], x.shape[1], x.shape[2:], before, after, alpha, self.beta, self.bias, **_formats(x)
         )
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
         return into.step(self.problem(x.operand), x)[0]

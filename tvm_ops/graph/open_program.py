@@ -1,15 +1,14 @@
 """A whole model as one program for all of its sizes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_ops.graph.program import Buffer, Program, Step
-from tvm_ops.problem.base import Operand
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator
+from tvm_ops.runtime.program import Program, RefusedError, Requirement, check
 
 
 def stored_as(dtype: str) -> str:
@@ -38,15 +37,6 @@ class Port(NamedTuple):
             raise ValueError(f"input {self} cannot have shape {tuple(shape)}")
 
 
-class Requirement(NamedTuple):
-    """That left == right, or else that left <= right. `failure` is followed by those two in an error."""
-
-    left: Extent
-    right: Extent
-    equal: bool
-    failure: str
-
-
 class Label(NamedTuple):
     """What the model's file calls a node or a step."""
 
@@ -67,43 +57,20 @@ class OpenProgram:
     labels: tuple[Label, ...]  # of its steps
 
     def tables(self) -> list[np.ndarray]:
-        from tvm_ops.graph.running import make_table  # late, since running a library needs no dispatch
-
-        return [
-            make_table(table, [None if each is None else self.constants[each] for each in table.sources])
-            for table in self.program.tables
-        ]
+        return [table.array(self.constants) for table in self.program.tables]
 
     def at(self, shapes: Sequence[Sequence[int]]) -> tuple[Program, list[tuple[int, ...]]]:
         """The program and the outputs' shapes. Raises ValueError for sizes that the model does not take."""
         value = functools.cache(evaluator([size for shape in shapes for size in shape]))
-        for left, right, equal, failure in self.requirements:
-            if value(left) > value(right) or (equal and value(left) < value(right)):
-                given = (
-                    f"input {port.name!a:.120} of shape {tuple(shape)}"
-                    for port, shape in zip(self.inputs, shapes, strict=True)
-                )
-                raise ValueError(
-                    f"the model cannot take {' and '.join(given)}: "
-                    f"{failure} ({value(left)} against {value(right)})"
-                )
-        return _fixed(self.program, value), [tuple(map(value, shape)) for shape in self.output_shapes]
+        try:
+            check(self.requirements, value)
+        except RefusedError as error:
+            raise self.refusal(shapes, error) from None
+        return self.program.at(value), [tuple(map(value, shape)) for shape in self.output_shapes]
 
-
-def _fixed(program: Program, value: Callable[[Extent], int]) -> Program:
-    @functools.cache
-    def buffer(of: Buffer) -> Buffer:
-        own = of.operand
-        return Buffer(Operand(own.name, tuple(map(value, own.shape)), own.dtype, own.layout))
-
-    def step(of: Step) -> Step:
-        problem = of.problem.with_extents(list(map(value, of.problem.extents)))
-        reads, writes = (tuple(map(buffer, each)) for each in (of.reads, of.writes))
-        return of._replace(problem=problem, reads=reads, writes=writes)
-
-    return Program(
-        {number: buffer(each) for number, each in program.inputs.items()},
-        [table._replace(buffer=buffer(table.buffer)) for table in program.tables],
-        list(map(step, program.steps)),
-        list(map(buffer, program.outputs)),
-    )
+    def refusal(self, shapes: Sequence[Sequence[int]], cause: Exception) -> ValueError:
+        given = (
+            f"input {port.name!a:.120} of shape {tuple(shape)}"
+            for port, shape in zip(self.inputs, shapes, strict=True)
+        )
+        return ValueError(f"the model cannot take {' and '.join(given)}: {cause}")

@@ -2,17 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tvm_ops.graph.network import CHANNELS_LAST, Operator, Shape
-from tvm_ops.graph.program import Buffer, Piece
+from tvm_ops.graph.lowering import Lowering, Operator, Source
+from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import Formula, activated, applied, constant, source, substituted
 from tvm_ops.problem.fusion import Activation, Part
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 WHOLE = "NCDHW"
 
@@ -22,20 +19,20 @@ class Pointwise(Operator):
     def terms(self) -> tuple[Formula, tuple[str, ...]]:
         """Its formula, and the axes that each input has in full."""
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         formulas: dict[int, Formula] = {}
         reads: list[tuple[int, str]] = []
-        for value in task.values:
+        for value in fusion.values:
             (formula, spans), inputs = into.nodes[value].operator.terms(), []
             for read in zip(into.nodes[value].inputs, spans, strict=True):
                 if read[0] not in formulas and read not in reads:
                     reads.append(read)
                 inputs.append(formulas.get(read[0]) or source(reads.index(read)))
             formulas[value] = substituted(formula, inputs)
-        shape: Any = task.head.shape
+        shape: Any = fusion.head.shape
         volumes = [into.stored(value).operand.layout for value, span in reads if span == WHOLE]
         layout = CHANNELS_LAST if CHANNELS_LAST in volumes or not volumes else volumes[0]
-        layout, dtype = into.layout(task.result, layout), task.head.dtype
+        layout, dtype = into.layout(fusion.result, layout), fusion.head.dtype
         buffers = [
             into.volume(value, layout)
             if len(into.nodes[value].shape) == 5
@@ -43,7 +40,7 @@ class Pointwise(Operator):
             for value, _ in reads
         ]
         problem = Elementwise(
-            shape[0], shape[1], shape[2:], formulas[task.result], tuple(span for _, span in reads),
+            shape[0], shape[1], shape[2:], formulas[fusion.result], tuple(span for _, span in reads),
             layout=layout, dtypes=(dtype,) * len(reads) if dtype != "float32" else (), out_dtype=dtype,
         )  # fmt: skip
         return into.step(problem, *buffers, in_place=reads[0][1] == WHOLE)[0]
@@ -59,9 +56,9 @@ class Activate(Pointwise):
     def shape(self, x: Shape) -> Shape:
         return x
 
-    def pieces(self, into: "Lowering", task: "Task") -> list[Piece]:
-        part = Part(task.head.shape[1], activation=self.activation)
-        return [Piece(part, (into.volume(task.head.inputs[0], CHANNELS_LAST),))]
+    def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
+        part = Part(fusion.head.shape[1], activation=self.activation)
+        return [Source(part, (into.volume(fusion.head.inputs[0], CHANNELS_LAST),))]
 
 
 @dataclass(frozen=True)

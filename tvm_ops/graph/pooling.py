@@ -1,17 +1,14 @@
 """Pooling as nodes."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from tvm_ops.graph.network import Operator, Shape, Triple
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.network import Fusion, Shape, Triple
 from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.pool import AdaptivePool, Pool
 from tvm_ops.problem.sizes import surely
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 def _formats(x: Operand) -> dict[str, Any]:
@@ -50,9 +47,9 @@ class WindowPooling(Operator):
         counted = self.after if self.counts_padding and self.divisor is None else None
         return Pool(self.kind, shape[0], shape[1], axes, self.divisor, counted, self.power, **_formats(x))
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
-        return into.step(self.problem(x.operand, task.head.shape), x)[0]
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
+        return into.step(self.problem(x.operand, fusion.head.shape), x)[0]
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,6 @@ class AdaptivePooling(Operator):
         sizes: Any = (x.shape[2:], shape[2:])
         return AdaptivePool(self.kind, shape[0], shape[1], *sizes, **_formats(x))
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0])
-        return into.step(self.problem(x.operand, task.head.shape), x)[0]
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
+        return into.step(self.problem(x.operand, fusion.head.shape), x)[0]

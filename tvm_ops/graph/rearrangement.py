@@ -2,18 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from tvm_ops.graph.lowering import Lowering, Operator
 from tvm_ops.graph.movement import Resampling
-from tvm_ops.graph.network import Operator, Shape
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.network import Fusion, Shape
 from tvm_ops.problem.base import Operand
 from tvm_ops.problem.copies import StridedCopy
 from tvm_ops.problem.sizes import Extent, is_open
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 class Walk(NamedTuple):
@@ -32,12 +29,12 @@ def _strides(shape: Shape, order: Any) -> dict[int, Extent]:
     return {axis: math.prod(shape[each] for each in order[place + 1 :]) for place, axis in enumerate(order)}
 
 
-def _result_layout(into: "Lowering", task: "Task", x: Operand) -> str:
-    return into.best_layout(task) if x.shape[1] == 1 else into.layout(task.result, x.layout)
+def _result_layout(into: Lowering, fusion: Fusion, x: Operand) -> str:
+    return into.best_layout(fusion) if x.shape[1] == 1 else into.layout(fusion.result, x.layout)
 
 
-def _as_volume(task: "Task", layout: str, written: Buffer) -> Buffer:
-    written.operand = replace(written.operand, shape=task.head.shape, layout=layout)
+def _as_volume(fusion: Fusion, layout: str, written: Buffer) -> Buffer:
+    written.operand = replace(written.operand, shape=fusion.head.shape, layout=layout)
     return written
 
 
@@ -69,13 +66,13 @@ class Rearrangement(Operator):
         size: Any = self.shape(x)[2:]
         return Resampling(size, "floor", "asymmetric")
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
-        x = into.volume(task.head.inputs[0], self.layout, task.head.dtype)
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0], self.layout, fusion.head.dtype)
         if self.view is None:
             strides = _strides(x.operand.shape, _memory_order(x.operand.layout))
-            layout = _result_layout(into, task, x.operand)
+            layout = _result_layout(into, fusion, x.operand)
         else:
-            strides, layout = _strides(self.view, range(len(self.view))), into.best_layout(task)
+            strides, layout = _strides(self.view, range(len(self.view))), into.best_layout(fusion)
         loops: list[tuple[Extent, Extent]] = []  # counts and strides
         for axis, step, count in (walk for each in _memory_order(layout) for walk in self.walks[each]):
             if count != 1:
@@ -84,5 +81,5 @@ class Rearrangement(Operator):
                 loops.append((joined * count, stride))
         counts, steps = zip(*loops or [(1, 1)], strict=True)
         start = sum(first * strides[axis] for axis, first in enumerate(self.starts))
-        problem = StridedCopy(x.operand.elements, counts, steps, start, task.head.dtype)
-        return _as_volume(task, layout, into.step(problem, x)[0])
+        problem = StridedCopy(x.operand.elements, counts, steps, start, fusion.head.dtype)
+        return _as_volume(fusion, layout, into.step(problem, x)[0])

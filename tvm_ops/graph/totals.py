@@ -3,16 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Operator, Shape
-from tvm_ops.graph.program import Buffer
+from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Shape
 from tvm_ops.problem.channelwise import ItemSum
 from tvm_ops.problem.sizes import Extent, is_open
-
-if TYPE_CHECKING:
-    from tvm_ops.graph.fusion import Task
-    from tvm_ops.graph.lowering import Lowering
+from tvm_ops.runtime.program import Buffer
 
 
 @dataclass(frozen=True)
@@ -25,9 +21,9 @@ class Total(Operator):
     def shape(self, x: Shape) -> Shape:
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(x))
 
-    def lower(self, into: "Lowering", task: "Task") -> Buffer:
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         """A pass for each run of those axes that lie side by side in memory, the outermost first."""
-        found = into.volume(task.head.inputs[0])
+        found = into.volume(fusion.head.inputs[0])
         x = found.operand
         long = [axis for axis in map(PLANAR.index, x.layout) if x.shape[axis] != 1]
         runs = [
@@ -42,6 +38,6 @@ class Total(Operator):
                 layout = PLANAR if inner == 1 else CHANNELS_LAST
                 problem = ItemSum(outer, inner, (1, 1, count), divisor, is_open(inner), layout=layout)
                 (found,) = into.step(problem, found)
-        layout = into.layout(task.result, x.layout)
-        found.operand = replace(found.operand, shape=task.head.shape, layout=layout)
+        layout = into.layout(fusion.result, x.layout)
+        found.operand = replace(found.operand, shape=fusion.head.shape, layout=layout)
         return found

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, Operator
-from tvm_ops.graph.open_program import Label, Requirement
+from tvm_ops.graph.lowering import Operator
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
+from tvm_ops.graph.open_program import Label
 from tvm_ops.graph.rearrangement import Rearrangement, Walk
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import (
@@ -29,6 +30,7 @@ from tvm_ops.onnx.values import (
 from tvm_ops.problem.arguments import MAX_ELEMENTS
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open, surely
+from tvm_ops.runtime.program import Requirement
 
 FLOATS = ("float32", "float16")
 INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tvm_ops.graph.lowering import Output, lower
-from tvm_ops.graph.program import Program
-from tvm_ops.graph.running import make_table
+from tvm_ops.graph.lowering import Output
+from tvm_ops.graph.passes import lower
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.values import Tensor, Value
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import is_open
+from tvm_ops.runtime.program import Program
 
 # Time is paid for from the budget of bytes too.
 _BYTES_PER_NODE, _BYTES_PER_TAP, _WORK_PER_BYTE = 64, 4096, 16
@@ -46,7 +46,7 @@ def by_reference(program: Program, given: Mapping[int, np.ndarray]) -> list[np.n
 
     memory = {buffer: given[value] for value, buffer in program.inputs.items()}
     for table in program.tables:
-        memory[table.buffer] = make_table(table, [None if at is None else given[at] for at in table.sources])
+        memory[table.buffer] = table.array(given)
     for step in program.steps:
         inputs = [
             reference.from_memory(operand, memory[buffer].reshape(operand.memory_shape))

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.graph.lowering import Output, lower
+from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
+from tvm_ops.graph.passes import lower
 from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder

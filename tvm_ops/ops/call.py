@@ -15,8 +15,9 @@ import numpy as np
 
 from tvm_ops.dispatch.choice import BACKENDS
 from tvm_ops.dispatch.explanation import Explanation, explanation
+from tvm_ops.dispatch.memo import Memo
 from tvm_ops.dispatch.recorder import note, open_recordings
-from tvm_ops.dispatch.solver import MAX_SOLVERS, Solver, compile_ahead, kernel_for, prepared_calls
+from tvm_ops.dispatch.solver import Solver, compile_ahead, kernel_for
 from tvm_ops.ops.constant import Constant
 from tvm_ops.problem.arguments import one_of, shown
 from tvm_ops.problem.base import Problem
@@ -74,6 +75,9 @@ class _PreparedCall:
         return self.solvers
 
 
+_prepared_calls = Memo[tuple[Any, ...], _PreparedCall]()
+
+
 def call(resolve: Callable[..., list[Request]], given: dict[str, Any], backend: str, *options: Any) -> Any:
     """Returns the requests' outputs, or the only one. The array named "out" takes the first."""
     arrays, packed, threads = {}, None, get_num_threads()
@@ -91,11 +95,9 @@ def call(resolve: Callable[..., list[Request]], given: dict[str, Any], backend: 
         arrays[name] = array
         signature += (name, array.shape, array.strides, array.dtype, array.flags.num)
     key = tuple(signature)
-    prepared = prepared_calls.get(key)
-    if prepared is None:
-        prepared = prepared_calls[key] = _PreparedCall(resolve(arrays, *options), arrays, backend, threads)
-        for old in list(prepared_calls)[:-MAX_SOLVERS]:
-            prepared_calls.pop(old, None)
+    prepared = _prepared_calls.get(key) or _prepared_calls.put(
+        key, _PreparedCall(resolve(arrays, *options), arrays, backend, threads)
+    )
 
     if (rehearsed := _rehearsed.get()) is not None:
         rehearsed.append((prepared, arrays))

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.dispatch.solver import PackedForms
 from tvm_ops.runtime.arrays import as_array
+from tvm_ops.runtime.kernel import PackedForms
 
 
 class Constant:

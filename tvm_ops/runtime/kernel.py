@@ -3,12 +3,18 @@
 import _ctypes
 import ctypes
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from tvm_ops.runtime import cache, launcher, loader
+
+forms = itertools.count(1)  # names for the ways to pack a weight, which keep no library loaded
+PackedForms = dict[int, tuple[np.ndarray, int, int]]  # a buffer, its address and the packing's status
 
 
 class Kernel(Protocol):
@@ -34,7 +40,7 @@ class Code:
 
     def __init__(self, library: ctypes.CDLL, symbol: str = "tvm_ops", unload: bool = False) -> None:
         """With `unload`, the library is closed when this object dies."""
-        self.library, self.symbol, self.token = library, symbol, object()
+        self.library, self.symbol, self.form = library, symbol, next(forms)
         self._functions: dict[str, Any] = {}
         if unload:
             weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # type: ignore[attr-defined]
@@ -44,6 +50,10 @@ class Code:
         if role not in self._functions:
             self._functions[role] = _prototype(addresses)((f"{self.symbol}_{role}", self.library))
         return self._functions[role]
+
+    def address(self, role: str) -> int | None:
+        """None if it has no such function."""
+        return ctypes.cast(getattr(self.library, f"{self.symbol}_{role}", 0), ctypes.c_void_p).value
 
     def at(self, extents: Sequence[int]) -> Kernel:
         given, found = (ctypes.c_int64 * len(extents))(*extents), (ctypes.c_int64 * 4)()
@@ -60,15 +70,15 @@ class SizedCode:
         status = self._code.function("pack", len(self._leading) + 2)(
             scratch, threads, *self._leading, weight, packed
         )
-        return status and _unless_interrupted(status)
+        return status and unless_interrupted(status)
 
     def run(self, scratch: int, threads: int, /, *addresses: int) -> int:
         function = self._code.function("run", len(self._leading) + len(addresses))
         status = function(scratch, threads, *self._leading, *addresses)
-        return status and _unless_interrupted(status)
+        return status and unless_interrupted(status)
 
 
-def _unless_interrupted(status: int) -> int:
+def unless_interrupted(status: int) -> int:
     if status == launcher.INTERRUPTED:
         raise KeyboardInterrupt
     return status

@@ -13,7 +13,11 @@ from tvm_ops.runtime import cache, openmp
 SONAME = "libtvm_ops_launcher.so"
 FOLDER = Path(__file__).parent
 _MACHINE = FOLDER.with_name("machine")
-SOURCES = (FOLDER / "launch.c", FOLDER / "interrupts.c", _MACHINE / "cpu.c", _MACHINE / "system.c")
+SOURCES = (
+    *(FOLDER / name for name in ("launch.c", "interrupts.c", "executor.c")),
+    _MACHINE / "cpu.c",
+    _MACHINE / "system.c",
+)
 INTERRUPTED = -1
 _PYTHON_API = (
     "PyGILState_Ensure", "PyGILState_Release", "PyObject_CallFunction", "Py_DecRef", "PyOS_InterruptOccurred"

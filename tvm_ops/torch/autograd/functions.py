@@ -20,7 +20,7 @@ from tvm_ops.torch.autograd.convolution import Contraction, ConvolutionContext, 
 from tvm_ops.torch.autograd.rules import ActivatedNorm, Rule, rule_for
 from tvm_ops.torch.reference import gradient_from_result, in_full_precision, vjp
 from tvm_ops.torch.runtime.events import Event
-from tvm_ops.torch.runtime.launch import converted, launch, solvers_for
+from tvm_ops.torch.runtime.launch import converted, launch, programs_for
 from tvm_ops.torch.runtime.tensors import (
     dtype_name,
     needs_grad,
@@ -101,7 +101,7 @@ def fuse_activation(y: Tensor, slope: float, is_intact: Callable[[], bool]) -> N
     """
     operator = ActivatedNorm(y.grad_fn.operator, slope)
     rule = rule_for(operator, y.grad_fn.rule.forward.x, ())
-    solvers_for((rule.backward, "auto"))
+    programs_for((rule.backward, "auto"))
     _FusedActivation.apply(y, y.grad_fn, operator, rule, is_intact)
 
 

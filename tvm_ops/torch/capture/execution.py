@@ -1,22 +1,27 @@
 """Computes the outputs of a graph whose inputs are tensors."""
 
+import ctypes
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from tvm_ops.graph.fusion import Task, fuse
-from tvm_ops.graph.lowering import Output, lower
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
-from tvm_ops.graph.running import Runner
+from tvm_ops.dispatch.executable import Executable
+from tvm_ops.dispatch.memo import Memo
+from tvm_ops.graph.fusion import fuse
+from tvm_ops.graph.lowering import Output
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Graph, Node
+from tvm_ops.graph.passes import lower
 from tvm_ops.problem.base import Operand
+from tvm_ops.runtime.arrays import address_of, numpy_dtype
 from tvm_ops.torch.reference import in_full_precision
 from tvm_ops.torch.runtime import arena
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back, loaded
 from tvm_ops.torch.runtime.launch import converted
-from tvm_ops.torch.runtime.packing import packed_forms
+from tvm_ops.torch.runtime.packing import kept_for
 from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, spec_of
 from tvm_ops.torch.runtime.threads import thread_count
 
@@ -31,46 +36,71 @@ class Timing(NamedTuple):
 Inputs = Mapping[int, Tensor]
 
 
+class _LoadedGraph:
+    """A graph's program, with its kernels."""
+
+    def __init__(self, nodes: tuple[Node, ...], outputs: tuple[Output, ...], threads: int) -> None:
+        self.program = program = lower(nodes, outputs)
+        self.sized, self.weights = Executable(program, threads).at(), program.weights()
+        self._fixed = [None if table.sources else table.array({}) for table in program.tables]
+        self._vectors = {value for table in program.tables for value in table.sources if value is not None}
+
+    def tables(self, inputs: Inputs) -> list[np.ndarray]:
+        """They are made for each call, since the per-channel inputs may have changed."""
+        buffers = self.program.inputs
+        arrays = {
+            value: _array_at(inputs[value].data_ptr(), buffers[value].operand) for value in self._vectors
+        }
+        pairs = zip(self.program.tables, self._fixed, strict=True)
+        return [table.array(arrays) if fixed is None else fixed for table, fixed in pairs]
+
+
+def _array_at(address: int, operand: Operand) -> np.ndarray:
+    """A flat view of memory that the caller keeps alive."""
+    memory: Any = (ctypes.c_char * operand.nbytes).from_address(address)
+    return np.frombuffer(memory, numpy_dtype(operand.dtype))
+
+
+_graphs = Memo[tuple[tuple[Node, ...], tuple[Output, ...], int], _LoadedGraph]()
+
+
 def execute(
     nodes: tuple[Node, ...], inputs: Inputs, outputs: tuple[Output, ...], ranks: Sequence[int]
 ) -> tuple[list[Tensor], list[Timing]]:
     """Each input is dense in its node's layout. `ranks` counts the spatial axes of each output."""
     try:
-        return _run(nodes, inputs, outputs, ranks, False)
+        return _run(nodes, inputs, outputs, ranks)
     except UnavailableError as error:
-        return _Piecemeal(nodes, inputs, error).run(outputs, ranks)
+        return _Fallback(nodes, inputs, error).run(outputs, ranks)
 
 
 def _run(
-    nodes: tuple[Node, ...], inputs: Inputs, outputs: tuple[Output, ...], ranks: Sequence[int], basic: bool
+    nodes: tuple[Node, ...], inputs: Inputs, outputs: tuple[Output, ...], ranks: Sequence[int]
 ) -> tuple[list[Tensor], list[Timing]]:
-    threads = thread_count()
-    runner = loaded((nodes, outputs, basic, threads), lambda: Runner(lower(nodes, outputs, basic), threads))
-    program = runner.program
-    addresses = {value: inputs[value].data_ptr() for value in program.inputs}
-    workspace = arena.allocate(runner.workspace_bytes)
+    key = (nodes, outputs, thread_count())
+    graph = loaded(_graphs, key, lambda: _LoadedGraph(*key))
+    program, sized = graph.program, graph.sized
+    workspace = arena.allocate(sized.workspace_bytes)
     results = []
     for output, buffer, rank in zip(outputs, program.outputs, ranks, strict=True):
         spec = spec_of(buffer.operand, rank)
         results.append(
             spec.resizable() if output.layout or buffer.operand.layout == PLANAR else spec.empty_in_arena()
         )
-    packed = {
-        value: packed_forms(inputs[value], runner.solvers[step].packed_bytes)
-        for step, value in runner.weights.items()
-    }
-    targets = [each.data_ptr() for each in results]
-    seconds = runner.run(addresses, runner.tables(addresses), targets, workspace.ctypes.data, packed)
+    kept = [None if value is None else kept_for(inputs[value]) for value in graph.weights]
+    tables = graph.tables(inputs)
+    addresses = [*[inputs[value].data_ptr() for value in program.inputs], *map(address_of, tables)]
+    seconds = sized.run(addresses, [each.data_ptr() for each in results], address_of(workspace), kept)
     timings = []
     for values, group in itertools.groupby(range(len(seconds)), lambda at: program.steps[at].values):
         steps = list(group)
-        algorithms = [runner.solvers[at].choice.plan.algorithm for at in steps]
+        algorithms = [sized.algorithms[at] for at in steps]
         timings.append(Timing(values, sum([seconds[at] for at in steps]), algorithms))
     return results, timings
 
 
-class _Piecemeal:
-    """Task by task, with only the fusions that every bundle has, and PyTorch wherever a kernel is missing."""
+class _Fallback:
+    """One fusion at a time, with PyTorch wherever a kernel is missing."""
 
     def __init__(self, nodes: tuple[Node, ...], inputs: Inputs, error: UnavailableError) -> None:
         self.nodes, self.error = nodes, error
@@ -78,12 +108,12 @@ class _Piecemeal:
 
     def run(self, outputs: tuple[Output, ...], ranks: Sequence[int]) -> tuple[list[Tensor], list[Timing]]:
         wanted, timings = {output.value: output.layout for output in outputs}, []
-        tasks = fuse(self.nodes, wanted, basic=True)
-        last_reader = {source: task for task in tasks for source in self._sources(task)}
-        for task in tasks:
-            timings.append(self._run_task(task, wanted.get(task.result) or CHANNELS_LAST))
-            for source in self._sources(task):
-                if last_reader[source] is task and source not in wanted:
+        fusions = fuse(self.nodes, wanted)
+        last_reader = {source: fusion for fusion in fusions for source in self._sources(fusion)}
+        for fusion in fusions:
+            timings.append(self._run_fusion(fusion, wanted.get(fusion.result) or CHANNELS_LAST))
+            for source in self._sources(fusion):
+                if last_reader[source] is fusion and source not in wanted:
                     del self.tensors[source]
         results = []
         for (value, layout, dtype), rank in zip(outputs, ranks, strict=True):
@@ -93,38 +123,40 @@ class _Piecemeal:
             results.append(found.as_strided(spec.shape, spec.strides).detach())
         return results, timings
 
-    def _sources(self, task: Task) -> list[int]:
-        read = (source for value in task.values for source in self.nodes[value].inputs)
-        return [source for source in dict.fromkeys(read) if source is not None and source not in task.values]
+    def _sources(self, fusion: Fusion) -> list[int]:
+        read = (source for value in fusion.values for source in self.nodes[value].inputs)
+        return [
+            source for source in dict.fromkeys(read) if source is not None and source not in fusion.values
+        ]
 
-    def _run_task(self, task: Task, likelier: str) -> Timing:
+    def _run_fusion(self, fusion: Fusion, likelier: str) -> Timing:
         graph, numbers, inputs, start = Graph(), {}, {}, time.perf_counter()
-        for source in self._sources(task):
+        for source in self._sources(fusion):
             node, tensor = self.nodes[source], self.tensors[source]
             if node.inputs and not layout_of(tensor):
                 tensor = tensor.contiguous()
             layout = (layout_of(tensor) or PLANAR) if node.inputs else node.operator.layout
             numbers[source] = graph.input(node.shape, dtype_name(tensor.dtype), layout)
             inputs[numbers[source]] = tensor
-        for value in task.values:
+        for value in fusion.values:
             node = self.nodes[value]
             numbers[value] = graph.add(node.operator, *map(numbers.get, node.inputs))
         for layout in dict.fromkeys((likelier, CHANNELS_LAST, PLANAR)):
-            outputs = (Output(numbers[task.result], layout),)
+            outputs = (Output(numbers[fusion.result], layout),)
             try:
-                (self.tensors[task.result],), timings = _run(tuple(graph.nodes), inputs, outputs, [3], True)
+                (self.tensors[fusion.result],), timings = _run(tuple(graph.nodes), inputs, outputs, [3])
             except UnavailableError as error:
                 self.error = error
                 continue
             algorithms = [name for each in timings for name in each.algorithms]
-            return Timing(tuple(task.values), time.perf_counter() - start, algorithms)
-        reason = fall_back(self.error, (step.problem for step in lower(graph.nodes, outputs, True).steps))
-        self._run_in_pytorch(task)
-        return Timing(tuple(task.values), time.perf_counter() - start, [], reason)
+            return Timing(tuple(fusion.values), time.perf_counter() - start, algorithms)
+        reason = fall_back(self.error, (step.problem for step in lower(graph.nodes, outputs).steps))
+        self._run_in_pytorch(fusion)
+        return Timing(tuple(fusion.values), time.perf_counter() - start, [], reason)
 
-    def _run_in_pytorch(self, task: Task) -> None:
-        for value in task.values:
+    def _run_in_pytorch(self, fusion: Fusion) -> None:
+        for value in fusion.values:
             node = self.nodes[value]
             self.tensors[value] = in_full_precision(node.operator, *map(self.tensors.get, node.inputs))
-        for value in task.values[:-1]:
+        for value in fusion.values[:-1]:
             del self.tensors[value]

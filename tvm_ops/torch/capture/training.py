@@ -26,7 +26,7 @@ from tvm_ops.torch.capture.pending import PendingState
 from tvm_ops.torch.capture.support_check import SupportedCall
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back
 from tvm_ops.torch.runtime.events import Event
-from tvm_ops.torch.runtime.launch import solvers_for
+from tvm_ops.torch.runtime.launch import programs_for
 from tvm_ops.torch.runtime.tensors import PLAIN, layout_of, needs_grad, strides_in
 
 
@@ -112,7 +112,7 @@ def _run(supported: SupportedCall, event: Event, inputs: list[Any]) -> tuple[Ten
         )
         resizable = call.channels_come_last or not is_last
     try:
-        solvers_for(*job.kernels)
+        programs_for(*job.kernels)
     except UnavailableError as error:
         raise DeclinedError(fall_back(error, (problem for problem, _ in job.kernels))) from None
     start = time.perf_counter()

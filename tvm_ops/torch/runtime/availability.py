@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from tvm_ops.dispatch.choice import bundles
-from tvm_ops.dispatch.solver import MAX_SOLVERS, prepared_calls
+from tvm_ops.dispatch.memo import Memo
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.torch.garbage_collection import collector_paused
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -17,21 +18,21 @@ class UnavailableError(RuntimeError):
     """Its message is the cause."""
 
 
-def loaded(key: Hashable, load: Callable[[], T]) -> T:
-    """load(), kept until records or bundles change. So is its failure, which may take seconds to repeat."""
-    found = prepared_calls.get(key)
-    if found is None:
+_failures = Memo[Hashable, str]()  # which may take seconds to repeat
+_warned = Memo[str, UnavailableError]()
+
+
+def loaded(memo: Memo[K, T], key: K, load: Callable[[], T]) -> T:
+    """load(), or its failure, kept until records or bundles change."""
+    if (found := memo.get(key)) is not None:
+        return found
+    if (failure := _failures.get(key)) is None:
         try:
             with collector_paused():
-                found = load()
+                return memo.put(key, load())
         except (ImportError, OSError, RuntimeError, ValueError) as error:
-            found = str(error)
-        prepared_calls[key] = found
-        for old in list(prepared_calls)[:-MAX_SOLVERS]:
-            prepared_calls.pop(old, None)
-    if isinstance(found, str):
-        raise UnavailableError(found)
-    return found
+            failure = _failures.put(key, str(error))
+    raise UnavailableError(failure)
 
 
 def _unfused(problem: Conv) -> tuple[Any, ...]:
@@ -47,6 +48,6 @@ def fall_back(error: UnavailableError, problems: Iterable[Problem]) -> str:
         held = {_unfused(each) for bundle in bundles for each, _ in bundle.choices if isinstance(each, Conv)}
         if any(isinstance(each, Conv) and _unfused(each) not in held for each in problems):
             raise RuntimeError(str(error)) from None
-    if prepared_calls.setdefault(fall_back, error) is error:
+    if _warned.setdefault("first", error) is error:
         warnings.warn(f"PyTorch runs the layers that tvm-ops has no kernel for: {error}", stacklevel=2)
     return f"its kernel cannot be had: {error}"

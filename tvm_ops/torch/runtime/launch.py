@@ -4,24 +4,30 @@ import functools
 import json
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tvm_ops import dispatch
+from tvm_ops.dispatch.executable import Executable, SizedProgram
+from tvm_ops.dispatch.memo import Memo
+from tvm_ops.dispatch.solver import compile_ahead
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import Reorder
+from tvm_ops.runtime import memory
+from tvm_ops.runtime.arrays import address_of
+from tvm_ops.runtime.program import Program
 from tvm_ops.torch import internals
 from tvm_ops.torch.runtime import arena
 from tvm_ops.torch.runtime.availability import UnavailableError, loaded
 from tvm_ops.torch.runtime.events import Event
-from tvm_ops.torch.runtime.packing import packed_forms
+from tvm_ops.torch.runtime.packing import kept_for
 from tvm_ops.torch.runtime.tensors import PLAIN, TensorSpec, layout_of, spec_of, volume_operand
 from tvm_ops.torch.runtime.threads import thread_count
-from tvm_ops.workloads.layer import KernelLayer
 
 _REORDERED_FROM_BYTES = 256 << 10  # PyTorch copies less in the time that a kernel takes to find
+_ARENA_FROM_BYTES = 1 << 20  # a smaller workspace stays with its thread, which is quicker
 _FLOATS = (torch.float32, torch.bfloat16)
 
 
@@ -32,15 +38,18 @@ def _specs(problem: Problem, rank: int) -> tuple[list[TensorSpec], list[TensorSp
     ]
 
 
-def solvers_for(*wanted: tuple[Problem, str]) -> list[dispatch.Solver]:
+_programs = Memo[tuple[Any, int], list[SizedProgram]]()
+
+
+def programs_for(*wanted: tuple[Problem, str]) -> list[SizedProgram]:
     """For each problem and its algorithm, compiled in parallel. Raises UnavailableError."""
     threads = thread_count()
 
-    def load() -> list[dispatch.Solver]:
-        dispatch.compile_ahead(wanted, threads, progress=False)
-        return [dispatch.kernel_for(problem, threads, algorithm) for problem, algorithm in wanted]
+    def load() -> list[SizedProgram]:
+        compile_ahead(wanted, threads, progress=False)
+        return [Executable(Program.of_one(*each), threads).at() for each in wanted]
 
-    return loaded((wanted, threads), load)
+    return loaded(_programs, (wanted, threads), load)
 
 
 def is_traced(*tensors: Tensor) -> bool:
@@ -81,19 +90,17 @@ def _run(
     backward: bool,
     resizable: bool,
 ) -> list[Tensor]:
-    (solver,), start = solvers_for((problem, algorithm)), time.perf_counter()
-    if dispatch.recording():
-        dispatch.note(KernelLayer(computes=problem, algorithm=algorithm), "run")
-    packed = packed_forms(dense[1], solver.packed_bytes) if keep_packed else None
-    room = arena.allocate(solver.packed_bytes) if solver.packed_bytes and packed is None else None
+    (program,), start = programs_for((problem, algorithm)), time.perf_counter()
+    room = arena.allocate(program.workspace_bytes) if program.workspace_bytes >= _ARENA_FROM_BYTES else None
     outputs = [
         spec.resizable() if resizable else spec.empty_in_arena()
         for spec in _specs(problem, dense[0].dim() - 2)[1]
     ]
-    addresses = [tensor.data_ptr() for tensor in (*dense, *outputs)]
-    solver.run(addresses, packed, 0 if room is None else room.ctypes.data)
+    workspace = memory.scratch(program.workspace_bytes) if room is None else address_of(room)
+    kept = kept_for(dense[1]) if keep_packed else None
+    program.run([each.data_ptr() for each in dense], [each.data_ptr() for each in outputs], workspace, [kept])
     if event:
-        event.algorithms.append(solver.choice.plan.algorithm)
+        event.algorithms += program.algorithms
         event.backward_seconds += (time.perf_counter() - start) * backward
     return outputs
 

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from tvm_ops.graph.open_program import OpenProgram, Requirement
+from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.onnx.document import Declared, Document, read_document
 from tvm_ops.onnx.reading import Reading
 from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
+from tvm_ops.runtime.program import Requirement
 from tvm_ops.torch.model import Optimized, sharing_state
 from tvm_ops.torch.script import interpreter
 from tvm_ops.torch.tracer.side_effects import RefusedError, SideEffectMode
