@@ -4,10 +4,10 @@ import ctypes
 import functools
 import os
 
+from tvm_ops.machine import system
 from tvm_ops.runtime import openmp
 
 VARIABLE = "TVM_OPS_DNNL_LIBRARY"
-SONAME = "libdnnl.so.3"
 # Bits of dnnl_cpu_isa_t: AVX-VNNI and AVX-512 VNNI.
 _VNNI = 0x8 | 0x40
 
@@ -24,7 +24,7 @@ def path() -> str:
 
     for wheel in metadata.distributions(name="onednn-cpu-gomp"):
         for file in wheel.files or ():
-            if file.name == SONAME:
+            if file.name == system.ONEDNN:
                 return os.path.abspath(str(file.locate()))
     raise Unavailable(f"oneDNN is not installed: run `pip install 'tvm-ops[dnnl]'`, or set {VARIABLE}")
 

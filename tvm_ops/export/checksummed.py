@@ -7,16 +7,12 @@ the segments that are loaded, so it survives `strip`.
 import hashlib
 import json
 import os
-import struct
 from typing import Any, NamedTuple
 
+from tvm_ops.machine import system
 from tvm_ops.problem import arguments
 
-ELF_X86_64 = b"\x7fELF\x02\x01"
 _BLANK_DIGEST = b"0" * 64
-_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where the segment and section tables are, and their sizes
-_SEGMENT = struct.Struct("<I4xQ16xQ")  # type, offset, bytes in the file
-_LOADED = 1
 
 
 class Kind(NamedTuple):
@@ -39,7 +35,7 @@ class Kind(NamedTuple):
     def fields(self, path: str | os.PathLike[str], content: Any) -> dict[str, Any]:
         """The manifest. Raises ValueError for any but a whole library of this kind."""
         try:
-            _loaded_spans(content)
+            system.loaded_spans(content)
         except EOFError:
             raise ValueError(
                 f"{path} is cut short, at {len(content)} bytes: copy or export it again"
@@ -72,24 +68,10 @@ class Kind(NamedTuple):
         """As if its own place were blank."""
         own, digest = self._digest_span(content), hashlib.sha256()
         with memoryview(content) as view:
-            for first, last in _loaded_spans(content):
-                first = max(first, _ELF_HEADER.size)  # `strip` rewrites the header
+            for first, last in system.loaded_spans(content):
                 if first <= own.start < last:
                     digest.update(view[first : own.start])
                     digest.update(_BLANK_DIGEST)
                     first = own.stop
                 digest.update(view[first:last])
         return digest.hexdigest().encode()
-
-
-def _loaded_spans(content: Any) -> list[tuple[int, int]]:
-    """Raises EOFError if the file ends before its segments or sections do."""
-    try:
-        segments, sections, step, count, section_step, section_count = _ELF_HEADER.unpack_from(content)
-        rows = [_SEGMENT.unpack_from(content, segments + index * step) for index in range(count)]
-    except (struct.error, OverflowError):
-        raise EOFError from None
-    spans = [(offset, offset + size) for kind, offset, size in rows if kind == _LOADED]
-    if max([sections + section_step * section_count, *(last for _, last in spans)]) > len(content):
-        raise EOFError
-    return spans

@@ -6,9 +6,8 @@ import os
 import shutil
 from typing import Any, BinaryIO, TypeVar
 
-from tvm_ops.export import checksummed
 from tvm_ops.export.manifest import Manifest
-from tvm_ops.machine.system import memory_file
+from tvm_ops.machine.system import LIBRARY_MAGIC, memory_file
 from tvm_ops.runtime import launcher, loader, openmp
 
 M = TypeVar("M", bound=Manifest)
@@ -19,7 +18,7 @@ _libraries: dict[bytes, ctypes.CDLL] = {}  # by digest. None is ever unloaded
 
 def is_library(path: FilePath) -> bool:
     with open(path, "rb") as file:
-        return file.read(len(checksummed.ELF_X86_64)) == checksummed.ELF_X86_64
+        return file.read(len(LIBRARY_MAGIC)) == LIBRARY_MAGIC
 
 
 def holds(path: FilePath, kind: type[Manifest]) -> bool:

@@ -5,20 +5,23 @@ psutil knows some of this, but no control groups, and a process that runs a bund
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import math
 import mmap
 import os
 import re
 import resource
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 TRIPLE = "x86_64-linux-gnu"
-OPENMP = "libgomp.so.1"
+OPENMP, ONEDNN = "libgomp.so.1", "libdnnl.so.3"
+LIBRARY_MAGIC = b"\x7fELF\x02\x01"
 # Symbols bind inside a library, since every kernel's defines the same names.
 LINKER_OPTIONS = (
     "-m", "elf_x86_64", "-shared", "-s", "-Bsymbolic", "-z", "noexecstack", "-z", "relro", "--eh-frame-hdr"
@@ -36,12 +39,29 @@ def _text(path: str | Path) -> str:
     return ""
 
 
+def lock(file: BinaryIO, shared: bool = False) -> None:
+    """Until it is closed, where the file system can: Lustre and some NFS mounts have no locks."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+
+
 # The CPU
 
 
 def cpu_model() -> str | None:
     found = re.search(r"^model name\s*:(.*)", _text("/proc/cpuinfo"), re.MULTILINE)
     return found and found[1].strip()
+
+
+def waited_and_idle_seconds(cpus: Iterable[int]) -> tuple[float, list[float]]:
+    """How long our threads have waited for those CPUs or the hypervisor, and each CPU has been idle."""
+    # A thread may have ended, or Linux may keep no such count.
+    counts = (_text(f"{thread.path}/schedstat").split() for thread in os.scandir("/proc/self/task"))
+    waited, tick = sum(int(each[1]) for each in counts if each) / 1e9, 1 / os.sysconf("SC_CLK_TCK")
+    names = {f"cpu{number}" for number in cpus}
+    rows = [row for row in map(str.split, _text("/proc/stat").splitlines()) if row[0] in names]
+    stolen = sum(int(row[8]) for row in rows) * tick
+    return waited + stolen, [(int(row[4]) + int(row[5])) * tick for row in rows]
 
 
 _libm = ctypes.PyDLL("libm.so.6")
@@ -146,6 +166,26 @@ def new_path_of(file: BinaryIO) -> str:
 def loaded_libraries(pattern: str) -> set[str]:
     """The paths of those whose name, without "lib" and any version, matches."""
     return set(re.findall(rf" (/(?:.*/)?lib{pattern}[-.][\w.]+)$", _text("/proc/self/maps"), re.MULTILINE))
+
+
+_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where the segment and section tables are, and their sizes
+_SEGMENT, _LOADED = struct.Struct("<I4xQ16xQ"), 1  # type, offset, bytes in the file; PT_LOAD
+
+
+def loaded_spans(content: Any) -> list[tuple[int, int]]:
+    """The parts of a library's file that are loaded, without the header, which `strip` rewrites.
+
+    Raises EOFError if the file ends before its segments or sections do.
+    """
+    try:
+        segments, sections, step, count, section_step, section_count = _ELF_HEADER.unpack_from(content)
+        rows = [_SEGMENT.unpack_from(content, segments + index * step) for index in range(count)]
+    except (struct.error, OverflowError):
+        raise EOFError from None
+    spans = [(max(offset, _ELF_HEADER.size), offset + size) for kind, offset, size in rows if kind == _LOADED]
+    if max([sections + section_step * section_count, *(last for _, last in spans)]) > len(content):
+        raise EOFError
+    return spans
 
 
 class _LinkMap(ctypes.Structure):

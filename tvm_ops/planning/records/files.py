@@ -1,28 +1,20 @@
 """Files of records. They are only ever appended to, so no failure can lose a line."""
 
-import contextlib
-import fcntl
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
+from tvm_ops.machine import system
 from tvm_ops.planning.records.record import Record, Subject
 
 _MOST_WARNINGS = 20
 
 
-def _lock(file: BinaryIO, kind: int) -> None:
-    """Lustre and some NFS mounts have no locks. Records are still appended in one write."""
-    with contextlib.suppress(OSError):
-        fcntl.flock(file, kind)
-
-
 def read(path: Path) -> dict[int, Record]:
     """The readable records by line number. Each other line is skipped with a warning."""
     with path.open("rb") as file:
-        _lock(file, fcntl.LOCK_SH)
+        system.lock(file, shared=True)
         lines = file.read().splitlines()
     records, complaints = {}, []
     for number, line in enumerate(lines, 1):
@@ -47,7 +39,7 @@ def append(path: Path, records: Iterable[Record]) -> None:
     text = "".join(record.to_line() + "\n" for record in records).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        _lock(file, fcntl.LOCK_EX)
+        system.lock(file)  # without it, the records still go in one write
         size = file.seek(0, os.SEEK_END)
         if text and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
             text = b"\n" + text
