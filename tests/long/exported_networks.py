@@ -34,7 +34,7 @@ def zoo(name):
     def build():
         from tvm_ops.bench.network_zoo import NETWORKS
 
-        return NETWORKS[name][1]()
+        return NETWORKS[name].make()
 
     return build
 

@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import io
-import json
 import pickle
 
 import pytest
@@ -14,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tvm_ops
 from support.torch_models import SHAPE, Custom, agrees, close, conv, kernels, trains_alike
-from tvm_ops.bench.network_zoo import NETWORKS
-from tvm_ops.cli import main
 from tvm_ops.runtime.kernel import Code
 from tvm_ops.torch import optimize, report
 from tvm_ops.torch.capture.execution import _graphs
@@ -278,24 +275,3 @@ def test_threads_follow_pytorch(x):
     finally:
         torch.set_num_threads(before)
     assert graph.sized._plan._plan.threads == 3
-
-
-def test_the_network_benchmark(monkeypatch, capsys):
-    monkeypatch.setitem(NETWORKS, "tiny", ("torch", conv, SHAPE))
-    assert (
-        main(["networks", "tiny", "--train", "--peers", "eager", "openvino", "--rounds", "1", "--json"]) == 0
-    )
-    printed = capsys.readouterr()
-    rows = json.loads(printed.out)
-    assert [row["runner"] for row in rows] == ["tvm_ops", "eager"] and rows[0]["error"] < 1e-4
-    assert "it only runs inference" in printed.err
-    assert main(["networks", "unheard"]) == 1 and "dynunet" in capsys.readouterr().err
-
-
-def test_the_first_scans_of_the_network_benchmark(monkeypatch, capsys):
-    monkeypatch.setitem(NETWORKS, "tiny", ("torch", lambda: nn.Conv3d(1, 4, 1), (1, 1, 8, 8, 8)))
-    assert main(["networks", "tiny", "--peers", "eager", "--rounds", "1", "--json"]) == 0
-    printed = capsys.readouterr()
-    ours, theirs = (row["scans"] for row in json.loads(printed.out))
-    assert ours.keys() == theirs.keys() and min(*ours.values(), *theirs.values()) > 0
-    assert "new size (s)" in printed.err

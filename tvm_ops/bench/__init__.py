@@ -1,4 +1,4 @@
-"""The benchmark behind `tvm-ops bench`: our kernels beside the machine's peak, oneDNN and PyTorch."""
+"""The benchmarks behind `tvm-ops bench`, which give every figure in the docs."""
 
 from pathlib import Path
 

@@ -1,55 +1,127 @@
-"""Times an ONNX model against OpenVINO, in new processes and on sizes that they have never seen."""
+"""Time a network as a tool meets it: in a new process, and on sizes that it has never seen."""
 
 import argparse
+import functools
 import json
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from tvm_ops.onnx.layers import shapes_at
-from tvm_ops.onnx.reading import read_model
+import tvm_ops
+from tvm_ops.bench import engines
+from tvm_ops.bench.engines import ENGINES, Setup
+from tvm_ops.bench.processes import run_timed
+from tvm_ops.bench.report import machine_line
+from tvm_ops.problem import arguments
 
-_PROCESS = Path(__file__).with_name("model_process.py")
-# In steps from the given size. The first process fills the cache, and the second is timed.
-_FILLING = ((0, 0, 0), (1, 0, -1), (-1, 1, 1), (0, -1, -1))
-_TIMED = ((0, 1, -1), (1, -1, 0), (-1, 0, 1), (1, 1, -1))
-_TOLERANCE = 3e-2  # of the largest output. OpenVINO is 1e-2 from PyTorch on a few of deepbet's voxels
+Shapes = Sequence[Sequence[int]]  # of one call's inputs
+
+_STEPS = ((0, 0, 0), (1, 0, -1), (-1, 1, 1), (0, -1, -1), (0, 1, -1), (1, -1, 0), (-1, 0, 1), (1, 1, -1))
+_FILLING = 4  # of those fill the cache in one process, and a second is timed on the rest
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("library", type=Path, metavar="libNAME.so", nargs="?", help="its export, to time too")
-    parser.add_argument("--size", type=int, nargs=3, metavar=("D", "H", "W"), required=True)
-    parser.add_argument("--step", type=int, default=16, help="between the sizes that the model takes")
-    args = parser.parse_args()
-    source = read_model(args.model)
-    filling, timed = (
-        [shapes_at(source, (np.array(each) * args.step + args.size).tolist()) for each in steps]
-        for steps in (_FILLING, _TIMED)
+class Scans(NamedTuple):
+    """Field names are the keys of `--json`."""
+
+    start_seconds: float  # from the process's start to its first result
+    first_seconds: float  # the same, but from when PyTorch has loaded the model, if it does
+    new_size_seconds: float  # the median first call on each further size
+    repeat_seconds: float  # the median second call
+    peak_mb: float
+    cold_seconds: float = 0.0  # as `first_seconds`, with an empty kernel cache
+
+
+def calls_around(size: Sequence[int], step: int, shapes_at: Callable[[list[int]], Shapes]) -> list[Shapes]:
+    step = arguments.integer("--step", step, 0, min(size) - 1)
+    return [shapes_at((np.array(each) * step + size).tolist()) for each in _STEPS]
+
+
+def in_new_process(
+    engine: str, setup: Setup, calls: Sequence[Shapes], folder: Path, home: Path | None
+) -> Scans:
+    """It leaves a sample of its results in FOLDER/ENGINE.npy."""
+    given = json.dumps([engine, setup, calls, f"{folder}/{engine}.npy", time.time()])
+    output = run_timed([sys.executable, "-P", engines.__file__, given], home).output
+    return Scans(*json.loads(output.splitlines()[-1]))
+
+
+def usable(names: Iterable[str], setup: Setup, table: TextIO) -> list[str]:
+    reasons = {name: engines.why_not(name, setup) for name in names}
+    for name in filter(reasons.get, reasons):
+        print(f"{name} is left out: {reasons[name]}", file=table)
+    return [name for name in reasons if not reasons[name]]
+
+
+def compare(
+    names: Sequence[str], setup: Setup, calls: Sequence[Shapes], folder: Path, table: TextIO
+) -> dict[str, Scans]:
+    """Each engine starts with an empty cache. Results are checked against the first engine's."""
+    filling, timed = calls[:_FILLING], calls[_FILLING:]
+    print("new process   start (s)  first (s)  new size (s)  repeat (s)  peak MB  cold (s)", file=table)
+    found = {}
+    for name in names:
+        home = folder / f"{name}-home"
+        cold = in_new_process(name, setup, filling, folder, home) if name in engines.OURS else None
+        warm = in_new_process(name, setup, timed, folder, home)
+        engines.error_of(name, np.load(folder / f"{name}.npy"), names[0], np.load(folder / f"{names[0]}.npy"))
+        found[name] = warm._replace(cold_seconds=(cold or warm).first_seconds)
+        row = "{:14}{:9.2f}{:11.2f}{:14.3f}{:12.3f}{:9.0f}{:10.2f}".format(name, *found[name])
+        print(row, file=table, flush=True)
+    return found
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("tvm-ops bench scans", description=__doc__)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an ONNX file, or a network of `tvm-ops bench networks`")
+    add("library", metavar="libNAME.so", nargs="?", default="", help="its export, to time too")
+    add(
+        "--size", type=int, nargs=3, metavar=("D", "H", "W"), help="a typical scan's (default: the network's)"
     )
-    runs = [("openvino", args.model), ("onnx", args.model), *[("library", args.library)] * bool(args.library)]
-    print(f"{'':10}{'start s':>9}{'new s':>9}{'repeat s':>9}{'peak MB':>9}")
-    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
-        for runner, path in runs:
-            for calls in [filling, timed] if runner == "onnx" else [filling[:1], timed]:
-                *seconds, peak_mb = _scan(folder, runner, path, calls)
-            got, expected = (np.load(f"{folder}/{each}.npy") for each in (runner, "openvino"))
-            if not (error := np.abs(got - expected).max() / np.abs(expected).max()) <= _TOLERANCE:
-                raise RuntimeError(f"{runner} differs from OpenVINO by {error:.2g} of its largest output")
-            print(f"{runner:10}{''.join(f'{each:9.2f}' for each in seconds)}{peak_mb:9.0f}", flush=True)
+    add("--step", type=int, help="between the sizes that the model takes (default: the network's, or 16)")
+    add("--engines", nargs="+", choices=ENGINES, metavar="ENGINE", help=", ".join(ENGINES))
+    add("--threads", type=int, default=tvm_ops.get_num_threads())
+    args = parser.parse_args(argv)
+    threads = arguments.integer("--threads", args.threads)
+    is_file = Path(args.model).is_file() or Path(args.model).suffix
+    usual = ["openvino", "onnx"] if is_file else ["eager", "openvino", "tvm_ops", "onnx"]
+    names = args.engines or [*usual, *["library"] * bool(args.library)]
+    print(machine_line(threads))
+    with tempfile.TemporaryDirectory(prefix="tvm-ops-") as name:
+        folder = Path(name)
+        shapes_at: Callable[[list[int]], Shapes]
+        if is_file:
+            from tvm_ops.onnx import layers, reading
+
+            if not args.size:
+                raise ValueError("an ONNX file needs --size D H W")
+            setup, size, step = Setup(threads, onnx=args.model), args.size, 16
+            shapes_at = functools.partial(layers.shapes_at, reading.read_model(args.model))
+        else:
+            from tvm_ops.bench import network_zoo
+
+            network = network_zoo.find(args.model)
+            size, step, shapes_at = args.size or network.size, network.step, network.shapes_at
+            setup = network.save(folder, Setup(threads), names, size, any_size=True)
+        calls = calls_around(size, step if args.step is None else args.step, shapes_at)
+        names = usable(names, setup, sys.stdout)
+        if "library" in names:
+            setup = setup._replace(library=args.library or _exported(setup.onnx, folder))
+        compare(names, setup, calls, folder, sys.stdout)
 
 
-def _scan(folder: str, runner: str, path: Path, calls: list[list[tuple[int, ...]]]) -> list[float]:
-    arguments = [runner, str(path), calls, f"{folder}/{runner}.npy", time.time()]
-    done = subprocess.run(
-        [sys.executable, "-P", _PROCESS, json.dumps(arguments)], stdout=subprocess.PIPE, check=True
-    )
-    return list(json.loads(done.stdout.splitlines()[-1]))
+def _exported(model: str, folder: Path) -> str:
+    """The model's library, compiled from an empty cache."""
+    library = folder / "libnetwork.so"
+    command = [sys.executable, "-m", "tvm_ops.cli", "export", model, "-o", str(library)]
+    seconds, megabytes = run_timed(command, folder / "export-home").seconds, library.stat().st_size / 2**20
+    print(f"exported in {seconds:.0f} s: {megabytes:.1f} MB")
+    return str(library)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,60 @@
 """The networks of the benchmark. All but deepbet's have seeded random weights."""
 
 import importlib.metadata
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm_ops.bench.engines import ENGINES, Setup, why_not
+from tvm_ops.problem import arguments
+
+if not find_spec("torch"):
+    raise ImportError("the benchmark's networks need PyTorch: pip install 'tvm-ops[torch]'")
 
 import torch
 from torch import Tensor, nn
 
-TOLERANCE = 5e-3  # of the largest output; on deepbet, even PyTorch's two layouts differ by 2e-4
+
+class Network(NamedTuple):
+    packages: str  # that it needs
+    make: Callable[[], nn.Module]
+    size: tuple[int, int, int]
+    step: int  # between the sizes that it takes
+    channels: int = 1
+
+    @property
+    def missing(self) -> str:
+        return " ".join(each for each in self.packages.split() if not find_spec(each))
+
+    def shapes_at(self, size: Sequence[int]) -> list[list[int]]:
+        return [[1, self.channels, *(arguments.integer("--size", each) for each in size)]]
+
+    def save(
+        self, folder: Path, setup: Setup, engines: Iterable[str], size: Sequence[int], any_size: bool
+    ) -> Setup:
+        """Writes the files that these engines read."""
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):
+            model = self.make().train(setup.training)
+            scripted = isinstance(model, torch.jit.ScriptModule)
+            setup = setup._replace(
+                module=f"{folder}/network.pt", onnx=f"{folder}/network.onnx", scripted=scripted
+            )
+            (torch.jit.save if scripted else torch.save)(model, setup.module)
+            if any(ENGINES[name].file != "module" and not why_not(name, setup) for name in engines):
+                x, axes = (
+                    torch.zeros(*self.shapes_at(size)),
+                    {"x": {2: "D", 3: "H", 4: "W"}} if any_size else None,
+                )
+                # Only the older exporter takes TorchScript.
+                torch.onnx.export(model, (x,), setup.onnx, input_names=["x"], dynamic_axes=axes, dynamo=False)
+        return setup
 
 
-def _dynunet() -> nn.Module:
-    from monai.networks.nets import DynUNet
-
-    return DynUNet(3, 1, 2, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters=[32, 64, 128, 256, 320])
-
-
-def _segresnet() -> nn.Module:
-    from monai.networks.nets import SegResNet
-
-    return SegResNet(init_filters=32)
-
-
-def _vnet() -> nn.Module:
-    from monai.networks.nets import VNet
-
-    return VNet(out_channels=2)
-
-
-def _mednext() -> nn.Module:
-    from monai.networks.nets import MedNeXt
-
-    return MedNeXt(3, 16, 1, 2, kernel_size=3, blocks_down=(1, 1, 1), blocks_up=(1, 1, 1))
+def _monai(name: str, *given: Any, **options: Any) -> Callable[[], nn.Module]:
+    return lambda: getattr(importlib.import_module("monai.networks.nets"), name)(*given, **options)
 
 
 class _UNetLevel(nn.Module):
@@ -90,19 +114,23 @@ def _r3d() -> nn.Module:
     return nn.Sequential(*stem, nn.ReLU(inplace=True), *map(_Residual, widths, widths[1:]), *head)
 
 
-# The package that each needs, its maker, and its input's shape.
-NETWORKS: dict[str, tuple[str, Callable[[], nn.Module], tuple[int, ...]]] = {
-    "dynunet": ("monai", _dynunet, (1, 1, 64, 64, 64)),
-    "deepbet": ("deepbet", _deepbet, (1, 1, 256, 256, 256)),
-    "unet": ("torch", _unet, (1, 1, 128, 128, 128)),
-    "mednext": ("monai", _mednext, (1, 1, 96, 96, 96)),
-    "segresnet": ("monai", _segresnet, (1, 1, 64, 64, 64)),
-    "vnet": ("monai", _vnet, (1, 1, 64, 64, 64)),
-    "r3d": ("torch", _r3d, (1, 3, 16, 112, 112)),
+_DYNUNET = _monai("DynUNet", 3, 1, 2, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters=[32, 64, 128, 256, 320])
+_MEDNEXT = _monai("MedNeXt", 3, 16, 1, 2, kernel_size=3, blocks_down=(1, 1, 1), blocks_up=(1, 1, 1))
+NETWORKS = {
+    "dynunet": Network("monai", _DYNUNET, (64, 64, 64), 16),
+    "deepbet": Network("deepbet", _deepbet, (256, 256, 256), 32),
+    "unet": Network("torch", _unet, (128, 128, 128), 8),
+    "mednext": Network("monai", _MEDNEXT, (96, 96, 96), 8),
+    "segresnet": Network("monai", _monai("SegResNet", init_filters=32), (64, 64, 64), 8),
+    "vnet": Network("monai", _monai("VNet", out_channels=2), (64, 64, 64), 16),
+    "densenet": Network("monai", _monai("DenseNet121", 3, 1, 2), (96, 96, 96), 8),
+    "swinunetr": Network("monai einops", _monai("SwinUNETR", 1, 3, feature_size=24), (96, 96, 96), 32),
+    "r3d": Network("torch", _r3d, (16, 112, 112), 8, channels=3),
 }
 
 
-def build(name: str, training: bool) -> tuple[nn.Module, Tensor]:
-    _, make, shape = NETWORKS[name]
-    torch.manual_seed(0)
-    return make().train(training), torch.rand(shape)
+def find(name: str) -> Network:
+    network = NETWORKS[arguments.one_of("NETWORK", name, NETWORKS)]
+    if network.missing:
+        raise ImportError(f"{name} needs a package: pip install {network.missing}")
+    return network

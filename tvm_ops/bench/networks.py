@@ -1,161 +1,85 @@
-"""Times a whole network on tvm-ops and on its peers."""
+"""Time whole PyTorch networks beside torch.compile, ONNX Runtime and OpenVINO, where installed."""
 
-import copy
-import io
-import os
-import statistics
+import argparse
+import functools
+import json
+import sys
+import tempfile
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from importlib.util import find_spec
-from multiprocessing import get_context
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TextIO
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+import tvm_ops
+from tvm_ops.bench import engines, model_scans, network_zoo
+from tvm_ops.bench.engines import ENGINES, Setup
+from tvm_ops.bench.network_zoo import NETWORKS
+from tvm_ops.bench.report import machine_line
+from tvm_ops.problem import arguments
+from tvm_ops.tuning.timing import time_interleaved
 
-from tvm_ops.bench.first_scans import Scans
-from tvm_ops.bench.network_zoo import TOLERANCE, build
-
-Run = Callable[[], Any]
+_PEERS = [name for name in ENGINES if name not in engines.OURS]
 
 
-@dataclass(frozen=True)
-class Result:
-    """Field names are the keys of `--json`."""
-
-    network: str
-    training: bool
-    runner: str
-    ms: float
-    first_run_seconds: float
-    error: float  # against PyTorch's output, as a share of its largest value
-    peak_mb: float | None
-    scans: Scans | None = None
-
-
-def _in_torch(model: nn.Module, x: Tensor, training: bool) -> Run:
-    def run() -> Tensor:
-        with torch.set_grad_enabled(training):
-            y = model(x)
-        if training:
-            model.zero_grad()
-            y.square().mean().backward()
-        return y.detach()
-
-    return run
-
-
-def _tvm_ops(model: nn.Module, x: Tensor, training: bool) -> Run:
-    from tvm_ops.torch import optimize
-
-    return _in_torch(optimize(model), x, training)
-
-
-def _channels_last(model: nn.Module, x: Tensor, training: bool) -> Run:
-    last = {"memory_format": torch.channels_last_3d}
-    with torch.no_grad():  # or a copied TorchScript module's parameters would not be leaves
-        model = copy.deepcopy(model).to(**last)
-    for parameter in model.parameters():
-        parameter.requires_grad_()
-    return _in_torch(model, x.to(**last), training)
+def measure(name: str, setup: Setup, args: argparse.Namespace, folder: Path, table: TextIO) -> list[Any]:
+    """A row of `--json` for each engine. They take turns in this process."""
+    network = network_zoo.find(name)
+    size, names = args.size or network.size, ["tvm_ops", *args.peers]
+    setup, shapes = network.save(folder, setup, names, size, any_size=False), network.shapes_at(size)
+    arrays, calls = engines.random_inputs(shapes), []
+    rows: list[dict[str, Any]] = []
+    expected = ENGINES["eager"].prepare(engines.source_of("eager", setup), setup)(*arrays)
+    for engine in model_scans.usable(names, setup, table):
+        source, began = engines.source_of(engine, setup), time.perf_counter()
+        calls.append(functools.partial(ENGINES[engine].prepare(source, setup), *arrays))
+        got, first = calls[-1](), time.perf_counter() - began
+        error = engines.error_of(engine, got, "eager", expected, setup.autocast)
+        row: dict[str, Any] = {"network": name, "training": setup.training, "runner": engine, "scans": None}
+        rows.append(row | {"first_run_seconds": first, "error": error, "peak_mb": None})
+    print(f"{name:<14}       ms  over ours  first run (s)    error  peak MB", file=table)
+    times = time_interleaved(calls, 0, args.rounds)
+    for row, seconds in zip(rows, times, strict=True):
+        row["ms"], peak = seconds * 1e3, ""
+        if args.memory:
+            row["peak_mb"] = model_scans.in_new_process(row["runner"], setup, [shapes], folder, None).peak_mb
+            peak = f"{row['peak_mb']:9.0f}"
+        line = "{runner:<14}{ms:9.2f}{0:10.2f}x{first_run_seconds:15.1f}{error:9.1e}{1}"
+        print(line.format(seconds / times[0], peak, **row), file=table, flush=True)
+    if not (args.train or args.autocast or args.warm):
+        sizes = model_scans.calls_around(size, network.step * (min(size) > network.step), network.shapes_at)
+        scans = model_scans.compare(["eager", "tvm_ops"], setup, sizes, folder, table)
+        for row in rows:
+            row["scans"] = scans[row["runner"]]._asdict() if row["runner"] in scans else None
+    return rows
 
 
-def _onnx(model: nn.Module, x: Tensor) -> bytes:
-    saved = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model, (x,), saved, input_names=["x"], dynamo=False
-        )  # the one that takes TorchScript
-    return saved.getvalue()
-
-
-def _onnxruntime(model: nn.Module, x: Tensor, training: bool) -> Run:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next runner
-    session = onnxruntime.InferenceSession(_onnx(model, x), options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, {"x": x.numpy()})[0]
-
-
-def _openvino(model: nn.Module, x: Tensor, training: bool) -> Run:
-    import openvino
-
-    core, settings = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
-    settings["INFERENCE_NUM_THREADS"] = torch.get_num_threads()
-    request = core.compile_model(core.read_model(_onnx(model, x)), "CPU", settings).create_infer_request()
-    return lambda: request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0]
-
-
-RUNNERS: dict[str, Callable[[nn.Module, Tensor, bool], Run]] = {
-    "tvm_ops": _tvm_ops,
-    "eager": _in_torch,
-    "channels_last": _channels_last,
-    "compile": lambda model, x, training: _in_torch(torch.compile(model), x, training),
-    "onnxruntime": _onnxruntime,
-    "openvino": _openvino,
-}
-
-
-def why_not(runner: str, network: str, training: bool) -> str | None:
-    if runner == "compile" and network == "deepbet":
-        return "torch.compile does not take TorchScript"
-    if runner not in ("onnxruntime", "openvino"):
-        return None
-    if training:
-        return "it only runs inference"
-    if not (find_spec(runner) and find_spec("onnx")):
-        return f"pip install {runner} onnx"
-    if runner == "openvino" and find_spec("openvino_telemetry"):
-        return "importing it would send usage data: pip uninstall openvino-telemetry"
-    return None
-
-
-def _peak_mb(network: str, training: bool, runner: str, threads: int) -> float:
-    torch.set_num_threads(threads)
-    run = RUNNERS[runner](*build(network, training), training)
-    for _ in range(3):
-        run()
-    with open("/proc/self/status") as status:  # getrusage would count the parent too
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
-
-
-def _seconds(run: Run) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def measure(network: str, training: bool, runners: Sequence[str], rounds: int, memory: bool) -> list[Result]:
-    """The median of `rounds` in which the runners take turns. Raises rather than time a wrong result."""
-    model, x = build(network, training)
-    torch.manual_seed(0)  # of dropout
-    expected = _in_torch(model, x, training)().numpy()
-    runs, firsts, errors = {}, {}, {}
-    for runner in runners:
-        torch.manual_seed(0)
-        start = time.perf_counter()
-        runs[runner] = RUNNERS[runner](model, x, training)
-        got = np.asarray(runs[runner]())
-        firsts[runner] = time.perf_counter() - start
-        errors[runner] = float(np.abs(got - expected).max() / np.abs(expected).max())
-        del got
-    if not errors.get("tvm_ops", 0) <= TOLERANCE:
-        raise RuntimeError(f"{network} differs from PyTorch by {errors['tvm_ops']:.2g} of its largest output")
-    timed = [{runner: _seconds(run) for runner, run in runs.items()} for _ in range(rounds)]
-    results = []
-    for runner in runners:
-        peak = None
-        if memory:
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                peak = process.submit(_peak_mb, network, training, runner, torch.get_num_threads()).result()
-        ms = 1e3 * statistics.median(each[runner] for each in timed)
-        results.append(Result(network, training, runner, ms, firsts[runner], errors[runner], peak))
-    return results
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("tvm-ops bench networks", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NETWORK", help=f"{', '.join(NETWORKS)} (default: all)")
+    add("--size", type=int, nargs=3, metavar=("D", "H", "W"), help="default: the network's own")
+    add("--train", action="store_true", help="time a forward and a backward pass")
+    add("--autocast", action="store_true", help="run under PyTorch's bfloat16 autocast")
+    add("--peers", nargs="*", default=_PEERS, metavar="PEER", help=f"{', '.join(_PEERS)} (default: all)")
+    add("--rounds", type=int, default=5, help="timed runs of each (default: 5)")
+    add("--threads", type=int, default=tvm_ops.get_num_threads(), help="default: as many as a call would use")
+    add("--memory", action="store_true", help="also find each one's peak memory, in a new process")
+    add("--warm", action="store_true", help="leave out the first scans, which compile every kernel afresh")
+    add("--json", action="store_true", help="print the figures as JSON")
+    args = parser.parse_args(argv)
+    args.peers = [arguments.one_of("--peers", peer, _PEERS) for peer in args.peers]
+    for name in args.names:
+        network_zoo.find(name)
+    arguments.integer("--rounds", args.rounds)
+    setup = Setup(arguments.integer("--threads", args.threads), training=args.train, autocast=args.autocast)
+    table, rows = sys.stderr if args.json else sys.stdout, []
+    print(machine_line(setup.threads), file=table)
+    for name in args.names or NETWORKS:
+        print(file=table)
+        if not args.names and NETWORKS[name].missing:
+            print(f"{name} is left out: pip install {NETWORKS[name].missing}", file=table)
+            continue
+        with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
+            rows += measure(name, setup, args, Path(folder), table)
+    if args.json:
+        print(json.dumps(rows, indent=1))

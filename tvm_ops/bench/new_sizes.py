@@ -1,15 +1,9 @@
-"""What a size that was never seen costs.
+"""What a size that was never seen costs."""
 
-Run `python -m tvm_ops.bench.new_sizes [PART ...]`. docs/runtime.md gives the figures.
-"""
-
-import argparse
 import itertools
-import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +11,12 @@ import numpy as np
 import psutil
 
 import tvm_ops
-from tvm_ops import reference
-from tvm_ops.dispatch.choice import Choice, choose, code_of
+from tvm_ops.bench.parts import run_parts
+from tvm_ops.dispatch.choice import choose
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.ops.call import resolved
 from tvm_ops.planning.planner import default_plan
-from tvm_ops.problem.base import Problem
-from tvm_ops.runtime import memory
+from tvm_ops.tuning import building, measurement_server
 
 _CHANNELS, _SLOW_SECONDS = 32, 0.05
 Call = Callable[[np.ndarray], Any]
@@ -69,36 +62,23 @@ def compiles(folder: Path) -> None:
         print(f"{name}: {slow} of 25 calls took {_SLOW_SECONDS * 1e3:.0f} ms longer than their repeat")
 
 
-def _runner(problem: Problem, choice: Choice, arrays: list[np.ndarray]) -> Callable[[], Any]:
-    """Packs the weight on every call, as a plain call does."""
-    kernel, threads = code_of(choice).at(problem.extents), tvm_ops.get_num_threads()
-    packed_bytes, shared, per_thread = kernel.sizes
-    packed, addresses = memory.allocate(packed_bytes), [array.ctypes.data for array in arrays]
-
-    def run() -> None:
-        scratch, operands = memory.scratch(shared + threads * per_thread), [*addresses]
-        if packed_bytes:
-            kernel.pack(scratch, threads, addresses[1], packed.ctypes.data)
-            operands.append(packed.ctypes.data)
-        kernel.run(scratch, threads, *operands)
-
-    return run
-
-
 def fixed(folder: Path) -> None:
     """Against the faster of two kernels with constant sizes: the class's plan, and the size's own."""
-    ratios, threads = [], tvm_ops.get_num_threads()
+    ratios, machine, threads = [], host_machine(), tvm_ops.get_num_threads()
     for name, call, volumes in _cases(5):
         for x in volumes:
             problem = resolved(call, x)[0][0].problem
             shared = choose(problem, threads, "auto", "tvm")
-            plans = {shared.plan, default_plan(problem, host_machine(), threads)}
-            results = [np.empty(each.memory_shape, each.dtype) for each in problem.outputs]
-            arrays = [*reference.make_inputs(problem), *results]
-            choices = [shared, *(Choice("tvm", plan, "", problem) for plan in plans)]
-            runners = [_runner(problem, choice, arrays) for choice in choices]
-            times = np.min([[_seconds(run) for run in runners] for _ in range(15)], axis=0)
-            ratios.append(times[0] / times[1:].min())
+            assert shared.plan
+            kernels = [
+                (problem, plan, machine) for plan in (shared.plan, default_plan(problem, machine, threads))
+            ]
+            built = building.build_all(
+                [(shared.compiled_for, shared.plan, machine), *kernels], folder, threads
+            )
+            found = measurement_server.measure([*map(str, built)], problem.to_json(), threads, 0, 15, False)
+            first, *others = map(sum, found["seconds"])  # with packing, as in a plain call
+            ratios.append(first / min(others))
             print(f"{name}, {x.shape}: {ratios[-1]:.2f}")
     print(f"over a fixed kernel: mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}")
 
@@ -118,11 +98,9 @@ def many(folder: Path) -> None:
     print(f"a new size's planning and checks: {statistics.median(extra) * 1e3:.2f} ms")
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    run_parts("sizes", __doc__, (compiles, fixed, many), argv)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (compiles, fixed, many)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=[*parts, []], metavar="PART", help=", ".join(parts))
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["TVM_OPS_HOME"] = home
-        for part_name in parser.parse_args().parts or parts:
-            parts[part_name](Path(home))
+    main()

@@ -1,16 +1,40 @@
-"""The benchmark's table and chart."""
+"""What the benchmarks print: the machine, and the table and chart of single layers."""
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ops.bench.measure import Row
+from tvm_ops.machine.detection import cpu_name, host_machine
 
 PEERS = {"over_onednn": "oneDNN", "over_torch": "PyTorch"}
 
 
-def title(row: Row) -> str:
-    return f"{row.name} {row.which} {row.layout}"
+@dataclass(frozen=True)
+class Row:
+    """Field names are the keys of `--json`."""
+
+    name: str
+    family: str
+    which: str
+    layout: str
+    algorithm: str
+    ms: float  # with a constant weight and a ready output
+    plain_ms: float  # packing the weight and allocating the output too
+    gflops: float
+    gbytes: float
+    bound: str  # "arithmetic" or "memory", whichever would take longer at the machine's peak
+    share_of_peak: float
+    over_onednn: float | None
+    over_torch: float | None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.which} {self.layout}"
+
+
+def machine_line(threads: int) -> str:
+    return f"{cpu_name()}, {host_machine().isa}, {threads} threads"
 
 
 def heading(width: int) -> str:
@@ -20,14 +44,17 @@ def heading(width: int) -> str:
 def line(row: Row, width: int) -> str:
     rate = f"{row.gflops:.1f} GFLOP/s" if row.bound == "arithmetic" else f"{row.gbytes:.1f} GB/s   "
     figures = f"{row.ms:10.3f}{rate:>16}{row.share_of_peak:9.0%}{_ratios([row])}"
-    return f"{title(row):{width}}{figures}  {row.algorithm}"
+    return f"{row.title:{width}}{figures}  {row.algorithm}"
 
 
 def means(rows: list[Row], width: int) -> Iterator[str]:
-    families = dict.fromkeys(row.family for row in rows if row.family)
-    groups = {f"mean of {family}": [row for row in rows if row.family == family] for family in families}
-    for name, members in (groups | {"mean of all": rows}).items():
-        yield f"{name:{width + 35}}{_ratios(members)}"
+    """For each layout: of each pass of a family, of the family, and of all."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        for name in ((row.family, row.which), (row.family,), ("all",)) if row.family else (("all",),):
+            groups.setdefault((row.layout, *name), []).append(row)
+    for (layout, *names), members in sorted(groups.items()):
+        yield f"{' '.join(['mean of', *names, layout]):{width + 35}}{_ratios(members)}"
 
 
 def _ratios(rows: list[Row]) -> str:
@@ -47,7 +74,7 @@ def plot(rows: list[Row], caption: str, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), map(title, rows), parse_math=False, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row.title for row in rows], parse_math=False, fontsize=8)
     axes.set_ylim(len(rows), -1)
     axes.set_title(caption, parse_math=False, fontsize=10)
     axes.grid(alpha=0.3)

@@ -1,4 +1,4 @@
-"""Time a workload beside the machine's peak and the peers that are installed."""
+"""Time layers, networks or whole commands beside their peers. Every figure in the docs comes from here."""
 
 import argparse
 import dataclasses
@@ -14,33 +14,52 @@ from tvm_ops.workloads.files import layers_of
 from tvm_ops.workloads.layer import Layer
 
 _MOST_CORES = 1024
+# Beside that of single layers. Each module's `main` takes the arguments after its name.
+_BENCHMARKS = {
+    "networks": "bench.networks",
+    "scans": "bench.model_scans",
+    "segment": "bench.segment",
+    "volumes": "bench.volumes",
+    "overheads": "bench.overheads",
+    "sizes": "bench.new_sizes",
+    "tuner": "bench.control",
+    "retime": "bench.retime",
+    "fit": "tuning.fit",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_layer_arguments(parser)
-    parser.add_argument("--no-peers", action="store_true", help="leave out oneDNN and PyTorch")
-    parser.add_argument(
-        "--cores",
-        type=int,
-        metavar="N",
-        help="time nothing, but count each pass's tasks and bytes on N cores",
-    )
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="PATH",
-        help="write the figures as JSON (default: to standard output)",
-    )
-    parser.add_argument(
-        "--plot", nargs="?", const="bench.png", metavar="PATH", help="save a chart (default: bench.png)"
-    )
+    """argparse has no default subcommand, so `run` parses all that follows, even --help."""
+    parser.prefix_chars = "\0"
+    parser.add_argument("arguments", nargs="*")
 
 
 def run(args: argparse.Namespace) -> None:
-    from tvm_ops import dispatch, get_num_threads, set_num_threads
+    name, *rest = args.arguments or [""]
+    if name in _BENCHMARKS:
+        return importlib.import_module(f"tvm_ops.{_BENCHMARKS[name]}").main(rest)
+    _time_layers(_layers_parser().parse_args(args.arguments))
+
+
+def _layers_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "tvm-ops bench",
+        description="Time single layers beside the machine's peak, oneDNN and PyTorch.",
+        epilog=f"Other benchmarks, named in place of FILE: {', '.join(_BENCHMARKS)}",
+    )
+    add_layer_arguments(parser)
+    add = parser.add_argument
+    add("--no-peers", action="store_true", help="leave out oneDNN and PyTorch")
+    add("--cores", type=int, metavar="N", help="time nothing, but count tasks and bytes on N cores")
+    add("--json", nargs="?", const="-", metavar="PATH", help="write JSON (default: to standard output)")
+    add("--plot", nargs="?", const="bench.png", metavar="PATH", help="save a chart (default: bench.png)")
+    return parser
+
+
+def _time_layers(args: argparse.Namespace) -> None:
+    from tvm_ops import dispatch, dnnl, get_num_threads, set_num_threads
     from tvm_ops.bench import report
-    from tvm_ops.bench.measure import measure, passes_of
+    from tvm_ops.bench.layers import measure, passes_of
     from tvm_ops.bench.peak import measure_peak
     from tvm_ops.machine.detection import cpu_name, host_machine
     from tvm_ops.tuning.jobs import label
@@ -60,9 +79,9 @@ def run(args: argparse.Namespace) -> None:
         [(layer.problem(which), layer.algorithm_of(which)) for layer, which in passes], threads, progress=True
     )
     peak = measure_peak(machine, threads)
-    caption = (
-        f"{cpu_name()}, {machine.isa}, {threads} threads: {peak.gflops:.0f} GFLOP/s, {peak.gbytes:.0f} GB/s"
-    )
+    onednn = None if args.no_peers else dnnl.version()
+    caption = f"{report.machine_line(threads)}: {peak.gflops:.0f} GFLOP/s, {peak.gbytes:.0f} GB/s"
+    caption += f". oneDNN {onednn}" if onednn else ""
     width = max(len(f"{label(layer)} {which} {getattr(layer, 'layout', '')}") for layer, which in passes)
     print(caption, report.heading(width), sep="\n", file=table)
     rows = []
@@ -71,7 +90,9 @@ def run(args: argparse.Namespace) -> None:
         print(report.line(rows[-1], width), file=table, flush=True)
     if not args.no_peers:
         print(*report.means(rows, width), sep="\n", file=table)
-    _write_json(args.json, cpu=cpu_name(), isa=machine.isa, threads=threads, peak=peak, rows=rows)
+    _write_json(
+        args.json, cpu=cpu_name(), isa=machine.isa, threads=threads, peak=peak, onednn=onednn, rows=rows
+    )
     if args.plot:
         report.plot(rows, caption, Path(args.plot))
 

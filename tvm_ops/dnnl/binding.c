@@ -34,7 +34,7 @@ typedef struct {
     int64_t packed_bytes, scratch_bytes;
     const char *implementation;
     Descriptor desc;
-    int threads, weight, step_count;
+    int threads, weight, step_count, main_step;
     Handle given[MAX_TENSORS], asked[MAX_TENSORS], plain_attributes, attributes, post_ops, forward, backward;
     Step pack, steps[MAX_STEPS];
 } Kernel;
@@ -180,6 +180,7 @@ static int make_steps(Kernel *kernel) {
         slots[count++] = in_scratch(kernel, ARG_DST, format_of(kernel->forward, ARG_DST));
         TRY(add_step(kernel, &kernel->forward, slots, count));
     }
+    kernel->main_step = kernel->step_count;
     TRY(add_step(kernel, main_desc, slots, count));
     Slot output = {0, kernel->given[last], last, 0};
     if (slots[last].operand == IN_SCRATCH)
@@ -302,4 +303,9 @@ BINDING_API int binding_run(const Kernel *kernel, void *scratch, void *const *op
         if (tensor->arg != ARG_WEIGHTS && past_limit(tensor, operands[i], kernel->threads)) return NON_FINITE;
     }
     return run_steps(kernel, kernel->steps, kernel->step_count, scratch, operands);
+}
+
+/* For the benchmark: no checks and no reorders, on the scratch as binding_run left it. */
+BINDING_API int binding_run_primitive(const Kernel *kernel, void *scratch, void *const *operands) {
+    return run_steps(kernel, &kernel->steps[kernel->main_step], 1, scratch, operands);
 }

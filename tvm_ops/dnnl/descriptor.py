@@ -54,8 +54,11 @@ def trailing_padding(axis: Axis) -> int:
     return max(0, axis.span(axis.out) - axis.before - axis.size)
 
 
-def descriptor_of(problem: Problem, checked: bool = True) -> Descriptor:
-    """With `checked`, the kernel reports the non-finite inputs that oneDNN would treat its own way."""
+def descriptor_of(problem: Problem, checked: bool = True, reordered: bool = True) -> Descriptor:
+    """With `checked`, the kernel reports the non-finite inputs that oneDNN would treat its own way.
+
+    With `reordered`, it may copy volumes into a format of oneDNN's choice.
+    """
     match problem:
         case Conv():
             descriptor, tensors = _conv(problem)
@@ -65,8 +68,9 @@ def descriptor_of(problem: Problem, checked: bool = True) -> Descriptor:
             descriptor, tensors = _lrn(problem)
         case _:
             raise ValueError(f"oneDNN is not used for {problem.op}")
-    for tensor in () if checked else tensors:
-        tensor.limit = 0
+    for tensor in tensors:
+        tensor.limit *= checked
+        tensor.working_tag *= reordered or tensor.arg % _DIFF == _WEIGHTS
     descriptor.count = len(tensors)
     descriptor.tensors = tuple(tensors)
     return descriptor

@@ -43,7 +43,7 @@ def _binding() -> ctypes.CDLL:
     binding = cache.cached_library(binding_source() + " ".join(_FLAGS), build)
     binding.binding_open.restype = ctypes.c_char_p
     binding.binding_pack.argtypes = [ctypes.c_void_p] * 4
-    binding.binding_run.argtypes = [ctypes.c_void_p] * 3
+    binding.binding_run.argtypes = binding.binding_run_primitive.argtypes = [ctypes.c_void_p] * 3
     with _opening:
         lacking = binding.binding_open(ctypes.c_void_p(onednn._handle))
     if lacking:
@@ -51,8 +51,9 @@ def _binding() -> ctypes.CDLL:
     return binding
 
 
-def _create(problem: Problem, threads: int, result: object) -> None:
-    status = _binding().binding_create(ctypes.byref(descriptor_of(problem)), threads, result)
+def _create(problem: Problem, threads: int, result: object, reordered: bool = True) -> None:
+    descriptor = descriptor_of(problem, reordered=reordered)
+    status = _binding().binding_create(ctypes.byref(descriptor), threads, result)
     if status and status != _OUT_OF_MEMORY:
         types = ", ".join(f"{each.dtype} {each.name}" for each in (*problem.inputs, *problem.outputs))
         raise ValueError(f"oneDNN {library.version()} has no such primitive on this CPU for {types}")
@@ -79,9 +80,9 @@ class Kernel:
     `pack` and `run` take addresses, and return 1 for the inputs that NON_FINITE describes.
     """
 
-    def __init__(self, problem: Problem, threads: int) -> None:
+    def __init__(self, problem: Problem, threads: int, reordered: bool = True) -> None:
         self._handle = ctypes.POINTER(_Header)()
-        _create(problem, threads, ctypes.byref(self._handle))
+        _create(problem, threads, ctypes.byref(self._handle), reordered)
         self._binding, self._threads = _binding(), threads
         # At exit another thread may still be running it.
         weakref.finalize(self, self._binding.binding_destroy, self._handle).atexit = False
@@ -94,10 +95,11 @@ class Kernel:
     def pack(self, scratch: int, threads: int, weight: int, packed: int) -> int:
         return self._call(self._binding.binding_pack, scratch, weight, packed)
 
-    def run(self, scratch: int, threads: int, *operands: int) -> int:
+    def run(self, scratch: int, threads: int, *operands: int, primitive_only: bool = False) -> int:
         if self._weight is not None:  # it reads only the packed one
             operands = (*operands[: self._weight], operands[-1], *operands[self._weight + 1 : -1])
-        return self._call(self._binding.binding_run, scratch, self._addresses(*operands))
+        function = self._binding.binding_run_primitive if primitive_only else self._binding.binding_run
+        return self._call(function, scratch, self._addresses(*operands))
 
     def _call(self, function: Callable[..., int], *arguments: object) -> int:
         team = launcher.load()

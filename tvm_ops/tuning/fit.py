@@ -13,7 +13,7 @@ from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.weights import FILE, SETS, Weights, select, set_name
-from tvm_ops.tuning.learning import shipped_trials
+from tvm_ops.tuning.learning import buildable, shipped_trials
 
 _STEPS = 20
 _NOISE = 0.08  # of a timing, in log time. Larger residuals count less, since a disturbed run is only slow.
@@ -36,12 +36,9 @@ class Sample:
 def samples_of(trials: Iterable[records.Record]) -> list[Sample]:
     """Of the trials whose algorithms have weights. Of plans that do the same work, the least disturbed."""
     found = {}
-    for trial in sorted(trials, key=lambda trial: trial.cost, reverse=True):
-        machine = MACHINES[trial.machine]
-        plan = planner.completed(trial.problem, trial.plan, machine, trial.threads)
-        if planner.objection(trial.problem, plan, machine, trial.threads):
-            continue
-        estimate = ALGORITHMS[plan.algorithm].estimate(trial.problem, machine, plan.knobs)
+    for trial in sorted(buildable(trials), key=lambda trial: trial.cost, reverse=True):
+        plan = trial.plan
+        estimate = ALGORITHMS[plan.algorithm].estimate(trial.problem, MACHINES[trial.machine], plan.knobs)
         if estimate and estimate.model:
             share = planner.busiest_share(estimate.tasks, trial.threads)
             cycles = {(estimate.model, cause): count * share for cause, count in estimate.cycles.items()}

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import lzma
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -41,14 +41,20 @@ def shipped_trials(isa: str) -> list[Record]:
     )
 
 
-def usable_by_problem(trials: Iterable[Record]) -> list[list[Record]]:
-    """Those that this release can build, in groups whose times compare."""
-    groups: dict[object, dict[Plan, Record]] = {}
+def buildable(trials: Iterable[Record]) -> Iterator[Record]:
+    """Those that this release can build, with any knobs that they predate."""
     for trial in trials:
         subject = (MACHINES[trial.machine], trial.threads)
         plan = planner.completed(trial.problem, trial.plan, *subject)
         if not planner.objection(trial.problem, plan, *subject):
-            groups.setdefault((trial.subject, trial.name), {})[plan] = dataclasses.replace(trial, plan=plan)
+            yield dataclasses.replace(trial, plan=plan)
+
+
+def usable_by_problem(trials: Iterable[Record]) -> list[list[Record]]:
+    """The buildable ones, in groups whose times compare."""
+    groups: dict[object, dict[Plan, Record]] = {}
+    for trial in buildable(trials):
+        groups.setdefault((trial.subject, trial.name), {})[trial.plan] = trial
     return [list(group.values()) for group in groups.values()]
 
 

@@ -8,7 +8,7 @@ from tvm_ops import dnnl
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime import memory
-from tvm_ops.runtime.kernel import code_at
+from tvm_ops.runtime.kernel import Kernel, code_at
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.tuning import contention
 from tvm_ops.tuning.test_inputs import TestInputs
@@ -18,24 +18,26 @@ DNNL = "dnnl"
 _inputs_of = functools.lru_cache(maxsize=1)(TestInputs)
 
 
-class _LoadedKernel:
-    """A kernel with its packed weight and scratch, ready to run on the problem's test inputs."""
+class LoadedKernel:
+    """A kernel with its packed weight and scratch, ready to run on a problem's test inputs."""
 
-    def __init__(self, name: str, problem: Problem, threads: int) -> None:
-        self.kernel = dnnl.Kernel(problem, threads) if name == DNNL else code_at(name).at(problem.extents)
-        packed_bytes, shared_bytes, thread_bytes = self.kernel.sizes
-        self.packed = memory.allocate(max(1, packed_bytes))
-        self.scratch = memory.allocate(max(1, shared_bytes + threads * thread_bytes))
-        start, addresses = (self.scratch.ctypes.data, threads), _inputs_of(problem).addresses
+    def __init__(self, kernel: Kernel, inputs: TestInputs, threads: int) -> None:
+        packed_bytes, shared_bytes, thread_bytes = kernel.sizes
+        self._inputs, self._packed = inputs, memory.allocate(max(1, packed_bytes))
+        self._scratch = memory.allocate(max(1, shared_bytes + threads * thread_bytes))
+        start, addresses = (self._scratch.ctypes.data, threads), inputs.addresses
         self.pack = None
-        for at, operand in enumerate(problem.inputs):
+        for at, operand in enumerate(inputs.problem.inputs):
             if operand.name == "weight":
-                self.pack = functools.partial(
-                    self.kernel.pack, *start, addresses[at], self.packed.ctypes.data
-                )
+                self.pack = functools.partial(kernel.pack, *start, addresses[at], self._packed.ctypes.data)
                 self.pack()
-                addresses = [*addresses, self.packed.ctypes.data]
-        self.run = functools.partial(self.kernel.run, *start, *addresses)
+                addresses = [*addresses, self._packed.ctypes.data]
+        self.run = functools.partial(kernel.run, *start, *addresses)
+
+
+def _load(name: str, problem: Problem, threads: int) -> LoadedKernel:
+    kernel = dnnl.Kernel(problem, threads) if name == DNNL else code_at(name).at(problem.extents)
+    return LoadedKernel(kernel, _inputs_of(problem), threads)
 
 
 def describe(kernels: list[str]) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def measure(
     `cpu_time` runs on one thread and counts its CPU time, which other work hardly disturbs.
     """
     threads, clock = (1, time.thread_time) if cpu_time else (threads, time.perf_counter)
-    loaded = [_LoadedKernel(name, Problem.from_json(problem), threads) for name in kernels]
+    loaded = [_load(name, Problem.from_json(problem), threads) for name in kernels]
     before = contention.read_clocks()
     runs = time_interleaved([each.run for each in loaded], seconds, rounds, clock, drop_slow=True)
     packs = [
@@ -69,7 +71,7 @@ def check(kernels: list[str], problem: dict[str, Any], threads: int) -> str | No
     inputs, results = _inputs_of(Problem.from_json(problem)), []
     inputs.take_results()
     for name in kernels:
-        loaded = _LoadedKernel(name, inputs.problem, threads)
+        loaded = _load(name, inputs.problem, threads)
         if loaded.run():
             return "it reports an error on valid inputs"
         results.append(inputs.take_results())

@@ -3,37 +3,19 @@
 import functools
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from tvm_ops import dispatch, dnnl
+from tvm_ops import dispatch
+from tvm_ops.bench.onednn_peer import onednn_calls
 from tvm_ops.bench.peak import Peak
+from tvm_ops.bench.report import Row
 from tvm_ops.tuning.jobs import label
 from tvm_ops.tuning.test_inputs import TestInputs
 from tvm_ops.tuning.timing import time_interleaved
 from tvm_ops.workloads.layer import Layer
 
 _MAIN_PASSES = ("forward", "data", "weights", "run")
-_SECONDS = 0.1  # for each contestant
-
-
-@dataclass(frozen=True)
-class Row:
-    """Field names are the keys of `--json`."""
-
-    name: str
-    family: str
-    which: str
-    layout: str
-    algorithm: str
-    ms: float  # with a constant weight and a ready output
-    plain_ms: float  # packing the weight and allocating the output too
-    gflops: float
-    gbytes: float
-    bound: str  # "arithmetic" or "memory", whichever would take longer at the machine's peak
-    share_of_peak: float
-    over_onednn: float | None
-    over_torch: float | None
+_SECONDS = 0.1  # for each call that is timed
 
 
 def passes_of(layer: Layer) -> list[str]:
@@ -54,10 +36,8 @@ def measure(layer: Layer, which: str, threads: int, peak: Peak, peers: bool) -> 
     calls["ready"]()
     if wrong := inputs.check(inputs.take_results()):
         raise RuntimeError(f"{label(layer)} {which} gives a wrong result: {wrong}")
-    if peers and not dnnl.declines(problem):
-        calls["onednn"] = functools.partial(
-            dispatch.kernel_for(problem, threads, backend="dnnl").run, inputs.addresses, {}
-        )
+    onednn = {f"onednn {at}": call for at, call in enumerate(onednn_calls(problem, threads) if peers else ())}
+    calls |= onednn
     if peers and importlib.util.find_spec("torch"):
         from tvm_ops.bench.torch_peer import torch_call
 
@@ -73,6 +53,6 @@ def measure(layer: Layer, which: str, threads: int, peak: Peak, peers: bool) -> 
     return Row(
         label(layer), layer.family, which, getattr(layer, "layout", ""), solver.choice.plan.algorithm,
         seconds["ready"] * 1e3, seconds["plain"] * 1e3, gflops, gbytes, bound, shares[bound],
-        seconds["onednn"] / seconds["ready"] if "onednn" in seconds else None,
+        min(seconds[each] for each in onednn) / seconds["ready"] if onednn else None,
         seconds["torch"] / seconds["plain"] if "torch" in seconds else None,
     )  # fmt: skip
