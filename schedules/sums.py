@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tvm_ops.schedules.loops import loops_of, place, registers, tabulate, zero_before
+from tvm_ops.schedules.loops import loops_of, place, tabulate, zero_before
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.sums.compute import BlockSums
@@ -18,8 +18,8 @@ def schedule_sums(sums: BlockSums) -> None:
     schedule.reorder(lanes.turn, lanes.vector, lanes.lane)
     schedule.vectorize(lanes.lane)
     block = place(schedule, sums.blocks, lanes.turn)
-    schedule.reorder(block.rows, block.vector, block.row, block.lane)
-    registers(schedule, block.row, block.lane)
+    schedule.reorder(block.rows, block.vector, block.lane)
+    schedule.vectorize(block.lane)
     tabulate(schedule, sums.places, lanes.turn)
     zero_before(schedule, sums.blocks, block.rows)
     zero_before(schedule, sums.lanes, lanes.turn)

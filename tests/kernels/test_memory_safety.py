@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from support.guarded import check, runnable_machines
-from support.random_problems import random_case
+from support.random_problems import random_case, shared_case
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem.base import LAYOUTS
@@ -40,6 +40,29 @@ def test_stays_inside_its_buffers(name, layout):
     assert case, f"{name} no longer serves {layout} on {machine.name}"
     problem, plan, sizes = case
     check(problem, plan, machine, sizes=sizes, is_uneven=True)
+
+
+def of_conv(contraction, kernel):
+    return lambda problem: (problem.contraction, problem.axes[2].kernel) == (contraction, kernel)
+
+
+SHARED = {
+    "pointwise": ("direct", of_conv("forward", 1)),
+    "deconvolution": ("direct", of_conv("data", 2)),
+    "its weight gradient": ("direct", of_conv("weights", 2)),
+    "stem": ("direct", of_conv("forward", 3)),
+    "head": ("direct_rows", of_conv("forward", 3)),
+    "pooling": ("pool_strips", lambda problem: not problem.backward),
+    "its gradient": ("pool_strips", lambda problem: problem.backward),
+}
+
+
+@pytest.mark.parametrize("layer", SHARED)
+def test_one_kernel_serves_many_widths(layer):
+    (name, wanted), machine = SHARED[layer], MACHINES[list(SHARED).index(layer) % len(MACHINES)]
+    general, plan, sizes = shared_case(Random(layer), ALGORITHMS[name], machine, wanted)
+    assert len({each.extents[7:9] for each in sizes}) > 1
+    check(general, plan, machine, sizes=sizes)
 
 
 @pytest.mark.filterwarnings("ignore")

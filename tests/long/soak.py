@@ -17,7 +17,7 @@ import tvm_ops
 from support import volume_cases
 from support.any_size import CFunction, random_layer
 from support.guarded import check, runnable_machines
-from support.random_problems import random_case
+from support.random_problems import random_case, shared_case
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.problem.base import LAYOUTS
@@ -34,7 +34,8 @@ def random_problem(seed, names):
     for _ in range(20):
         (algorithm,) = random.choices(algorithms, [SHARES.get(each.solves, 1) for each in algorithms])
         machine, layout = random.choice(machines), random.choice(LAYOUTS + LAYOUTS[:2])
-        if case := random_case(
+        case = shared_case(random, algorithm, machine) if random.random() < 0.25 else None
+        if case := case or random_case(
             random, algorithm, layout, machine, random.random() < 0.5, random.random() < 0.75
         ):
             problem, plan, sizes = case

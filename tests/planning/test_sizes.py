@@ -18,7 +18,8 @@ from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import VOLUMES, class_of, classes_of
 from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem import sizes
-from tvm_ops.problem.base import Axis
+from tvm_ops.problem.base import LAYOUTS, Axis
+from tvm_ops.problem.pool import Pool
 
 ARGUMENTS = [sizes.argument(slot, 7.0, 1, 40) for slot in range(3)]
 OPERATIONS = (operator.add, operator.sub, operator.mul, sizes.smaller, sizes.larger)
@@ -59,6 +60,21 @@ def test_how_many_classes_of_volume_a_layer_has(contraction, layout, width, coun
     classes = set(map(class_of, problems))
     assert len(classes) == count
     assert layout == "NCDHW" or classes == set(classes_of(problems[0]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1), (3, 3, 0)])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_max_pooling_has_two_classes_at_most(layout, window, ceil_mode):
+    (kernel, stride, padding), random = window, Random(0)
+
+    def pooling():
+        edges = [random.randint(8, 128) for _ in "dhw"]
+        outs = [(edge + 2 * padding - kernel + ceil_mode * (stride - 1)) // stride + 1 for edge in edges]
+        axes = tuple(Axis(*pair, kernel, stride, 1, padding) for pair in zip(edges, outs, strict=True))
+        return Pool("max", random.choice((1, 2, 16)), 32, axes, layout=layout)
+
+    assert len({class_of(pooling()) for _ in range(100)}) <= (2 if layout == "NCDHW" else 1)
 
 
 def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():

@@ -31,6 +31,7 @@ EXTENTS = (
     (1, 2, 4, 6, 7, 13),
     (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 64, 67, 140, 700),
 )
+WIDTHS = (16, 32, 48, 64, 80, 128, 208)  # in whole vectors
 FLOATS = ("float32",) * 5 + ("float64", "bfloat16", "float16")
 MAX_ELEMENTS, MAX_FLOPS = 300_000, 1e8  # so that the reference takes a fraction of a second
 
@@ -291,8 +292,10 @@ def other_sizes(random, problem, kind, count):
                 extents[slot] = (
                     size[(slot - 1) % 3]
                     if slot < len(extents) - channel_slots(problem)
-                    else random.choice((80, 96, 208))
+                    else random.choice(WIDTHS)
                 )
+        if isinstance(problem, Conv):
+            extents[9:] = with_groups(random, problem.with_extents(extents), kind)
         # Sizes that follow from the outs, with cells to spare or overhanging where the class allows.
         for slot, axis in enumerate(getattr(problem, "axes", ()), 1):
             spare = random.randint(-axis.reach, axis.stride)
@@ -303,6 +306,21 @@ def other_sizes(random, problem, kind, count):
         if len(found) > count:
             break
     return list(found)
+
+
+def with_groups(random, problem, kind):
+    """A convolution's extents after its filters, where each open count of groups divides its channels."""
+
+    def groups(count, own, channels):
+        return random.choice((1, 8, channels)) if is_open(own) else count
+
+    moments = (problem.epilogue.moment_groups, kind.epilogue.moment_groups, problem.target.shape[1])
+    found = [groups(*moments)] if problem.epilogue.has_moments else []
+    for part, own in zip(problem.prologue.parts, kind.prologue.parts, strict=True):
+        found.append(part.channels)
+        if part.normalization:
+            found.append(groups(part.normalization.groups, own.normalization.groups, part.channels))
+    return found
 
 
 def channel_slots(problem):
@@ -338,4 +356,47 @@ def random_case(random, algorithm, layout, machine, sampled, opened=False):
                 assert problem.holds(sized), f"{sized} is not of its own class"
                 sizes = other_sizes(random, sized, problem, 4) if opened else None
                 return problem, Plan.of(algorithm.name, knobs), sizes
+    return None
+
+
+def network_layer(random, solves):
+    """As networks have them: float32 with channels last, and in whole vectors except at the two ends."""
+    size, channels, filters = volume(random), random.choice(WIDTHS[:5]), random.choice(WIDTHS[:5])
+    kernel, stride, before = random.choice(((1, 1, 0), (1, 2, 0), (2, 2, 0), (4, 4, 0), (3, 1, 1), (3, 2, 1)))
+    spare = random.choice((0, 0, stride - 1))
+    axes = tuple(
+        Axis((out - 1) * stride + kernel - 2 * before + spare, out, kernel, stride, 1, before) for out in size
+    )
+    if solves is Pooling:
+        kind, backward = random.choice((("max", False), ("max", True), ("avg", False)))
+        return Pool(kind, 2, channels, axes, backward=backward, indices=backward, layout="NDHWC")
+    few, layouts, groups = random.choice((1, 2, 3, 14)), ["NDHWC", "NDHWC"], 1
+    if (end := random.randrange(6)) < 2:
+        channels, filters = (few, filters) if end else (channels, few)
+        layouts[1 - end] = random.choice(LAYOUTS[:2])
+    elif end == 2:
+        groups = filters = channels
+    contraction = random.choice(("forward", "forward", "data", "weights"))
+    problem = Conv(
+        contraction, random.choice((1, 2)), channels, filters, axes, groups, *layouts,
+        weight_layout=random.choice(("OIDHW", "OIDHW", "DHWIO")),
+    )  # fmt: skip
+    if contraction == "weights":
+        return problem
+    return random.choice((fused(random, problem), replace(problem, epilogue=Epilogue("float32"))))
+
+
+def shared_case(random, algorithm, machine, wanted=lambda problem: True):
+    """As `random_case`, for a plan on the algorithm's menu. Its sizes have several widths."""
+    for _ in range(2000 if algorithm.solves in (Conv, Pooling) else 0):
+        sized = network_layer(random, algorithm.solves)
+        if not (is_small(sized) and is_whole(sized) and wanted(sized)):
+            continue
+        if algorithm.declines(kind := class_of(sized), machine):
+            continue
+        menu = algorithm.menu(kind, machine, random.choice((1, 2, 64)))
+        if usable := [knobs for knobs in menu if algorithm.estimate(kind, machine, knobs)]:
+            general = algorithm.generalized(kind, machine, knobs := random.choice(usable))
+            assert general.holds(sized), f"{sized} is not served by its own kernel"
+            return general, Plan.of(algorithm.name, knobs), other_sizes(random, sized, general, 4)
     return None

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 
 from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
-from tvm_ops.problem.channelwise import ItemSum
+from tvm_ops.problem.channelwise import ChannelSum, ItemSum
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
-from tvm_ops.problem.pool import AdaptivePool, Pool
+from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
@@ -54,23 +54,35 @@ def _open_channels(slot: int, channels: int, typical: float) -> Extent:
     return argument(slot, typical, _FEW_CHANNELS) // _CHANNEL_STEP * _CHANNEL_STEP
 
 
+def _in_steps(slot: int, channels: int, step: int = _CHANNEL_STEP) -> Extent:
+    """Any whole number of steps, if these channels are one."""
+    steps = assumed(argument(slot, 1) // step, max(_FEW_CHANNELS // step, 1), 1, MAX_EXTENT // step)
+    return channels if channels % step else steps * step
+
+
 def _spare(axis: Axis) -> int:
     """The cells after the last window, or below zero how far that overhangs."""
     return int(axis.size + axis.before - axis.span(axis.out))
 
 
-def _open_axes(axes: Sequence[Axis], edge: float, longest: int, exact: bool) -> list[Extent]:
+def _open_axes(
+    axes: Sequence[Axis], edge: float, longest: int, exact: bool, overhanging: bool = False
+) -> list[Extent]:
     """The sizes and then the outs. An axis with one window stays as it is.
 
     At stride 1, or if `exact`, the spare cells are the same for all of the class. Else they are at least the
     first of these that holds: as many as padding alike at both ends leaves, any that start the last window
-    inside, any at all.
+    inside, any at all. `overhanging` skips the first.
     """
     floors = [(-max(axis.before, 0), 1 - axis.reach, -MAX_EXTENT) for axis in axes]
     strided = [
         (axis, floor) for axis, floor in zip(axes, floors, strict=True) if axis.stride > 1 and axis.out > 1
     ]
-    level = next(level for level in range(3) if all(_spare(axis) >= floor[level] for axis, floor in strided))
+    level = next(
+        level
+        for level in range(overhanging, 3)
+        if all(_spare(axis) >= floor[level] for axis, floor in strided)
+    )
     sizes, outs = [], []
     for slot, (axis, floor) in enumerate(zip(axes, floors, strict=True), 1):
         size, out, spare = axis.size, axis.out, _spare(axis)
@@ -103,11 +115,17 @@ def class_of(problem: Problem) -> Problem:
 
 
 def _channels_of(problem: Problem) -> Sequence[Extent]:
-    if isinstance(problem, Concat) or (isinstance(problem, Normalize) and problem.groups == problem.channels):
-        return [_open_channels(slot, count, 128) for slot, count in enumerate(problem.extents[4:], 4)]
+    if isinstance(problem, Concat):
+        return [_in_steps(slot, count) for slot, count in enumerate(problem.channels, 4)]
+    if isinstance(problem, Normalize):
+        groups = 1 if problem.groups == problem.channels else max(problem.groups, 1)
+        vector = 1 if problem.layout == "NCDHW" else _CHANNEL_STEP
+        return [_in_steps(4, problem.channels, math.lcm(groups, vector))]
+    if isinstance(problem, ChannelSum) and problem.layout == "NDHWC":
+        return [_in_steps(4, problem.channels)]
     if isinstance(problem, Elementwise):
         alike = all(len(set(span)) in (0, 5) for span in problem.spans)  # then the cells are one long run
-        return [argument(4, 32) if alike else _open_channels(4, problem.channels, 128)]
+        return [argument(4, 32) if alike else _in_steps(4, problem.channels)]
     return problem.extents[4:]
 
 
@@ -177,18 +195,38 @@ def _longest_edge(sizes: Sequence[int], outs: Sequence[int]) -> int:
     )
 
 
+def _typical_pooling(problem: Pooling, edges: Sequence[int]) -> tuple[Extent, float]:
+    """Memory bounds it at any volume, unless vectors run along rows that are too short to fill them."""
+    if problem.layout != "NCDHW":
+        return _typical(1, edges, TYPICAL_VOLUMES[4])
+    return _typical(1, edges, TYPICAL_VOLUMES[1 if problem.batch * math.prod(edges) < VOLUMES[3] else 3])
+
+
 @class_of.register
 def _of_pool(problem: Pool) -> Problem:
-    batch, edge = _typical(problem.batch, problem.sizes[1])
+    """Windows that do not overlap leave whole vectors of channels open, since a U-Net has them at each width.
+
+    A maximum takes windows that overhang at no cost, so that `ceil_mode` makes no further class.
+    """
+    is_apart = problem.layout == "NDHWC" and all(axis.reach <= axis.stride for axis in problem.axes)
+    batch, edge = _typical_pooling(problem, problem.sizes[1])
+    if problem.backward and not is_apart:  # it may be scattered, if its volumes fit in the cache
+        batch, edge = _typical(problem.batch, problem.sizes[1])
+    sizes = _open_axes(problem.axes, edge, _longest_edge(*problem.sizes), False, problem.kind == "max")
+    # A gradient's addresses would cost more than the stores of a lone vector.
+    is_shared = is_apart and problem.channels > _CHANNEL_STEP * problem.backward
     return problem.with_extents(
-        [batch, *_open_axes(problem.axes, edge, _longest_edge(*problem.sizes), False)]
+        [batch, *sizes, _in_steps(7, problem.channels) if is_shared else problem.channels]
     )
 
 
 @class_of.register
 def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
     """The result's size is fixed, except where it follows x's by a small whole factor."""
-    (batch, edge), longest = _typical(problem.batch, problem.size), _longest_edge(problem.size, problem.size)
+    batch, edge = _typical(problem.batch, problem.size)
+    if problem.layout == "NDHWC" and not problem.backward:
+        batch, edge = _typical_pooling(problem, problem.size)
+    longest = _longest_edge(problem.size, problem.size)
     pairs = list(zip(problem.size, problem.out, strict=True))
     slides = all(
         size % out == 0 and size // out <= MOST_OPEN_TAPS and (out > 1 or size == 1) for size, out in pairs

@@ -26,7 +26,7 @@ class Pooling(Problem):
 
     kind: Kind
     batch: Extent
-    channels: int
+    channels: Extent
     _: KW_ONLY
     backward: bool = False
     indices: bool = False
@@ -94,8 +94,14 @@ class Pool(Pooling):
     def volume(self) -> Extent:
         return self.batch * math.prod(self.sizes[1])
 
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return (*super().extents, self.channels)
+
     def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(self, batch=extents[0], axes=resized(self.axes, extents[1:]))
+        """Those in stored bundles lack the channels."""
+        channels = extents[7] if extents[7:] else self.channels
+        return replace(self, batch=extents[0], channels=channels, axes=resized(self.axes, extents[1:7]))
 
 
 @dataclass(frozen=True)

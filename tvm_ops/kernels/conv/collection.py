@@ -39,8 +39,12 @@ class Collection:
         self.task = Task(**split.grid)
         self.blocks = {"round": split.rounds, "block": split.round_blocks}
         self.chunk = {"vector": split.chunk_filters // split.lanes, "source_channel": split.chunk_channels}
-        self.first_channel = self.task.group * split.channels + self.task.channel_chunk * split.chunk_channels
-        self.first_filter = self.task.group * split.filters + self.task.filter_chunk * split.chunk_filters
+        self.first_channel = (
+            self.task.group * lowered(split.channels) + self.task.channel_chunk * split.chunk_channels
+        )
+        self.first_filter = (
+            self.task.group * lowered(split.filters) + self.task.filter_chunk * split.chunk_filters
+        )
 
     @property
     def launches(self) -> list[Launch]:
@@ -82,7 +86,7 @@ class Collection:
         self.summing = Launch(
             self.task, stage("result", {"round": split.rounds} | self.chunk | taps, add_round)
         )
-        if split.parts > 1:
+        if split.parts != 1:
             task = Task(**{axis: count for axis, count in split.grid.items() if axis != "part"}, **self.chunk)
             self.merged = stage("merged", taps, lambda at: partial(at, **task), over={"part": split.parts})
             written = stage("result", taps, lambda at: self._write(at.moved(**task), self.merged(at), True))
@@ -97,6 +101,6 @@ class Collection:
             offset=self.geometry.weight_offset(at.group, channel, filter_, at.each("tap"), lowered)
         )
         exists = self.geometry.has_weight(channel, at.each("tap"))
-        valid = all_of(valid, channel < split.channels, filter_ < split.filters, *exists)
+        valid = all_of(valid, channel < lowered(split.channels), filter_ < lowered(split.filters), *exists)
         written = put(cell, encode(value, self.problem.weight_dtype), valid)
         return written + Finding.SOME_TERMS.note_unless_finite(value, valid)

@@ -116,13 +116,13 @@ class Geometry:
     axes: tuple[Axis, ...]
     groups: int
     channels: Extent
-    filters: int
+    filters: Extent
     x: Strided
     y: Strided
     group_stride: int
     filter_stride: int
     tap_strides: tuple[int, ...]
-    channel_digits: tuple[tuple[int, int], ...]
+    channel_digits: tuple[tuple[Extent, Extent], ...]
     true_channel: int = 0
     transposed: bool = False
     swapped: bool = False  # x and y have changed places
@@ -152,7 +152,11 @@ class Geometry:
     def kernel(self) -> tuple[int, ...]:
         return tuple(axis.kernel for axis in self.axes[1:])
 
-    def _digit(self, channel: Any, place: int) -> Any:
+    def _digit(self, channel: Any, place: int, lowered: Callable[[Extent], Any] = int) -> Any:
+        (taps, _), *rest = self.channel_digits
+        if rest and is_open(count := rest[0][0]):  # a few comparisons cost less than a division
+            tap = sum((channel >= lowered(count * each)).astype("int64") for each in range(1, taps))
+            return channel - tap * lowered(count) if place else tap
         value = channel // math.prod(extent for extent, _ in self.channel_digits[place + 1 :])
         return value % self.channel_digits[place][0] if place else value
 
@@ -162,7 +166,7 @@ class Geometry:
         """Of the weight that joins a source channel of a group to a target channel."""
         channel, filter_ = (target, source) if self.transposed else (source, target)
         digits = (
-            self._digit(channel, place) * lowered(stride)
+            self._digit(channel, place, lowered) * lowered(stride)
             for place, (_, stride) in enumerate(self.channel_digits)
         )
         if self.swapped:
@@ -214,8 +218,8 @@ class Geometry:
         places = zip(self.interleaved.axes[1:], taps, self.phases_of(channel), strict=True)
         return [tap * a.stride + phase < a.kernel for a, tap, phase in places if a.kernel % a.stride]
 
-    def bias_index(self, target_channel: Any) -> Any:
-        return self._digit(target_channel, self.true_channel) if self.transposed else target_channel
+    def bias_index(self, target_channel: Any, lowered: Callable[[Extent], Any]) -> Any:
+        return self._digit(target_channel, self.true_channel, lowered) if self.transposed else target_channel
 
 
 def _without(geometry: Geometry, place: int) -> Geometry:

@@ -69,7 +69,7 @@ class GatherOperands:
         """Takes a sum through the epilogue, and writes it where `valid` says that `at` is in the target."""
         epilogue, channel, dtype = (
             self.problem.epilogue,
-            self.geometry.bias_index(at[1]),
+            self.geometry.bias_index(at[1], lowered),
             self.problem.sum_dtype,
         )
         curved = epilogue.activation and epilogue.activation.kind != "relu"

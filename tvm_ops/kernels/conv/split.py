@@ -17,16 +17,16 @@ class Split:
     """
 
     blocks: Extent
-    wanted_parts: int
+    wanted_parts: Extent
     groups: int
-    channels: int
+    channels: Extent
     chunk_channels: int
-    filters: int
+    filters: Extent
     chunk_filters: int
     lanes: int  # filters in a vector
 
     @property
-    def parts(self) -> int:
+    def parts(self) -> Extent:
         if is_open(self.blocks):
             return self.wanted_parts
         return ceil_div(self.blocks, ceil_div(self.blocks, self.wanted_parts))
@@ -40,7 +40,7 @@ class Split:
         return ceil_div(self.blocks, self.parts * self.rounds)
 
     @property
-    def grid(self) -> dict[str, int]:
+    def grid(self) -> dict[str, Extent]:
         return {
             "part": self.parts,
             "group": self.groups,
@@ -49,7 +49,7 @@ class Split:
         }
 
     @property
-    def tasks(self) -> int:
+    def tasks(self) -> Extent:
         return math.prod(self.grid.values())
 
     @property

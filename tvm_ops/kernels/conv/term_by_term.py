@@ -18,7 +18,7 @@ from tvm_ops.kernels.stages.views import View, encode, flat
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.sizes import capped, ceil_div
+from tvm_ops.problem.sizes import capped, ceil_div, usual
 
 _ROWS = 4  # channels whose sums are in flight together
 
@@ -72,7 +72,7 @@ class WholeGradient:
         self.problem, self.geometry = problem, (geometry := geometry_of(problem))
         self._x, self._y = View.of(problem.x, geometry.x), View.of(problem.y, geometry.y)
         self._filters = geometry.groups * geometry.filters
-        self._lanes = lanes_for(self._filters, machine.lanes(8))
+        self._lanes = lanes_for(usual(self._filters), machine.lanes(8))
         self._rows = capped(_ROWS if geometry.groups == 1 else 1, geometry.channels)
         self.task = Task(
             vector=ceil_div(self._filters, self._lanes),
@@ -96,7 +96,7 @@ class WholeGradient:
         n, *positions = at.each("position")
         steps = zip(geometry.sweeps[1:], positions, self.task.each("tap"), strict=True)
         cells = [sweep.source_cell(position, tap) for sweep, position, tap in steps]
-        exists = filter_ < self._filters
+        exists = filter_ < lowered(self._filters)
         place = (n, group * lowered(geometry.channels) + channel, *cells)
         x = self._x.read(place, "float64", exists if geometry.groups > 1 else True)
         y = self._y.read((n, filter_, *positions), "float64", exists)
@@ -106,5 +106,5 @@ class WholeGradient:
         geometry, (_, channel, filter_) = self.geometry, self._indices(at)
         offset = geometry.weight_offset(0, channel, filter_, self.task.each("tap"), lowered)
         value = encode(self.sums(at).astype(self.problem.sum_dtype), self.problem.weight_dtype)
-        exists = all_of(channel < lowered(geometry.channels), filter_ < self._filters)
+        exists = all_of(channel < lowered(geometry.channels), filter_ < lowered(self._filters))
         return put(flat(self.problem.weight)(offset=offset), value, exists)

@@ -1,14 +1,16 @@
 """The direct algorithms: every product of the definition, in a register tile."""
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.instructions import pairs_bfloat16, word_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
+from tvm_ops.kernels.direct.menu import shared_plan, with_open_channels
 from tvm_ops.kernels.direct.tiling import (
     BLOCK_KNOBS,
-    TRICKLED,
+    PER_STEP,
+    PER_TILE,
     Across,
     DirectTiling,
     GradientTiling,
@@ -77,8 +79,14 @@ class Direct(Algorithm[Conv]):
         }
 
     def _prefetches(self, problem: Conv) -> tuple[int, ...]:
-        bursts = (0,) if is_open(problem.channels) else (1, 0)
-        return (*bursts, TRICKLED) if self.across == "filters" else bursts
+        per_tile = (0,) if is_open(problem.channels) else (PER_TILE, 0)
+        return (*per_tile, PER_STEP) if self.across == "filters" else per_tile
+
+    def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
+        return [*filter(None, [shared_plan(kind, machine, threads, self.across)])]
+
+    def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
+        return with_open_channels(kind) if knobs["chunk"] == DERIVED else kind
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":
@@ -111,7 +119,7 @@ class DirectRows(Direct):
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         if is_open(problem.channels):
-            return "it needs to know the channels"
+            return "its cost depends on the channels"
         if float(geometry_of(problem).sweeps[3].positions) < 3:
             return "rows are too short to fill a vector"
         return super().declines(problem, machine)

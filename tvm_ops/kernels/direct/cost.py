@@ -10,7 +10,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, usual
 
 _CACHE_WAY_BYTES = 4096
-_TRICKLE_CYCLES, _TRICKLE_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
+_PREFETCH_CYCLES, _PREFETCH_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
 _MOST_ROWS_IN_LINES = 8  # a larger tile of several lines measures a third slower for each sum
 _WHOLE_LINES_SHARE = 0.3  # of the rows that users bring
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
@@ -61,7 +61,7 @@ def _charge_patch(
     if tiling.footprints[3].residue_cells and geometry.source.planar:
         copies = min(1 + geometry.sweeps[3].step, 6)
     cause, moves = "read" if tiling.staged else "read_in_place", times * tiling.filled_share
-    ledger.traffic(cause, geometry.source, (n, read, d, h, w), moves, tiling.trickled)
+    ledger.traffic(cause, geometry.source, (n, read, d, h, w), moves, tiling.source_per_step)
     if tiling.staged:
         ledger.staging(geometry.source, (n, channels, d, h, w), tiling.planar_patch, times * copies * copied)
     return (
@@ -86,7 +86,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
     if not _fits(tiling, machine) or (tiling.streamed and not in_lines):
         return None
     blocks = math.prod(map(float, tiling.blocks))
-    ledger, tasks = Ledger(machine, item, tiling.bursts), blocks * tiling.groups * tiling.chunks
+    ledger, tasks = Ledger(machine, item, tiling.source_per_tile), blocks * tiling.groups * tiling.chunks
     live = _live_share(tiling, tiling.skipping, rows)
     live_width = _live_share(tiling, [False, False, False, tiling.skipping[3]], rows)
     patch = _charge_patch(ledger, tiling, geometry.source_channels, tasks, live_width)
@@ -112,7 +112,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + (rows * columns * 1.5 + scattered * rows * 5) * live))
     ledger.charge("tasks", tasks * 100)
-    ledger.charge("trickling", steps * tiling.trickled * _TRICKLE_CYCLES)
+    ledger.charge("trickling", steps * tiling.source_per_step * _PREFETCH_CYCLES)
     source = geometry.source
     if not tiling.staged and not surely(
         source.shape[1], source.block
@@ -178,7 +178,7 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     patch = _charge_patch(ledger, tiling, split.chunk_channels, blocks)
     box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
     cause = "read" if tiling.staged_grad else "read_in_place"
-    ledger.traffic(cause, geometry.y, box, blocks * tiling.twins * tiling.filled_share, tiling.trickled_grad)
+    ledger.traffic(cause, geometry.y, box, blocks * tiling.twins * tiling.filled_share, tiling.grad_per_step)
     if tiling.staged_grad:
         ledger.staging(geometry.y, box, tiling.across == "width", blocks * tiling.twins)
     tiles = blocks / tiling.chunks * tiling.filter_tiles * tiling.row_tiles
@@ -189,9 +189,9 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     ledger.charge("loops", steps / tiling.unit_block[3] * (3 + scattered * rows / 2))
     ledger.charge("tiles", tiles * (10 + rows * columns * 2 + scattered * rows * 8))
     ledger.charge("tasks", blocks * 100)
-    trickles = (tiling.trickled + tiling.trickled_grad) * tiling.twins
+    streams = (tiling.source_per_step + tiling.grad_per_step) * tiling.twins
     ledger.charge(
-        "trickling", trickles * steps * (_TRICKLE_CYCLES + _TRICKLE_ROW_CYCLES / tiling.unit_block[3])
+        "trickling", streams * steps * (_PREFETCH_CYCLES + _PREFETCH_ROW_CYCLES / tiling.unit_block[3])
     )
 
     grad = math.prod(box) * item

@@ -71,7 +71,7 @@ class DirectGather:
         grid = {axis: count for axis, count in task.grid.items() if axis != "chunk" or self.patch.grouped}
         number = flatten([task[axis] for axis in grid], list(grid.values())) + 1
         self.following = Coordinates.of({}, 1, lambda _: number, list(grid.values()))
-        self.fetches = self.patch.prefetches(outer, self._following_place) if tiling.bursts else []
+        self.fetches = self.patch.prefetches(outer, self._following_place) if tiling.source_per_tile else []
 
         steps = self._in_order_of_sum([sweep.taps for sweep in self.sweeps[1:]])
         self.sums = micro_kernel(outer, tiling, steps, tiling.word, self._factors, self.fetches)
@@ -143,7 +143,10 @@ class DirectGather:
         tiling, sweeps, task = self.tiling, self.sweeps, self.task
         phases, taps, first_unit = (0, *at.each("phase")), (0, *at.each("tap")), at.row_tile * tiling.rows
         unit = at_most(first_unit + at.row, tiling.units - 1, round_up(tiling.units, tiling.rows) - 1)
-        position, panel = self._position(unit, at.lane), task.chunk * tiling.chunk_tiles + at.filter_tile
+        position, panel = (
+            self._position(unit, at.lane),
+            task.chunk * lowered(tiling.chunk_tiles) + at.filter_tile,
+        )
         cells = [
             at_most(place, sweep.positions - 1, blocks * size - 1) * sweep.step
             + sweep.first(phase)
@@ -162,27 +165,27 @@ class DirectGather:
             at, **each("tap", kernel_taps[1:]), group=task.group, panel=panel, filter=self._filter(at)
         )
 
-        needed = [first_unit < tiling.units, panel * tiling.tile_filters < tiling.filters]
+        needed = [first_unit < tiling.units, panel * tiling.tile_filters < lowered(tiling.filters)]
         needed += self._tile_starts_inside(at) if tiling.turned else []
         firsts = self._in_volume(self._position(first_unit, 0))
         for sweep, phase, tap in zip(sweeps, phases, taps, strict=True):
             needed += sweep.has_tap(phase, tap)
-        return Factors(source, self._with_trickle(at, firsts, weight) if tiling.trickled else weight, needed)
+        return Factors(
+            source, self._with_prefetches(at, firsts, weight) if tiling.source_per_step else weight, needed
+        )
 
-    def _with_trickle(self, at: At, firsts: Sequence[Expr], value: Expr) -> Expr:
+    def _with_prefetches(self, at: At, firsts: Sequence[Expr], value: Expr) -> Expr:
         """The register tiles at the same positions share out the source of a later block's, in order."""
         tiling, width = self.tiling, self.sweeps[3]
-        turns = self.planes | {
-            "filter_tile": tiling.chunk_tiles,
-            "phase_w": width.phases,
-            "tap_w": width.taps,
-        }
+        # Where their count is open, each tile of filters repeats the first one's prefetches.
+        filter_tiles = {} if is_open(tiling.chunk_tiles) else {"filter_tile": tiling.chunk_tiles}
+        turns = self.planes | filter_tiles | {"phase_w": width.phases, "tap_w": width.taps}
         share = ceil_div(tiling.rows * width.step * tiling.word.size, math.prod(turns.values()))
         step = flatten([*(at[axis] for axis in turns), at.word], [*turns.values(), tiling.words])
         n, d, h, w = (
-            (first + lead) * sweep.step + sweep.first(0) + tap * sweep.spacing
-            for sweep, first, lead, tap in zip(
-                self.sweeps, firsts, tiling.lead, (0, at.tap_d, at.tap_h, 0), strict=True
+            (first + distance) * sweep.step + sweep.first(0) + tap * sweep.spacing
+            for sweep, first, distance, tap in zip(
+                self.sweeps, firsts, tiling.prefetch_distance, (0, at.tap_d, at.tap_h, 0), strict=True
             )
         )
         return trickled(tiling, at, lines_from(self.source, (n, step * share, d, h, w), share), value)
@@ -194,8 +197,14 @@ class DirectGather:
         tiling, task = self.tiling, self.task
         n, d, h, _ = self._in_volume([*rows, 0])
         d, h = d * self.sweeps[1].phases + at.phase_d, h * self.sweeps[2].phases + at.phase_h
-        filter_ = task.chunk * tiling.chunk_filters + filter_
-        place = [n, task.group * tiling.filters + filter_, d, h, task.block_w * tiling.row_cells + cell]
+        filter_ = task.chunk * lowered(tiling.chunk_filters) + filter_
+        place = [
+            n,
+            task.group * lowered(tiling.filters) + filter_,
+            d,
+            h,
+            task.block_w * tiling.row_cells + cell,
+        ]
         return place, all_of(
             filter_ < tiling.filters if tiling.groups > 1 else True, self.operands.target.inside(place)
         )
@@ -218,7 +227,7 @@ class DirectGather:
         # A column of the register tile is added up there, when its first row is written.
         rows = [at.moved(row=row) for row in range(self.tiling.rows)]
         sums = [(self.sums(row), self._cell_of_sum(row)[1]) for row in rows]
-        in_group = place[1] < (self.task.group + 1) * self.tiling.filters
+        in_group = place[1] < (self.task.group + 1) * lowered(self.tiling.filters)
         return written + self.operands.moments.added(place[1], sums, all_of(at.row < 1, in_group))
 
     def _turned_result(self) -> Stage:
@@ -258,8 +267,15 @@ class DirectGather:
         tiling, task = self.tiling, self.task
         if not tiling.problem.epilogue.has_moments:
             return None
-        block, start = flatten(task.each("block")[1:], tiling.blocks[1:]), task.group * tiling.filters
-        filters = (start + task.chunk * tiling.chunk_filters, tiling.chunk_filters, start + tiling.filters)
+        block, start = (
+            flatten(task.each("block")[1:], tiling.blocks[1:]),
+            task.group * lowered(tiling.filters),
+        )
+        filters = (
+            start + task.chunk * lowered(tiling.chunk_filters),
+            tiling.chunk_filters,
+            start + lowered(tiling.filters),
+        )
         return Moments(
             tiling.problem, math.prod(tiling.blocks[1:]), task.block_n, block, *filters, tiling.lanes
         )

@@ -15,7 +15,7 @@ from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.prefetch import prefetches
 from tvm_ops.kernels.stages.staging import Region, staged
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.problem.sizes import ceil_div, divides, is_open
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open
 
 
 class DirectGradient:
@@ -36,9 +36,9 @@ class DirectGradient:
         self.grad = staged("grad", collection.y, tiling.word, region, self._grad_cell)
 
         tiles, self.fetches = {"filter_tile": tiling.chunk_tiles, "row_tile": tiling.row_tiles}, []
-        if tiling.prefetched and not tiling.trickled:
-            self.fetches += self.patch.prefetches(tiles, lambda at: self._place(at, ahead=1))
-        if tiling.prefetched and not tiling.trickled_grad:
+        if tiling.prefetched and not tiling.source_per_step:
+            self.fetches += self.patch.prefetches(tiles, lambda at: self._place(at, later=1))
+        if tiling.prefetched and not tiling.grad_per_step:
             box = (tiling.block[0], split.chunk_filters, *tiling.block[1:])
             self.fetches += prefetches(
                 collection.y,
@@ -46,33 +46,33 @@ class DirectGradient:
                 tiles,
                 tiling.twins,
                 box,
-                lambda at: self._grad_cell(at.moved(channel=0, twin=at.box), ahead=1),
+                lambda at: self._grad_cell(at.moved(channel=0, twin=at.box), later=1),
             )
         steps = each("unit", tiling.unit_block)
         self.sums = micro_kernel(outer | tiles, tiling, steps, tiling.word, self._factors, self.fetches)
         self.total = collection.round_total(self.sums)
         collection.collect(self._round_sum)
 
-    def _block(self, at: At, ahead: int) -> list[Expr]:
-        block, axis = self.blocks(at, ahead), self.tiling.twin_axis
+    def _block(self, at: At, later: int) -> list[Expr]:
+        block, axis = self.blocks(at, later), self.tiling.twin_axis
         block[axis] = block[axis] * self.tiling.twins + at.get("twin", 0)
         return block
 
-    def _place(self, at: At, ahead: int = 0) -> Place:
+    def _place(self, at: At, later: int = 0) -> Place:
         task = self.collection.task
         return (
-            self._block(at, ahead),
+            self._block(at, later),
             task.group,
             task.filter_chunk,
             task.channel_chunk * self.tiling.split.chunk_channels,
         )
 
-    def _in_volume(self, at: At, position: Sequence[Expr], ahead: int = 0) -> list[Expr]:
-        places = zip(self._block(at, ahead), self.tiling.block, position, strict=True)
+    def _in_volume(self, at: At, position: Sequence[Expr], later: int = 0) -> list[Expr]:
+        places = zip(self._block(at, later), self.tiling.block, position, strict=True)
         return [block * size + within for block, size, within in places]
 
-    def _grad_cell(self, at: At, ahead: int = 0) -> Sequence[Expr]:
-        n, *cell = self._in_volume(at, at.each("cell"), ahead)
+    def _grad_cell(self, at: At, later: int = 0) -> Sequence[Expr]:
+        n, *cell = self._in_volume(at, at.each("cell"), later)
         return (n, self.collection.first_filter + at.channel, *cell)
 
     def _factors(self, at: At) -> Factors:
@@ -98,7 +98,7 @@ class DirectGradient:
 
         needed = [
             collection.block_number(at) < lowered(split.blocks),
-            task.filter_chunk * tiling.chunk_filters + first_filter < tiling.filters,
+            task.filter_chunk * tiling.chunk_filters + first_filter < lowered(tiling.filters),
         ]
         firsts = self._in_volume(at, (*rows, unit * tiling.width_lanes))
         for axis, first, size in zip(axes, firsts, tiling.spans, strict=True):
@@ -113,28 +113,30 @@ class DirectGradient:
             channel = at_most(
                 channel, split.channels - 1, split.grid["channel_chunk"] * split.chunk_channels - 1
             )
-            x = collection.x.cell((cells[0], task.group * split.channels + channel, *cells[1:]))
+            x = collection.x.cell((cells[0], task.group * lowered(split.channels) + channel, *cells[1:]))
         in_grad = at.moved(**each("cell", position), channel=first_filter + filter_)
         y = self.grad.copy(in_grad) if tiling.staged_grad else collection.y.cell(self._grad_cell(in_grad))
         lines: list[Line] = []
         for twin in range(tiling.twins):
-            lines += self._source_lines(at.moved(twin=twin)) if tiling.trickled else []
-            lines += self._grad_lines(at.moved(twin=twin)) if tiling.trickled_grad else []
+            lines += self._source_lines(at.moved(twin=twin)) if tiling.source_per_step else []
+            lines += self._grad_lines(at.moved(twin=twin)) if tiling.grad_per_step else []
         return Factors(x, trickled(tiling, at, lines, y), needed)
 
     def _later_row(self, at: At) -> list[Expr]:
         """The first position of this step's row, in the block that is being fetched."""
         firsts = self._in_volume(at, (*at.each("unit")[:3], 0))
-        return [first + lead for first, lead in zip(firsts, self.tiling.lead, strict=True)]
+        return [
+            first + distance for first, distance in zip(firsts, self.tiling.prefetch_distance, strict=True)
+        ]
 
     def _share_of_row(
-        self, at: At, view: View, start: Sequence[Expr], pitch: int, used: int, turn: Expr, turns: int
+        self, at: At, view: View, start: Sequence[Expr], pitch: Extent, used: int, turn: Expr, turns: int
     ) -> list[Line]:
         """What this step fetches of a row whose positions lie `pitch` apart, with `used` values at each."""
         tiling, (n, channel, *cell) = self.tiling, start
-        if 2 * used <= pitch:
+        if is_open(pitch) or 2 * used <= pitch:
             share = ceil_div(used, turns)
-            return lines_from(view, (n, channel + at.unit_w * pitch + turn * share, *cell), share)
+            return lines_from(view, (n, channel + at.unit_w * lowered(pitch) + turn * share, *cell), share)
         left = lowered(tiling.geometry.axes[3].out) - self._in_volume(at, (0,) * 4)[3]
         step, share = turn * tirx.min(left, index(tiling.block[3])) + at.unit_w, ceil_div(pitch, turns)
         return lines_from(view, (n, step * share, *cell), share)
@@ -167,7 +169,7 @@ class DirectGradient:
     def _grad_lines(self, at: At) -> list[Line]:
         tiling, collection, (n, *cell) = self.tiling, self.collection, self._later_row(at)
         turn = self._tile_in_block(at)
-        sizes = tiling.geometry.y.shape[1], min(tiling.filters, tiling.chunk_filters)
+        sizes = tiling.geometry.y.shape[1], capped(tiling.chunk_filters, tiling.filters)
         return self._share_of_row(at, collection.y, (n, collection.first_filter, *cell), *sizes, *turn)
 
     def _round_sum(self, at: At) -> Expr:

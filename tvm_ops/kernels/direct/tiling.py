@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, Sweep, geometry_of
 from tvm_ops.kernels.conv.instructions import holds_words, word_of
 from tvm_ops.kernels.conv.split import Split
@@ -12,15 +13,29 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div, divides, is_open, round_up, surely, usual
+from tvm_ops.problem.sizes import (
+    Extent,
+    capped,
+    ceil_div,
+    divides,
+    evened,
+    is_open,
+    larger,
+    round_up,
+    smaller,
+    surely,
+    usual,
+)
 from tvm_ops.problem.strides import Strided
 
 # What the lanes of a vector hold: target channels of one group, neighbouring cells of a row, or target
 # channels of neighbouring groups.
 Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
-TRICKLED = 2  # the value of `prefetched` that fetches a little in each step, where 1 fetches for each tile
-_MOST_TRICKLED_RUNS = 4  # of one operand in one step
+LINE_CHANNELS = 16  # in a cache line. An open count is a multiple of it.
+PER_TILE, PER_STEP = 1, 2  # values of `prefetched`: before each register tile, or in each step of its sum
+_MOST_RUNS_PER_STEP = 4  # that are prefetched, of one operand
+_ENOUGH_TASKS, _CHUNK_TILES = 128, (2, 8)  # a derived chunk is at least worth staging for, and stays in L2
 
 
 @dataclass(frozen=True)
@@ -103,16 +118,13 @@ class Blocking:
         self.prefetched = bool(knobs["prefetched"])
         self.groups = 1 if across == "groups" else geometry.groups
         self.filters = geometry.target_channels * geometry.groups // self.groups
-        along = usual(geometry.sweeps[3].positions) if across == "width" else self.filters
+        along = usual(geometry.sweeps[3].positions if across == "width" else self.filters)
         self.lanes = lanes_for(along, self.vector)
         self.width_lanes, self.filter_lanes = (self.lanes, 1) if across == "width" else (1, self.lanes)
         self.rows = knobs["rows"]
-        self.columns = min(knobs["columns"], ceil_div(self.filters, self.filter_lanes))
+        self.columns = capped(knobs["columns"], ceil_div(self.filters, self.filter_lanes))
         self.tile_filters = self.columns * self.filter_lanes
         self.filter_tiles = ceil_div(self.filters, self.tile_filters)
-        self.chunk_tiles = min(knobs["chunk"], self.filter_tiles)
-        self.chunks = ceil_div(self.filter_tiles, self.chunk_tiles)
-        self.chunk_filters = self.chunk_tiles * self.tile_filters
 
         block = [
             capped(knobs[name], sweep.positions)
@@ -129,6 +141,9 @@ class Blocking:
         self.blocks = tuple(
             ceil_div(s.positions, b) for s, b in zip(geometry.sweeps, self.spans, strict=True)
         )
+        self.chunk_tiles = self._chunk_tiles(knobs["chunk"])
+        self.chunks = ceil_div(self.filter_tiles, self.chunk_tiles)
+        self.chunk_filters = self.chunk_tiles * self.tile_filters
         # Of the blocks' positions, those that exist. The others move no memory.
         self.filled_share = math.prod(
             min(1.0, float(s.positions) / (float(count) * min(span, float(s.positions))))
@@ -144,12 +159,21 @@ class Blocking:
             ),
             Footprint(geometry.sweeps[3], self.block[3], False, self.width_lanes),
         )
-        # A trickle runs one block ahead along H, where the next block is as long as this one.
-        self.lead = (0, 0, 0, 2 * self.spans[3]) if along_w else (0, 0, self.spans[2], 0)
-        self._trickles = knobs["prefetched"] == TRICKLED and across == "filters"
+        # The distance of a step's prefetch: one block along H, where the next is as long as this one.
+        self.prefetch_distance = (0, 0, 0, 2 * self.spans[3]) if along_w else (0, 0, self.spans[2], 0)
+        self._per_step = knobs["prefetched"] == PER_STEP and across == "filters"
 
-    def _may_trickle(self, volume: Strided) -> bool:
-        return self._trickles and not volume.planar and surely(volume.shape[1], volume.block)
+    def _chunk_tiles(self, knob: int) -> Extent:
+        if knob != DERIVED:
+            return capped(knob, self.filter_tiles)
+        if self.problem.contraction == "weights":
+            return 1 if self.columns > 2 else 2
+        blocks, (least, most) = math.prod(self.blocks), _CHUNK_TILES
+        tiles = self.filter_tiles * (blocks if is_open(self.filters) else usual(blocks))
+        return evened(larger(least, smaller(tiles // _ENOUGH_TASKS, most)), self.filter_tiles)
+
+    def _may_prefetch_per_step(self, volume: Strided) -> bool:
+        return self._per_step and not volume.planar and surely(volume.shape[1], volume.block)
 
 
 class DirectTiling(Blocking):
@@ -185,14 +209,14 @@ class DirectTiling(Blocking):
         self.turn_lanes = lanes_for(self.row_cells, self.vector)
         width, parts = geometry.sweeps[3], problem.prologue.parts
         # A register tile's source must be one run of memory under each row of taps.
-        self.trickled = (
-            self._may_trickle(geometry.source)
+        self.source_per_step = (
+            self._may_prefetch_per_step(geometry.source)
             and self.groups == 1
             and self.unit_block[3] % self.rows == 0
             and width.taps >= width.step
             and not any(parts[1:] or max(part.upsampling) > 1 for part in parts)
         )
-        self.bursts = self.prefetched and not self.trickled and not is_open(self.words)
+        self.source_per_tile = self.prefetched and not self.source_per_step and not is_open(self.words)
 
 
 def can_skip_staging(problem: Conv, across: Across, word: Word) -> bool:
@@ -213,12 +237,15 @@ class GradientTiling(Blocking):
         self.planar_patch = across == "width" or (across == "filters" and geometry.x.planar)
         in_place = not knobs["staged"] and problem.x_dtype == problem.y_dtype == problem.sum_dtype
         # Masked loads would take registers from the sums.
-        ragged = self.filters % self.tile_filters or not divides(self.width_lanes, geometry.axes[3].out)
-        self.staged_grad = not in_place or bool(ragged) or geometry.y.planar != (across == "width")
+        whole = divides(self.tile_filters, self.filters) and divides(self.width_lanes, geometry.axes[3].out)
+        self.staged_grad = not in_place or not whole or geometry.y.planar != (across == "width")
         self.staged = not in_place or across != "filters" or any(sweep.padded for sweep in geometry.sweeps)
-        channels = min(knobs["channels"], geometry.channels)
+        channels = capped(knobs["channels"], geometry.channels)
+        parts = knobs["parts"]
+        if knobs["chunk"] == DERIVED:  # the knob then counts all tasks, of which a wide layer has enough
+            parts = ceil_div(parts, ceil_div(geometry.channels, channels) * self.chunks)
         self.split = Split(
-            math.prod(self.blocks), knobs["parts"], self.groups, geometry.channels, channels,
+            math.prod(self.blocks), parts, self.groups, geometry.channels, channels,
             self.filters, self.chunk_filters, self.filter_lanes,
         )  # fmt: skip
         self.pairs = math.prod(geometry.kernel) * channels
@@ -226,8 +253,8 @@ class GradientTiling(Blocking):
         self.row_tiles = ceil_div(self.pairs, self.rows)
         # The rows of x under a row of positions, less those that it shares with the one before
         self.new_rows = (geometry.kernel[0], min(geometry.kernel[1], geometry.axes[2].stride))
-        few = math.prod(self.new_rows) <= _MOST_TRICKLED_RUNS * self.chunk_tiles * self.row_tiles
-        self.trickled, self.trickled_grad = (
-            self._may_trickle(geometry.x) and few,
-            self._may_trickle(geometry.y),
+        few = math.prod(self.new_rows) <= _MOST_RUNS_PER_STEP * self.chunk_tiles * self.row_tiles
+        self.source_per_step, self.grad_per_step = (
+            self._may_prefetch_per_step(geometry.x) and few,
+            self._may_prefetch_per_step(geometry.y),
         )

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_ops.kernels.normalize.cells import WIDE, Cell, ChannelSums, each_cell
 from tvm_ops.kernels.normalize.tiling import Rows
-from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage, unflatten_unsigned
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
 from tvm_ops.kernels.stages.views import flat
@@ -36,7 +36,8 @@ class NormalizeStages:
         self.launches.append(each_cell(rows, self._backward() if problem.backward else self._forward()))
 
     def _group(self, item: Expr, channel: Expr) -> At:
-        return At(set=item if self.per_item else 0, group=channel // self.members)
+        group = unflatten_unsigned(index(channel), (self.problem.channels, self.members))[0]
+        return At(set=item if self.per_item else 0, group=channel if self.members == 1 else group)
 
     def _moment(self, name: str, group: At) -> Expr:
         return self.operands[name](offset=group.set * lowered(self.problem.groups) + group.group)
@@ -57,7 +58,7 @@ class NormalizeStages:
                 if rows.planar
                 else at.column
                 if rows.copies == 1
-                else at.column % self.problem.channels
+                else unflatten_unsigned(at.column, (rows.copies, self.problem.channels))[1]
             )
             puts = (
                 put(self._tables[name](at), value(at.item, channel).astype(self.problem.dtype))
@@ -78,7 +79,7 @@ class NormalizeStages:
 
     def _group_sums(self, term: Callable[[At], Expr]) -> Stage:
         def total(at: At) -> Expr:
-            return term(at.moved(item=at.set + at.item, channel=at.group * self.members + at.member))
+            return term(at.moved(item=at.set + at.item, channel=at.group * lowered(self.members) + at.member))
 
         return stage(
             "groups", self.groups | {"which": 2}, total, {"item": self.pooled_items, "member": self.members}

@@ -7,6 +7,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger, round_up, smaller
 
 BLOCK_ROWS = 4  # added up in registers, between two visits to a task's sums
+_OPEN_ROW_VECTORS = 8  # at least, so that the loop over them repays its start
 _MOST_TASKS = 256  # four for each of 64 cores
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 32  # every task of a sum also writes a row of partial results
 
@@ -23,9 +24,12 @@ class Rows:
         self.planes: Extent
         self.planes, period = (problem.channels, 1) if self.planar else (1, problem.channels)
         # The times that a row goes through its channels. An open count of them is whole vectors.
-        self.copies = 1 if is_open(period) else round_up(vectors * lanes, math.lcm(period, lanes)) // period
+        if is_open(period):
+            self.copies = ceil_div(_OPEN_ROW_VECTORS * lanes, period)
+        else:
+            self.copies = round_up(vectors * lanes, math.lcm(period, lanes)) // period
         self.width, self.length = self.copies * period, problem.positions * period
-        self.ragged = not divides(self.copies, problem.positions)
+        self.ragged = is_open(self.copies) or not divides(self.copies, problem.positions)
         self.rows = ceil_div(problem.positions, self.copies)
         self.whole_blocks = problem.positions // (self.copies * BLOCK_ROWS)
         blocks = ceil_div(self.rows, BLOCK_ROWS)

@@ -115,7 +115,7 @@ def _matches_phases(problem: Pooling) -> bool:
 
 def _reads_pieces(problem: Pooling) -> bool:
     """Whether a vector's taps lie so far apart that the hardware fetches little ahead."""
-    far = problem.channels * item_bytes(problem.x) >= _FAR_BYTES
+    far = float(problem.channels) * item_bytes(problem.x) >= _FAR_BYTES
     return far and problem.layout == "NDHWC" and not problem.backward
 
 
@@ -134,7 +134,7 @@ def _tile_choices(problem: Pooling, machine: Machine) -> Choices:
         )
     gathers = problem.layout == "NCDHW" and not problem.backward and windows[W].step > _MAX_SHUFFLED_STRIDE
     # With many channels a small tile has few cells, and is mostly the border that it shares.
-    kib = 128 if problem.layout == "NDHWC" and problem.channels > 128 and reads > 8 else 32
+    kib = 128 if problem.layout == "NDHWC" and float(problem.channels) > 128 and reads > 8 else 32
     return tile_choices(problem, machine, kib, 16 if gathers else 128 if _reads_pieces(problem) else 64)
 
 

@@ -12,7 +12,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import surely
+from tvm_ops.problem.sizes import divides, is_open, surely
 
 _LONGEST_WINDOW, _LEAST_LANES = 4, 4
 
@@ -28,7 +28,7 @@ class StripPool(Algorithm[Pooling]):
     def declines(self, problem: Pooling, machine: Machine) -> str | None:
         if problem.kind == "lp" or problem.backward != problem.indices:
             return "it computes maxima, averages, and the gradient of maxima from indices"
-        if problem.layout != "NDHWC" or problem.channels < _LEAST_LANES:
+        if problem.layout != "NDHWC" or not surely(_LEAST_LANES, problem.channels):
             return "it needs a vector of channels, and those last"
         for window in forward_windows(problem)[1:]:
             if not isinstance(window, Sliding) or window.axis.dilation > 1 or window.may_be_empty:
@@ -45,7 +45,7 @@ class StripPool(Algorithm[Pooling]):
             positions = (1,) if problem.backward else (2, 1, 3) if width.taps > width.step else (1, 2)
         else:
             positions = (4, 1, 2, 3, 6) if machine.registers >= 32 or not problem.backward else (2, 1)
-        in_lines = problem.channels * ITEM_BYTES[problem.outputs[0].dtype] % LINE_BYTES == 0
+        in_lines = divides(LINE_BYTES, problem.channels * ITEM_BYTES[problem.outputs[0].dtype])
         streamed = stream_choices(problem, machine) if in_lines else (0,)
         if problem.backward and machine.vector_bytes < LINE_BYTES:
             # Indices advance as fast as the result, so their loads can keep 4 KiB apart from its pending
@@ -59,6 +59,11 @@ class StripPool(Algorithm[Pooling]):
             "strips": (64, 1, 2, 4, 8, 16, 32),
             "streamed": streamed,
         }
+
+    def menu(self, kind: Pooling, machine: Machine, threads: int) -> list[Knobs]:
+        """At open channels it beats tiled pooling, whose vectors are then single registers."""
+        usual = {knob: values[0] for knob, values in self.choices(kind, machine, threads).items()}
+        return [usual | {"bands": 8}] if is_open(kind.channels) else []
 
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         return estimate_strips(PoolStripTiling(problem, machine, knobs))

@@ -63,7 +63,7 @@ class Places:
         """A cell beyond the row's ends reads the last one, which spares a branch for each."""
         w = self.source(at.moved(tap_d=0, row=0))[2]
         w = tirx.min(tirx.max(w, index(0)), index(self.tiling.width.source - 1))
-        return w * self.tiling.problem.channels
+        return w * lowered(self.tiling.problem.channels)
 
     def nearest(self, at: At) -> list[Expr]:
         """The channel counts on through the row. From a table, a cell's offset costs no instruction."""

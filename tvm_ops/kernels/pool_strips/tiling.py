@@ -8,7 +8,7 @@ from tvm_ops.kernels.tiled.windows import Sliding, forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import capped, ceil_div, evened, larger
+from tvm_ops.problem.sizes import capped, ceil_div, evened, larger, usual
 
 
 class PoolStripTiling:
@@ -24,7 +24,7 @@ class PoolStripTiling:
         self.dtype = "float64" if problem.x_dtype == "float64" else "float32"
         axes = [window.axis for window in forward_windows(problem)[1:] if isinstance(window, Sliding)]
         self.sweeps = self.depth, self.height, self.width = [Sweep(axis, problem.backward) for axis in axes]
-        self.lanes = min(LINE_BYTES // self.item_bytes, 1 << problem.channels.bit_length() - 1)
+        self.lanes = min(LINE_BYTES // self.item_bytes, 1 << usual(problem.channels).bit_length() - 1)
         self.vector_registers = ceil_div(self.lanes, machine.lanes(self.item_bytes))
         self.vectors = ceil_div(problem.channels, self.lanes)
         self.lines = capped(knobs.get("lines", 1), self.height.positions)

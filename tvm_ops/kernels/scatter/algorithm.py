@@ -9,7 +9,7 @@ from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.base import CHANNEL_BLOCKS
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.pool import Pooling
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, usual
 
 _MAX_SCRATCH_BYTES = 2 << 20
 _WINDOW_CYCLES, _CELL_CYCLES = 1.2, 0.5  # on the scale of tiled pooling's estimate
@@ -83,5 +83,7 @@ def _fits(problem: Pooling, lines: int) -> bool:
 def _channels(problem: Pooling, lines: int) -> int:
     """Those of one task. In channels-last order they fill that many cache lines."""
     if problem.layout == "NDHWC":
-        return min(lines * LINE_BYTES // item_bytes(problem.x), 1 << (problem.channels - 1).bit_length())
+        return min(
+            lines * LINE_BYTES // item_bytes(problem.x), 1 << (usual(problem.channels) - 1).bit_length()
+        )
     return CHANNEL_BLOCKS.get(problem.layout, 1)

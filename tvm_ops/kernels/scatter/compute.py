@@ -61,12 +61,12 @@ class Scatter:
             inside = tirx.reinterpret("uint64", where) < index(cells).astype("uint64")
             total = grad_x.cell(place(at, where)) if in_place else sums(at, row=where)
             puts = put(total, total + grad, inside) + report(Status.STRAY_INDEX, tirx.Not(inside))
-            return only_if(window[1] < problem.channels, puts)
+            return only_if(window[1] < lowered(problem.channels), puts)
 
         def write(at: At) -> Expr:
             cell = place(at, at.row)
             return grad_x.write(
-                cell, sums(at), all_of(cell[1] < problem.channels, at.row < lowered(cells)), streamed
+                cell, sums(at), all_of(cell[1] < lowered(problem.channels), at.row < lowered(cells)), streamed
             )
 
         self.added = stage("added", {"row": windows, "channel": channels}, add)

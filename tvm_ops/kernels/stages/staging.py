@@ -81,7 +81,7 @@ def staged(
 
         return read_word(word, at.channel, parts, view.dtype, stored, linear)
 
-    unturned, own = None, channel | cells if region.planar else cells | channel
+    unturned, own = None, region.slices | channel | cells if region.planar else cells | channel
     if turned and region.planar:
         unturned = stage(f"{name}_unturned", region.outer | cells | channel, load)
     elif turned:

@@ -8,7 +8,7 @@ from tvm_ops.kernels.stages.prefetch import prefetch
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, usual
 
 
 def runs_ahead(
@@ -20,7 +20,7 @@ def runs_ahead(
     `start` gives the (n, d, h, w) where the run `piece` starts.
     """
     line = LINE_BYTES // ITEM_BYTES[view.dtype]
-    share = ceil_div(cells * view.strided.shape[1], outer["vector"] * line)
+    share = ceil_div(cells * usual(view.strided.shape[1]), usual(outer["vector"]) * line)
 
     def fetch(at: At) -> Expr:
         n, *cell = start(at)

@@ -19,7 +19,6 @@ from tvm_ops.problem.sizes import Extent, ceil_div, is_open, larger, round_up, s
 
 _LEAST_TASK_BYTES, _LEAST_TASK_ROWS = 32 << 10, 128  # of a sum, whose every task also writes a partial result
 _BLOCK_ROWS = 256  # a running float32 sum of this many terms keeps nearly all its digits
-_OPEN_VECTORS = 8  # of a row, when the channels are open
 _SUM_CHOICES: Choices = {"registers": (4, 1, 2, 8), "row_kib": (8, 1, 2, 4)}
 
 
@@ -27,6 +26,7 @@ def _summation(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> S
     batch, channels, _, _, positions = x.shape
     register, planar = machine.lanes(item_bytes(x)), x.layout == "NCDHW"
     items = 1 if results == batch else batch
+    vectors: Extent
     width, vectors, all_rows = knobs["registers"] * register, 1, positions
     if planar:
         # Adding up the lanes at the end is scalar work, which a short row would not repay.
@@ -34,17 +34,15 @@ def _summation(x: Operand, results: Extent, machine: Machine, knobs: Knobs) -> S
         all_rows = ceil_div(positions, width)
     elif x.layout in CHANNEL_BLOCKS:
         width = CHANNEL_BLOCKS[x.layout]
-    elif is_open(channels):
-        width, vectors = register, _OPEN_VECTORS
     else:
-        width = min(width, channels)
+        width = register if is_open(channels) else min(width, channels)
         tiles = ceil_div(channels * item_bytes(x), knobs["row_kib"] << 10)
         vectors = ceil_div(channels, tiles * width)
     row_bytes = vectors * width * item_bytes(x)
     rows = round_up(ceil_div(all_rows, ceil_div(all_rows, _BLOCK_ROWS)), ROWS_TOGETHER)
     tiles = channels if planar else ceil_div(channels, vectors * width)
     blocks = ceil_div(all_rows, rows)
-    worthwhile = items * all_rows // max(_LEAST_TASK_ROWS, _LEAST_TASK_BYTES // row_bytes)
+    worthwhile = items * all_rows // larger(_LEAST_TASK_ROWS, _LEAST_TASK_BYTES // row_bytes)
     parts = larger(1, smaller(smaller(ceil_div(ENOUGH_TASKS, results * tiles), worthwhile), items * blocks))
     return Summation(results, items, blocks, rows, planar, tiles, vectors, width, parts)
 

@@ -10,7 +10,7 @@ from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.sums.tiling import ROWS_TOGETHER, Summation
 from tvm_ops.problem.base import Operand
-from tvm_ops.problem.sizes import Extent, is_open
+from tvm_ops.problem.sizes import Extent, divides, is_open
 
 
 class BlockSums:
@@ -28,22 +28,25 @@ class BlockSums:
 
         def term(at: At) -> Expr:
             item, block = self.places(at)
-            row = block * lowered(cut.rows) + at.rows * ROWS_TOGETHER + at.row
-            if cut.planar:
-                channel, position = task.tile, row * cut.width + at.lane
-                needed, live = row * cut.width < positions, position < positions
-            else:
-                channel, position = (task.tile * cut.vectors + at.vector) * cut.width + at.lane, row
-                needed, live = position < positions, channel < channels
-                if is_open(x.shape[1]):
-                    needed = all_of(needed, (task.tile * cut.vectors + at.vector) * cut.width < channels)
-            value = source.read((task.result + item, channel, 0, 0, position), dtype, live)
-            exists = task.part * lowered(cut.turns) + at.turn < lowered(cut.items * cut.blocks)
-            return only_if(all_of(needed, exists), value)
+            first_row = block * lowered(cut.rows) + at.rows * ROWS_TOGETHER
+            first_channel = (task.tile * lowered(cut.vectors) + at.vector) * cut.width
 
-        self.blocks = stage(
-            "blocks", turns | lanes, term, {"rows": cut.rows // ROWS_TOGETHER, "row": ROWS_TOGETHER}
-        )
+            def read(row: Expr) -> Expr:
+                channel, position = first_channel + at.lane, row
+                if cut.planar:
+                    channel, position = task.tile, row * cut.width + at.lane
+                live = all_of(position < positions, cut.planar or whole_vectors or channel < channels)
+                return source.read((task.result + item, channel, 0, 0, position), dtype, live)
+
+            needed = all_of(
+                task.part * lowered(cut.turns) + at.turn < lowered(cut.items * cut.blocks),
+                first_row * (cut.width if cut.planar else 1) < positions,
+                cut.planar or first_channel < channels,
+            )
+            return only_if(needed, _pairwise([read(first_row + row) for row in range(ROWS_TOGETHER)]))
+
+        whole_vectors = divides(cut.width, x.shape[1])
+        self.blocks = stage("blocks", turns | lanes, term, {"rows": cut.rows // ROWS_TOGETHER})
         self.lanes = stage("lanes", lanes, lambda at: self.blocks(at).astype("float64"), turns)
         # Lanes are channels, or else positions that are still to be added up.
         kept = dict.fromkeys(lanes, 1) if cut.planar else lanes
@@ -52,7 +55,7 @@ class BlockSums:
         partial = memory("partial", {"result": cut.results, "part": cut.parts, "channel": room}, "float64")
 
         def channel_of(task: Task, at: At) -> Expr:
-            return (task.tile * kept["vector"] + at.vector) * kept["lane"] + at.lane
+            return (task.tile * lowered(kept["vector"]) + at.vector) * kept["lane"] + at.lane
 
         def kept_sum(task: Task, at: At, part: Expr) -> tuple[Expr, Expr]:
             """Its cell, and whether that exists."""

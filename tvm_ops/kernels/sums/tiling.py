@@ -21,7 +21,7 @@ class Summation:
     rows: Extent
     planar: bool
     channel_tiles: Extent
-    vectors: int
+    vectors: Extent
     width: int
     parts: Extent
 

@@ -72,7 +72,9 @@ class TileStages:
 
     def result_box(self, period: int = 1) -> Box:
         tiling = self.tiling
-        origin = tuple(self.task[axis] * extent for axis, extent in zip(_AXES, tiling.tile, strict=True))
+        origin = tuple(
+            self.task[axis] * lowered(extent) for axis, extent in zip(_AXES, tiling.tile, strict=True)
+        )
         return Box(tiling.whole, tiling.tile, origin, tiling.width(tiling.tile[tiling.lane_axis], period))
 
     def source_box(self, box: Box, windows: Sequence[Window], axes: Sequence[int]) -> Box:

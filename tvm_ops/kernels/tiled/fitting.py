@@ -95,6 +95,8 @@ def fit_tile(
         for period, size in zip(periods, whole, strict=True)
     ]
     steps[lane_axis] = block or best.width(whole[lane_axis], periods[lane_axis])
+    if is_open(whole[C]):  # a constant tile would be mostly empty for few channels
+        steps[C] = whole[C]
     best, budget = replace(best, tile=tuple(steps)), knobs["tile_kib"] << 10
 
     def doubled(axis: int) -> Tiling:
@@ -122,13 +124,15 @@ def fit_tile(
         if block or knobs["sliced"]
         else min(_PAGE_BYTES // 2 // item_bytes(result), usual(whole[lane_axis]))
     )
-    while best.tile[lane_axis] < run and max(stage_bytes(doubled(lane_axis))) <= 4 * budget:
+    while float(best.tile[lane_axis]) < run and max(stage_bytes(doubled(lane_axis))) <= 4 * budget:
         best = doubled(lane_axis)
     reach = min(
         max(budget, 8 * max(stage_bytes(best))), _MAX_STAGE_BYTES
     )  # room for a tile as large as a window
     while larger := [
-        tiling for axis in range(4) if best.tile[axis] < float(whole[axis]) and fits(tiling := doubled(axis))
+        tiling
+        for axis in range(4)
+        if float(best.tile[axis]) < float(whole[axis]) and fits(tiling := doubled(axis))
     ]:
         best = min(larger, key=cycles)
     return best
@@ -144,8 +148,8 @@ def _runs(tiling: Tiling, layout: str) -> float:
     """How many contiguous runs of memory the tiles make in all."""
     run = CHANNEL_BLOCKS.get(layout, 1)
     for axis in (C, W, H, D) if layout == "NDHWC" else (W, H, D):
-        run *= min(tiling.tile[axis], usual(tiling.whole[axis]))
-        if tiling.tile[axis] < float(tiling.whole[axis]):
+        run *= min(usual(tiling.tile[axis]), usual(tiling.whole[axis]))
+        if float(tiling.tile[axis]) < float(tiling.whole[axis]):
             break
     return math.prod(map(float, (tiling.batch, *tiling.whole))) / run
 

@@ -38,7 +38,8 @@ class Tiling:
 
     @functools.cached_property
     def counts(self) -> Extents:
-        return tuple(ceil_div(whole, tile) for whole, tile in zip(self.whole, self.tile, strict=True))
+        pairs = zip(self.whole, self.tile, strict=True)
+        return tuple(1 if whole == tile else ceil_div(whole, tile) for whole, tile in pairs)
 
     @property
     def tasks(self) -> float:

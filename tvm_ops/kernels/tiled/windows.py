@@ -173,7 +173,7 @@ class Adaptive(Window):
         return False
 
 
-def unchanged(extent: int) -> Sliding:
+def unchanged(extent: Extent) -> Sliding:
     return Sliding.of(Axis(extent, extent))
 
 
