@@ -2,13 +2,14 @@
 
 TVM's pass simplifies an index as a map of loop variables. Where it divides one variable at two offsets, as in
 ((i + a) % 5 + b) % 5, it uses the larger offset for both. So that pass is shown no division.
+The conditions that stages hide come back with them.
 """
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from tvm_ops.compiler.ir import Node, apply, marker_name
-from tvm_ops.kernels.stages.markers import dtype_of
+from tvm_ops.kernels.stages.markers import IF_THEN_ELSE, dtype_of
 
 _HIDDEN = "tvm_ops.hidden"
 
@@ -18,7 +19,10 @@ def flattened(function: Node) -> Node:
         return tirx.call_pure_extern(dtype_of(division), _HIDDEN, division)
 
     def show(call: Node) -> Node:
-        return call.args[1] if marker_name(call) == _HIDDEN else call
+        name = marker_name(call)
+        if name == IF_THEN_ELSE:
+            return tirx.if_then_else(*call.args[1:])
+        return call.args[1] if name == _HIDDEN else call
 
     hidden = tvm_ffi.structural_map(function.body, [(tirx.FloorDiv, hide), (tirx.FloorMod, hide)])
     function = apply(function.with_body(hidden), tirx.transform.FlattenBuffer())

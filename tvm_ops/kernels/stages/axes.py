@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
-from tvm_ops.kernels.stages.markers import Expr, index, lowered
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, with_conditions_hidden
 from tvm_ops.problem.sizes import Extent
 
 Axes = dict[str, Extent]  # slowest first
@@ -76,6 +76,7 @@ def stage(
 
     def indexed(*indices: Expr) -> Expr:
         value = body(At(zip(axes, indices, strict=True), **{axis: it.var for axis, it in reduced.items()}))
+        value = with_conditions_hidden(value)
         return reducer(value, axis=list(reduced.values())) if reduced else value
 
     attrs = {WHOLE: len(axes) - list(axes).index(whole_from)} if whole_from else None

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, te, tirx
 
 from tvm_ops.machine.table import LINE_BYTES
@@ -15,6 +16,7 @@ PUT, STREAM, ONLY_IF = "tvm_ops.put", "tvm_ops.stream", "tvm_ops.only_if"
 WITH_PRODUCERS = "tvm_ops.with_producers"  # of a condition
 PREFETCH, AFTER, FETCHING = "tvm_ops.prefetch", "tvm_ops.after", "tvm_ops.fetching"
 CLAIMING, ALSO_PUT, PROCEED_IF = "tvm_ops.claiming", "tvm_ops.also_put", "tvm_ops.proceed_if"
+IF_THEN_ELSE = "tvm_ops.if_then_else"
 DOT = "tvm_ops.dot."  # followed by the type of a word's parts
 TO_BFLOAT16 = "tvm_ops.to_bfloat16"  # of a float32, as its bits
 SIZE_OF_VARIABLE: dict[str, Size] = {}  # by name. The compiler binds each at the start of its kernel.
@@ -65,6 +67,16 @@ def all_of(*conditions: Expr) -> Expr:
 
 def _boolean(condition: Expr) -> Expr:
     return tirx.const(condition, "bool") if isinstance(condition, bool) else condition
+
+
+def with_conditions_hidden(value: Expr) -> Expr:
+    """To find what a stage reads, TVM would solve each condition's inequalities, which is slow and no help."""
+
+    def hide(call: Expr) -> Expr:
+        is_branch = call.op.name.endswith(".if_then_else")
+        return tirx.call_pure_extern(call.ty, IF_THEN_ELSE, *call.args) if is_branch else call
+
+    return tvm_ffi.structural_map(value, (ir.Call, hide)) if isinstance(value, ir.Expr) else value
 
 
 def put(cell: Expr, value: Expr, valid: Expr = True, streamed: Expr = False) -> Expr:
