@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
-from tvm_ops.compiler.ir import Node
+from tvm_ops.compiler.ir import Node, sequence
 from tvm_ops.kernels.stages.markers import index
+
+
+def _lead(read: Node, written: Node, slices: int, first_read: Sequence[int]) -> Node:
+    """How far the earlier stage must start after the later, given the sizes of their slices."""
+    count, step = len(first_read), slices // len(first_read)
+    lag = max(k * step - first for k, first in enumerate(first_read))  # behind an even pace
+    return tirx.max(written, written * count - read * ((count - 1) * step)) + read * lag
 
 
 def overlaid(body: Node, earlier_name: str, later_name: str, slices: int, first_read: Sequence[int]) -> Node:
@@ -18,12 +25,15 @@ def overlaid(body: Node, earlier_name: str, later_name: str, slices: int, first_
 
     tvm_ffi.structural_walk(body, (tirx.AllocBuffer, note))
     earlier, later = buffers[earlier_name], buffers[later_name]
-    sizes = int(earlier.shape[0]), int(later.shape[0])
-    read, written = sizes[0] // slices, sizes[1] // len(first_read)
-    assert (read * slices, written * len(first_read)) == sizes
-    lead = max((k + 1) * written - first * read for k, first in enumerate(first_read))
-    starts = {earlier.name: lead, later.name: 0}
-    joint = tirx.decl_buffer([index(max(starts[earlier.name] + sizes[0], sizes[1]))], earlier.dtype, "joint")
+    simplify, sizes = sym.Analyzer().simplify, (earlier.shape[0], later.shape[0])
+    lead = simplify(
+        _lead(simplify(sizes[0] // slices), simplify(sizes[1] // len(first_read)), slices, first_read)
+    )
+    joint = tirx.decl_buffer([tirx.max(lead + sizes[0], sizes[1])], earlier.dtype, "joint")
+    # An open one goes through memory, or the simplifier would take it apart in every index.
+    held = tirx.decl_buffer([index(1)], "int64", "lead", scope="local")
+    is_known = isinstance(lead, tirx.IntImm)
+    starts = {earlier.name: lead if is_known else tirx.BufferLoad(held, [index(0)]), later.name: 0}
 
     def load(old: Node) -> Node:
         start = starts.get(old.source.name)
@@ -38,6 +48,11 @@ def overlaid(body: Node, earlier_name: str, later_name: str, slices: int, first_
             return tirx.AllocBuffer(joint)
         return tirx.Evaluate(0) if old.buffer.name == later.name else old
 
-    return tvm_ffi.structural_map(
+    body = tvm_ffi.structural_map(
         body, [(ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
+    )
+    return (
+        body
+        if is_known
+        else sequence([tirx.AllocBuffer(held), tirx.BufferStore(held, lead, [index(0)]), body])
     )

@@ -131,7 +131,9 @@ def _channels_of(problem: Problem) -> Sequence[Extent]:
 
 def classes_of(problem: Problem) -> list[Problem]:
     """Its class, and then any other that a network should compile now, to wait for none at a new size."""
-    volumes = _few_volumes(problem).values() if isinstance(problem, Conv) else ()
+    if not isinstance(problem, Conv):
+        return [class_of(problem)]
+    volumes = _few_volumes(problem).values()
     return list(dict.fromkeys([class_of(problem), *(_conv_class(problem, volume) for volume in volumes)]))
 
 

@@ -73,15 +73,19 @@ def families_of(family: str) -> tuple[str, ...]:
 
 
 def shared_plan(kind: Problem, machine: Machine, threads: int, family: str = "auto") -> Plan | None:
-    """The best on the algorithms' menus, if they have any that can be used."""
-    offered = [
-        Plan.of(algorithm.name, knobs)
+    """The best on the algorithms' menus, or None if the class needs a search."""
+    able = [
+        algorithm
         for algorithm in algorithms_for(kind)
         if algorithm.family in families_of(family) and not algorithm.declines(kind, machine)
-        for knobs in algorithm.menu(kind, machine, threads)
     ]
+    offered = [Plan.of(each.name, knobs) for each in able for knobs in each.menu(kind, machine, threads)]
     cycles = {plan: predicted_cycles(kind, plan, machine, threads) for plan in offered}
-    return min((plan for plan in offered if cycles[plan] < math.inf), key=cycles.__getitem__, default=None)
+    usable = [plan for plan in offered if cycles[plan] < math.inf]
+    # Winograd's algorithm mostly wins where it applies, so another's menu cannot stand in for its own.
+    if {each.family for each in able} - {"direct", *(ALGORITHMS[plan.algorithm].family for plan in usable)}:
+        return None
+    return min(usable, key=cycles.__getitem__, default=None)
 
 
 def compiled_for(kind: Problem, plan: Plan, machine: Machine) -> Problem:

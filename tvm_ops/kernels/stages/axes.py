@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import ir, te, tirx
 
-from tvm_ops.kernels.stages.markers import Expr, index, lowered
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, only_if
+from tvm_ops.problem.sizes import Extent, is_open
 
 Axes = dict[str, Extent]  # slowest first
 WHOLE = "tvm_ops.whole"
@@ -150,12 +150,17 @@ class Coordinates:
 
     @staticmethod
     def of(
-        outer: Axes, entries: int, number: Callable[[At], Expr], extents: Sequence[Extent]
+        outer: Axes,
+        entries: int,
+        number: Callable[[At], Expr],
+        extents: Sequence[Extent],
+        used: Extent = None,
     ) -> "Coordinates":
-        """Entry e holds the coordinates of `number` + e."""
+        """Entry e holds the coordinates of `number` + e. Only so many may be `used`."""
 
         def coordinate(at: At) -> Expr:
-            return chosen(at.coordinate, unflatten_unsigned(number(at) + at.entry, extents))
+            value = chosen(at.coordinate, unflatten_unsigned(number(at) + at.entry, extents))
+            return only_if(at.entry < lowered(used) if is_open(used) else True, value)
 
         axes = outer | {"entry": entries, "coordinate": len(extents)}
         return Coordinates(stage("coordinates", axes, coordinate, whole_from="entry"), extents)

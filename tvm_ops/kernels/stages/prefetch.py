@@ -25,7 +25,7 @@ from tvm_ops.kernels.stages.markers import (
 from tvm_ops.kernels.stages.views import Box, View
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.base import ITEM_BYTES
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open
 
 _PIECE_LINES = 12  # about as many misses as a core keeps in flight
 
@@ -39,7 +39,7 @@ def prefetches(
     view: View,
     outer: Axes,
     slots: Axes,
-    boxes: int,
+    boxes: Extent,
     box: Sequence[int],
     start: Callable[[At], Sequence[Expr]],
     wanted: Expr = True,
@@ -48,7 +48,8 @@ def prefetches(
 
     `start` gives the coordinates of the axes `box` and `cell_n` to `cell_w`, at the box's first channel.
     """
-    return [_of_array(*array, outer, slots, boxes, wanted) for array in view.behind(Box(box, start))]
+    share = _of_open_array if is_open(view.strided.block) else _of_array
+    return [share(*array, outer, slots, boxes, wanted) for array in view.behind(Box(box, start))]
 
 
 def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int, wanted: Expr) -> Stage:
@@ -77,10 +78,43 @@ def _of_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: int, wanted
     )
 
 
+def _of_open_array(view: View, box: Box, outer: Axes, slots: Axes, boxes: Extent, wanted: Expr) -> Stage:
+    """With open channels, which lie last and are fetched in full. A slot has the same rows of several boxes,
+    so that no division is by an open count."""
+    volume, line = view.strided, LINE_BYTES // ITEM_BYTES[view.dtype]
+    rows, width, count = (box.extents[0], *box.extents[2:4]), box.extents[4], math.prod(slots.values())
+    sharers, slot_rows = max(1, count // math.prod(rows)), ceil_div(math.prod(rows), count)
+    slot_boxes = ceil_div(boxes, sharers)
+
+    def fetch(at: At) -> Expr:
+        slot = flatten([at[axis] for axis in slots], list(slots.values()))
+        row, which = (
+            slot // sharers * slot_rows + at.piece,
+            slot % sharers * lowered(slot_boxes) + at.piece_box,
+        )
+        start = box.start(at.moved(box=which, **each("cell", (*unflatten(row, rows), 0))))
+        offset = (
+            volume.offset((start[0], 0, *start[2:]), lowered) + (at.piece_step * width + at.piece_line) * line
+        )
+        return only_if(
+            all_of(wanted, row < math.prod(rows), which < lowered(boxes)), prefetch(view.holder(offset))
+        )
+
+    own = {
+        "piece": slot_rows,
+        "piece_box": slot_boxes,
+        "piece_step": ceil_div(volume.block, line),
+        "piece_line": width,
+    }
+    return stage(f"{view.memory.name}_prefetch", outer | slots | own, fetch, whole_from="piece")
+
+
 def after(fetches: Sequence[Stage], at: At, value: Expr) -> Expr:
     """`value`, made a consumer of its slot's prefetches so that a schedule can place them beside it."""
     for fetch in fetches:
-        value = tirx.call_pure_extern(dtype_of(value), AFTER, fetch(at, piece=0, piece_line=0), value)
+        value = tirx.call_pure_extern(
+            dtype_of(value), AFTER, fetch(at, piece=0, piece_box=0, piece_step=0, piece_line=0), value
+        )
     return value
 
 

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple
 from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Stage, memory
-from tvm_ops.kernels.stages.markers import TO_BFLOAT16, Expr, all_of, dtype_of, lowered, put
+from tvm_ops.kernels.stages.magnitudes import bits_type
+from tvm_ops.kernels.stages.markers import TO_BFLOAT16, Expr, all_of, dtype_of, index, lowered, put
 from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.strides import Strided
 
@@ -89,13 +90,25 @@ class View:
         value = decode(self.cell(at), self.dtype, dtype)
         return value if valid is True else te.if_then_else(valid, value, tirx.const(fill, dtype))
 
+    def read_in_row(self, at: Sequence[Expr], dtype: str) -> Expr:
+        """A float, or zero outside the volume, for a loop that reads the same few cells of many rows.
+
+        It branches only on the row. Along W it reads the nearest cell and masks that, which is hoisted.
+        """
+        (*row, w), last, bits = at, index(self.strided.shape[4] - 1), bits_type(dtype)
+        nearest = tirx.max(tirx.min(w, last), index(0))
+        value = tirx.reinterpret(bits, decode(self.cell((*row, nearest)), self.dtype, dtype))
+        # Under a `Select`, the simplifier would drop the clamp.
+        masked = tirx.reinterpret(dtype, value & -all_of(w >= 0, w <= last).astype(bits))
+        return te.if_then_else(self.inside(row), masked, tirx.const(0, dtype))
+
     def write(self, at: Sequence[Expr], value: Expr, valid: Expr = True, streamed: Expr = False) -> Expr:
         """The body of a result stage; see `put`."""
         return put(self.cell(at), encode(value, self.dtype), valid, streamed)
 
     def inside(self, at: Sequence[Expr]) -> Expr:
         """Whether `at` is in the volume. The compiler drops the comparisons that loop bounds settle."""
-        bounds = zip(at, self.strided.shape, strict=True)
+        bounds = zip(at, self.strided.shape[: len(at)], strict=True)
         return all_of(*(test for i, extent in bounds for test in (i >= 0, i < lowered(extent))))
 
 

@@ -1,9 +1,10 @@
 """Winograd's algorithm: fewer multiplications, for some additions and some rounding error."""
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
+from tvm_ops.kernels.winograd import menu
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import transform_of
@@ -64,14 +65,21 @@ class Winograd(Algorithm[Conv]):
                 "parts": costs.part_counts(threads),
             }
 
+        derived = (DERIVED,) if menu.is_plain(problem) and not self.phased else ()
         return found | {
-            "row_tiles": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16),
+            "row_tiles": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16, *derived),
             "rows": shapes["rows"],
             "columns": shapes["columns"],
             "pass_tiles": (1, 2, 3, 4, 6, 8),
             "filter_tasks": (1, 2, 3, 4, 6, 8, 16, 32, 64),
             "streamed": costs.streaming(problem, machine),
         }
+
+    def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
+        return [] if self.phased else menu.plans(kind, machine, threads, self.choices(kind, machine, threads))
+
+    def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
+        return menu.most_open(kind, machine, knobs)
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":

@@ -12,7 +12,7 @@ from tvm_ops.kernels.conv.split import ROUND_BLOCKS
 from tvm_ops.kernels.winograd.tiling import TileBlocks, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform, is_identity
 from tvm_ops.machine.table import LINE_BYTES, Machine
-from tvm_ops.problem.sizes import ceil_div, is_open, round_up
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open, round_up
 
 _MAX_PACKED_BYTES = 256 << 20
 # The largest error over the largest result measures 1.8e-8 times the axes' amplifications times the root
@@ -92,10 +92,10 @@ def _charge_transform(
         ledger.charge("half_lines", vectors * points * 0.5)
 
 
-def gather_error(tiling: WinogradTiling) -> float:
-    """In float32, over the result's size, for uncorrelated data."""
+def gather_error(tiling: WinogradTiling) -> tuple[float, Extent]:
+    """In float32, over the result's size, for uncorrelated data: the first times the root of the second."""
     amplification = math.prod(transform.gather_error for transform in tiling.transforms)
-    return _ERROR_UNIT * amplification * math.sqrt(tiling.words * math.prod(tiling.folds) + _TRANSFORM_TERMS)
+    return _ERROR_UNIT * amplification, tiling.words * math.prod(tiling.folds) + _TRANSFORM_TERMS
 
 
 def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None:
@@ -104,12 +104,14 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     source = points * terms * tiling.block_tiles * item
     products = points * tiling.row_tiles * rows * tiling.pass_filters * item
     packed = points * terms * tiling.filter_tiles * tiling.tile_filters * item
+    unit, length = gather_error(tiling)
     exact_enough = (
-        gather_error(tiling) <= _GATHER_ERROR if tiling.word.size == 1 else _exact_on_integers(tiling)
+        unit * math.sqrt(length) <= _GATHER_ERROR if tiling.word.size == 1 else _exact_on_integers(tiling)
     )
     if not exact_enough or not fits_registers(machine, rows, columns, tiling.word):
         return None
-    if source + products > MAX_THREAD_BYTES or packed * geometry.groups > _MAX_PACKED_BYTES:
+    needed = max(source, products) if tiling.is_derived else source + products
+    if needed > MAX_THREAD_BYTES or packed * geometry.groups > _MAX_PACKED_BYTES:
         return None
     target = geometry.target
     in_lines = not any(cells * item % LINE_BYTES for cells in (tiling.pass_filters, target.block))

@@ -10,9 +10,9 @@ from tvm_ops.kernels.stages.prefetch import claiming, fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.winograd.separable import Separable, Watch, separable
-from tvm_ops.kernels.winograd.tiling import TileBlocks
+from tvm_ops.kernels.winograd.tiling import MOST_BLOCK_TILES, TileBlocks
 from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.problem.sizes import ceil_div, is_open
+from tvm_ops.problem.sizes import Extent, ceil_div, is_open
 
 
 class Runs:
@@ -20,8 +20,12 @@ class Runs:
 
     def __init__(self, tiling: TileBlocks, outer: Axes, block: Callable[[At], Expr], item: Expr = 0) -> None:
         self.tiling, self.outer, self._block, self._item = tiling, outer, block, item
-        entries = tiling.runs * (2 if tiling.prefetched else 1)
-        self.coordinates = Coordinates.of(outer, entries, lambda at: block(at) * tiling.runs, tiling.run_grid)
+        # A table of fixed size stays on the stack, where LLVM knows that no store can change it.
+        blocks = 2 if tiling.prefetched else 1
+        entries = blocks * (MOST_BLOCK_TILES if is_open(tiling.runs) else tiling.runs)
+        self.coordinates = Coordinates.of(
+            outer, entries, lambda at: block(at) * lowered(tiling.runs), tiling.run_grid, blocks * tiling.runs
+        )
 
     def filled(self, at: At, step: int = 1) -> Expr:
         """How many of the block's slots have a tile, in whole steps. It may be more than there are."""
@@ -30,7 +34,7 @@ class Runs:
             run = unflatten_unsigned(block, tiling.run_grid)[-1]
             left = lowered(tiling.transforms[2].tiles) - run * tiling.run
         else:
-            left = (lowered(tiling.all_runs) - block * tiling.runs) * tiling.run
+            left = (lowered(tiling.all_runs) - block * lowered(tiling.runs)) * tiling.run
         return (left + step - 1) // step * step
 
     def holds(self, at: At, slot: Expr, step: int = 1) -> Expr:
@@ -55,16 +59,21 @@ class Runs:
         return [n, d, h, w + at.cell_w]
 
     def prefetches(
-        self, view: View, source: bool, outer: Axes, slots: Axes, channels: int, first: Callable[[At], Expr],
-        following: bool = True, wanted: Expr = True,
+        self, view: View, source: bool, outer: Axes, slots: Axes, channels: Extent,
+        first: Callable[[At], Expr], following: bool = True, wanted: Expr = True,
     ) -> list[Stage]:  # fmt: skip
         """Of `channels` from the `first`, under the `following` block's runs or under this one's."""
 
         def start(at: At) -> Sequence[Expr]:
-            n, *cell = self.cell(at.moved(run=at.box + following * self.tiling.runs), source)
+            n, *cell = self.cell(
+                at.moved(cell_w=shared, run=at.box + lowered(following * self.tiling.runs)), source
+            )
             return (n, first(at), *cell)
 
-        box = (1, channels, *self.tiling.run_extents(source))
+        depth, height, width = self.tiling.run_extents(source)
+        # The tile before has the first cells too.
+        shared = width - self.tiling.within_run(1, 0, source) if is_open(channels) else 0
+        box = (1, channels, depth, height, width - shared)
         return prefetches(view, outer, slots, self.tiling.runs, box, start, wanted)
 
 
@@ -90,7 +99,7 @@ class Transformed:
 
 
 def transformed(
-    name: str, runs: Runs, view: View, source: bool, first: Expr, channels: int, step: int = 1,
+    name: str, runs: Runs, view: View, source: bool, first: Expr, channels: Extent, step: int = 1,
     watch: Watch | None = None,
 ) -> Transformed:  # fmt: skip
     """Applies B to the source, or A's transpose to the target, for `channels` from the `first`.
@@ -131,7 +140,10 @@ def transformed(
             return view.stored(locate(at.moved(channel=channel)))
 
         # Channels past the last meet zero weights, so any value will do.
-        value = read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
+        if word.size == 1:
+            value = view.read_in_row(locate(at), word.part)
+        else:
+            value = read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
         if not tiling.prefetched or tiling.transforms[2].spread > 1:
             return value
         # The weights have since pushed most of this block out of L2, so fetch what the next tile adds.
@@ -142,7 +154,9 @@ def transformed(
     tiles = runs.outer | run | lines | tile
     steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, not patch, watch)
     # A product that sums over tiles wants them side by side, and one that sums over channels wants those.
-    order = lines | run | tile if tiling.problem.contraction == "weights" else run | tile | lines
+    # With open channels, though, only tiles that lie side by side are at known distances.
+    by_line = tiling.problem.contraction == "weights" or is_open(channels)
+    order = lines | run | tile if by_line else run | tile | lines
     axes = runs.outer | steps.cells | order | {"channel": line}
 
     def point(at: At) -> Expr:

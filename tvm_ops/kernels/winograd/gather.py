@@ -2,13 +2,15 @@
 
 import itertools
 import math
+import operator
+from collections.abc import Sequence
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Overlay
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, only_if, with_producers
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, only_if, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
 from tvm_ops.kernels.stages.prefetch import prefetch
@@ -19,7 +21,7 @@ from tvm_ops.kernels.winograd.term_by_term import TermByTerm
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.kernels.winograd.weights import PackedWeights
 from tvm_ops.machine.table import LINE_BYTES, lanes_for
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, divides, is_open, larger, round_up
 
 _WEIGHTS_AHEAD_BYTES = 4096  # at the least: about the latency of memory
 
@@ -42,12 +44,16 @@ class WinogradGather:
         self.view = self.operands.source_in(tiling.word)
         # Integers are exact.
         self.guard = guard = Guard(tiling, self.operands, task, self.runs) if tiling.word.size == 1 else None
-        first, watch = task.group * channels, guard.seeing if guard else None
+        first, watch = task.group * lowered(channels), guard.seeing if guard else None
         self.source = transformed("source", self.runs, self.view, True, first, channels, tiling.rows, watch)
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
         register_tiles = passes | points | {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles}
-        steps = each("fold", tiling.folds) | {"word": tiling.words}
+        line = self.source.points.axes["channel"]
+        self._words = (
+            {"line": tiling.words // line, "word": line} if is_open(tiling.words) else {"word": tiling.words}
+        )
+        steps = each("fold", tiling.folds) | self._words
         self.fetches = self._prefetch_volumes(passes, points) if tiling.prefetched else []
         self.weight_fetch = self._prefetch_weights(register_tiles, steps)
         fetches = [self.weight_fetch, *self.fetches]
@@ -56,7 +62,7 @@ class WinogradGather:
         self.products = stage("products", passes | points | block, self._product, whole_from="point_d")
 
         self.line, lanes = tiling.line(tiling.pass_filters)
-        if tiling.pass_filters % lanes:
+        if not divides(lanes, tiling.pass_filters):
             self.line = lanes = tiling.lanes
         lines = passes | {"run": tiling.runs, "line": tiling.pass_filters // self.line}
         tiles, matrices = lines | {"tile": tiling.run}, [transform.a for transform in tiling.transforms]
@@ -79,8 +85,16 @@ class WinogradGather:
         first_read = [flatten(first, rows) for first in itertools.product(*firsts)]
         return Overlay(self.source.points, self.products, math.prod(rows), first_read)
 
-    def _panels(self, at: At) -> Expr:
+    def _pass(self, at: At) -> Expr:
+        """Its number among those of all the tasks that share the block."""
         return self.task.chunk * self.tiling.passes + at.filter_pass
+
+    def _first_filter(self, at: At) -> Expr:
+        return self._pass(at) * lowered(self.tiling.pass_filters)
+
+    def _weight(self, at: At, within: Sequence[Expr]) -> Expr:
+        """`within` is a place in the panel of the register tile's filters."""
+        return self.weights.cell(at.moved(group=self.task.group), self._pass(at), at.filter_tile, within)
 
     def _factors(self, at: At) -> Factors:
         tiling, folds = self.tiling, at.each("fold")
@@ -91,11 +105,14 @@ class WinogradGather:
         slot = at_most(
             at.row_tile * tiling.rows + at.row, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1
         )
-        within = (at.filter_tile, *folds, at.word, at.column * tiling.lanes + at.lane)
-        weight = self.weights.cell(at.moved(group=self.task.group), self._panels(at), within)
-        first_filter = self._panels(at) * tiling.pass_filters + at.filter_tile * tiling.tile_filters
-        needed = [first_filter < tiling.filters, self.runs.holds(at, at.row_tile * tiling.rows)]
-        return Factors(self.source.read(at, rows, slot, at.word), weight, needed)
+        word = flatten([at[axis] for axis in self._words], list(self._words.values()))
+        weight = self._weight(at, (*folds, word, at.column * tiling.lanes + at.lane))
+        first_filter = self._first_filter(at) + at.filter_tile * tiling.tile_filters
+        needed = [
+            with_producers(first_filter < lowered(tiling.filters)),
+            self.runs.holds(at, at.row_tile * tiling.rows),
+        ]
+        return Factors(self.source.read(at, rows, slot, word), weight, needed)
 
     def _product(self, at: At) -> Expr:
         tiling, vector = self.tiling, at.filter // self.tiling.lanes
@@ -112,8 +129,12 @@ class WinogradGather:
     def _target_cell(self, at: At) -> tuple[list[Expr], Expr]:
         """Of a cell of a run, and whether it is the target's."""
         tiling, (n, *cell) = self.tiling, self.runs.cell(at, source=False)
-        filter_ = self._panels(at) * tiling.pass_filters + at.line * self.line + at.channel
-        place = [n, self.task.group * tiling.filters + filter_, *cell]
+        first = self._first_filter(at) + at.line * self.line
+        place = [n, self.task.group * lowered(tiling.filters) + (filter_ := first + at.channel), *cell]
+        if is_open(tiling.filters):  # in whole lines
+            n_end, _, *ends = map(lowered, tiling.geometry.target.shape)
+            tests = map(operator.lt, (first, n, *cell), (lowered(tiling.filters), n_end, *ends))
+            return place, all_of(*tests)
         in_group = filter_ < tiling.filters if tiling.geometry.groups > 1 else True
         return place, all_of(in_group, self.operands.target.inside(place))
 
@@ -177,21 +198,25 @@ class WinogradGather:
         tiling, task = self.tiling, self.task
         if not tiling.problem.epilogue.has_moments:
             return None
-        count, start = tiling.passes * tiling.pass_filters, task.group * tiling.filters
-        own = (task.item, task.block, start + task.chunk * count, count, start + tiling.filters)
+        count, start = tiling.passes * tiling.pass_filters, task.group * lowered(tiling.filters)
+        first, end = start + task.chunk * lowered(count), start + lowered(tiling.filters)
+        own = (task.item, task.block, first, count, end)
         return Moments(tiling.problem, tiling.blocks, *own, tiling.lanes)
 
     def _prefetch_volumes(self, passes: dict[str, int], points: dict[str, int]) -> list[Stage]:
         """The next block's source, and this pass's target unless that is streamed."""
         tiling, group, channels = self.tiling, self.task.group, self.tiling.geometry.source_channels
         fetches = self.runs.prefetches(
-            self.view, True, {}, passes | points, channels, lambda _: group * channels
+            self.view, True, {}, passes | points, channels, lambda _: group * lowered(channels)
         )
         if self.operands.streamed is True:
             return fetches
 
         def first_filter(at: At) -> Expr:
-            return group * tiling.filters + self._panels(at) * tiling.pass_filters
+            return group * lowered(tiling.filters) + self._first_filter(at)
+
+        # Open channels are fetched in whole rows, which a task that shares them must leave alone.
+        owns_rows = index(tiling.chunks) < 2 if is_open(tiling.filters) else True
 
         return fetches + self.runs.prefetches(
             self.operands.target,
@@ -201,7 +226,7 @@ class WinogradGather:
             tiling.pass_filters,
             first_filter,
             following=False,
-            wanted=self.operands.cached,
+            wanted=all_of(self.operands.cached, owns_rows),
         )
 
     def _prefetch_weights(self, register_tiles: dict[str, int], steps: dict[str, int]) -> Stage:
@@ -209,12 +234,17 @@ class WinogradGather:
         fetches its share of a later panel."""
         tiling, line = self.tiling, LINE_BYTES // self.tiling.item_bytes
         share = ceil_div(tiling.tile_filters, tiling.row_tiles)
-        distance = max(math.prod(self.weights.panel[1:]), _WEIGHTS_AHEAD_BYTES // tiling.item_bytes)
+        panel = math.prod(self.weights.panel)
+        distance = larger(panel, _WEIGHTS_AHEAD_BYTES // tiling.item_bytes)
 
         def fetch(at: At) -> Expr:
             step = flatten([at.row_tile, *(at[axis] for axis in steps)], [tiling.row_tiles, *steps.values()])
-            within = (at.filter_tile, 0, 0, 0, 0, distance + step * share + at.piece_line * line)
-            return prefetch(self.weights.cell(at.moved(group=self.task.group), self._panels(at), within))
+            offset = lowered(distance) + step * lowered(share) + at.piece_line * line
+            if tiling.is_derived:  # other tasks' panels lie between this point's and the next's
+                others = index((tiling.filter_tiles - tiling.pass_tiles) * panel)
+                offset += (at.filter_tile >= index(tiling.pass_tiles - 1)).astype("int64") * others
+            return prefetch(self._weight(at, (0, 0, 0, 0, offset)))
 
-        axes = register_tiles | steps | {"piece": 1, "piece_line": ceil_div(share, line)}
-        return stage("weights_ahead", axes, fetch, whole_from="piece")
+        lines = 1 if is_open(share) else ceil_div(share, line)
+        axes = register_tiles | steps | {"piece": 1, "piece_line": lines}
+        return stage("weights_prefetch", axes, fetch, whole_from="piece")

@@ -22,7 +22,7 @@ from tvm_ops.kernels.winograd.domain import Runs
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform
 from tvm_ops.machine.table import lanes_for
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, surely, usual
 
 _PLANAR_LANES, _PLANAR_CHANNELS = 4, 8  # a probe of NCDHW takes a load for each channel
 _FEW_CHANNELS = 8  # are too often all small in one cell, so a probe then reads two
@@ -101,10 +101,10 @@ class Guard:
         self.largest = stage("largest", axes, lambda at: largest_lane(self._seen(at)), whole_from="channel")
 
         self._channels = self._geometry.source_channels
-        self._lanes = lanes_for(self._channels, tiling.vector)
+        self._lanes = lanes_for(usual(self._channels), tiling.vector)
         if self._view.strided.planar:
             self._channels, self._lanes = min(self._channels, _PLANAR_CHANNELS), _PLANAR_LANES
-        ends = 2 if self._channels <= _FEW_CHANNELS else 1
+        ends = 2 if surely(self._channels, _FEW_CHANNELS) else 1
         rows = zip(tiling.transforms, self._geometry.sweeps[1:], (1, 1, ends), strict=True)
         self._axes = [
             (transform, sweep, _probes(transform, sweep, least)) for transform, sweep, least in rows
@@ -149,6 +149,6 @@ class Guard:
         n = self._runs.tile(at)[0]
         cells = [self.cells(at, probe=probe, axis=axis) for axis, probe in enumerate(at.each("probe"))]
         channel = at.vector * self._lanes + at.lane
-        place = (n, self._task.group * self._geometry.source_channels + channel, *cells)
-        valid = all_of(self._view.inside((n, 0, *cells)), channel < self._channels)
+        place = (n, self._task.group * lowered(self._geometry.source_channels) + channel, *cells)
+        valid = all_of(self._view.inside((n, 0, *cells)), channel < lowered(self._channels))
         return magnitude(self._view.read(place, self._dtype, valid))

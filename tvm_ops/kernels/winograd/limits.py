@@ -10,7 +10,7 @@ from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, each, memory, s
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.magnitudes import is_not_finite, magnitude
-from tvm_ops.kernels.stages.markers import Expr, all_of, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, put
 from tvm_ops.kernels.winograd.cost import gather_error
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.problem.conv import WINDOW_BOUND
@@ -62,11 +62,11 @@ class Limits:
             self.totals(at, statistic=statistic) for statistic in range(_STATISTICS)
         )
         geometry = geometry_of(self.tiling.problem)
-        weights = geometry.source_channels * math.prod(geometry.kernel)
+        weights = index(geometry.source_channels * math.prod(geometry.kernel)).astype(_WIDE)
         # A filter counts the cells of a mask if it is whole numbers, or of one size, and its users then
         # compare the result with a number. A blur is compared with zero, which rounding would cross
         # wherever only weights of next to nothing meet the mask.
-        is_even = all_of(used > _number(weights * 63 / 64), squares * weights < size * size * 2)
+        is_even = all_of(used > weights * _number(63 / 64), squares * weights < size * size * 2)
         is_ordinary = all_of(
             fractions > 0, size * size < used * squares * _number(_SAME_SIZE), tirx.Or(negative > 0, is_even)
         )
@@ -83,10 +83,10 @@ class Limits:
         # A result of a deconvolution meets only the taps of its phase.
         sweeps = geometry_of(tiling.problem).sweeps
         phases = math.prod(sweep.axis.kernel / max(1, sweep.axis.kernel // sweep.phases) for sweep in sweeps)
-        allowed = WINDOW_BOUND / (
-            _WORST_ERROR * gather_error(tiling) * float(info.eps / np.finfo("float32").eps)
-        )
-        ratio = _number(allowed) / tirx.sqrt(tirx.min(concentration * _number(phases), _number(1)))
+        unit, length = gather_error(tiling)
+        allowed = WINDOW_BOUND / (_WORST_ERROR * unit * float(info.eps / np.finfo("float32").eps))
+        concentration = tirx.min(concentration * _number(phases), _number(1))
+        ratio = _number(allowed) / tirx.sqrt(concentration * index(length).astype(_WIDE))
 
         growth = math.prod(abs(each.b).sum(1).max() for each in tiling.transforms)
         later = math.prod(

@@ -13,7 +13,7 @@ from tvm_ops.kernels.stages.views import decode
 from tvm_ops.kernels.winograd.guard import first_position, is_near_enough
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import lanes_for
-from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.problem.sizes import ceil_div, round_up, usual
 
 _MOST_ROWS = 12  # sums in registers, which AVX2 too has room for
 # What a tile needs, by its worst window.
@@ -38,7 +38,7 @@ class TermByTerm:
         taps, channels = each("tap", [sweep.taps for sweep in sweeps]), geometry.source_channels
         self.band = max(rows for rows in range(1, _MOST_ROWS // counts[2] + 1) if counts[1] % rows == 0)
 
-        self.lanes = lanes_for(channels, tiling.vector)
+        self.lanes = lanes_for(usual(channels), tiling.vector)
         cells = [
             (count - 1) * sweep.step + (sweep.extremes[1] - sweep.extremes[0]) // transform.spread + 1
             for count, (transform, sweep) in zip(counts, self._axes, strict=True)
@@ -103,7 +103,7 @@ class TermByTerm:
         return all_of(*(test for (_, sweep), phase, tap in places for test in sweep.has_tap(phase, tap)))
 
     def _cell(self, at: At) -> Expr:
-        view, channels = self.operands.source.whole, self._geometry.source_channels
+        view, channels = self.operands.source.whole, lowered(self._geometry.source_channels)
         valid = all_of(view.inside(self._in_source(at.each("cell"))), at.channel < channels)
         return view.read(
             self._in_source(at.each("cell"), self.task.group * channels + at.channel), self._dtype, valid
@@ -142,7 +142,7 @@ class TermByTerm:
 
     def _result(self, at: At) -> Expr:
         tiling, filter_ = self.tiling, at.vector * self.tiling.lanes + at.lane
-        place = self._in_target(at, self.task.group * tiling.filters + filter_)
-        valid = all_of(self.operands.target.inside(self._in_target(at)), filter_ < tiling.filters)
+        place = self._in_target(at, self.task.group * lowered(tiling.filters) + filter_)
+        valid = all_of(self.operands.target.inside(self._in_target(at)), filter_ < lowered(tiling.filters))
         written = self.operands.finish(self.total(at), place, valid, may_stream=False)
         return only_if(tirx.Or(self._is_summed, self._is_zero(at)), written)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, geometry_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
@@ -11,9 +12,13 @@ from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div, is_open
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open, larger, smaller, usual
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
+MOST_BLOCK_TILES = 32  # where the kernel derives them
+_WEIGHTS_PER_ROW_TILE, _MOST_BLOCK_BYTES = 1024, 8 << 20
+_LEAST_TASK_FILTERS = 64
+_FEW_ROUNDS = 4  # of a task on each thread. With no more, a last round that is not full shows.
 
 
 def transforms_of(geometry: Geometry, knobs: Knobs, whole: bool) -> list[Transform]:
@@ -32,7 +37,7 @@ class TileBlocks:
     They come in runs along W, which an NCDHW tensor needs in order to be read and written in whole lines.
     """
 
-    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool, block_tiles: int) -> None:
+    def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
         self.problem, self.machine, self.phased = problem, machine, phased
         self.geometry = geometry_of(problem, phased=phased)
         self.item_bytes = ITEM_BYTES[problem.sum_dtype]
@@ -49,21 +54,25 @@ class TileBlocks:
         self.items = problem.batch if problem.epilogue.has_moments else 1
         batch = () if problem.epilogue.has_moments else (problem.batch,)
         self.run_grid = (*batch, depth.tiles, height.tiles, ceil_div(width.tiles, self.run))
-        self.all_runs = all_runs = math.prod(self.run_grid)
-        self.runs = capped(max(1, block_tiles // self.run), all_runs)
-        self.blocks = ceil_div(all_runs, self.runs)
-        self.block_tiles = self.runs * self.run
-        # At an open size, the slots that a block leaves unfilled are skipped: those past the end of a row
-        # if it is one run, and else those past the last run.
-        self.ends_with_row = self.runs == 1 and self.run > 1 and is_open(width.tiles) and width.spread == 1
+        self.all_runs = math.prod(self.run_grid)
         self.points = tuple(transform.points for transform in self.transforms)
         self.folds = tuple(transform.folds for transform in self.transforms)
 
         self.filters = self.geometry.target_channels
-        self.lanes = lanes_for(self.filters, self.vector)
-        self.columns = min(knobs["columns"], ceil_div(self.filters, self.lanes))
+        self.lanes = lanes_for(usual(self.filters), self.vector)
+        self.columns = capped(knobs["columns"], ceil_div(self.filters, self.lanes))
         self.tile_filters = self.columns * self.lanes
         self.filter_tiles = ceil_div(self.filters, self.tile_filters)
+
+    def _cut(self, tiles: Extent) -> None:
+        """Into blocks of about that many."""
+        width = self.transforms[2]
+        self.runs = tiles if is_open(tiles) else capped(max(1, tiles // self.run), self.all_runs)
+        self.blocks = ceil_div(self.all_runs, self.runs)
+        self.block_tiles = self.runs * self.run
+        # At an open size, the slots that a block leaves unfilled are skipped: those past the end of a row
+        # if it is one run, and else those past the last run.
+        self.ends_with_row = self.runs == 1 and self.run > 1 and is_open(width.tiles) and width.spread == 1
 
     def filled_share(self, step: int) -> float:
         """Of the slots, those that are not skipped, if that goes by so many at a time."""
@@ -86,25 +95,37 @@ class TileBlocks:
         step = width.advance if source else width.outputs
         return (tile // self.run_spread * step + cell) * width.spread + tile % self.run_spread
 
-    def line(self, channels: int) -> tuple[int, int]:
+    def line(self, channels: Extent) -> tuple[int, int]:
         """Channels that a transform takes at once, a cache line if that wastes no vector, and their lanes."""
-        lanes = lanes_for(channels, self.vector)
-        vectors = math.gcd(ceil_div(channels, lanes), max(1, LINE_BYTES // (lanes * self.item_bytes)))
-        return vectors * lanes, lanes
+        lanes = lanes_for(usual(channels), self.vector)
+        vectors = range(1, max(1, LINE_BYTES // (lanes * self.item_bytes)) + 1)
+        fitting = (
+            count
+            for count in vectors
+            if divides(count, len(vectors)) and divides(count, ceil_div(channels, lanes))
+        )
+        return max(fitting) * lanes, lanes
 
 
 class WinogradTiling(TileBlocks):
     """A task transforms one block of tiles, then makes `passes` passes over it, each for `pass_tiles`
-    register tiles of filters: their products and output transforms."""
+    register tiles of filters: their products and output transforms.
+
+    Where `row_tiles` is DERIVED, so is `pass_tiles`, and `filter_tasks` is the threads to keep busy.
+    """
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
-        super().__init__(problem, machine, knobs, phased, knobs["rows"] * knobs["row_tiles"])
-        self.rows = min(knobs["rows"], self.block_tiles)
-        self.row_tiles = ceil_div(self.block_tiles, self.rows)
-        self.pass_tiles = min(knobs["pass_tiles"], self.filter_tiles)
+        super().__init__(problem, machine, knobs, phased)
+        self.is_derived = knobs["row_tiles"] == DERIVED
+        row_tiles, pass_tiles = knobs["row_tiles"], capped(knobs["pass_tiles"], self.filter_tiles)
+        if self.is_derived:
+            row_tiles, pass_tiles = self._derived_counts(knobs["rows"], knobs["filter_tasks"])
+        self._cut(knobs["rows"] * row_tiles)
+        self.rows = capped(knobs["rows"], self.block_tiles)
+        self.row_tiles, self.pass_tiles = ceil_div(self.block_tiles, self.rows), pass_tiles
         self.pass_filters = self.pass_tiles * self.tile_filters
         self.all_passes = ceil_div(self.filter_tiles, self.pass_tiles)
-        self.passes = ceil_div(self.all_passes, knobs["filter_tasks"])
+        self.passes = 1 if self.is_derived else ceil_div(self.all_passes, knobs["filter_tasks"])
         self.chunks = ceil_div(self.all_passes, self.passes)
         # A single pass is done with a point's source once it has its products, which then take its place.
         self.overlaid = self.passes == 1
@@ -116,17 +137,41 @@ class WinogradTiling(TileBlocks):
         }
         self.streamed = bool(knobs["streamed"])
 
+    def _derived_counts(self, rows: int, threads: int) -> tuple[Extent, Extent]:
+        """The register tiles of a block, and those of a task's filters, which it takes in one pass.
+
+        A kernel with open channels works them out in each call. Any other has those of its typical size.
+        """
+        known = (lambda extent: extent) if is_open(self.words) else usual
+        row_tiles, items = (
+            ceil_div(known(self.all_runs * self.run), rows),
+            known(self.items) * self.geometry.groups,
+        )
+        # A block reads all its weights once, so the more they are, the larger it must be.
+        most = smaller(1 + self.words * self.filters // _WEIGHTS_PER_ROW_TILE, MOST_BLOCK_TILES // rows)
+        held = larger(self.words * math.prod(self.folds), self.filters) * math.prod(self.points) * rows
+        most = smaller(most, larger(_MOST_BLOCK_BYTES // (held * self.item_bytes), 1))
+        # Tasks that share a block each transform it, which only many filters make up for.
+        sharers = ceil_div(self.filters, _LEAST_TASK_FILTERS)
+        most = smaller(most, ceil_div(row_tiles * items * sharers, 2 * threads))
+        block = ceil_div(row_tiles, ceil_div(row_tiles, most))
+        blocks = ceil_div(row_tiles, block) * items
+        is_uneven = smaller(blocks % threads, smaller(_FEW_ROUNDS * threads // blocks, 1))
+        chunks = smaller(larger(ceil_div(threads, blocks), 1 + is_uneven), sharers)
+        return block, ceil_div(self.filter_tiles, chunks)
+
 
 class WinogradGradientTiling(TileBlocks):
     """The product sums over a block's tiles, in a register tile of `rows` channels."""
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
-        super().__init__(problem, machine, knobs, phased, knobs["block_tiles"])
+        super().__init__(problem, machine, knobs, phased)
+        self._cut(knobs["block_tiles"])
         geometry = self.geometry
-        channels = min(knobs["channels"], geometry.channels)
+        channels = capped(knobs["channels"], geometry.channels)
         self.rows = min(knobs["rows"], channels)
         self.row_tiles = ceil_div(channels, self.rows)
-        self.chunk_tiles = min(knobs["chunk"], self.filter_tiles)
+        self.chunk_tiles = capped(knobs["chunk"], self.filter_tiles)
         self.split = Split(
             self.blocks, knobs["parts"], geometry.groups, geometry.channels, channels,
             self.filters, self.chunk_tiles * self.tile_filters, self.lanes,

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from tvm_ops.kernels.conv.operands import GatherOperands
-from tvm_ops.kernels.stages.axes import At, Task, each, flatten, memory, stage
+from tvm_ops.kernels.stages.axes import At, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, at_most, put
+from tvm_ops.kernels.stages.markers import Expr, at_most, lowered, put
 from tvm_ops.kernels.stages.packing import settled, word_dtype
 from tvm_ops.kernels.winograd.limits import Limits
 from tvm_ops.kernels.winograd.separable import separable
@@ -16,16 +16,20 @@ from tvm_ops.problem.sizes import ceil_div
 
 
 class PackedWeights:
-    """Each pass has a panel for each point. `launch` applies G and writes them."""
+    """A register tile of filters has a panel for each point. `launch` applies G and writes them.
+
+    Those of a pass lie together, unless the passes follow the size, which the packed form must not.
+    """
 
     def __init__(self, tiling: WinogradTiling, operands: GatherOperands) -> None:
         self.tiling, groups, line = tiling, tiling.geometry.groups, LINE_BYTES // tiling.item_bytes
-        self.panel = (tiling.pass_tiles, *tiling.folds, tiling.words, tiling.tile_filters)
-        # Packing writes every point's panel at once, so they lie an odd number of lines apart.
-        pitch = (ceil_div(math.prod(self.panel), line) | 1) * line
-        axes = (
-            {"group": groups, "panels": tiling.all_passes} | each("point", tiling.points) | {"offset": pitch}
+        self.panel = (*tiling.folds, tiling.words, tiling.tile_filters)
+        passes, together = (
+            (1, tiling.filter_tiles) if tiling.is_derived else (tiling.all_passes, tiling.pass_tiles)
         )
+        # Packing writes every point's panel at once, so they lie an odd number of lines apart.
+        pitch = (ceil_div(together * math.prod(self.panel), line) // 2 * 2 + 1) * line
+        axes = {"group": groups, "passes": passes} | each("point", tiling.points) | {"offset": pitch}
         self.packed = memory("packed", axes, word_dtype(tiling.word))
         task = Task(group=groups, filter_tile=tiling.filter_tiles, word=tiling.words)
 
@@ -47,27 +51,25 @@ class PackedWeights:
         )
         self.limits = Limits(tiling, task, self.taps) if tiling.word.size == 1 else None
         # Larger ones leave the caches before they are read.
+        nbytes = math.prod(axes.values()) * tiling.item_bytes
         streamed = (
-            line in (tiling.tile_filters, tiling.lanes)
-            and math.prod(axes.values()) * tiling.item_bytes > tiling.machine.last_level_bytes
+            line in (tiling.tile_filters, tiling.lanes) and lowered(nbytes) > tiling.machine.last_level_bytes
         )
 
         def pack(at: At) -> Expr:
             rows = list(zip(at.each("cell"), tiling.folds, strict=True))
             at = at.moved(group=task.group, **each("point", [row // folds for row, folds in rows]))
-            within = (
-                task.filter_tile % tiling.pass_tiles,
-                *(row % folds for row, folds in rows),
-                task.word,
-                at.channel,
-            )
-            cell = self.cell(at, task.filter_tile // tiling.pass_tiles, within)
+            within = (*(row % folds for row, folds in rows), task.word, at.channel)
+            number, filter_tile = unflatten(task.filter_tile, (passes, together))
+            cell = self.cell(at, number, filter_tile, within)
             return put(cell, settled(tiling.word, self.separable.read(at)), streamed=streamed)
 
         packing = stage("pack", self.separable.cells | {"channel": tiling.tile_filters}, pack)
         self.launch = Launch(task, packing, *([self.limits.stored] if self.limits else []))
         self.launches = [self.launch, *([self.limits.launch] if self.limits else [])]
 
-    def cell(self, at: At, panels: Expr, within: Sequence[Expr]) -> Expr:
-        """At the `group` and point of `at`. `within` is a place in the panel."""
-        return self.packed(at, panels=panels, offset=flatten(within, self.panel))
+    def cell(self, at: At, number: Expr, filter_tile: Expr, within: Sequence[Expr]) -> Expr:
+        """At the `group` and point of `at`, in pass `number`. `within` is a place in the panel."""
+        if self.tiling.is_derived:
+            number, filter_tile = 0, number * lowered(self.tiling.pass_tiles) + filter_tile
+        return self.packed(at, passes=number, offset=flatten((filter_tile, *within), (1, *self.panel)))
