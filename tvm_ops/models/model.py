@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_ops.graph.open_program import Port
+from tvm_ops.graph.report import Report
 from tvm_ops.models.workspace import Workspaces
 from tvm_ops.problem.arguments import suggestion
 from tvm_ops.runtime import memory
@@ -25,17 +26,14 @@ class Row(NamedTuple):
     kernel: str
     ms: float
 
-
-class Report(tuple[Row, ...]):
-    """The rows in the order that they ran. It prints as a table."""
-
-    def __repr__(self) -> str:
-        table = [("node", "operation", "output", "ms", "kernel")]
-        for name, operation, shape, kernel, ms in self:
-            table.append((ascii(name)[1:-1][-60:], operation, "x".join(map(str, shape)), f"{ms:.2f}", kernel))
-        a, b, c, d, _ = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = [f"{row[0]:{a}}  {row[1]:{b}}  {row[2]:{c}}  {row[3]:>{d}}  {row[4]}" for row in table]
-        return "\n".join([*lines, f"{sum(row.ms for row in self):.1f} ms"])
+    def cells(self) -> dict[str, str]:
+        return {
+            "node": ascii(self.name)[1:-1][-60:],
+            "operation": self.operation,
+            "output": "x".join(map(str, self.shape)),
+            "ms": f"{self.ms:.2f}",
+            "kernel": self.kernel,
+        }
 
 
 class Sized(ABC):

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import nn
 
+from tvm_ops.graph.algorithms import ALGORITHMS
 from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch.algorithms import ALGORITHMS
 from tvm_ops.torch.capture.entry import bypassed, enter
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,21 +25,19 @@ class Optimized:
     _tvm_ops_algorithm: ClassVar[str]
 
     def __prepare_scriptable__(self) -> nn.Module:
-        plain = sharing_state(self._tvm_ops_original, self)
+        plain = unoptimized(self)
         return getattr(plain, "__prepare_scriptable__", lambda: plain)()
 
     def __copy__(self) -> nn.Module:
-        return optimize(
-            copy.copy(sharing_state(self._tvm_ops_original, self)), algorithm=self._tvm_ops_algorithm
-        )
+        return optimize(copy.copy(unoptimized(self)), algorithm=self._tvm_ops_algorithm)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        twin = copy.deepcopy(sharing_state(self._tvm_ops_original, self), memo)
+        twin = copy.deepcopy(unoptimized(self), memo)
         return optimize(twin, algorithm=self._tvm_ops_algorithm)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         restore: Any = optimize
-        model: Any = sharing_state(self._tvm_ops_original, self)
+        model: Any = unoptimized(self)
         if isinstance(model, torch.jit.ScriptModule):  # which PyTorch does not pickle
             torch.jit.save(model, saved := io.BytesIO())
             restore, model = optimize_saved_script, saved.getvalue()
@@ -48,10 +46,15 @@ class Optimized:
         return restore, (model,)
 
 
-def sharing_state(kind: Any, model: Any) -> Any:
+def _sharing_state(kind: Any, model: Any) -> Any:
     twin = object.__new__(kind)
     object.__setattr__(twin, "__dict__", model.__dict__)
     return twin
+
+
+def unoptimized(model: Any) -> Any:
+    """The model as it was before `optimize`, with the same state."""
+    return _sharing_state(model._tvm_ops_original, model) if isinstance(model, Optimized) else model
 
 
 def _entering(method: Callable[..., Any], algorithm: str) -> Callable[..., Any]:
@@ -81,7 +84,7 @@ def _script_method(name: str) -> property:
     """TorchScript keeps each method in the shared __dict__, where only a property comes before it."""
 
     def bound(model: Any) -> _BoundScript:
-        return _BoundScript(model, getattr(sharing_state(model._tvm_ops_original, model), name))
+        return _BoundScript(model, getattr(unoptimized(model), name))
 
     return property(bound, lambda model, method: vars(model).__setitem__(name, method))
 
@@ -122,9 +125,9 @@ def optimize(model: Model, *, algorithm: str = "auto") -> Model:
         return model
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("optimize the model first, then wrap the result in DistributedDataParallel")
-    original: Any = model._tvm_ops_original if isinstance(model, Optimized) else type(model)
+    original: Any = type(unoptimized(model))
     scripts = tuple(model._c._method_names()) if isinstance(model, torch.jit.ScriptModule) else None
-    return sharing_state(_optimized_class(original, scripts, algorithm), model)
+    return _sharing_state(_optimized_class(original, scripts, algorithm), model)
 
 
 def optimize_saved_script(saved: bytes, algorithm: str = "auto") -> nn.Module:

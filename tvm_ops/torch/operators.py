@@ -18,8 +18,7 @@ from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import requested_algorithm
 from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall
-from tvm_ops.torch.autograd.rules import ActivatedNorm
-from tvm_ops.torch.reference import in_pytorch
+from tvm_ops.torch.reference import activated, in_pytorch
 from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, needs_grad
 
 _library = torch.library.Library("tvm_ops", "FRAGMENT")
@@ -39,10 +38,6 @@ def _layer(op: str, shape: tuple[int, ...], dtype: str, **fields: Any) -> Any:
 
 def _layer_on(op: str, x: Tensor, **fields: Any) -> Any:
     return _layer(op, tuple(map(int, x.shape)), dtype_name(x.dtype), **fields)
-
-
-def _activated(y: Tensor, slope: float | None) -> Tensor:
-    return y if slope is None else functional.leaky_relu(y, slope) if slope else y.relu()
 
 
 def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, **options: Any) -> Tensor:
@@ -65,19 +60,19 @@ def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, *
         in_3d(layer.stride, 1), before, after, in_3d(layer.dilation, 1), groups, transposed
     )
     if internals.is_transformed():
-        return _activated(in_pytorch(operator, x, weight, bias), slope)
+        return activated(in_pytorch(operator, x, weight, bias), slope)
     fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
     inputs, layout = (x, weight, bias), layout_of(x) or PLANAR
     (y,) = ConvolutionCall(
         replace(operator, algorithm=requested_algorithm.get()), inputs, x.dtype, layout, fused
     ).run()
-    return y if fused else _activated(y, slope)
+    return y if fused else activated(y, slope)
 
 
-def _applied(operator: Any, *inputs: Any) -> tuple[Tensor, ...]:
+def _applied(operator: Any, *inputs: Any, slope: float | None = None) -> tuple[Tensor, ...]:
     if internals.is_transformed():
-        return (in_pytorch(operator, *inputs),)
-    return RuleCall(operator, inputs, inputs[0].dtype).run()
+        return (activated(in_pytorch(operator, *inputs), slope),)
+    return RuleCall(operator, inputs, inputs[0].dtype, slope=slope).run()
 
 
 def _pool(op: str, x: Tensor, kernel_size: Any, stride: Any, **options: Any) -> Any:
@@ -115,7 +110,7 @@ def _norm(
         raise ValueError(f"num_groups must divide x's {x.shape[1]} channels, and {groups} does not")
     if x.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"x must be float32 or float64, not {x.dtype}")
-    return _applied(ActivatedNorm(VolumeNorm(int(groups), "item", eps), slope), x, weight, bias)[0]
+    return _applied(VolumeNorm(int(groups), "item", eps), x, weight, bias, slope=slope)[0]
 
 
 def _define(name: str, arguments: str, run: Callable[..., Any], ranks: range) -> None:

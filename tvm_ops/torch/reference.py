@@ -1,6 +1,5 @@
 """Each operator by PyTorch's own functions, which are differentiable in every order and mode."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pointwise import Activate, Calculate, Prelu, Sum
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.formula import folded
+from tvm_ops.problem.fusion import Activation
 
 
 def _ranked(name: str, x: Tensor) -> Any:
@@ -29,109 +29,80 @@ def _pads(before: Sequence[int], after: Sequence[int]) -> list[int]:
     return [cells for pair in reversed(list(zip(before, after, strict=True))) for cells in pair]
 
 
-@functools.singledispatch
-def in_pytorch(operator: Any, *inputs: Any) -> Tensor:
+def in_pytorch(operator: Any, x: Tensor, *others: Any) -> Tensor:
+    match operator:
+        case Convolution():
+            return _convolved(operator, x, *others)
+        case VolumeNorm(statistics="item"):
+            return torch.group_norm(x.contiguous(), operator.groups, *others, operator.eps)
+        case VolumeNorm():
+            gamma, beta, mean, variance = (*others, None, None)[:4]
+            return torch.batch_norm(x, gamma, beta, mean, variance, mean is None, 0.0, operator.eps, False)
+        case ChannelNorm():
+            gamma, beta = others
+            return torch.layer_norm(x.movedim(1, -1), x.shape[1:2], gamma, beta, operator.eps).movedim(-1, 1)
+        case ResponseNorm(window, alpha, beta, bias):
+            return functional.local_response_norm(x, window, alpha, beta, bias)
+        case ChannelSoftmax():
+            return x.log_softmax(1) if operator.log else x.softmax(1)
+        case WindowPooling():
+            return _pooled(operator, x)
+        case AdaptivePooling():
+            return _ranked(f"adaptive_{operator.kind}_pool", x)(x, *_on_axes(x, operator.size))
+        case Activate(Activation(kind="gelu_tanh")):
+            return functional.gelu(x, approximate="tanh")
+        case Activate(Activation(kind=kind, alpha=alpha)):
+            return getattr(functional, kind)(x, *[alpha] * (kind in ("leaky_relu", "elu")))
+        case Prelu():
+            return torch.prelu(x, *others)
+        case Sum():
+            return torch.add(x, *others)
+        case Calculate(formula):
+            return folded(formula, (x, *others), torch.tensor, lambda name, *of: getattr(torch, name)(*of))
+        case Concatenation():
+            return torch.cat((x, *others), 1)
+        case Resampling(size, mode="linear"):
+            aligned = operator.coordinates == "align_corners"
+            return functional.interpolate(x, size, mode="trilinear", align_corners=aligned)
+        case Resampling(size, mode):
+            return functional.interpolate(x, size, mode="nearest" if mode == "floor" else "nearest-exact")
+        case Padding(before, after, mode, value):
+            mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+            return functional.pad(x, _pads(*_on_axes(x, before, after)), mode, value)
     raise TypeError(f"PyTorch has no counterpart of {operator}")
 
 
-@in_pytorch.register
-def _(operator: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def convolution_options(operator: Convolution, x: Tensor) -> tuple[Any, ...]:
+    """The arguments of torch.convolution after the bias."""
     stride, gap, before, after = _on_axes(
         x, operator.stride, operator.dilation, operator.before, operator.after
     )
-    if operator.transposed:
-        extra = [first - last for first, last in zip(before, after, strict=True)]
-        return _ranked("conv_transpose", x)(x, weight, bias, stride, before, extra, operator.groups, gap)
-    if before != after:
-        x, before = functional.pad(x, _pads(before, after)), [0]
-    return _ranked("conv", x)(x, weight, bias, stride, before, gap, operator.groups)
+    extra = [first - last for first, last in zip(before, after, strict=True)]
+    return stride, before, gap, operator.transposed, extra, operator.groups
 
 
-@in_pytorch.register
-def _(
-    operator: VolumeNorm, x: Tensor, gamma: Any, beta: Any, mean: Any = None, variance: Any = None
-) -> Tensor:
-    if operator.statistics == "item":
-        return torch.group_norm(x.contiguous(), operator.groups, gamma, beta, operator.eps)
-    return torch.batch_norm(x, gamma, beta, mean, variance, mean is None, 0.0, operator.eps, False)
+def _convolved(operator: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    stride, before, gap, transposed, extra, groups = convolution_options(operator, x)
+    if transposed:
+        return _ranked("conv_transpose", x)(x, weight, bias, stride, before, extra, groups, gap)
+    if any(extra):
+        x, before = functional.pad(x, _pads(before, *_on_axes(x, operator.after))), [0]
+    return _ranked("conv", x)(x, weight, bias, stride, before, gap, groups)
 
 
-@in_pytorch.register
-def _(operator: ResponseNorm, x: Tensor) -> Tensor:
-    return functional.local_response_norm(x, operator.window, operator.alpha, operator.beta, operator.bias)
-
-
-@in_pytorch.register
-def _(operator: WindowPooling, x: Tensor) -> Tensor:
+def _pooled(operator: WindowPooling, x: Tensor) -> Tensor:
     *window, gap = _on_axes(x, operator.kernel, operator.stride, operator.before, operator.dilation)
     if operator.kind == "max":
         return _ranked("max_pool", x)(x, *window, gap, operator.ceil_mode)
     if operator.kind == "lp":
         raise RuntimeError("Lp pooling has only a first derivative, in reverse mode")
     if x.dim() == 3:  # avg_pool1d takes no divisor
-        return in_pytorch(operator, x.unsqueeze(2)).squeeze(2)
+        return _pooled(operator, x.unsqueeze(2)).squeeze(2)
     return _ranked("avg_pool", x)(x, *window, operator.ceil_mode, operator.counts_padding, operator.divisor)
 
 
-@in_pytorch.register
-def _(operator: AdaptivePooling, x: Tensor) -> Tensor:
-    return _ranked(f"adaptive_{operator.kind}_pool", x)(x, *_on_axes(x, operator.size))
-
-
-@in_pytorch.register
-def _(operator: Activate, x: Tensor) -> Tensor:
-    kind, alpha = operator.activation.kind, operator.activation.alpha
-    if kind == "gelu_tanh":
-        return functional.gelu(x, approximate="tanh")
-    return getattr(functional, kind)(x, *[alpha] * (kind in ("leaky_relu", "elu")))
-
-
-@in_pytorch.register
-def _(operator: Prelu, x: Tensor, slopes: Tensor) -> Tensor:
-    return torch.prelu(x, slopes)
-
-
-@in_pytorch.register
-def _(operator: Sum, first: Tensor, second: Tensor) -> Tensor:
-    return first + second
-
-
-@in_pytorch.register
-def _(operator: Concatenation, *parts: Tensor) -> Tensor:
-    return torch.cat(parts, 1)
-
-
-@in_pytorch.register
-def _(operator: Calculate, first: Tensor, second: Tensor) -> Tensor:
-    return folded(
-        operator.formula, (first, second), torch.tensor, lambda name, *of: getattr(torch, name)(*of)
-    )
-
-
-@in_pytorch.register
-def _(operator: ChannelSoftmax, x: Tensor) -> Tensor:
-    return x.log_softmax(1) if operator.log else x.softmax(1)
-
-
-@in_pytorch.register
-def _(operator: ChannelNorm, x: Tensor, gamma: Any, beta: Any) -> Tensor:
-    return functional.layer_norm(x.movedim(1, -1), x.shape[1:2], gamma, beta, operator.eps).movedim(-1, 1)
-
-
-@in_pytorch.register
-def _(operator: Resampling, x: Tensor) -> Tensor:
-    if operator.mode == "linear":
-        aligned = operator.coordinates == "align_corners"
-        return functional.interpolate(x, operator.size, mode="trilinear", align_corners=aligned)
-    return functional.interpolate(
-        x, operator.size, mode="nearest" if operator.mode == "floor" else "nearest-exact"
-    )
-
-
-@in_pytorch.register
-def _(operator: Padding, x: Tensor) -> Tensor:
-    mode = {"edge": "replicate", "wrap": "circular"}.get(operator.mode, operator.mode)
-    return functional.pad(x, _pads(*_on_axes(x, operator.before, operator.after)), mode, operator.value)
+def activated(y: Tensor, slope: float | None) -> Tensor:
+    return y if slope is None else functional.leaky_relu(y, slope) if slope else y.relu()
 
 
 def gradient_from_result(operator: Any, grad: Tensor, y: Tensor) -> Tensor:

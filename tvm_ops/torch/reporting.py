@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from tvm_ops.graph.report import Report
 from tvm_ops.torch.capture.entry import model_info
 from tvm_ops.torch.model import optimize
 from tvm_ops.torch.runtime.events import Event, event_log
 
 
 @dataclass(frozen=True)
-class ReportRow:
+class LayerRow:
     """`kernel` names our algorithms, or is None where PyTorch ran the layer, and then `reason` says why."""
 
     name: str
@@ -22,24 +23,15 @@ class ReportRow:
     ms: float
     backward_ms: float  # in our kernels, if a backward pass has run
 
-
-class Report(tuple[ReportRow, ...]):
-    """The rows in the order that they ran. It prints as a table."""
-
-    def __repr__(self) -> str:
-        table = [("layer", "operation", "output", "ms", "backward", "kernel")]
-        for row in self:
-            backward = f"{row.backward_ms:.2f}" if row.backward_ms else ""
-            what = row.kernel or f"PyTorch: {row.reason}"
-            table.append(
-                (row.name, row.operation, "x".join(map(str, row.shape)), f"{row.ms:.2f}", backward, what)
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        line = "{:<%d}  {:<%d}  {:<%d}  {:>%d}  {:>%d}  {}" % tuple(widths[:-1])  # noqa: UP031
-        ours, total = sum(row.ms for row in self if row.kernel), sum(row.ms for row in self)
-        return "\n".join(
-            [*(line.format(*cells) for cells in table), f"{total:.1f} ms, {ours:.1f} in tvm-ops"]
-        )
+    def cells(self) -> dict[str, str]:
+        return {
+            "layer": self.name,
+            "operation": self.operation,
+            "output": "x".join(map(str, self.shape)),
+            "ms": f"{self.ms:.2f}",
+            "backward": f"{self.backward_ms:.2f}" if self.backward_ms else "",
+            "kernel": self.kernel or f"PyTorch: {self.reason}",
+        }
 
 
 def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
@@ -68,10 +60,10 @@ def report(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
     return Report(_row(each, owners) for each in events)
 
 
-def _row(event: Event, owners: dict[int, str]) -> ReportRow:
+def _row(event: Event, owners: dict[int, str]) -> LayerRow:
     name = next(
         (owners[each] for each in event.operands if each in owners), event.operation.partition(" ")[0]
     )
     kernel = ", ".join(dict.fromkeys(event.algorithms)) or None
     times = (event.seconds * 1e3, event.backward_seconds * 1e3)
-    return ReportRow(name, event.operation, tuple(event.shape), kernel, event.reason, *times)
+    return LayerRow(name, event.operation, tuple(event.shape), kernel, event.reason, *times)

@@ -15,8 +15,8 @@ import onnx
 import torch
 
 from tvm_ops.predict.nnunet.plans import Plans, Recipe
+from tvm_ops.torch.tracer.tracing import traced, write_onnx
 
-_OPSET = 20  # the newest that the tracing exporter writes
 _PLAIN_PACKAGES = ("torch.nn.", "dynamic_network_architectures.")  # whose modules never branch on a value
 _traced: dict[str, tuple[Any, bytes]] = {}  # a network and its graph, which all folds share
 
@@ -122,13 +122,9 @@ def _graph(network: Any, recipe: Recipe) -> bytes:
     example, file = torch.zeros(1, recipe.inputs, *recipe.patch), io.BytesIO()
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         if not all(type(module).__module__.startswith(_PLAIN_PACKAGES) for module in network.modules()):
-            from tvm_ops.torch.tracer.tracing import traced
-
             traced(network, (example,))  # which takes several calls, and refuses what no one graph can do
-        torch.onnx.export(
-            network, (example,), file, dynamo=False, opset_version=_OPSET, input_names=["window"],
-            export_params=False, do_constant_folding=False,
-        )  # fmt: skip
+        options = {"export_params": False, "do_constant_folding": False}
+        write_onnx(network, (example,), file, input_names=["window"], **options)
     return file.getvalue()
 
 

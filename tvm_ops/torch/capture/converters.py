@@ -9,7 +9,6 @@ declines whatever PyTorch would refuse, so that the error is PyTorch's own.
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
 from operator import index
 from typing import Any
 
@@ -25,6 +24,7 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.arguments import MAX_STEP
 from tvm_ops.problem.formula import applied, source
 from tvm_ops.problem.fusion import Activation
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall
 from tvm_ops.torch.runtime.tensors import shape_in_3d
 
 _RESIZE_MODES = {
@@ -33,20 +33,6 @@ _RESIZE_MODES = {
     "trilinear": ("linear", "half_pixel"),
 }
 _PAD_MODES = {"constant": "constant", "replicate": "edge", "reflect": "reflect", "circular": "wrap"}
-
-
-class DeclinedError(Exception):
-    """Its message is the reason."""
-
-
-@dataclass(slots=True)
-class OperatorCall:
-    operator: Any  # None for a call that returns its first operand as it is
-    operands: tuple[Any, ...]
-    volumes: int = 1  # how many of the operands, which come first
-    in_place: bool = False
-    running: tuple[Any, ...] = ()  # a mean and a variance to update, and the momentum
-    channels_come_last: bool = False  # in the shapes of its volume and of its result
 
 
 def _require(condition: Any, reason: str = "its arguments are unusual, or PyTorch refuses them") -> None:

@@ -1,6 +1,5 @@
 """How a call of a model comes to run in a session."""
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from tvm_ops.torch import algorithms, internals
 from tvm_ops.torch.capture.session import Session, active_session
 from tvm_ops.torch.runtime.events import Event, event_log
 from tvm_ops.torch.runtime.tensors import tensors_in
+from tvm_ops.torch.script.patches import intercept
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, capturing a 1D or 2D network costs more than its layers can gain
 
@@ -23,10 +23,10 @@ class ModelInfo:
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
+        self.has_conv3d = any(isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in modules)
         with internals.without_modes():
-            self.has_conv3d = any(
-                isinstance(each, nn.Conv3d | nn.ConvTranspose3d) for each in modules
-            ) or any(not nn.parameter.is_lazy(each) and each.dim() == 5 for each in _weights(model))
+            weights = [] if self.has_conv3d else _weights(model)
+            self.has_conv3d |= any(not nn.parameter.is_lazy(each) and each.dim() == 5 for each in weights)
         self.holds_compiled = any("_orig_mod" in each._modules for each in modules)
         self.last_run: list[Event] | None = None
 
@@ -69,20 +69,8 @@ def _bypass_reason(info: ModelInfo | None, args: Sequence[Any], kwargs: dict[str
     return "another function mode is watching PyTorch's functions" if internals.has_function_mode() else None
 
 
-def _patched(call: Callable[..., Any]) -> Callable[..., Any]:
-    def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not active_session():
-            return call(self, *args, **kwargs)
-        return torch.overrides.handle_torch_function(self, tensors_in((args, kwargs)), *args, **kwargs)
-
-    return patched
-
-
-@functools.cache
-def _patch_scripts() -> None:
-    """So that we can run a script, which tells no mode. Outside a session the wrappers do nothing."""
-    for kind in internals.SCRIPT_CALLABLES:
-        kind.__call__ = _patched(kind.__call__)
+def _to_mode(script: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return torch.overrides.handle_torch_function(script, tensors_in((args, kwargs)), *args, **kwargs)
 
 
 def enter(
@@ -106,7 +94,7 @@ def enter(
         finally:
             bypassed.model = outer
     else:
-        _patch_scripts()
+        intercept(active_session, _to_mode)
         events = (own := Session()).events
         result = own.run(function, args, kwargs)
     if info and (events or session):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tvm_ops.torch.capture.converters import CONVERTERS, DeclinedError, OperatorCall, functional_norm
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall
+from tvm_ops.torch.capture.converters import CONVERTERS, functional_norm
 
 # They read neither values nor strides.
 _QUERIES = {
@@ -38,6 +39,9 @@ class FunctionInfo(NamedTuple):
     converter: Callable[..., OperatorCall] | None = None
     is_known: bool = True  # that it touches no tensor but its arguments
     is_named: bool = False  # that it is the function which PyTorch has under this name
+
+    def overwrites(self, kwargs: dict[str, Any]) -> bool:
+        return self.in_place or bool(kwargs.get("inplace"))
 
     def convert(self, args: Any, kwargs: dict[str, Any]) -> OperatorCall:
         if not self.converter:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvm_ops.torch.runtime.tensors import PLAIN, advise_huge_pages, needs_grad, tensors_in
+from tvm_ops.torch.runtime.tensors import PLAIN, advise_huge_pages, is_readable, needs_grad, tensors_in
 
 LEAST_CELLS = 8 << 20  # of float32; malloc recycles smaller blocks
 _Plan = tuple[Sequence[int], tuple[Any, ...]]  # the result's shape, and the arguments of torch's function
@@ -58,5 +58,4 @@ def large_result(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    dense = type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and tensor.is_cpu and tensor.dtype == torch.float32
+    return type(tensor) in PLAIN and is_readable(tensor) and tensor.dtype == torch.float32

@@ -11,15 +11,21 @@ from torch import Tensor
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import PLANAR, Graph, Node
-from tvm_ops.problem.base import Operand
 from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import is_flat, must_stay_flat
+from tvm_ops.torch.capture.calls import SupportedCall
 from tvm_ops.torch.capture.execution import Timing, execute
 from tvm_ops.torch.capture.lazy_layout import LazyLayouts
-from tvm_ops.torch.capture.support_check import SupportedCall
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.packing import note_copy
-from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, shape_in_3d, spec_of, strides_in
+from tvm_ops.torch.runtime.tensors import (
+    dtype_name,
+    has_storage,
+    layout_of,
+    shape_in_3d,
+    strides_in,
+    volume_spec,
+)
 
 
 class _Deferred(NamedTuple):
@@ -54,7 +60,7 @@ class LazyGraph:
         if self.holds(tensor):
             return True
         tensor = self._layouts.real(tensor)
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
+        if not has_storage(type(tensor)) or tensor.layout != torch.strided:
             return True
         return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._addresses
 
@@ -111,8 +117,7 @@ class LazyGraph:
     def _snapshot(tensor: Tensor, layout: str) -> Tensor:
         if tensor.dim() < 3:
             return tensor.clone(memory_format=torch.contiguous_format)
-        operand = Operand("x", shape_in_3d(tensor.shape), dtype_name(tensor.dtype), layout)
-        return spec_of(operand, tensor.dim() - 2).empty_in_arena().copy_(tensor)
+        return volume_spec(tensor, layout).empty_in_arena().copy_(tensor)
 
     def compute(self, demanded: Collection[int], events: list[Event]) -> None:
         """Computes every result that is still alive, in PyTorch's layout if its id is `demanded`."""

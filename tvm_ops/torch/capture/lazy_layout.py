@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
-from tvm_ops.problem.base import Operand
 from tvm_ops.torch import internals
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.launch import converted
-from tvm_ops.torch.runtime.tensors import dtype_name, needs_grad, shape_in_3d, spec_of
+from tvm_ops.torch.runtime.tensors import needs_grad, volume_spec
 
 
 @dataclass(slots=True)
@@ -141,8 +140,7 @@ class LazyLayouts:
         real, old = lazy.real, lazy.real.data
         if 3 <= old.dim() <= 5 and old.is_floating_point():
             layout = PLANAR if placeholder.is_contiguous() else CHANNELS_LAST
-            operand = Operand("x", shape_in_3d(old.shape), dtype_name(old.dtype), layout)
-            new = converted(old, spec_of(operand, old.dim() - 2), event, resizable=True)
+            new = converted(old, volume_spec(old, layout), event, resizable=True)
         else:
             new = old.contiguous()
         if not new.untyped_storage().resizable():

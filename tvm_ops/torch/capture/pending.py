@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.converters import DeclinedError
+from tvm_ops.torch.capture.calls import DeclinedError, SupportedCall
 from tvm_ops.torch.capture.lazy_graph import LazyGraph
 from tvm_ops.torch.capture.lazy_layout import LazyLayouts
-from tvm_ops.torch.capture.support_check import SupportedCall
 from tvm_ops.torch.runtime.events import Event
 
 _MOST_WAITING_NODES = 4096  # a lazy graph keeps its inputs alive

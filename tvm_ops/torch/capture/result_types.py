@@ -14,8 +14,8 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.machine import cpu
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
-from tvm_ops.torch.reference import in_pytorch
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall
+from tvm_ops.torch.reference import convolution_options, in_pytorch
 from tvm_ops.torch.runtime.tensors import strides_in
 
 _ONES = (1, 1, 1)
@@ -93,16 +93,9 @@ _KEEPING_CHANNELS_LAST = {
 
 
 def _convolution_layout(operator: Convolution, x: Tensor, weight: Tensor) -> str:
-    rank = x.dim() - 2
-    if rank == 1 or (operator.before != operator.after and not operator.transposed):
+    if x.dim() == 3 or (operator.before != operator.after and not operator.transposed):
         raise DeclinedError("we cannot tell the strides that PyTorch gives its result")
-    stride, before, after, gap = (
-        each[-rank:] for each in (operator.stride, operator.before, operator.after, operator.dilation)
-    )
-    extra = [first - last for first, last in zip(before, after, strict=True)]
     if x.dtype != weight.dtype:
         weight = weight.detach().to(x.dtype)
-    found = internals.convolution_format(
-        x, weight, stride, before, gap, operator.transposed, extra, operator.groups
-    )
+    found = internals.convolution_format(x, weight, *convolution_options(operator, x))
     return PLANAR if found == torch.contiguous_format else CHANNELS_LAST

@@ -20,16 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 from tvm_ops.graph.network import PLANAR
 from tvm_ops.torch import internals
-from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall
 from tvm_ops.torch.capture.function_info import FunctionInfo, function_info
 from tvm_ops.torch.capture.huge_pages import large_result
 from tvm_ops.torch.capture.pending import PendingState
 from tvm_ops.torch.capture.profile_hook import ProfileHook
-from tvm_ops.torch.capture.support_check import check_support, is_readable
+from tvm_ops.torch.capture.support_check import check_support
 from tvm_ops.torch.capture.training import FusableNorm, run_eagerly
 from tvm_ops.torch.runtime.events import Event
-from tvm_ops.torch.runtime.tensors import PLAIN, needs_grad, strides_in, tensors_in
-from tvm_ops.torch.script import interpreter
+from tvm_ops.torch.runtime.tensors import PLAIN, has_storage, is_readable, needs_grad, strides_in, tensors_in
+from tvm_ops.torch.script.interpreter import interpreter_for
 
 _MOST_EVENTS = 1 << 16
 _SCRIPT = FunctionInfo("TorchScript")
@@ -116,10 +116,8 @@ class Session(TorchFunctionMode):
         self._pending.materialize_all()
 
     def _handle(self, func: Any, args: Any, kwargs: dict[str, Any], types: Any = ()) -> Any:
-        pending, info = (
-            self._pending,
-            _SCRIPT if isinstance(func, internals.SCRIPT_CALLABLES) else function_info(func),
-        )
+        pending = self._pending
+        info = _SCRIPT if isinstance(func, internals.SCRIPT_CALLABLES) else function_info(func)
         if info.is_query:
             if types and args and args[0] in pending:
                 with internals.without_subclasses():
@@ -136,7 +134,7 @@ class Session(TorchFunctionMode):
         ours = info.converter or info.takes_any_layout or isinstance(func, torch.ScriptMethod)
         if types and internals.are_subclasses_enabled() and (kinds := set(types) - PLAIN):
             kind = kinds.pop()
-            is_simple = not kinds and getattr(kind, "__torch_dispatch__", None) is Tensor.__torch_dispatch__
+            is_simple = not kinds and has_storage(kind)
             if ours and is_simple:
                 return self._through_subclass(kind, func, args, kwargs)
             if not is_simple:
@@ -151,9 +149,8 @@ class Session(TorchFunctionMode):
                     return self._run_operator(info.name, info.convert(args, kwargs), fusable)
                 except DeclinedError as error:
                     reason = str(error)
-                in_place = info.in_place or bool(kwargs.get("inplace"))
-                if info.takes_any_layout and self._may_stay_lazy(tensors, kwargs, in_place):
-                    return self._in_any_layout(info, func, args, kwargs, tensors, reason, in_place)
+                if info.takes_any_layout and self._may_stay_lazy(info, kwargs, tensors):
+                    return self._in_any_layout(info, func, args, kwargs, tensors, reason)
             pending.materialize(tensors)
         return self._timed(info, func, args, kwargs, tensors, reason)
 
@@ -206,26 +203,19 @@ class Session(TorchFunctionMode):
                     result.__class__ = self._subclass
         return result
 
-    def _may_stay_lazy(self, tensors: Sequence[Tensor], kwargs: dict[str, Any], in_place: bool) -> bool:
+    def _may_stay_lazy(self, info: FunctionInfo, kwargs: dict[str, Any], tensors: Sequence[Tensor]) -> bool:
         pending = self._pending
         if "out" in kwargs or "memory_format" in kwargs or not any(each in pending for each in tensors):
             return False
-        if in_place and needs_grad(*tensors) and not tensors[0].requires_grad:
+        if info.overwrites(kwargs) and needs_grad(*tensors) and not tensors[0].requires_grad:
             return False  # its placeholder would have to change
         return all(is_readable(each) and each.is_contiguous() for each in tensors)
 
     def _in_any_layout(
-        self,
-        info: FunctionInfo,
-        func: Any,
-        args: Any,
-        kwargs: Any,
-        tensors: Sequence[Tensor],
-        reason: str,
-        in_place: bool,
+        self, info: FunctionInfo, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], reason: str
     ) -> Any:
         """PyTorch runs it on the real tensors behind placeholders. It would have made a contiguous result."""
-        pending = self._pending
+        pending, in_place = self._pending, info.overwrites(kwargs)
         if pending.depends_on(tensors):
             pending.compute()
 
@@ -264,14 +254,14 @@ class Session(TorchFunctionMode):
                 sys.setprofile(None)
 
     def _script(self, func: Any, args: Any, kwargs: dict[str, Any], reason: str | None) -> Any:
-        pending, script = self._pending, interpreter.interpreter_for(func)
-        if reason := reason or script.unsupported or script.why_not(args, kwargs):
+        pending, interpreter = self._pending, reason or interpreter_for(func, args, kwargs)
+        if isinstance(interpreter, str):
             pending.materialize_all()
-            return self._timed(_SCRIPT, func, args, kwargs, (), reason)
+            return self._timed(_SCRIPT, func, args, kwargs, (), interpreter)
         outer, self._subclass, pending.in_script = self._subclass, None, True
         try:
             with internals.without_subclasses():
-                result = script.run(func, self._handle, args, kwargs)
+                result = interpreter.run(func, self._handle, args, kwargs)
                 pending.materialize(tensors_in([result]), computing_all=True)
             return result
         finally:

@@ -2,10 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
-from torch import Tensor
 
 from tvm_ops.graph.across_channels import ChannelNorm
 from tvm_ops.graph.convolution import Convolution
@@ -14,12 +10,10 @@ from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.runtime import limits
 from tvm_ops.torch.algorithms import requested_algorithm
-from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
+from tvm_ops.torch.capture.pending import PendingState
 from tvm_ops.torch.capture.result_types import result_dtype, result_layout
-from tvm_ops.torch.runtime.tensors import PLAIN, shape_in_3d
-
-if TYPE_CHECKING:
-    from tvm_ops.torch.capture.pending import PendingState
+from tvm_ops.torch.runtime.tensors import is_readable, shape_in_3d
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
 _CHECKED_FROM_BYTES = 1 << 30
@@ -27,25 +21,7 @@ _CHECKED_FROM_BYTES = 1 << 30
 _WORTH_STARTING = (VolumeNorm, ChannelNorm, ResponseNorm, WindowPooling, AdaptivePooling)
 
 
-class SupportedCall(NamedTuple):
-    """A call, and the result that PyTorch would give it."""
-
-    name: str
-    call: OperatorCall
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    layout: str
-
-
-def is_readable(tensor: Any) -> bool:
-    if type(tensor) not in PLAIN and (
-        not isinstance(tensor, Tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
-        return False
-    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
-
-
-def check_support(name: str, call: OperatorCall, pending: "PendingState") -> SupportedCall:
+def check_support(name: str, call: OperatorCall, pending: PendingState) -> SupportedCall:
     """Raises DeclinedError."""
     given = [each for each in (*call.operands, *call.running[:2]) if each is not None]
     if not all([is_readable(each) and each.numel() for each in given]):

@@ -19,11 +19,10 @@ from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import is_flat, must_stay_flat
 from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall, fuse_activation
-from tvm_ops.torch.autograd.rules import RULES
-from tvm_ops.torch.capture.converters import DeclinedError, OperatorCall
+from tvm_ops.torch.autograd.rules import WITH_RULES
+from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
 from tvm_ops.torch.capture.lazy_layout import LayoutState
 from tvm_ops.torch.capture.pending import PendingState
-from tvm_ops.torch.capture.support_check import SupportedCall
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.launch import programs_for
@@ -34,7 +33,7 @@ class FusableNorm:
     """A normalisation's result, until the next call. If that activates it in place, the two share a node."""
 
     def __init__(self, result: Tensor, call: OperatorCall, pending: PendingState, event: Event) -> None:
-        self._result, self._layouts, self._ran = weakref.ref(result), pending.layouts, event
+        self._result, self._layouts, self._event = weakref.ref(result), pending.layouts, event
         self._states = [pending.layouts.state(each) for each in (result, call.operands[0])]
         self._factors = [each.detach() for each in call.operands[1:] if each is not None]
 
@@ -50,8 +49,8 @@ class FusableNorm:
             fuse_activation(self._layouts.real(call.operands[0]), slope, is_intact)
         except UnavailableError:
             return False
-        self._ran.operation += f" + {name}"
-        self._ran.seconds += time.perf_counter() - start
+        self._event.operation += f" + {name}"
+        self._event.seconds += time.perf_counter() - start
         return True
 
 
@@ -84,7 +83,7 @@ def run_eagerly(supported: SupportedCall, pending: PendingState) -> tuple[Tensor
 def _check_differentiable(call: OperatorCall) -> None:
     operator = call.operator
     convolves = isinstance(operator, Convolution)
-    if call.in_place or not (convolves or type(operator) in RULES):
+    if call.in_place or not (convolves or isinstance(operator, WITH_RULES)):
         raise DeclinedError("we have no gradient for it")
     if needs_grad(*call.operands) and internals.has_saved_tensors_hooks():
         # A checkpoint runs again without us, and must then save the same tensors.
@@ -99,17 +98,13 @@ def _run(supported: SupportedCall, event: Event, inputs: list[Any]) -> tuple[Ten
     if isinstance(operator, Convolution):
         if must_stay_flat(operator, inputs[1]) and is_flat(inputs[0]):
             operator = replace(operator, algorithm="direct")
-        job, resizable = (
-            ConvolutionCall(operator, tuple(inputs), supported.dtype, CHANNELS_LAST),
-            supported.shape[1] == 1,
-        )
+        job = ConvolutionCall(operator, inputs, supported.dtype, CHANNELS_LAST)
+        resizable = supported.shape[1] == 1
     else:
         is_last = CHANNELS_LAST in map(layout_of, inputs[: call.volumes])
         if isinstance(operator, Concatenation) and not is_last:
             raise DeclinedError("its tensors are not channels last")
-        job = RuleCall(
-            operator, tuple(inputs), supported.dtype, CHANNELS_LAST if call.channels_come_last else None
-        )
+        job = RuleCall(operator, inputs, supported.dtype, CHANNELS_LAST if call.channels_come_last else None)
         resizable = call.channels_come_last or not is_last
     try:
         programs_for(*job.kernels)

@@ -37,6 +37,18 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
+def is_readable(tensor: Any) -> bool:
+    """Whether it is a tensor whose values lie in the CPU's memory, by its strides."""
+    if type(tensor) not in PLAIN and not (isinstance(tensor, Tensor) and has_storage(type(tensor))):
+        return False
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
+
+
+def has_storage(kind: type) -> bool:
+    """A subclass that handles operators by itself may have none."""
+    return getattr(kind, "__torch_dispatch__", None) is Tensor.__torch_dispatch__
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
@@ -134,3 +146,8 @@ class TensorSpec:
 
 
 spec_of = functools.lru_cache(4096)(TensorSpec)
+
+
+def volume_spec(x: Tensor, layout: str, dtype: torch.dtype | None = None) -> TensorSpec:
+    """Of a copy in that layout and type."""
+    return spec_of(Operand("x", shape_in_3d(x.shape), dtype_name(dtype or x.dtype), layout), x.dim() - 2)

@@ -7,6 +7,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ _CONTAINERS = ("ListType", "DictType")
 
 
 class UnsupportedScriptError(Exception):
-    pass
+    """Its message names what the script uses."""
 
 
 def _numbers(values: Any) -> list[int]:
@@ -101,7 +102,7 @@ def _operator(schema: str) -> Callable[[Handle, list[Any]], Any]:
     return lambda handle, args: handle(function, args[:count], dict(zip(named, args[count:], strict=True)))
 
 
-class Block:
+class _Block:
     def __init__(self, block: Any) -> None:
         self.inputs, self.outputs = _numbers(block.inputs()), _numbers(block.outputs())
         self.constants: Values = {}
@@ -113,20 +114,20 @@ class Block:
                 if node.output().uses():
                     self.constants[results[0]] = node.output().toIValue()
                 continue
-            inner = [Block(each) for each in node.blocks()] if node.kind() in _BRANCHING else []
+            inner = [_Block(each) for each in node.blocks()] if node.kind() in _BRANCHING else []
             read = set(sources).union(*(each.free for each in inner))
-            steps.append((self._action(node, inner, len(results)), sources, results, read))
-        own = {*self.inputs, *(result for _, _, results, _ in steps for result in results)}
+            steps.append((self._action(node, inner, len(results)), node, sources, results, read))
+        own = {*self.inputs, *(result for *_, results, _ in steps for result in results)}
         # A value that has died need not be stored, so each is dropped after its last use.
         self.steps = []
-        for action, sources, results, read in reversed(steps):
-            self.steps.append((action, sources, results, (read.union(results) - self.free) & own))
+        for action, node, sources, results, read in reversed(steps):
+            self.steps.append((action, node, sources, results, (read.union(results) - self.free) & own))
             self.free |= read
         self.steps.reverse()
         self.free -= own | self.constants.keys()
 
     @staticmethod
-    def _action(node: Any, inner: list["Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
+    def _action(node: Any, inner: list["_Block"], results: int) -> Callable[[Handle, Values, list[Any]], Any]:
         """A function that gives the node's outputs."""
         kind = node.kind()
         if kind == "prim::If":
@@ -143,7 +144,7 @@ class Block:
             return lambda handle, values, args: [_attribute(args[0], name)]
         if kind == "prim::SetAttr":
             name = node.s("name")
-            return lambda handle, values, args: handle(_set_attribute, (args[0], name, args[1]), {}) or ()
+            return lambda handle, values, args: handle(set_attribute, (args[0], name, args[1]), {}) or ()
         if kind == "prim::TupleConstruct" and not node.output().type().annotation_str.startswith("Tuple"):
             raise UnsupportedScriptError("a named tuple")
         function, schema = _raise if kind == "prim::RaiseException" else None, node.schema()
@@ -159,7 +160,7 @@ class Block:
     def run(self, handle: Handle, values: Values, args: Sequence[Any]) -> list[Any]:
         values |= self.constants
         values.update(zip(self.inputs, args, strict=True))
-        for action, sources, results, dying in self.steps:
+        for action, _node, sources, results, dying in self.steps:  # node_at reads the node
             values.update(
                 zip(results, action(handle, values, [values[each] for each in sources]), strict=True)
             )
@@ -179,11 +180,16 @@ class Block:
         return carried
 
 
+def node_at(frame: FrameType) -> Any:
+    """The node that is being run, if this is a frame of the interpreter."""
+    return frame.f_locals.get("_node") if frame.f_code is _Block.run.__code__ else None
+
+
 def _attribute(owner: Any, name: str) -> Any:
     return owner.getattr(name) if isinstance(owner, torch._C.ScriptModule) else getattr(owner, name)
 
 
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
+def set_attribute(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, torch._C.ScriptModule):
         owner.setattr(name, value)
     else:
@@ -202,23 +208,12 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 class Interpreter:
-    """`obstacle` says why TorchScript itself must run the function, if it must."""
+    """Of a script's function or method, and its inlined graph. Raises UnsupportedScriptError."""
 
-    def __init__(self, function: Any) -> None:
-        self.is_method, self.unsupported = isinstance(function, torch.ScriptMethod), None
-        graph = function.inlined_graph if self.is_method else _inlined(function.graph)
-        self._arguments = function.schema.arguments[self.is_method :]
-        if not any(map(graph.findNode, _CONVOLVING)):
-            self.unsupported = "its script has no convolution"
-            return
-        try:
-            writes = any(graph.findNode(name.partition(".")[0]) for name in _WRITING)
-            attributes = (node.output() for node in graph.findAllNodes("prim::GetAttr"))
-            if writes and any(_is_written_container(each) for each in attributes):
-                raise UnsupportedScriptError("an attribute that is a list or a dict, and may write to it")
-            self._body = Block(graph)
-        except UnsupportedScriptError as error:
-            self.unsupported = f"its script uses {error}"
+    def __init__(self, function: Any, graph: Any) -> None:
+        self._is_method = isinstance(function, torch.ScriptMethod)
+        self._arguments = function.schema.arguments[self._is_method :]
+        self._graph, self._body = graph, _Block(graph)  # the graph owns the nodes
 
     def _bound(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         rest = self._arguments[len(args) :]
@@ -231,24 +226,16 @@ class Interpreter:
             *(kwargs.get(each.name, default) for each, default in zip(rest, defaults, strict=True)),
         ]
 
-    def why_not(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    def takes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         given = self._bound(args, kwargs)
-        if given and all(_fits(value, each.type) for value, each in zip(given, self._arguments, strict=True)):
-            return None
-        return "its arguments are not tensors, numbers or lists of them, of the types that it declares"
+        return bool(given) and all(map(_fits, given, (each.type for each in self._arguments)))
 
     def run(self, function: Any, handle: Handle, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = [copy.copy(each) if type(each) is list else each for each in self._bound(args, kwargs)]
         try:
-            return self._body.run(handle, {}, [function.owner, *given] if self.is_method else given)[0]
+            return self._body.run(handle, {}, [function.owner, *given] if self._is_method else given)[0]
         except (IndexError, KeyError, ValueError) as error:  # TorchScript raises each of these as this
             raise RuntimeError(str(error)) from error
-
-
-def _inlined(graph: Any) -> Any:
-    graph = graph.copy()
-    torch._C._jit_pass_inline(graph)
-    return graph
 
 
 def _is_written_container(value: Any) -> bool:
@@ -257,8 +244,24 @@ def _is_written_container(value: Any) -> bool:
     return value.type().kind() in _CONTAINERS and any(use.user.kind() not in reading for use in value.uses())
 
 
-def interpreter_for(function: Any) -> Interpreter:
+def _read(function: Any) -> Interpreter | str:
+    graph = function.inlined_graph
+    if not any(map(graph.findNode, _CONVOLVING)):
+        return "its script has no convolution"
+    writes = any(graph.findNode(name.partition(".")[0]) for name in _WRITING)
+    if writes and any(_is_written_container(node.output()) for node in graph.findAllNodes("prim::GetAttr")):
+        return "its script uses an attribute that is a list or a dict, and may write to it"
+    try:
+        return Interpreter(function, graph)
+    except UnsupportedScriptError as error:
+        return f"its script uses {error}"
+
+
+def interpreter_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Interpreter | str:
+    """Or else why TorchScript itself must run this call."""
     if "_tvm_ops_interpreter" not in vars(function):
         with collector_paused():
-            function._tvm_ops_interpreter = Interpreter(function)
-    return function._tvm_ops_interpreter
+            function._tvm_ops_interpreter = _read(function)
+    if isinstance(found := function._tvm_ops_interpreter, str) or found.takes(args, kwargs):
+        return found
+    return "its arguments are not tensors, numbers or lists of them, of the types that it declares"

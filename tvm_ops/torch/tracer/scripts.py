@@ -1,6 +1,5 @@
 """Runs TorchScript node by node while a model is traced, so that its sizes and branches are Python's."""
 
-import functools
 import math
 import operator
 import re
@@ -71,7 +70,7 @@ def _on_numbers(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function is interpreter._set_attribute:
+    if function is interpreter.set_attribute:
         raise refusal.get()(f"it changes its attribute {args[1]}")  # type: ignore[misc]
     if len(args) == 3 and function._schema.arguments[2].name == "alpha":
         args, kwargs = args[:2], {"alpha": args[2]}
@@ -107,32 +106,11 @@ def _simplify(graph: Any) -> None:
             node.destroy()
 
 
-def _run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    is_method = isinstance(function, torch.ScriptMethod)
-    graph = function.inlined_graph if is_method else interpreter._inlined(function.graph)
-    rest = function.schema.arguments[is_method + len(args) :]
-    given = [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with internals.without_modes():
-        _simplify(graph)
-        body = interpreter.Block(graph)
-    makers = {value.unique(): node for node in _nodes(graph) for value in node.outputs()}  # noqa: F841  (for _node_at)
-    return body.run(_handle, {}, [function.owner, *given] if is_method else given)[0]
-
-
-def _interpreting(call: Callable[..., Any]) -> Callable[..., Any]:
-    def interpreting(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not refusal.get():
-            return call(self, *args, **kwargs)
-        return _run(self, args, kwargs)
-
-    return interpreting
-
-
-@functools.cache
-def intercept() -> None:
-    """For the rest of the process, since others may wrap the same methods after us."""
-    for kind in internals.SCRIPT_CALLABLES:
-        kind.__call__ = _interpreting(kind.__call__)
+        _simplify(graph := function.inlined_graph)
+        script = interpreter.Interpreter(function, graph)
+    return script.run(function, _handle, args, kwargs)
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -142,26 +120,15 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-def _node_at(frame: FrameType) -> Any:
-    """The node that is being run, if this is a frame of the interpreter."""
-    if frame.f_code is not interpreter.Block.run.__code__:
-        return None
-    outer: Any = frame
-    while outer.f_code is not _run.__code__:
-        outer = outer.f_back
-    numbers = (*frame.f_locals["results"], *reversed(frame.f_locals["sources"]))
-    return next(filter(None, map(outer.f_locals["makers"].get, numbers)), None)
-
-
 def module_at(frame: FrameType) -> str:
-    node = _node_at(frame)
+    node = interpreter.node_at(frame)
     return re.sub(r"\(.*?\)|\b(SELF|UNKNOWN_INSTANCE)\b", "", node.getModuleHierarchy()) if node else ""
 
 
 def line_at(frame: FrameType) -> str | None:
-    if not (node := _node_at(frame)):
+    if not (node := interpreter.node_at(frame)):
         return None
-    text = node.sourceRange()
+    text = (node.inputsAt(1).node() if node.kind() == "prim::SetAttr" else node).sourceRange()  # it has none
     place = re.search(r'File "(.*)", line (\d+)|(\S+)\((\d+)\): ', text)
     code = re.search(r"(.*)\n.*<--- HERE", text)
     file, number = filter(None, place.groups()) if place else ("TorchScript", "?")

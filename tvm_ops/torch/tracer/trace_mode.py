@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from tvm_ops.problem.arguments import MAX_ELEMENTS
 from tvm_ops.problem.sizes import argument
 from tvm_ops.torch import internals
+from tvm_ops.torch.script.patches import intercept
 from tvm_ops.torch.tracer import scripts
 from tvm_ops.torch.tracer.arguments import (
     IN_PLACE,
@@ -116,7 +117,7 @@ class TraceMode(TorchFunctionMode):
     def trace(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """For torch.jit.trace. Gives the model's results, and then `sizes`."""
         self._state = _C._get_tracing_state()
-        scripts.intercept()
+        intercept(scripts.refusal.get, scripts.run)
         _C._set_tracing_state(None)
         token = scripts.refusal.set(self._effects.refusal)
         try:

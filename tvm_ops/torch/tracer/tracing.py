@@ -22,7 +22,8 @@ from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
 from tvm_ops.runtime.program import Requirement
-from tvm_ops.torch.model import Optimized, sharing_state
+from tvm_ops.torch.model import unoptimized
+from tvm_ops.torch.runtime.tensors import dtype_name
 from tvm_ops.torch.script import interpreter
 from tvm_ops.torch.tracer.side_effects import RefusedError, SideEffectMode
 from tvm_ops.torch.tracer.sizes import Condition
@@ -75,21 +76,17 @@ def _plain(example: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
     """The model as it was before any part of it was optimised."""
-
-    def plain(module: Any) -> Any:
-        return sharing_state(module._tvm_ops_original, module) if isinstance(module, Optimized) else module
-
     with in_evaluation(model), torch.no_grad():
         for module in list(model.modules()):
             if isinstance(module._modules, dict):
-                module._modules.update({name: plain(each) for name, each in module._modules.items()})
-        yield plain(model)
+                module._modules.update({name: unoptimized(each) for name, each in module._modules.items()})
+        yield unoptimized(model)
 
 
 def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tuple[OpenProgram, list[str]]:
     """And the lines that fix a size."""
     inputs = [
-        Declared(name, str(each.dtype).removeprefix("torch."), _axes(each.shape, opened))
+        Declared(name, dtype_name(each.dtype), _axes(each.shape, opened))
         for name, each in zip(_input_names(model, len(example)), example, strict=True)
     ]
     with _evaluating(model) as plain, warnings.catch_warnings():
@@ -116,6 +113,11 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
     return source, lines
 
 
+def write_onnx(model: Any, example: tuple[Tensor, ...], file: Any, **options: Any) -> None:
+    """By PyTorch's tracing exporter. The other one needs onnxscript, and takes no TorchScript."""
+    torch.onnx.export(model, example, file, dynamo=False, opset_version=_OPSET, **options)
+
+
 def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declared]) -> Document:
     axes = {
         each.name: {axis: size for axis, size in enumerate(each.shape or ()) if isinstance(size, str)}
@@ -123,16 +125,7 @@ def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declare
     }
     with tempfile.TemporaryDirectory(prefix="tvm-ops-") as folder:
         path = Path(folder, "model.onnx")
-        # The other exporter needs onnxscript, and takes no TorchScript.
-        torch.onnx.export(
-            function,
-            example,
-            path,
-            dynamo=False,
-            opset_version=_OPSET,
-            input_names=[*axes],
-            dynamic_axes=axes,
-        )
+        write_onnx(function, example, path, input_names=[*axes], dynamic_axes=axes)
         document = read_document(path)
     calls = [replace(each, name=re.sub(rf"{END_OF_PATH}(_\d+)?", "", each.name)) for each in document.calls]
     return replace(document, calls=calls)
