@@ -16,19 +16,13 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tvm_ops.torch
-from support.random_programs import SHAPE, Tagged
+from support.random_programs import Tagged
 from support.torch_models import Custom, agrees, close, conv, kernels, trains_alike
 from tvm_ops.torch import optimize, report
 from tvm_ops.torch.capture import huge_pages
 from tvm_ops.torch.capture.execution import _graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(SHAPE)
 
 
 def alike(body, x):

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from support.random_programs import SHAPE
 from support.torch_models import Custom, agrees, kernels, trains_alike
 from tvm_ops.torch import optimize
 
@@ -49,12 +48,6 @@ DIFFERENTIABLE = {
     "interpolate": lambda y: F.interpolate(y, (5, 9, 4), mode="trilinear"),
     "layer_norm": lambda y: F.layer_norm(y.permute(0, 2, 3, 4, 1), (4,), torch.arange(4.0)),
 }
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(SHAPE)
 
 
 @pytest.mark.parametrize(("body", "passes"), FUSED)

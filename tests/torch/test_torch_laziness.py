@@ -24,12 +24,6 @@ from tvm_ops.torch.capture import huge_pages
 from tvm_ops.torch.runtime import arena
 
 
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(SHAPE)
-
-
 def fusable():
     return nn.Sequential(conv(), nn.ReLU())
 

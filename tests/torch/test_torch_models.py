@@ -12,18 +12,12 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tvm_ops
-from support.torch_models import SHAPE, Custom, agrees, close, conv, kernels, trains_alike
+from support.torch_models import Custom, agrees, close, conv, kernels, trains_alike
 from tvm_ops.runtime.kernel import Code
 from tvm_ops.torch import optimize, report
 from tvm_ops.torch.capture.execution import _graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(SHAPE)
 
 
 class UNet(nn.Module):
