@@ -17,6 +17,7 @@ lint: .venv/test.installed
 	cp -a tvm_ops pyproject.toml .importlinter build/lint
 	cp -a schedules autotune_logs build/lint/tvm_ops
 	cd build/lint && ../../$(BIN)/mypy && ../../$(BIN)/lint-imports
+	cd build/lint && ../../$(BIN)/lint-imports --config pyproject.toml
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/denoise_mri.py

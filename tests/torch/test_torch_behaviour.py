@@ -271,7 +271,7 @@ def test_python_state_and_a_size_that_the_model_refuses(x):
 def test_a_result_on_huge_pages_is_as_pytorch_makes_it(body, x, monkeypatch):
     advised, model = [], Custom(lambda model, x: body(x))
     monkeypatch.setattr(huge_pages, "LEAST_CELLS", 1)
-    monkeypatch.setattr(huge_pages, "advise_huge_pages", lambda new: advised.append(new.nbytes))
+    monkeypatch.setattr(huge_pages, "advise_huge_pages", lambda address, nbytes: advised.append(nbytes))
     got, want = optimize(model)(x), model(x)
     assert torch.equal(got, want) and got.stride() == want.stride()
     assert advised == [want.nbytes] == [got.untyped_storage().nbytes()]

@@ -30,6 +30,8 @@ LINKER_OPTIONS = (
 _LIBRARIES = (
     "libm.so.6", "libc.so.6", "libpthread.so.0", "libdl.so.2", "ld-linux-x86-64.so.2", "libgcc_s.so.1"
 )  # fmt: skip
+# conda-forge's Pythons are built without os.memfd_create and mmap.MADV_HUGEPAGE.
+_libc, _CLOSE_ON_EXEC, _MADV_HUGEPAGE = ctypes.CDLL(None, use_errno=True), 1, 14
 _ROOT = Path("/")  # of the control groups' files
 
 
@@ -126,16 +128,27 @@ def stack_bytes() -> int:
     return max(resource.getrlimit(resource.RLIMIT_STACK)[0], 8 << 20)
 
 
-# Code and libraries
+# Memory
 
-# The C library's, since conda-forge's Pythons are built without os.memfd_create.
-_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
-_CLOSE_ON_EXEC = 1
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    _libc.madvise(ctypes.c_void_p(address & -mmap.PAGESIZE), ctypes.c_size_t(nbytes), _MADV_HUGEPAGE)
+
+
+def map_pages(nbytes: int) -> mmap.mmap:
+    """Huge ones, if there are any."""
+    mapped = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        mapped.madvise(_MADV_HUGEPAGE)
+    return mapped
+
+
+# Code and libraries
 
 
 def memory_file(name: str) -> int:
     """The descriptor of a file in memory, for code that no folder may allow. The name shows only in /proc."""
-    descriptor: int = _memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         error = ctypes.get_errno()
         raise OSError(error, f"cannot create a file in memory: {os.strerror(error)}")

@@ -5,8 +5,9 @@ import ctypes
 import mmap
 from collections.abc import Iterator
 
+from tvm_ops.machine.system import map_pages
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.runtime import limits, memory
+from tvm_ops.runtime import limits
 
 _HUGE_PAGE = 2 << 20
 
@@ -24,7 +25,7 @@ class Workspaces:
         try:
             region = self._idle.pop()
         except IndexError:
-            region = memory.region(_HUGE_PAGE)
+            region = map_pages(_HUGE_PAGE)
         try:
             if len(region) < nbytes:
                 limits.check_fits(nbytes - len(region), "the model's workspace at this size")

@@ -5,7 +5,6 @@ result's buffer comes back to a pool when the last array on it dies. NumPy asks 
 """
 
 import contextlib
-import mmap
 import threading
 
 import numpy as np
@@ -18,15 +17,6 @@ POOLED_FROM_BYTES = 64 << 10  # malloc recycles smaller buffers well enough
 POOL_BYTES = 512 << 20
 POOL_BUFFERS = 256
 _CHECKED_FROM_BYTES = 64 << 20  # whose page faults take far longer than the check
-MADV_HUGEPAGE = 14  # some builds of Python leave it out of mmap
-
-
-def region(nbytes: int) -> mmap.mmap:
-    """Outside the pool, on huge pages if there are any."""
-    mapped = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        mapped.madvise(MADV_HUGEPAGE)
-    return mapped
 
 
 class _Buffer:

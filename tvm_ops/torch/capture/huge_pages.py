@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvm_ops.torch.runtime.tensors import PLAIN, advise_huge_pages, is_readable, needs_grad, tensors_in
+from tvm_ops.machine.system import advise_huge_pages
+from tvm_ops.torch.runtime.tensors import PLAIN, is_readable, needs_grad, tensors_in
 
 LEAST_CELLS = 8 << 20  # of float32; malloc recycles smaller blocks
 _Plan = tuple[Sequence[int], tuple[Any, ...]]  # the result's shape, and the arguments of torch's function
@@ -52,7 +53,7 @@ def large_result(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if math.prod(shape) < LEAST_CELLS:
         return None
     out = torch.empty(math.prod(shape), dtype=torch.float32, device="cpu")
-    advise_huge_pages(out)
+    advise_huge_pages(out.data_ptr(), out.nbytes)
     # Emptied, it keeps its memory, and PyTorch gives it the strides of a new result.
     return getattr(torch, name)(*arguments, out=out.resize_(0))
 

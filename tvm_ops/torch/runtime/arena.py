@@ -12,6 +12,7 @@ import weakref
 
 import numpy as np
 
+from tvm_ops.machine.system import map_pages
 from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import limits, memory
 
@@ -23,7 +24,7 @@ class Arena:
     """First fit, so that use stays near the start."""
 
     def __init__(self, nbytes: int) -> None:
-        self._memory = memory.region(nbytes)
+        self._memory = map_pages(nbytes)
         self._free = [(0, nbytes)]  # starts and ends, in order
         # An array may die in a collection inside `allocate`, so its range only joins this queue.
         self._returned: collections.deque[tuple[int, int]] = collections.deque()

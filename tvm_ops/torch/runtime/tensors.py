@@ -1,9 +1,7 @@
 """PyTorch tensors as the operands of kernels."""
 
-import ctypes
 import functools
 import math
-import mmap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.machine.system import advise_huge_pages
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
@@ -19,13 +18,6 @@ from tvm_ops.torch.runtime import arena
 
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
 _HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
-
-
-def advise_huge_pages(new: Tensor) -> None:
-    _madvise(new.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, new.nbytes, memory.MADV_HUGEPAGE)
 
 
 @functools.cache
@@ -132,7 +124,7 @@ class TensorSpec:
         """For a result that the model's code will get, and may resize: only PyTorch's own memory can be."""
         tensor = self.empty()
         if self.nbytes >= _HUGE_PAGES_FROM_BYTES:
-            advise_huge_pages(tensor)
+            advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
     def empty_in_arena(self) -> Tensor:
