@@ -32,7 +32,7 @@ def test_guarded_sizes_share_their_class(kind):
         opened = problem.with_extents(
             [*(argument(at, 9, -(2**40), 2**40) for at, _ in slots), *problem.extents[count:]]
         )
-        conditions = [*own.conditions(opened.extents), *guards(opened, evaluator(problem.extents))]
+        conditions = list(guards(opened, own, evaluator(problem.extents)))
         assert min(map(evaluator(problem.extents), conditions)) >= 0
         for extents in (nearby(random, problem) for _ in range(20)):
             if min(map(evaluator(extents), conditions)) >= 0:

@@ -101,7 +101,7 @@ def _conditions(problem: Problem, kind: Problem, value: Callable[[Extent], int])
     """Under which an open problem gets the same choice as at `value`."""
     from tvm_ops.planning.class_guards import guards
 
-    return [*kind.conditions(problem.extents), *guards(problem, value)]
+    return list(guards(problem, kind, value))
 
 
 class SizedProgram(ABC):

@@ -4,6 +4,8 @@ A class's `conditions` say for which sizes its kernel is right. But some of thos
 plan must not depend on the sizes that came before.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -13,20 +15,42 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.resize import Resize
-from tvm_ops.problem.sizes import Extent, is_open
+from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
 
 _Test = tuple[Extent, tuple[int, ...]]  # an extent, and the values at which its class may change
 _IS_ZERO = (0, 1)
 _MOST_INDEXED = 2**30  # cells, near which a pooling's class follows the width of its indices
 
 
-def guards(problem: Problem, value: Callable[[Extent], int]) -> Iterator[Extent]:
-    """Wherever none of these is negative and the class's conditions hold, the class is the one at `value`."""
+def guards(problem: Problem, kind: Problem, value: Callable[[Extent], int]) -> Iterator[Extent]:
+    """Wherever none of these is negative, `kind` holds the problem, and its class is the one at `value`."""
+    extents = problem.extents
+    for own, given in zip(kind.extents, extents, strict=True):
+        used = tuple([(slot, extents[slot]) for slot in _slots_of(own)])
+        if is_open(given) or any(is_open(extent) for _, extent in used):
+            yield from _conditions(own, given, used)
     for extent, steps in _tests(problem, value):
         if is_open(extent):
             now = value(extent)
-            yield from [extent - step for step in steps if step <= now][-1:]
-            yield from [step - 1 - extent for step in steps if step > now][:1]
+            yield from (extent - step for step in [each for each in steps if each <= now][-1:])
+            yield from (step - 1 - extent for step in [each for each in steps if each > now][:1])
+
+
+@functools.lru_cache(4096)
+def _slots_of(extent: Extent) -> frozenset[int]:
+    """The arguments that it follows from."""
+    found: set[int] = set()
+    for atom in itertools.chain(*extent.terms) if is_open(extent) else ():
+        found.update(*([atom.operands[:1]] if atom.operator == "argument" else map(_slots_of, atom.operands)))
+    return frozenset(found)
+
+
+@functools.lru_cache(4096)
+def _conditions(own: Extent, given: Extent, used: tuple[tuple[int, Extent], ...]) -> list[Extent]:
+    """`Problem.conditions` for one extent, which many steps share."""
+    value = evaluator(dict(used))  # type: ignore[arg-type]
+    found = (value(own) - given, given - value(own), *map(value, assumptions(own)))
+    return [each for each in dict.fromkeys(found) if is_open(each)]
 
 
 def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:

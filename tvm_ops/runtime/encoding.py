@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.sizes import Atom, Extent, is_open
 from tvm_ops.runtime.memory import ALIGNMENT
 from tvm_ops.runtime.program import Buffer, Program, Requirement, weight_place
@@ -49,7 +50,7 @@ class EncodedProgram:
             homes[buffer] = (_STORED, self._store(stored[buffer].tobytes(), ALIGNMENT))
         self.stored_bytes = len(self._data) - _HEADER_BYTES
         self._buffers = [
-            (*homes.get(buffer, (_WORKING, 0)), self._number(buffer.operand.nbytes), *life)
+            (*homes.get(buffer, (_WORKING, 0)), self._bytes_of(buffer.operand), *life)
             for buffer, life in lives.items()
         ]
         places = {buffer: place for place, buffer in enumerate(lives)}
@@ -115,6 +116,13 @@ class EncodedProgram:
     def _formula(self, kind: int, first: int, second: int = 0) -> int:
         return self._formulas.setdefault((kind, first, second), len(self._formulas))
 
+    def _product(self, factors: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self._formula, _PRODUCT), factors)
+
+    def _bytes_of(self, operand: Operand) -> int:
+        """Axis by axis, since `nbytes` would multiply polynomials out."""
+        return self._product(map(self._number, (*operand.memory_shape, ITEM_BYTES[operand.dtype])))
+
     def _number(self, extent: Extent) -> int:
         """Its place in the list of formulas, in which nothing is worked out twice."""
         if not is_open(extent):
@@ -128,7 +136,7 @@ class EncodedProgram:
                     *map(self._atom, atoms),
                     *([self._number(factor)] if factor != 1 or not atoms else []),
                 ]
-                terms.append(functools.reduce(functools.partial(self._formula, _PRODUCT), factors))
+                terms.append(self._product(factors))
             found = self._numbers[extent] = functools.reduce(functools.partial(self._formula, _SUM), terms)
         return found
 
