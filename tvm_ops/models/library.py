@@ -29,8 +29,8 @@ class _Step(ctypes.Structure):
     )
 
 
-class _Library:
-    """The functions of one of its models."""
+class _Functions:
+    """Those of one of a library's models."""
 
     def __init__(self, manifest: ModelManifest, loaded: ctypes.CDLL) -> None:
         self.manifest, self._loaded = manifest, loaded
@@ -52,12 +52,12 @@ class LinkedModel(Model):
 
     def __init__(self, path: str | os.PathLike[str], manifest: ModelManifest, loaded: ctypes.CDLL) -> None:
         super().__init__(manifest.inputs, manifest.outputs)
-        self.manifest, self._library = manifest, _Library(manifest, loaded)
-        if not self._library.text("isa"):
-            raise RuntimeError(f"cannot run {os.fspath(path)}: {self._library.text('last_error')}")
+        self.manifest, self._functions = manifest, _Functions(manifest, loaded)
+        if not self._functions.text("isa"):
+            raise RuntimeError(f"cannot run {os.fspath(path)}: {self._functions.text('last_error')}")
 
     def _sized(self, shapes: Shapes, threads: int) -> Sized:
-        return _Sized(self._library, shapes, threads)
+        return _Sized(self._functions, shapes, threads)
 
 
 class LibraryModel(LinkedModel):
@@ -75,8 +75,8 @@ class LibraryModel(LinkedModel):
 class _Sized(Sized):
     """Its model keeps it for the report, so a reference back would keep the workspaces of a dropped model."""
 
-    def __init__(self, library: _Library, shapes: Shapes, threads: int) -> None:
-        call, manifest = library.call, library.manifest
+    def __init__(self, functions: _Functions, shapes: Shapes, threads: int) -> None:
+        call, manifest = functions.call, functions.manifest
         self._call, self._steps, self._threads = call, manifest.steps, threads
         self._shapes = (_Shape * len(shapes))(*(_Shape(len(shape), shape) for shape in shapes))
         found, nbytes = (_Shape * len(manifest.outputs))(), ctypes.c_size_t()

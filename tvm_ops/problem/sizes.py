@@ -176,6 +176,7 @@ def round_up(value: Extent, multiple: int) -> Extent:
     return ceil_div(value, multiple) * multiple
 
 
+@functools.lru_cache(8192, typed=True)
 def bounds(extent: Extent) -> tuple[Any, Any]:
     """The least and the most that it can be."""
     low = high = 0
