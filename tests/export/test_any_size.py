@@ -13,7 +13,7 @@ import tvm_ops
 from support.any_size import CFunction, problem_at, random_layer, random_size
 from tvm_ops import cli, reference
 from tvm_ops.dispatch.solver import run_problem
-from tvm_ops.export.bundles import classes_by_machine
+from tvm_ops.export.bundles import classes_by_machine, functions_of
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.planning.classes import class_of
 from tvm_ops.problem.sizes import evaluator
@@ -83,8 +83,20 @@ def test_the_header_serves_a_c_program(net):
     program, folder = net.with_name("user"), net.parent
     linking = ["-I", folder, "-L", folder, "-lnet", f"-Wl,-rpath,{folder}", "-o", program]
     subprocess.run(["gcc", "-Wall", "-Werror", HERE / "any_size_user.c", *linking], check=True)
-    assert subprocess.check_output([program, "2", "7", "30"], text=True) == "2 1 5 28 8 0 73.0\n"
-    assert "would have 0 cells" in subprocess.check_output([program, "1", "2", "9"], text=True)
+    # A function keeps its latest plan, which must serve neither another size nor a refused one.
+    first = ("2 7 30", "2 1 5 28 8 0 73.0")
+    refused = ("1 2 9", "net_conv_forward: at this size an axis of the layer's output would have 0 cells")
+    huge = ("1 1048576 1048576", "net_conv_forward: x would have more than 2^40 elements")
+    calls = [first, first, refused, refused, first, ("2 7 41", "2 1 5 39 8 0 73.0"), huge, first]
+    sizes = " ".join(size for size, _ in calls).split()
+    printed = subprocess.check_output([program, *sizes], text=True).splitlines()
+    assert [line.partition(" (")[0] for line in printed] == [line for _, line in calls]
+
+
+def classes_of(layer):
+    (function,) = functions_of("net", [layer], any_size=True)
+    (classes,) = classes_by_machine(function, ["avx2"]).values()
+    return classes
 
 
 def serving(classes, problem, size):
@@ -96,7 +108,7 @@ def serving(classes, problem, size):
 @pytest.mark.parametrize("seed", [*range(20), 201])
 def test_some_class_holds_every_size_and_is_mostly_that_of_a_call(seed):
     layer = random_layer(random := Random(seed))
-    (classes,) = classes_by_machine(layer, *layer.passes, ("avx2",), True).values()
+    classes = classes_of(layer)
     for size in (random_size(random, layer, longest) for longest in (40, 3000) * 15):
         if problem := problem_at(layer, size):
             kind = serving(classes, problem, size)
@@ -109,7 +121,7 @@ def test_some_class_holds_every_size_and_is_mostly_that_of_a_call(seed):
 @pytest.mark.parametrize("changes", [{"batch": 32}, {"size": [3, 50]}], ids=str)
 def test_a_large_batch_or_a_unit_axis_in_the_file_has_its_own_class(changes):
     (layer,) = layers_of(CONV.to_json() | changes)
-    (classes,) = classes_by_machine(layer, "forward", ("avx2",), True).values()
+    classes = classes_of(layer)
     problem = layer.problem("forward")
     assert serving(classes, problem, [layer.batch, *layer.size]) == class_of(problem)
 

@@ -181,6 +181,24 @@ def test_a_recording_exports_whole_and_replaces_an_earlier_bundle(folder, tmp_pa
     )
 
 
+def test_layers_share_a_kernel_and_a_library_may_have_any_name(tmp_path):
+    twins = [OTHER[0] | {"name": name} for name in ("first", "second")]
+    path = tvm_ops.export(twins, tmp_path / "libbundle.so", isa="generic")
+    exported = run("readelf", "--dyn-syms", "--wide", path)
+    assert len(re.findall(r"tvm_ops_[0-9a-f]{16}_run", exported)) == 1
+    assert {"bundle_first_forward", "bundle_second_forward", "bundle_isa"} <= set(exported.split())
+
+
+def test_a_bundle_lends_its_executor_to_a_process_with_no_compiler(folder, python, home):
+    script = f"""
+        from tvm_ops.runtime import executor
+        assert not executor.is_available()
+        tvm_ops.load_bundle({str(folder / "libother.so")!r})
+        assert executor.is_available()
+        """
+    python(script, PATH="", CC="no-such-compiler")
+
+
 def test_inspect_reads_a_stripped_bundle_without_loading_it(folder, tmp_path, capsys):
     path = shutil.copy(folder / "libnet.so", tmp_path)
     run("strip", path)

@@ -15,7 +15,7 @@ import pytest
 from support.any_size import CFunction
 from support.paths import FROZEN
 from tvm_ops.dispatch.choice import choose_for
-from tvm_ops.export import c_source, reading
+from tvm_ops.export import bundles, reading
 from tvm_ops.export.manifest import BundleManifest
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning import records
@@ -69,9 +69,9 @@ def test_a_bundle_of_format_1_runs_its_workload_file_with_no_compiler(python, ho
     python(WITH_NO_COMPILER, PATH="", CC="no-such-compiler")
 
 
-def test_a_bundle_of_fixed_sizes_keeps_its_header(tmp_path):
-    manifest = reading.read(unpacked(EVERY / "bundle_format_1.so.xz", tmp_path), BundleManifest)
-    assert c_source.header(manifest.name, manifest.functions, False) == (EVERY / "every.h").read_text()
+def test_a_bundle_of_fixed_sizes_keeps_its_header():
+    functions = bundles.functions_of("every", layers_of(EVERY / "layers.json"), any_size=False)
+    assert bundles.header("every", functions) == (EVERY / "every.h").read_text()
 
 
 @pytest.mark.parametrize("number", [2, 3])

@@ -4,6 +4,7 @@ import gc
 import json
 import lzma
 import pickle
+import re
 import shutil
 import subprocess
 import weakref
@@ -28,6 +29,7 @@ from support.onnx_models import (
 )
 from support.paths import FROZEN
 from tvm_ops.cli import main
+from tvm_ops.export import reading
 from tvm_ops.export.linking import Library
 from tvm_ops.export.manifest import ModelManifest
 from tvm_ops.export.size_classes import classes_of_steps
@@ -191,6 +193,24 @@ def test_format_1_still_runs_and_a_replaced_file_is_seen(source, library, tmp_pa
     assert (old.manifest.isas, tvm_ops.load_model(path).manifest.isas) == (("generic",), (ISA,))
     for got, want in zip(old(X), expected(source, X), strict=True):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_format_runs_and_tells_its_kernels(source, tmp_path, capsys, number):
+    """The samples are `unet` for the generic instruction set, where no layer takes Winograd's algorithm."""
+    path = tmp_path / "libnet.so"
+    path.write_bytes(lzma.decompress((FROZEN / f"model_format_{number}.so.xz").read_bytes()))
+    for got, want in zip(tvm_ops.load_model(path, algorithm="direct")(X), expected(source, X), strict=True):
+        assert_close(got, want)
+    assert not main(["inspect", str(path)])
+    assert re.search(f"model library format {number}.*generic +.*direct", capsys.readouterr().out, re.S)
+
+
+def test_a_winograd_kernel_of_format_1_is_known_by_its_name(tmp_path):
+    (tmp_path / "libnet.so").write_bytes(lzma.decompress((FROZEN / "model_format_1.so.xz").read_bytes()))
+    fields = reading.read(tmp_path / "libnet.so", ModelManifest).fields
+    fields["steps"][0]["kernels"][0]["algorithm"] = "winograd_phases"
+    assert ModelManifest(fields).families == {"direct", "winograd"}
 
 
 def test_a_library_that_is_overwritten_in_place_still_runs(library, tmp_path, python):

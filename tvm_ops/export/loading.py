@@ -11,6 +11,7 @@ from tvm_ops.export.earlier_formats import EarlierCode
 from tvm_ops.export.manifest import BundleManifest, Function
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.sizes import is_open
+from tvm_ops.runtime import executor
 from tvm_ops.runtime.kernel import Code
 
 
@@ -51,6 +52,7 @@ def serve(
     strict: bool = False,
 ) -> Bundle:
     """Has calls use these functions of a loaded library, whose kernels are as in that format of bundles."""
+    executor.offer(library)
     # What a function was exported for comes before what else it can serve.
     asked: list[tuple[str, int, Choice]] = []
     also_served: list[tuple[str, int, Choice]] = []

@@ -41,4 +41,4 @@ def export_folder(
         "folds": networks,
         "functions": functions,
     }
-    library.write(library.heading(FolderManifest) | fields, FolderManifest, models.FRONT)
+    library.write(FolderManifest, fields)
