@@ -16,8 +16,7 @@ lint: .venv/test.installed
 	rm -rf build/lint/tvm_ops && mkdir -p build/lint
 	cp -a tvm_ops pyproject.toml .importlinter build/lint
 	cp -a schedules autotune_logs build/lint/tvm_ops
-	cd build/lint && ../../$(BIN)/mypy && ../../$(BIN)/lint-imports
-	cd build/lint && ../../$(BIN)/lint-imports --config pyproject.toml
+	cd build/lint && ../../$(BIN)/mypy && ../../$(BIN)/lint-imports .importlinter pyproject.toml
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/denoise_mri.py

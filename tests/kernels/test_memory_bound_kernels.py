@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import interpolate
 
-from support.plain_runs import run
+from support.default_kernel import run
 from tvm_ops import reference
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.elementwise import Elementwise

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.plain_runs import run
+from support.default_kernel import run
 from tvm_ops import reference
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.concat import Concat
