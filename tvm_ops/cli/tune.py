@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--again", action="store_true", help="also tune the passes that already have a record"
     )
-    parser.add_argument("--no-dnnl", action="store_true", help="leave oneDNN out of the race")
+    parser.add_argument("--no-dnnl", action="store_true", help="do not time oneDNN as a candidate")
     parser.add_argument(
         "--records", metavar="PATH", help="append to this file, not to the user's own records"
     )
