@@ -50,14 +50,6 @@ def buildable(trials: Iterable[Record]) -> Iterator[Record]:
             yield dataclasses.replace(trial, plan=plan)
 
 
-def usable_by_problem(trials: Iterable[Record]) -> list[list[Record]]:
-    """The buildable ones, in groups whose times compare."""
-    groups: dict[object, dict[Plan, Record]] = {}
-    for trial in buildable(trials):
-        groups.setdefault((trial.subject, trial.name), {})[trial.plan] = trial
-    return [list(group.values()) for group in groups.values()]
-
-
 def features_of(
     problem: Problem, machine: Machine, cpu: str, threads: int, plans: Sequence[Plan]
 ) -> list[Features]:
@@ -115,7 +107,10 @@ class ResidualModel:
         self._trained_on = 0
 
     def learn(self, trials: Iterable[Record]) -> "ResidualModel":
-        for group in usable_by_problem(trials):
+        groups: dict[object, list[Record]] = {}  # whose times compare
+        for trial in buildable(trials):
+            groups.setdefault((trial.subject, trial.name), []).append(trial)
+        for group in groups.values():
             first, plans = group[0], [each.plan for each in group]
             rows = features_of(first.problem, MACHINES[first.machine], first.cpu, first.threads, plans)
             residuals = np.log([each.cost for each in group]) - self._prior_times(rows)

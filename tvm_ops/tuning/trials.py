@@ -39,7 +39,7 @@ class Winner:
     dnnl_wins: bool
 
 
-def merged(earlier: dict[Plan, Timing], fresh: dict[Plan, Timing]) -> dict[Plan, Timing]:
+def _merged(earlier: dict[Plan, Timing], fresh: dict[Plan, Timing]) -> dict[Plan, Timing]:
     """Both, with the earlier timings brought to the machine's present speed."""
     ratios = [fresh[plan].cost / earlier[plan].cost for plan in fresh if plan in earlier]
     drift = statistics.geometric_mean(ratios or [1.0])
@@ -62,7 +62,7 @@ class Trials:
     def next_batch_size(self) -> int:
         if self.measurer.too_busy or (self.tried and time.monotonic() > self._deadline):
             return 0
-        return int(min(max(2, worker_count(self._compilers)), self._most - len(self.tried)))
+        return int(min(max(2, worker_count(self._compilers)), max(0, self._most - len(self.tried))))
 
     def ranked(self) -> list[Plan]:
         return sorted(self.timings, key=lambda plan: self.timings[plan].cost)
@@ -92,7 +92,7 @@ class Trials:
             for plan in plans:
                 self._time([plan])
         else:
-            self.timings = merged(self.timings, dict(zip(timed, found, strict=True)))
+            self.timings = _merged(self.timings, dict(zip(timed, found, strict=True)))
 
     def pick_winner(self, with_dnnl: bool, class_kernel: Path | None = None) -> Winner | None:
         """Times the best plans again beside the incumbent, and takes the fastest whose result is right.
@@ -117,7 +117,7 @@ class Trials:
                     self._reject(ranked[0], str(error))
                 continue
             timed = dict(zip(kernels, found, strict=True))
-            self.timings = merged(self.timings, {plan: timed[str(self.tried[plan])] for plan in finalists})
+            self.timings = _merged(self.timings, {plan: timed[str(self.tried[plan])] for plan in finalists})
             best = min(finalists, key=self._cost_with_margin)
             if wrong := self._check(best):
                 self._reject(best, wrong)
