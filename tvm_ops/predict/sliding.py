@@ -14,7 +14,7 @@ from tvm_ops.predict import kernels
 from tvm_ops.predict.progress import progress_bar
 from tvm_ops.predict.resampling import check_real, check_scan, in_3d
 from tvm_ops.predict.taps import Taps
-from tvm_ops.predict.windows import Network, Windows, check_result, predict
+from tvm_ops.predict.windows import Network, Windows, predict
 from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.arrays import Form, as_array, numpy_dtype
@@ -108,7 +108,7 @@ class SlidingWindow:
         return kernels.window_problems() + [kernels.resample_problem("float32")] * resamples
 
     def run(
-        self, networks: Sequence[Network], x: np.ndarray, on_call: Callable[[], Any] | None = None
+        self, networks: Sequence[Network], x: np.ndarray, on_call: Callable[[], Any] = lambda: None
     ) -> np.ndarray:
         results: list[np.ndarray] = []  # one, once the model has told its classes
 
@@ -181,7 +181,10 @@ def _call(model: Any, rank: int, as_tensor: bool, window: np.ndarray) -> np.ndar
         )
     result = as_array("the model's result", result.detach() if _is_from_torch(result, "Tensor") else result)
     check_real("the model's result", result.dtype)
-    check_result(result.shape, window.shape)
+    shape, patch = result.shape, window.shape[2:]
+    if len(shape) != window.ndim or (shape[0], *shape[2:]) != (1, *patch) or not shape[1]:
+        expected = ", ".join(map(str, (1, "classes", *patch)))
+        raise ValueError(f"the model gave {shape} for a window of {window.shape}; expected ({expected})")
     return in_3d(result)
 
 

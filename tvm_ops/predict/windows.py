@@ -18,9 +18,8 @@ from tvm_ops.predict.taps import Taps
 from tvm_ops.predict.volume import Volume, slabs
 from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import limits
-from tvm_ops.runtime.arrays import as_array
 
-Network = Callable[[np.ndarray], Any]  # from (1, channels, *patch) to (1, classes, *patch)
+Network = Callable[[np.ndarray], np.ndarray]  # from (1, channels, *patch) to (1, classes, *patch)
 Allocator = Callable[[int], np.ndarray]  # of float32 means for that many classes
 
 
@@ -71,7 +70,7 @@ class Part:
 
 def predict(
     axis: int, networks: Sequence[Network], volume: Volume, windows: Windows, mirror: Sequence[int],
-    taps: Sequence[Taps], on_call: Callable[[], Any] | None = None, whole: Allocator | None = None,
+    taps: Sequence[Taps], on_call: Callable[[], Any], whole: Allocator | None = None,
 ) -> Iterator[Part]:  # fmt: skip
     """The mean of the networks over all windows and mirror images, resampled by `taps`, in parts.
 
@@ -87,9 +86,8 @@ def predict(
         for start in itertools.product(*_replaced(windows.starts, axis, [layer])):
             for network, flips in itertools.product(networks, mirrors):
                 window = _window(slab, _replaced(start, axis, layer - first), weights.shape, flips)
-                means.add(_logits(network(window), window), start, flips)
-                if on_call:
-                    on_call()
+                means.add(kernels.dense(network(window)[0], np.float32), start, flips)
+                on_call()
         del slab  # before the next is read
         yield from means.finished(following)
 
@@ -112,20 +110,6 @@ def _window(
         tables.append(np.where((cells >= 0) & (cells < size), cells, -1))
     kernels.take(slab, tables, window[0])
     return window
-
-
-def _logits(result: Any, window: np.ndarray) -> np.ndarray:
-    logits = as_array("the model's result", result)
-    check_result(logits.shape, window.shape)
-    return kernels.dense(logits[0], np.float32)
-
-
-def check_result(shape: Sequence[int], window: Sequence[int]) -> None:
-    if len(shape) != len(window) or (shape[0], *shape[2:]) != (1, *window[2:]) or not shape[1]:
-        expected = ", ".join(map(str, (1, "classes", *window[2:])))
-        raise ValueError(
-            f"the model gave {tuple(shape)} for a window of {tuple(window)}; expected ({expected})"
-        )
 
 
 class _Means:

@@ -3,7 +3,8 @@
 Arrays here are logical (NCDHW, OIDHW) whatever their operand's layout; `to_memory` and `from_memory` convert.
 """
 
-from tvm_ops.reference import (  # noqa: F401  (each registers its problems)
+# ruff: noqa: F401
+from tvm_ops.reference import (  # each registers its problems
     across_channels,
     channelwise,
     concat,
@@ -19,15 +20,3 @@ from tvm_ops.reference import (  # noqa: F401  (each registers its problems)
 from tvm_ops.reference.base import evaluate, make_inputs, sample
 from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch
 from tvm_ops.reference.layouts import blank, from_memory, to_memory
-
-__all__ = [
-    "assert_matches",
-    "blank",
-    "error_bound",
-    "evaluate",
-    "from_memory",
-    "make_inputs",
-    "mismatch",
-    "sample",
-    "to_memory",
-]
