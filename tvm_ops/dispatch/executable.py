@@ -116,7 +116,7 @@ def _conditions(
 
     sized = _sized(problem, value)
     kind = sized if exact else choice.compiled_for if choice.bundled else class_of(sized)
-    return [*kind.conditions(problem.extents), *guards(problem, value)]
+    return list(guards(problem, kind, value))
 
 
 class SizedProgram(ABC):

@@ -1,9 +1,7 @@
 """PyTorch tensors as the operands of kernels."""
 
-import ctypes
 import functools
 import math
-import mmap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.machine.system import advise_huge_pages
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime import memory
@@ -19,13 +18,6 @@ from tvm_ops.torch.runtime import arena
 
 PLAIN = {Tensor, torch.nn.Parameter}  # the types whose memory can be read
 _HUGE_PAGES_FROM_BYTES = 4 << 20  # as in NumPy
-_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-    ("madvise", ctypes.CDLL(None))
-)
-
-
-def advise_huge_pages(new: Tensor) -> None:
-    _madvise(new.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, new.nbytes, memory.MADV_HUGEPAGE)
 
 
 @functools.cache
@@ -35,6 +27,18 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def is_readable(tensor: Any) -> bool:
+    """Whether it is a tensor whose values lie in the CPU's memory, by its strides."""
+    if type(tensor) not in PLAIN and not (isinstance(tensor, Tensor) and has_storage(type(tensor))):
+        return False
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_neg() and not tensor.is_nested
+
+
+def has_storage(kind: type) -> bool:
+    """A subclass that handles operators by itself may have none."""
+    return getattr(kind, "__torch_dispatch__", None) is Tensor.__torch_dispatch__
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -120,7 +124,7 @@ class TensorSpec:
         """For a result that the model's code will get, and may resize: only PyTorch's own memory can be."""
         tensor = self.empty()
         if self.nbytes >= _HUGE_PAGES_FROM_BYTES:
-            advise_huge_pages(tensor)
+            advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
     def empty_in_arena(self) -> Tensor:
@@ -134,3 +138,8 @@ class TensorSpec:
 
 
 spec_of = functools.lru_cache(4096)(TensorSpec)
+
+
+def volume_spec(x: Tensor, layout: str, dtype: torch.dtype | None = None) -> TensorSpec:
+    """Of a copy in that layout and type."""
+    return spec_of(Operand("x", shape_in_3d(x.shape), dtype_name(dtype or x.dtype), layout), x.dim() - 2)
