@@ -145,6 +145,7 @@ def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
     if not match and (plan := planner.shared_plan(kind, machine, threads, algorithm)):
         return [plan.algorithm, plan.knobs], "the cost model"
     code, weights = fingerprint.of(*fingerprint.PLANNER), weights_for(machine.isa, cpu_name())
+    machine = compilation.target_of(kind, machine)
     key = repr((kind, machine.name, threads, algorithm, code, weights, match and match.plan))
     search, guide = (planner.guided_plan, [match.plan]) if match else (planner.default_plan, [])
     found = cache.get(key, ".plan", lambda: _searched(search, kind, *guide, machine, threads, algorithm))

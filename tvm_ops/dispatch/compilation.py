@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tvm_ops.dispatch import fingerprint
-from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import Problem
+from tvm_ops.machine.table import MACHINES, Machine
+from tvm_ops.problem.base import ITEM_BYTES, Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import background, cache, progress
 
@@ -23,8 +23,15 @@ WORKERS_FOR_ONE = 2  # kernel. One launch takes half of its time, so more would 
 _BUILD = "tvm_ops.compiler.build"
 
 
+def target_of(problem: Problem, machine: Machine) -> Machine:
+    """Without the extensions that only narrow types use, so that more CPUs can share a cache."""
+    is_narrow = any(ITEM_BYTES[operand.dtype] < 4 for operand in (*problem.inputs, *problem.outputs))
+    return machine if is_narrow else MACHINES[machine.isa]
+
+
 def _plan_key(problem: Problem, plan: Plan, machine: Machine) -> str:
-    return repr((problem, plan, machine.name, fingerprint.of_tvm(), fingerprint.of(*fingerprint.KERNELS)))
+    target = target_of(problem, machine).name
+    return repr((problem, plan, target, fingerprint.of_tvm(), fingerprint.of(*fingerprint.KERNELS)))
 
 
 def _code_key(symbol: str, *also: str) -> str:
@@ -73,6 +80,7 @@ def _outlined(
     """The kernel's symbol, and a function that compiles the rest of it."""
     from tvm_ops.compiler import worker
 
+    machine = target_of(problem, machine)
     kernel, texts = worker.call_in_worker(f"{_BUILD}:outline", problem, plan, machine, timeout=timeout)
 
     def launch(symbol: str) -> bytes:

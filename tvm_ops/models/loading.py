@@ -21,6 +21,9 @@ def load_model(path: str | os.PathLike[str], *, algorithm: str = "auto") -> Mode
         if algorithm == "direct" and "winograd" in model.manifest.families:
             raise ValueError(f"{path} holds Winograd's kernels: export it again with algorithm='direct'")
         return model
+    from tvm_ops.dispatch import expect_compiling
+
+    expect_compiling()
     from tvm_ops.models.compiled import CompiledModel
     from tvm_ops.onnx.reading import read_model
 

@@ -70,7 +70,7 @@ def _boolean(condition: Expr) -> Expr:
 
 
 def with_conditions_hidden(value: Expr) -> Expr:
-    """To find what a stage reads, TVM would solve each condition's inequalities, which is slow and no help."""
+    """To find what a stage reads, TVM would solve their inequalities, which is slow and no help."""
 
     def hide(call: Expr) -> Expr:
         is_branch = call.op.name.endswith(".if_then_else")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from tvm_ops.dispatch import expect_compiling
 from tvm_ops.torch import algorithms, internals
 from tvm_ops.torch.capture.session import Session, active_session
 from tvm_ops.torch.runtime.events import Event, event_log
@@ -94,6 +95,8 @@ def enter(
         finally:
             bypassed.model = outer
     else:
+        if info and not info.last_run:
+            expect_compiling()
         intercept(active_session, _to_mode)
         events = (own := Session()).events
         result = own.run(function, args, kwargs)
