@@ -23,8 +23,7 @@ import tvm
 
 from tvm_ops.compiler.entries import Entries
 from tvm_ops.compiler.linking import CompiledKernel, link
-from tvm_ops.compiler.module import launch_module, llvm_module
-from tvm_ops.compiler.source import canonical_text, symbol_of
+from tvm_ops.compiler.module import launch_module
 from tvm_ops.kernels.algorithm import Program
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import Machine
@@ -44,15 +43,10 @@ def outline(problem: Problem, plan: Plan, machine: Machine) -> Outline:
 
 def outline_of_program(problem: Problem, program: Program, machine: Machine) -> Outline:
     entries = Entries(problem, program, machine)
-    # The functions name the launches that they call, so this covers all of the kernel's code.
-    symbol = symbol_of(canonical_text(list(entries.functions.values()))[0], machine)
-    bodies = {f"{symbol}_{name}": function for name, function in entries.functions.items()}
-    source, declarations = entries.exported(symbol)
     with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
-        print(source, file=file, flush=True)
-        objects = {symbol: _object_code(tvm.runtime.load_module(file.name))}
-    objects[f"{symbol}_bodies"] = _object_code(llvm_module(bodies, machine, optimized=False))
-    return CompiledKernel(symbol, objects, declarations), entries.launches
+        print(entries.source, file=file, flush=True)
+        objects = {entries.symbol: _object_code(tvm.runtime.load_module(file.name))}
+    return CompiledKernel(entries.symbol, objects, entries.declarations), entries.launches
 
 
 def launch_object(text: str, machine: Machine) -> bytes:

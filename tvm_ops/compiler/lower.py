@@ -29,27 +29,20 @@ class Lowered:
     thread_bytes: Node
 
 
-def bytes_of(buffer: Node) -> Node:
+def _bytes_of(buffer: Node) -> Node:
     return math.prod(buffer.shape, start=index(buffer.dtype.itemsize))
 
 
-class Scratch:
-    """Hands out lines of the "shared" scratch, or of the "thread"'s."""
+class _Scratch:
+    """Hands out lines of the thread's scratch."""
 
-    def __init__(self, scope: str) -> None:
-        self.scope, self.used = scope, index(0)
-        self._offsets: dict[str, Node] = {}
-
-    def address(self, buffer: Node, name: str = "") -> Node:
-        """Buffers that give the same name get the same place."""
-        offset = self._offsets.get(name)
-        if offset is None:
-            offset = self._offsets[name or f"{len(self._offsets)}"] = self.used
-            self.used += (bytes_of(buffer) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-        return tirx.call_pure_extern("handle", f"tvm_ops_{self.scope}_scratch", offset)
+    def __init__(self) -> None:
+        self.used = index(0)
 
     def declare(self, buffer: Node) -> Node:
-        return tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, self.address(buffer)))
+        pointer = tirx.call_pure_extern("handle", "tvm_ops_thread_scratch", self.used)
+        self.used += (_bytes_of(buffer) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
+        return tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, pointer))
 
 
 def _over_tasks(launch: LaunchSource, body: Node) -> Node:
@@ -100,11 +93,11 @@ def lower(launch: LaunchSource, machine: Machine, definitions: Definitions) -> L
     # Unrolling comes first, so that the vectoriser sees which taps, phases and tails are constant.
     function = function.with_body(_over_tasks(launch, lower_guards(body)))
     function = apply(function, tirx.transform.UnrollLoop(), tirx.transform.StmtSimplify())
-    scratch = Scratch("thread")
+    scratch = _Scratch()
     own = [scratch.declare(buffer) for buffer in buffers if buffer.name.startswith(OWN)]
 
     def allocate(statement: Node) -> Node:
-        size = bytes_of(statement.buffer)
+        size = _bytes_of(statement.buffer)
         small = isinstance(size, tirx.IntImm) and size.value <= _STACK_BYTES
         return statement if small else scratch.declare(statement.buffer)
 

@@ -22,25 +22,13 @@ from tvm_ops.machine.table import Machine
 _LLVM_OPTIONS = ["-unroll-threshold-aggressive:uint=50", "-vectorize-loops:bool=false"]
 
 
-def int64_array(name: str, count: int) -> tuple[Node, Node, Node]:
-    """An array of int64 as a parameter, its declaration, and its buffer."""
-    buffer = tirx.decl_buffer((count,), "int64", name, data_alignment=8)
-    pointer = ir.Var(f"{name}_data", buffer.data.ty)
-    return pointer, tirx.DeclBuffer(buffer, data=pointer), buffer
-
-
-def c_function(parameters: list[Node], statements: list[Node]) -> Node:
+def _c_function(parameters: list[Node], statements: list[Node]) -> Node:
     done = tirx.Return(tirx.IntImm("int32", 0))
     return tirx.PrimFunc(parameters, sequence([*statements, done]), ir.PrimType("int32"))
 
 
-def llvm_module(functions: dict[str, Node], machine: Machine, optimized: bool = True) -> Any:
-    options = {
-        "kind": "llvm",
-        "mtriple": TRIPLE,
-        "mcpu": machine.llvm_cpu,
-        "opt-level": 3 if optimized else 0,
-    }
+def _llvm_module(functions: dict[str, Node], machine: Machine) -> Any:
+    options = {"kind": "llvm", "mtriple": TRIPLE, "mcpu": machine.llvm_cpu}
     target = tvm.target.Target(options | {"mattr": list(machine.llvm_features), "cl-opt": _LLVM_OPTIONS})
     lowered = {
         name: apply(
@@ -67,11 +55,14 @@ def launch_module(text: str, machine: Machine) -> Any:
     pointers = [ir.Var(f"{buffer.name}_data", buffer.data.ty) for buffer in lowered.buffers]
     statements = [tirx.DeclBuffer(each, data=at) for each, at in zip(lowered.buffers, pointers, strict=True)]
     statements += [lowered.body, *definitions.imports()]
-    pointer, declaration, most = int64_array("most", 1)
+    most = tirx.decl_buffer((1,), "int64", "most", data_alignment=8)
+    pointer = ir.Var("most_data", most.data.ty)
     raised = tirx.BufferStore(most, tirx.max(tirx.BufferLoad(most, [0]), lowered.thread_bytes), [0])
     symbol = symbol_of(text, machine)
     functions = {
-        symbol: c_function([*pointers, *sizes.values()], statements),
-        f"{symbol}_scratch": c_function([pointer, *sizes.values()], [declaration, raised]),
+        symbol: _c_function([*pointers, *sizes.values()], statements),
+        f"{symbol}_scratch": _c_function(
+            [pointer, *sizes.values()], [tirx.DeclBuffer(most, data=pointer), raised]
+        ),
     }
-    return llvm_module(functions, machine)
+    return _llvm_module(functions, machine)

@@ -20,6 +20,8 @@ from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.sizes import Size
 
+_SIZE_NAME = re.compile(r'"(size\d+)"')
+
 
 @dataclass(frozen=True)
 class LaunchSource:
@@ -53,7 +55,11 @@ class LaunchSource:
         return LaunchSource(*from_json_graph_str(text))
 
     def to_text(self) -> tuple[str, list[Size]]:
-        return canonical_text(list(vars(self).values()))
+        """In JSON, with its size variables numbered as they come, and the size that each stands for."""
+        text = to_json_graph_str(list(vars(self).values()))
+        numbers = {name: number for number, name in enumerate(size_names(text))}
+        sizes = [SIZE_OF_VARIABLE[name] for name in numbers]
+        return _SIZE_NAME.sub(lambda found: f'"size{numbers[found[1]]}"', text), sizes
 
     @property
     def passed(self) -> list[Node]:
@@ -61,19 +67,8 @@ class LaunchSource:
         return [each for each in self.function.params[: self.memories] if not each.name.startswith(OWN)]
 
 
-def canonical_text(nodes: Node) -> tuple[str, list[Size]]:
-    """TIR in JSON, with its size variables numbered as they come, and the size that each stands for."""
-    numbers: dict[str, int] = {}
-    text = re.sub(
-        r'"(size\d+)"',
-        lambda found: f'"size{numbers.setdefault(found[1], len(numbers))}"',
-        to_json_graph_str(nodes),
-    )
-    return text, [SIZE_OF_VARIABLE[name] for name in numbers]
-
-
 def size_names(text: str) -> list[str]:
-    return list(dict.fromkeys(re.findall(r'"(size\d+)"', text)))
+    return list(dict.fromkeys(_SIZE_NAME.findall(text)))
 
 
 def symbol_of(text: str, machine: Machine) -> str:

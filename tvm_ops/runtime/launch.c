@@ -10,7 +10,7 @@ enum { LEAST_SLICES = 16, MOST_SLICES = 1 << 16 };
 static const int64_t WORK_PER_SLICE = 4000000000; /* under a second, even for a slow kernel */
 
 typedef struct {
-    char *shared, *per_thread;
+    char *per_thread;
     int64_t thread_bytes;
     int threads, slices, interrupted;
 } KernelState;
@@ -40,7 +40,7 @@ void tvm_ops_begin(void *scratch, int64_t shared_bytes, int64_t thread_bytes, in
     int64_t slices = work / WORK_PER_SLICE / threads, least = threads == 1 ? 1 : LEAST_SLICES;
     slices = slices < least ? least : slices > MOST_SLICES ? MOST_SLICES : slices;
     own_scratch = (char *)scratch + shared_bytes;
-    call = (KernelState){scratch, own_scratch, thread_bytes, threads, slices, 0};
+    call = (KernelState){own_scratch, thread_bytes, threads, slices, 0};
     use_plain_arithmetic(0);
 }
 
@@ -49,8 +49,7 @@ int tvm_ops_end(int status) {
     return call.interrupted ? TVM_OPS_INTERRUPTED : status;
 }
 
-/* The compiler places each buffer at a fixed offset from one of these. */
-void *tvm_ops_shared_scratch(int64_t offset) { return call.shared + offset; }
+/* The compiler places each of a thread's buffers at a fixed offset. */
 void *tvm_ops_thread_scratch(int64_t offset) { return own_scratch + offset; }
 
 typedef struct { _Alignas(64) int taken; } Share;

@@ -29,6 +29,7 @@ _MAX_POINTS = 16  # on one axis: a transform is unrolled, and must about fit the
 _MAX_CELLS = 24
 
 
+@functools.cache
 def toom_cook(outputs: int, taps: int, whole: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A, G and B of F(outputs, taps)."""
     if outputs == 1:
