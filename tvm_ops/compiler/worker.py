@@ -147,6 +147,8 @@ def in_parallel(
         finally:
             for server in servers:
                 server.cancelled = True
+    for server in servers:  # PyTorch's front end fuses less beside other threads, and bits would then differ
+        server.join()
     return [results[number] for number in range(len(jobs))]
 
 
