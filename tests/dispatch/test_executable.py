@@ -29,7 +29,7 @@ def check(model, path, x):
 def test_a_new_size_of_the_same_classes_needs_no_python_for_its_steps(path, monkeypatch):
     model = tvm_ops.load_model(path)
     model(X)
-    monkeypatch.delattr(executable, "_sized")
+    monkeypatch.delattr(executable, "sized")
     check(model, path, OTHER)
 
 

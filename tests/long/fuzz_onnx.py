@@ -21,6 +21,7 @@ from tvm_ops.kernels.registry import algorithms_for
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
+from tvm_ops.problem.sizes import evaluator
 
 MOST_BYTES, MOST_SECONDS = 3 << 30, 5
 INTEGERS = (
@@ -131,15 +132,16 @@ def examine(path):
         assert 0 < len(str(error)) < 5000
         return False
     source.tables()
+    sized = evaluator([size for shape in shapes for size in shape])
     for value, buffer in program.inputs.items():
-        assert buffer.operand.elements == (
+        assert sized(buffer.operand.elements) == (
             source.constants[value].size if value >= len(shapes) else math.prod(shapes[value])
         )
-    assert [each.operand.elements for each in program.outputs] == list(map(math.prod, output_shapes))
+    assert [sized(each.operand.elements) for each in program.outputs] == list(map(math.prod, output_shapes))
     for step in program.steps:
         operands = (*step.problem.inputs, *step.problem.outputs)
         assert [each.nbytes for each in operands] == [
-            each.operand.nbytes for each in (*step.reads, *step.writes)
+            sized(each.operand.nbytes) for each in (*step.reads, *step.writes)
         ]
         assert min(step.problem.outputs[0].shape, default=1) > 0
         assert not all(each.declines(step.problem, host_machine()) for each in algorithms_for(step.problem))

@@ -1,5 +1,6 @@
 """The executor's plan of memory, on programs whose kernels never run."""
 
+from array import array
 from random import Random
 
 import numpy as np
@@ -8,7 +9,7 @@ from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.runtime import executor
 from tvm_ops.runtime.encoding import EncodedProgram
-from tvm_ops.runtime.executor import Addresses, KernelEntry, MemoryPlan
+from tvm_ops.runtime.executor import Kernels, MemoryPlan
 from tvm_ops.runtime.program import Buffer, Program, Step
 
 ANY = Reorder(1, 2, (1, 1, 3), "NDHWC")
@@ -24,14 +25,15 @@ def placed(sizes_and_lives, output_bytes=1):
         Step(ANY, "auto", (), tuple(each for each in buffers if at in buffers[each]), ())
         for at in range(count)
     ]
-    encoded = EncodedProgram(Program({}, [], [*steps, Step(ANY, "auto", (), (output,), ())], [output]))
+    program = Program({}, [], [*steps, Step(ANY, "auto", (), (output,), ())], [output])
+    encoded = EncodedProgram(program)
     for step in range(count + 1):
         encoded.add_variant(step, 0, [])
     assert executor.is_available()
-    plan = MemoryPlan(bytes(encoded), count + 1, (KernelEntry * 1)(KernelEntry.of("none", None)), (), 1)
-    addresses, found = Addresses([], [OUTPUT], WORKSPACE, []), {}
-    for number, step in enumerate(steps):
-        found.update(zip(step.writes, plan.operands(addresses, number, len(step.writes)), strict=True))
+    plan, found = MemoryPlan(program, bytes(encoded), Kernels([("none", None)]), (), 1), {}
+    seconds = array("d", [0] * len(program.steps))
+    for number, addresses in plan.run([], [OUTPUT], WORKSPACE, [None] * len(seconds), seconds):
+        found.update(zip(program.steps[number].writes, addresses, strict=True))
     return [found[each] for each in buffers], plan.workspace_bytes - 64
 
 

@@ -10,11 +10,10 @@ from tvm_ops.dispatch.memo import MAX_SOLVERS, clear_memos
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import round_up
-from tvm_ops.problem.status import Status
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
 from tvm_ops.runtime.encoding import PARALLEL_FROM_WORK
-from tvm_ops.runtime.kernel import Kernel, PackedForms, forms
+from tvm_ops.runtime.kernel import Kernel, PackedForms, forms, raise_if_stray
 from tvm_ops.runtime.program import weight_place
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import KernelLayer
@@ -70,11 +69,6 @@ class Solver:
 
             raise ValueError(f"backend='dnnl' cannot serve this call: {dnnl.NON_FINITE}")
         kernel_for(self.problem, self.threads, self.algorithm, "tvm").run(addresses, packed)
-
-
-def raise_if_stray(status: int) -> None:
-    if status and status == Status.STRAY_INDEX:
-        raise ValueError("indices are out of range: expected those that the forward pass returned")
 
 
 def _kernel_of(problem: Problem, choice: Choice, threads: int) -> tuple[Kernel, int]:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator
-from tvm_ops.runtime.program import Program, RefusedError, Requirement, check
+from tvm_ops.runtime.program import Program, RefusedError, Requirement, check, sized
 
 
 def stored_as(dtype: str) -> str:
@@ -60,13 +60,14 @@ class OpenProgram:
         return [table.array(self.constants) for table in self.program.tables]
 
     def at(self, shapes: Sequence[Sequence[int]]) -> tuple[Program, list[tuple[int, ...]]]:
-        """The program and the outputs' shapes. Raises ValueError for sizes that the model does not take."""
+        """The program with its problems' sizes fixed, and the outputs' shapes. Raises ValueError."""
         value = functools.cache(evaluator([size for shape in shapes for size in shape]))
         try:
             check(self.requirements, value)
         except RefusedError as error:
             raise self.refusal(shapes, error) from None
-        return self.program.at(value), [tuple(map(value, shape)) for shape in self.output_shapes]
+        steps = [step._replace(problem=sized(step.problem, value)) for step in self.program.steps]
+        return replace(self.program, steps=steps), [tuple(map(value, shape)) for shape in self.output_shapes]
 
     def refusal(self, shapes: Sequence[Sequence[int]], cause: Exception) -> ValueError:
         given = (

@@ -36,15 +36,9 @@ class Row(NamedTuple):
         }
 
 
-class Sized(ABC):
-    """A model made ready for one shape of each input and one thread count."""
-
-    output_shapes: Sequence[tuple[int, ...]]
-    workspace_bytes: int
-
-    @abstractmethod
-    def run(self, inputs: list[int], outputs: list[int], workspace: int) -> Callable[[], Iterable[Row]]:
-        """On addresses. What it returns describes the run."""
+# Takes the addresses of the inputs, the outputs and the workspace. What it returns describes the run, and
+# must not refer to the model, or a dropped model would not free its workspaces at once.
+Run = Callable[[list[int], list[int], int], Callable[[], Iterable[Row]]]
 
 
 class Model(ABC):
@@ -57,21 +51,21 @@ class Model(ABC):
         self._last: Callable[[], Iterable[Row]] | None = None
 
     @abstractmethod
-    def _sized(self, shapes: Shapes, threads: int) -> Sized:
-        """Raises ValueError for sizes that fail inside the graph."""
+    def _sized(self, shapes: Shapes, threads: int) -> tuple[Sequence[tuple[int, ...]], int, Run]:
+        """With the outputs' shapes and the workspace's bytes. Raises ValueError for sizes that fail."""
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Any:
         inputs = list(map(_dense, self.inputs, self._in_order(arrays, named)))
         shapes = tuple(array.shape for array in inputs)
-        sized = self._sized(shapes, get_num_threads())
-        forms = zip(sized.output_shapes, self.outputs, strict=True)
+        output_shapes, workspace_bytes, run = self._sized(shapes, get_num_threads())
+        forms = zip(output_shapes, self.outputs, strict=True)
         outputs = [Form(shape, port.dtype).empty() for shape, port in forms]
         # Or the pool would keep results of every size. Those of a near size have just been taken from it.
         if shapes != self._shapes:
             self._shapes = shapes
             memory.release_idle()
-        with self._workspaces.lease(sized.workspace_bytes) as workspace:
-            self._last = sized.run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
+        with self._workspaces.lease(workspace_bytes) as workspace:
+            self._last = run(list(map(address_of, inputs)), list(map(address_of, outputs)), workspace)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def share_workspace(self, other: "Model") -> None:

@@ -40,7 +40,7 @@ class EncodedProgram:
         self._offsets: dict[bytes, int] = {}
         self._formulas: dict[_Row, int] = {}
         self._numbers: dict[Extent, int] = {}
-        self._reserved: dict[_Row, _Row] = {}
+        self.reserved: dict[_Row, _Row] = {}
         self.variants: list[_Row] = []
 
         lives = program.lifetimes()
@@ -48,7 +48,6 @@ class EncodedProgram:
         homes |= {buffer: (_OUTPUT, at) for at, buffer in enumerate(program.outputs)}
         for buffer in filter(stored.__contains__, lives):
             homes[buffer] = (_STORED, self._store(stored[buffer].tobytes(), ALIGNMENT))
-        self.stored_bytes = len(self._data) - _HEADER_BYTES
         self._buffers = [
             (*homes.get(buffer, (_WORKING, 0)), self._bytes_of(buffer.operand), *life)
             for buffer, life in lives.items()
@@ -79,15 +78,12 @@ class EncodedProgram:
 
     def reserve(self, extents: Iterable[tuple[int, ...]]) -> None:
         """From now on, only an exact variant serves a step with any of these."""
-        self._reserved |= {each: self._list(each) for each in extents if each not in self._reserved}
-
-    def is_reserved(self, extents: tuple[int, ...]) -> bool:
-        return extents in self._reserved
+        self.reserved |= {each: self._list(each) for each in extents if each not in self.reserved}
 
     def __bytes__(self) -> bytes:
         tables = (
             self._formulas, self._requirements, self._buffers, self._steps, self.variants,
-            self._reserved.values(), self._shapes, self._texts,
+            self.reserved.values(), self._shapes, self._texts,
         )  # fmt: skip
         header, words = array("q"), array("q")
         for table in tables:

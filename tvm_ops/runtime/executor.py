@@ -3,16 +3,16 @@
 import ctypes
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from tvm_ops.runtime import launcher
-from tvm_ops.runtime.kernel import Code, PackedForms, unless_interrupted
-from tvm_ops.runtime.program import RefusedError
+from tvm_ops.runtime.kernel import Code, PackedForms, raise_if_stray, unless_interrupted
+from tvm_ops.runtime.program import Program, RefusedError
 
 _FORMAT = 1
-_REFUSED, _LACKS_KERNELS = 1, 2
+_REFUSED = 1
 _MESSAGE_BYTES = 1024
 
 
@@ -20,24 +20,30 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class KernelEntry(Structure):
+class _Kernel(Structure):
     _fields_ = (("algorithm", c_char_p), ("form", c_int64), *_fields(c_void_p, "measure pack run"))
 
-    @staticmethod
-    def of(algorithm: str, code: Code | None) -> "KernelEntry":
-        """Without code, it is one that Python runs. The caller keeps the code loaded."""
-        functions = [code.address(role) for role in ("measure", "pack", "run")] if code else []
-        return KernelEntry(algorithm.encode(), code.form if code else 0, *functions)
+
+class Kernels:
+    """A program's, each with its algorithm's name. One without code is left to Python."""
+
+    def __init__(self, kernels: Sequence[tuple[str, Code | None]]) -> None:
+        self.codes, self.table = [code for _, code in kernels], (_Kernel * len(kernels))()
+        for entry, (algorithm, code) in zip(self.table, kernels, strict=True):
+            entry.algorithm = algorithm.encode()
+            if code:
+                entry.form = code.form
+                entry.measure, entry.pack, entry.run = map(code.address, ("measure", "pack", "run"))
 
 
 class _Choice(Structure):
-    _fields_ = (("kernel", POINTER(KernelEntry)), ("threads", c_int64), ("measured", c_int64 * 4))
+    _fields_ = (("kernel", POINTER(_Kernel)), ("threads", c_int64), ("measured", c_int64 * 4))
 
 
 class _Plan(Structure):
     _fields_ = (
         ("program", c_char_p),
-        ("kernels", POINTER(KernelEntry)),
+        ("kernels", POINTER(_Kernel)),
         *_fields(c_int64, "machine threads aligned prepacked"),
         ("message", POINTER(ctypes.c_char)),
         ("message_bytes", c_size_t),
@@ -87,50 +93,49 @@ def _free(state: _Kept) -> None:
         _libraries[0].tvm_ops_executor_free(ctypes.byref(state))
 
 
-class Addresses:
-    """executor.h's Memory, for one call."""
-
-    def __init__(
-        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, kept: Sequence[Kept | None]
-    ) -> None:
-        self._lists = array("Q", [*inputs, *outputs, *[each.address if each else 0 for each in kept]])
-        first = self._lists.buffer_info()[0]
-        second = first + 8 * len(inputs)
-        self._memory = array("Q", (first, second, workspace, second + 8 * len(outputs)))
-        self.address = self._memory.buffer_info()[0]
-
-
 class MemoryPlan:
     """executor.h's Plan. It cannot run if it is `lacking` the kernels of any steps."""
 
     def __init__(
-        self, program: bytes, steps: int, kernels: Any, arguments: Sequence[int], threads: int
+        self, program: Program, encoded: bytes, kernels: Kernels, arguments: Sequence[int], threads: int
     ) -> None:
         """Raises RefusedError. Large outputs must be aligned to 64."""
-        self._library = library = _libraries[0]
-        self._tables = ctypes.create_string_buffer(library.tvm_ops_executor_plan_bytes(program))
+        library, self._steps, self._loaded = _libraries[0], program.steps, kernels
+        self._tables = ctypes.create_string_buffer(library.tvm_ops_executor_plan_bytes(encoded))
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-        self._plan = plan = _Plan(program, kernels, 0, threads, True, False, message, _MESSAGE_BYTES)
+        self._plan = plan = _Plan(encoded, kernels.table, 0, threads, True, False, message, _MESSAGE_BYTES)
         given = (c_int64 * len(arguments))(*arguments)
         status = library.tvm_ops_executor_plan(ctypes.byref(plan), given, self._tables)
         if status == _REFUSED:
             raise RefusedError(message.value.decode(errors="replace"))
-        self._address, self._choices = ctypes.addressof(plan), (_Choice * steps).from_address(plan.choices)
         self.workspace_bytes: int = plan.workspace_bytes
-        lacking = (step for step, choice in enumerate(self._choices) if not choice.kernel)
-        self.lacking = list(lacking) if status == _LACKS_KERNELS else []
+        self._choices = (_Choice * len(program.steps)).from_address(plan.choices)
+        self.lacking = [at for at, each in enumerate(self._choices) if not each.kernel] if status else []
+        is_whole = status or all(kernels.codes)
+        self._stops = [] if is_whole else [at for at, each in enumerate(self.kernels) if not each.run]
 
-    def kernels(self) -> list[KernelEntry]:
+    @property
+    def kernels(self) -> list[_Kernel]:
         return [choice.kernel[0] for choice in self._choices]
 
-    def run(self, addresses: Addresses, first: int, end: int, seconds: "array[float]") -> int:
-        """Returns a Status."""
-        status = self._library.tvm_ops_executor_run(
-            self._address, addresses.address, first, end, seconds.buffer_info()[0]
-        )
-        return status and unless_interrupted(status)
-
-    def operands(self, addresses: Addresses, step: int, count: int) -> list[int]:
-        found = (c_size_t * count)()
-        self._library.tvm_ops_executor_operands(self._address, addresses.address, step, found)
-        return list(found)
+    def run(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        workspace: int,
+        kept: Sequence[Kept | None],
+        seconds: "array[float]",
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Pauses at each step that is left to Python, with its number and its operands' addresses."""
+        lists = array("Q", [*inputs, *outputs, *[each.address if each else 0 for each in kept]])
+        start, library, first = lists.buffer_info()[0], _libraries[0], 0
+        memory = array("Q", (start, start + 8 * len(inputs), workspace, start + 8 * (len(lists) - len(kept))))
+        call = ctypes.addressof(self._plan), memory.buffer_info()[0]
+        for stop in (*self._stops, len(kept)):
+            if status := library.tvm_ops_executor_run(*call, first, stop, seconds.buffer_info()[0]):
+                raise_if_stray(unless_interrupted(status))
+            if stop < len(kept):
+                operands = (c_size_t * (len(self._steps[stop].reads) + len(self._steps[stop].writes)))()
+                library.tvm_ops_executor_operands(*call, stop, operands)
+                yield stop, list(operands)
+                first = stop + 1

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tvm_ops.problem.status import Status
 from tvm_ops.runtime import cache, launcher, loader
 
 forms = itertools.count(1)  # names for the ways to pack a weight, which keep no library loaded
@@ -82,6 +83,11 @@ def unless_interrupted(status: int) -> int:
     if status == launcher.INTERRUPTED:
         raise KeyboardInterrupt
     return status
+
+
+def raise_if_stray(status: int) -> None:
+    if status == Status.STRAY_INDEX:
+        raise ValueError("indices are out of range: expected those that the forward pass returned")
 
 
 def code_at(path: str | os.PathLike[str]) -> Code:

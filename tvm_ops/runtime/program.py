@@ -1,6 +1,5 @@
 """What the executor runs: kernels in order, and the buffers that they read and write."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_ops.problem.base import Operand, Problem
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import Extent, is_open
 
 
 @dataclass(eq=False)
@@ -62,6 +61,12 @@ def check(requirements: Iterable[Requirement], value: Callable[[Extent], int]) -
             raise RefusedError(f"{failure} ({value(left)} against {value(right)})")
 
 
+def sized(problem: Problem, value: Callable[[Extent], int]) -> Problem:
+    """The very problem, if none of its extents is open."""
+    extents = problem.extents
+    return problem.with_extents(list(map(value, extents))) if any(map(is_open, extents)) else problem
+
+
 def weight_place(problem: Problem) -> int | None:
     """Among its inputs, that of the one that its kernel packs."""
     return next((at for at, operand in enumerate(problem.inputs) if operand.name == "weight"), None)
@@ -99,23 +104,3 @@ class Program:
         values = {buffer: value for value, buffer in self.inputs.items()}
         places = ((step, weight_place(step.problem)) for step in self.steps)
         return [None if at is None else values.get(step.reads[at]) for step, at in places]
-
-    def at(self, value: Callable[[Extent], int]) -> "Program":
-        """With its sizes fixed."""
-
-        @functools.cache
-        def buffer(of: Buffer) -> Buffer:
-            own = of.operand
-            return Buffer(Operand(own.name, tuple(map(value, own.shape)), own.dtype, own.layout))
-
-        def step(of: Step) -> Step:
-            problem = of.problem.with_extents(list(map(value, of.problem.extents)))
-            reads, writes = (tuple(map(buffer, each)) for each in (of.reads, of.writes))
-            return of._replace(problem=problem, reads=reads, writes=writes)
-
-        return Program(
-            {number: buffer(each) for number, each in self.inputs.items()},
-            [table._replace(buffer=buffer(table.buffer)) for table in self.tables],
-            list(map(step, self.steps)),
-            list(map(buffer, self.outputs)),
-        )
