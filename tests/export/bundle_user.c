@@ -1,4 +1,4 @@
-/* Uses two bundles as a C or C++ program would, for test_deploy.py. Prints the instruction set. */
+/* Uses two bundles as a C or C++ program would, for test_bundles.py. Prints the instruction set. */
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>

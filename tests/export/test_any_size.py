@@ -127,6 +127,24 @@ def test_a_large_batch_or_a_unit_axis_in_the_file_has_its_own_class(changes):
 
 
 @pytest.mark.parametrize(
+    "changes", [{"kernel": 4096, "stride": 4096}, {"stride": 100}, {"kernel": 700}], ids=str
+)
+def test_a_long_window_or_stride_has_a_class_for_every_remainder(changes):
+    entry = {
+        "op": "avg_pool1d",
+        "in_channels": 1,
+        "size": 9000,
+        "kernel": 3,
+        "stride": 1,
+        "passes": "forward",
+    }
+    (layer,) = layers_of(entry | changes | {"ceil_mode": True})
+    classes = classes_of(layer)
+    for size in ((1, length) for length in range(4096, 4300, 7)):
+        assert serving(classes, problem := problem_at(layer, size), size).holds(problem)
+
+
+@pytest.mark.parametrize(
     ("layer", "message"),
     [
         ({"op": "kernel", "computes": CONV.problem("forward").to_json()}, "export the model itself"),

@@ -14,12 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tvm_ops.export import reading
     from tvm_ops.export.manifest import BundleManifest, ModelManifest
-    from tvm_ops.export.models import described
     from tvm_ops.onnx.layers import is_onnx
     from tvm_ops.predict.nnunet.library import FolderManifest
 
     path = args.library
     if is_onnx(path):
+        from tvm_ops.export.models import described
         from tvm_ops.onnx.reading import read_model
 
         fields = described(read_model(path))

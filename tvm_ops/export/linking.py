@@ -46,7 +46,7 @@ class Library:
         self.name = name if name[:1].isalpha() else f"bundle_{name}".rstrip("_")
         _check_replaceable(header_path(self.path))
         self.kernels, self._data = Kernels(self.threads, progress), bytearray()
-        self._files, self._source, self._headers = {"interface.c"}, "", list[str]()
+        self._files, self._source, self._headers = {_FOLDER / "interface.c": None}, "", list[str]()
 
     def store(self, content: bytes) -> str:
         """Returns its aligned address, in C."""
@@ -56,7 +56,7 @@ class Library:
 
     def add(self, file: str, name: str, entry: str, source: str, header: str) -> None:
         """The functions that begin with `name`, which call that C file. `entry` is one of their tables."""
-        self._files.add(file)
+        self._files[_FOLDER / file] = None
         self._headers.append(header)
         self._source += f"""{source}
 const char *{name}_last_error(void) {{ return error_text(); }}
@@ -99,11 +99,7 @@ const char *{name}_isa(void) {{ return isa_of(&{entry}); }}
             for name, content in (compiled | others).items():
                 (folder / name).write_bytes(content)
             toolchain.build_library(
-                [
-                    *(_FOLDER / name for name in sorted(self._files)),
-                    *launcher.SOURCES,
-                    *(folder / name for name in compiled),
-                ],
+                [*self._files, *launcher.SOURCES, *(folder / name for name in compiled)],
                 folder / "library.so",
                 compiling=["-I", _FOLDER, *launcher.compiler_options(self.isas)],
                 needs=[openmp.SONAME],

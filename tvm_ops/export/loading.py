@@ -76,10 +76,8 @@ def serve(
 
 
 def _best_machine(path: str, function: Function) -> str:
-    usable, held = (
-        [machine.name for machine in usable_machines()],
-        [each.machine for each in function.variants],
-    )
+    usable = [machine.name for machine in usable_machines()]
+    held = [each.machine for each in function.variants]
     if found := next(filter(usable.__contains__, held), None):
         return found
     cap = ", as TVM_OPS_ISA caps it," if os.environ.get("TVM_OPS_ISA") else ""

@@ -84,7 +84,7 @@ class Sampler:
         first, since their classes are the most general."""
         base, random = known[0], np.random.default_rng(0)
         # With no size that it is known to take, every size has to be provided for.
-        taken = self._taken if len(self._taken(known[:1])) else self._with_cells
+        taken = functools.partial(self._taken, equalities=len(self._taken(known[:1])) > 0)
         found, drawn = [known], np.tile(base, (_DRAWS, 1))
         for slots in self._groups.values():
             found += [taken(self._swept(base, [slot])) for slot in slots if len(slots) > 1]
@@ -102,14 +102,9 @@ class Sampler:
         rows[:, slots] = _LENGTHS[:, None]
         return rows
 
-    def _taken(self, rows: np.ndarray) -> np.ndarray:
+    def _taken(self, rows: np.ndarray, equalities: bool = True) -> np.ndarray:
         samples, met = Samples(rows), np.ones(len(rows), bool)
         for left, right, equal, _ in self._requirements:
-            met &= (np.equal if equal else np.less_equal)(samples.values(left), samples.values(right))
-        return rows[met]
-
-    def _with_cells(self, rows: np.ndarray) -> np.ndarray:
-        samples, met = Samples(rows), np.ones(len(rows), bool)
-        for left, right, equal, _ in self._requirements:
-            met &= equal or samples.values(left) <= samples.values(right)
+            if equalities or not equal:
+                met &= (np.equal if equal else np.less_equal)(samples.values(left), samples.values(right))
         return rows[met]

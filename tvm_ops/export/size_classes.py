@@ -19,7 +19,7 @@ from tvm_ops.problem.pool import Pool
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator, is_open, surely
 
 _MOST_CLASSES = 24  # of a layer, past which the smaller volumes share one
-_MOST_REMAINDERS = 64  # classes of a layer that differ in more than volume
+_MOST_REMAINDERS = 64  # that are tried on an edge, and classes of a layer that differ by them
 
 
 class SizeClass(NamedTuple):
@@ -119,9 +119,12 @@ def _sizes_near(sized: Problem, batch: int, rank: int, volume: int) -> list[Sequ
             axis = _substituted(sized.axes[slot - rank], evaluator([length] * (1 + rank)))
             return int(axis.out * (axis.size > 0))
 
-        start = bisect.bisect_left(range(MAX_EXTENT), edge, 1, key=positions)
-        stop = bisect.bisect_right(range(MAX_EXTENT), positions(start), start, key=positions)
-        return {class_of(alone(length)): length for length in range(start, stop)}.values()
+        wanted = min(edge, positions(MAX_EXTENT // 2))
+        start = bisect.bisect_left(range(MAX_EXTENT), wanted, 1, key=positions)
+        alike = (
+            each for each in range(start, start + _MOST_REMAINDERS) if positions(each) == positions(start)
+        )
+        return {class_of(alone(length)): length for length in alike}.values()
 
     edges = [list(lengths(slot)) for slot in range(rank)]
     if (count := math.prod(map(len, edges))) > _MOST_REMAINDERS:
