@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, NamedTuple
 
 from tvm_ops.export.checksummed import Kind
-from tvm_ops.graph.open_program import Port
 from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
@@ -103,6 +102,8 @@ class ModelManifest(Manifest):
     KIND = Kind("model library", b"\xfftvm-ops model manifest:", 2)
 
     def __init__(self, fields: dict[str, Any]) -> None:
+        from tvm_ops.graph.open_program import Port  # late, since running a bundle needs no graph
+
         super().__init__(fields)
         self.inputs, self.outputs = (
             tuple(Port(each["name"], each["dtype"], tuple(each["shape"])) for each in fields[role])
