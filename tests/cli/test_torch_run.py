@@ -1,38 +1,86 @@
 """tvm-ops run."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import pytest
 
 from tvm_ops.cli.run import _STARTUP
+from tvm_ops.runtime.run_report import ProcessTotals, summary
 
 PREDICT = """
 import multiprocessing, sys, torch
 
+class Net(torch.nn.Conv3d):
+    def forward(self, x):
+        return super().forward(x).cumsum(1)
+
 def predict(_):
-    model = torch.nn.Conv3d(4, 4, 3, padding=1)
+    model = Net(4, 4, 3, padding=1)
     with torch.no_grad():
         model(torch.randn(2, 4, 4, 6, 6))
     return [bool(row.kernel) for row in sys.modules["tvm_ops.torch"].report(model)]
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(predict(0), *pool.map(predict, [0]))
+    torch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(2))
+    print(predict(0))
+    for method in ("spawn", "fork"):
+        with multiprocessing.get_context(method).Pool(1) as pool:  # which ends its workers by a signal
+            print(*pool.map(predict, [0]))
 """
+RUN = [sys.executable, "-m", "tvm_ops.cli", "run"]
 
 
 def run(*command, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "tvm_ops.cli", "run", *command], capture_output=True, text=True, **options
-    )
+    return subprocess.run([*RUN, *command], capture_output=True, text=True, **options)
 
 
 def test_an_unedited_script_and_its_workers_run_on_our_kernels(tmp_path):
     (tmp_path / "predict.py").write_text(PREDICT)
-    done = run(sys.executable, tmp_path / "predict.py")
-    assert done.stdout == "[True] [True]\n", done.stderr
+    done = run("--report", sys.executable, tmp_path / "predict.py")
+    assert done.stdout == "[True, False]\n" * 3, done.stderr
+    assert re.sub(r"[\d.]+ m?s\b", "TIME", done.stderr).endswith(
+        "tvm-ops: 1 of 2 models ran on our kernels\n"
+        "  Net: 3 calls in 3 processes, TIME, TIME in our kernels\n"
+        "    PyTorch ran cumsum for TIME: we have no such kernel\n"
+        "  Sequential: 1 call, TIME, all in PyTorch\n"
+        "    PyTorch ran the model for TIME: it has no 3D convolution\n"
+    ), done.stderr
+
+
+def test_the_report_says_why_nothing_was_accelerated(tmp_path):
+    assert "nothing was accelerated: no Python process loaded" in run("--report", "true").stderr
+    totals = ProcessTotals(str(tmp_path))
+    assert summary(tmp_path).endswith("nothing was accelerated: torch was imported, but no model was called")
+    left = [SimpleNamespace(operation="op", reason=f"r{n}", seconds=n, algorithms=[]) for n in range(8)]
+    totals.add("Net", 30, left)
+    assert summary(tmp_path).splitlines() == [
+        "tvm-ops: nothing was accelerated",
+        "  Net: 1 call, 30.0 s, all in PyTorch",
+        *(f"    PyTorch ran op for {n}.0 s: r{n}" for n in range(7, 1, -1)),
+        "    and more, for 2 other reasons",
+    ]
+
+
+def test_a_signal_reaches_a_command_that_is_reported_on():
+    script = "trap 'exit 5' TERM; echo ready; while sleep 0.05; do :; done"
+    with subprocess.Popen([*RUN, "--report", "sh", "-c", script], stdout=PIPE, stderr=PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == 5 and b"nothing was accelerated" in process.stderr.read()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "true"]])
+def test_starting_imports_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "tvm_ops.cli", *arguments]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "argparse" in imported and not re.search("numpy|importlib.metadata|tvm_ops.problem", imported)
 
 
 def test_a_process_without_torch_notices_nothing(tmp_path):
@@ -61,13 +109,17 @@ print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__, "To
     assert done.stdout.endswith("enabled\nSourceFileLoader SourceFileLoader False\n"), done.stderr
 
 
-def test_streams_status_and_signals_pass_through():
-    done = run("--", "sh", "-c", 'cat; echo "$1" >&2; exit 7', "sh", "--help", input="scan")
-    assert (done.stdout, done.stderr, done.returncode) == ("scan", "--help\n", 7)
-    assert run("sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+@pytest.mark.parametrize("options", [[], ["--report"]])
+def test_streams_status_and_signals_pass_through(options):
+    done = run(*options, "--", "sh", "-c", 'cat; echo "$1" >&2; exit 7', "sh", "--help", input="scan")
+    first, *report = done.stderr.splitlines()
+    assert (done.stdout, first, len(report), done.returncode) == ("scan", "--help", len(options), 7)
+    for each in (signal.SIGPIPE, signal.SIGTERM, signal.SIGKILL):
+        assert run(*options, "sh", "-c", f"kill -{each:d} $$").returncode == -each
 
 
-def test_a_missing_command_is_named():
-    done = run("no-such-tool")
+@pytest.mark.parametrize("options", [[], ["--report"]])
+def test_a_missing_command_is_named(options):
+    done = run(*options, "no-such-tool")
     assert done.returncode == 127 and "cannot run 'no-such-tool'" in done.stderr
-    assert "needs a command" in run().stderr
+    assert "needs a command" in run(*options).stderr

@@ -1,7 +1,7 @@
 """The `tvm-ops` command.
 
-Each subcommand is a module whose docstring is its help, with `configure(parser)` and `run(args)`.
-It imports anything heavy inside `run`.
+Each subcommand is a module whose docstring describes it, with `configure(parser)` and `run(args)`. Only the
+chosen one is imported, so that `--help` and `run` start at once.
 """
 
 import argparse
@@ -9,37 +9,54 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
+from typing import Any
 
-_COMMANDS = (
-    "segment",
-    "run",
-    "tune",
-    "bench",
-    "networks",
-    "export",
-    "inspect",
-    "info",
-    "cache",
-    "records",
-    "worker",
-)
+_COMMANDS = {
+    "segment": "segment scans with an nnU-Net model",
+    "run": "run a command with its PyTorch models on our kernels",
+    "tune": "search for the fastest kernels of a workload",
+    "bench": "time a workload's layers",
+    "networks": "time whole networks",
+    "export": "build a model or a workload's kernels into a shared library",
+    "inspect": "describe a bundle, a library or an ONNX model",
+    "info": "show the CPU, threads, versions and folders",
+    "cache": "show or clear the caches",
+    "records": "join files of tuning records",
+    "worker": "lend this machine to a tuner",
+}
 _INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+class _ShowVersion(argparse.Action):
+    """argparse's own needs the version beforehand, and finding it takes longer than all the rest."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"tvm-ops {version('tvm-ops')}")
+        parser.exit()
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tvm-ops", description="Fast 3D convolution and pooling for x86 CPUs."
     )
-    parser.add_argument("--version", action="version", version=f"tvm-ops {version('tvm-ops')}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
-        module.configure(command)
-    args = parser.parse_args(argv)
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.configure(command)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where: print(
                 f"tvm-ops: warning: {message}", file=sys.stderr

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tvm_ops.torch.capture.entry import enter, model_info
+from tvm_ops.torch.capture.entry import bypassed, enter, model_info, run_totals
 from tvm_ops.torch.capture.session import active_session
 
 _enabled = False
@@ -19,14 +19,13 @@ def _patch_modules() -> None:
 
     @functools.wraps(call)
     def patched(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if (
-            not _enabled
-            or torch.compiler.is_compiling()
-            or active_session()
-            or not model_info(self).has_conv3d
-        ):
+        if not _enabled or torch.compiler.is_compiling() or active_session():
             return call(self, *args, **kwargs)
-        return enter(self, call, (self, *args), kwargs)
+        if model_info(self).has_conv3d:
+            return enter(self, call, (self, *args), kwargs)
+        if run_totals and bypassed.model is None and next(self.parameters(), None) is not None:
+            return enter(self, call, (self, *args), kwargs, reason="it has no 3D convolution")
+        return call(self, *args, **kwargs)
 
     nn.Module.__call__ = patched
 

@@ -1,6 +1,8 @@
 """How a call of a model comes to run in a session."""
 
+import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
+from tvm_ops.runtime import run_report
 from tvm_ops.torch import algorithms, internals
 from tvm_ops.torch.capture.session import Session, active_session
 from tvm_ops.torch.runtime.events import Event, event_log
@@ -16,6 +19,8 @@ from tvm_ops.torch.runtime.tensors import tensors_in
 from tvm_ops.torch.script.patches import intercept
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, capturing a 1D or 2D network costs more than its layers can gain
+_REPORT_FOLDER = os.environ.get(run_report.FOLDER_VARIABLE)
+run_totals = run_report.ProcessTotals(_REPORT_FOLDER) if _REPORT_FOLDER else None
 
 
 class ModelInfo:
@@ -79,20 +84,23 @@ def enter(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     algorithm: str = "auto",
+    reason: str | None = None,
 ) -> Any:
-    """function(*args, **kwargs) on our kernels, with its events recorded for `model`."""
+    """function(*args, **kwargs) on our kernels, but for a `reason`. Its events are kept for `model`."""
     if algorithm != "auto":
         with algorithms.algorithm(algorithm):
             return enter(model, function, args, kwargs)
     info = None if model is None else model_info(model)
+    start = time.perf_counter()
     if session := active_session():
         result, events = function(*args, **kwargs), session.events
-    elif reason := _bypass_reason(info, args, kwargs):
+    elif reason := reason or _bypass_reason(info, args, kwargs):
         outer, bypassed.model = bypassed.model, model
         try:
-            result, events = function(*args, **kwargs), [Event("model", (), (), reason)]
+            result = function(*args, **kwargs)
         finally:
             bypassed.model = outer
+        events = [Event("model", (), (), reason, time.perf_counter() - start)]
     else:
         intercept(active_session, _to_mode)
         events = (own := Session()).events
@@ -101,4 +109,13 @@ def enter(
         info.last_run = events
     if not session and (log := event_log.get()) is not None:
         log += events
+    # A part that was left to PyTorch, in a model that was too, has been counted with that.
+    if run_totals and events and not session and not (reason and bypassed.model is not None):
+        run_totals.add(_name_of(model), time.perf_counter() - start, events)
     return result
+
+
+def _name_of(model: nn.Module | None) -> str:
+    if isinstance(model, ScriptModule):
+        return str(getattr(model, "original_name", "TorchScript"))
+    return "torch.compile" if model is None else type(model).__name__
