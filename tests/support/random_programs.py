@@ -8,7 +8,6 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -253,7 +252,8 @@ def _outcome(model, x, mode, kind):
         getattr(model, model.hooked).register_forward_hook(lambda module, given, y: model.kept.append(y))
     model.buffer, model.shared = x.cos(), torch.from_numpy(array := x.sin().numpy().copy())
     if any(statement is _writes_to_shared_arrays for statement, *_ in model.statements):
-        arrays = [array, model.conv.bias.detach().numpy(), np.from_dlpack(model.conv.weight.detach())]
+        capsuled = torch.from_dlpack(model.conv.weight.detach())  # NumPy's own may be read-only
+        arrays = [array, model.conv.bias.detach().numpy(), capsuled.numpy()]
         model.arrays = lambda: arrays
     x = x.clone().as_subclass(kind).requires_grad_(mode is contextlib.nullcontext)
     try:

@@ -340,9 +340,9 @@ def test_bfloat16_has_pytorch_s_types(autocast, x):
         model, x = model.bfloat16(), x.bfloat16()
     fast, results = optimize(model), []
     for each in (fast, model):
-        with torch.autocast("cpu", enabled=autocast):
-            with torch.no_grad():
-                inferred = each(x)
+        with torch.autocast("cpu", enabled=autocast), torch.no_grad():
+            inferred = each(x)
+        with torch.autocast("cpu", enabled=autocast):  # anew, or older releases reuse weights with no history
             y = each[:2](x)
         results.append((inferred, y, *torch.autograd.grad((y * x).sum(), [*model.parameters()])))
     for got, want in zip(*results, strict=True):

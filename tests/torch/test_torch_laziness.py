@@ -23,6 +23,8 @@ from tvm_ops.torch import optimize, report
 from tvm_ops.torch.capture import huge_pages
 from tvm_ops.torch.runtime import arena
 
+REFUSAL = RuntimeError if torch.__version__ >= "2.8" else (RuntimeError, SystemError)
+
 
 def fusable():
     return nn.Sequential(conv(), nn.ReLU())
@@ -193,7 +195,7 @@ def _on_an_array(layer):
     "share",
     [
         lambda layer: layer.weight.detach().numpy(),
-        lambda layer: np.from_dlpack(layer.weight.data),
+        lambda layer: torch.from_dlpack(layer.weight.data).numpy(),
         _on_an_array,
     ],
     ids=["numpy", "dlpack", "from_numpy"],
@@ -312,7 +314,7 @@ def test_an_interrupt_at_any_call_leaves_the_right_state(mode, x):
     assert stored > 20
 
 
-def test_a_profiler_keeps_hearing_and_a_tracer_costs_no_fusion(x):
+def test_a_profiler_keeps_its_events_and_a_tracer_costs_no_fusion(x):
     model, lines, tracer = fusable(), [], sys.gettrace()
     fast = optimize(model)
     with cProfile.Profile() as profile:
@@ -392,9 +394,10 @@ def test_another_thread_that_reads_a_pending_result_is_refused(x, read):
             pass
         try:
             read(model.heads[0])
-        except RuntimeError as error:
+        except REFUSAL as error:
             errors.append(error)
-        looked.append(True)
+        finally:
+            looked.append(True)
 
     def pause(frame, event, argument):
         """A tracer's own calls are not reported, so the result stays pending meanwhile."""

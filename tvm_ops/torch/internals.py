@@ -1,4 +1,4 @@
-"""All that we ask of PyTorch beyond its public functions. Each name here exists from release 2.7 on."""
+"""All that we ask of PyTorch beyond its public functions. Each name here exists from release 2.4 on."""
 
 import contextlib
 import ctypes
@@ -35,6 +35,7 @@ _PLACEHOLDER_ERRORS = (
     "Cannot access data pointer of Tensor",
     "its data is not allocated yet",
     "dispatch_on_subclass called with NO overloaded",
+    "returned NULL without setting an exception",  # a SystemError, in older releases
 )
 UNSEEN_USE = (
     "a layer's result was used before tvm-ops had stored it, by C code or a thread that Python did not "
@@ -141,7 +142,8 @@ def placeholder(
 
 
 def is_about_a_placeholder(error: BaseException) -> bool:
-    return type(error) is RuntimeError and any(each in str(error) for each in _PLACEHOLDER_ERRORS)
+    is_pytorchs = type(error) in (RuntimeError, SystemError)
+    return is_pytorchs and any(each in str(error) for each in _PLACEHOLDER_ERRORS)
 
 
 def check_unheld(placeholder: Tensor) -> None:
@@ -149,9 +151,19 @@ def check_unheld(placeholder: Tensor) -> None:
         raise RuntimeError(UNSEEN_USE)
 
 
+def _read_use_count(address: int) -> int:
+    """That of a c10::intrusive_ptr_target follows its pointer to virtual functions."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+# In the oldest releases only builds for CUDA have this function.
+_storage_use_count = getattr(_C, "_storage_Use_Count", _read_use_count)
+
+
 def has_aliases(tensor: Tensor) -> bool:
     """Whether more than the tensor and the storage's own Python object hold its storage."""
-    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    storage = tensor.untyped_storage()  # older releases count that object only while Python holds it
+    return _storage_use_count(storage._cdata) > 2
 
 
 def is_shared(tensor: Tensor) -> bool:

@@ -73,7 +73,7 @@ class Session(TorchFunctionMode):
             else:  # one that is written in C could not be put back
                 self.events.append(Event("model", (), (), _PROFILED))
             results.append(function(*args, **kwargs))
-        except RuntimeError as error:
+        except (RuntimeError, SystemError) as error:
             if internals.is_about_a_placeholder(error):
                 raise RuntimeError(internals.UNSEEN_USE) from error
             raise
