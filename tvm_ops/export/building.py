@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from tvm_ops.compiler import worker
 from tvm_ops.compiler.linking import CompiledKernel
 from tvm_ops.dispatch import compilation
-from tvm_ops.dispatch.choice import choose_for, choose_for_class
+from tvm_ops.dispatch.choice import Choice, choose_for, choose_for_class
 from tvm_ops.export.manifest import Variant
 from tvm_ops.export.size_classes import SizeClass
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.sizes import is_open
+from tvm_ops.runtime.progress import waiting
 
 Wanted = tuple[str, Mapping[Machine, Sequence[SizeClass]]]  # a step's `algorithm=` and its classes
 
@@ -32,20 +33,30 @@ class Kernels:
             for algorithm, classes in steps
         ]
         missing = list({job: None for step in jobs for job, _ in step if job not in self._built})
-        self._built.update(
-            zip(missing, worker.in_parallel(self._build, missing, self._progress), strict=True)
-        )
+        with waiting(self._progress):
+            chosen = dict(zip(missing, worker.in_parallel(self._choose, missing), strict=True))
+            subjects = {job: (choice.compiled_for, choice.plan, job[2]) for job, choice in chosen.items()}
+            distinct = list(dict.fromkeys(subjects.values()))
+            kernels = dict(zip(distinct, worker.in_parallel(compilation.objects, distinct), strict=True))
+        self.compiled |= {kernel.symbol: kernel for kernel in kernels.values()}
+        for job, choice in chosen.items():
+            self._built[job] = _variant(job[0], job[2], choice, kernels[subjects[job]].symbol)
         return [
             [self._built[job]._replace(least=each.least, conditions=each.conditions) for job, each in step]
             for step in jobs
         ]
 
-    def _build(self, problem: Problem, algorithm: str, machine: Machine) -> Variant:
-        """The kernel that a call would run, or that of a class."""
-        kind = problem if any(map(is_open, problem.extents)) else None
-        choice = (choose_for_class if kind else choose_for)(problem, machine, self._threads, algorithm)
-        source = choice.source.partition(",")[0]  # a record's path means nothing on another machine
-        family = ALGORITHMS[choice.plan.algorithm].family
-        kernel = compilation.objects(choice.compiled_for, choice.plan, machine)
-        self.compiled[kernel.symbol] = kernel
-        return Variant(machine.name, kernel.symbol, choice.plan, family, source, kind)
+    def _choose(self, problem: Problem, algorithm: str, machine: Machine) -> Choice:
+        """What a call would run, or a class."""
+        choose = choose_for_class if _is_class(problem) else choose_for
+        return choose(problem, machine, self._threads, algorithm)
+
+
+def _is_class(problem: Problem) -> bool:
+    return any(map(is_open, problem.extents))
+
+
+def _variant(problem: Problem, machine: Machine, choice: Choice, symbol: str) -> Variant:
+    source = choice.source.partition(",")[0]  # a record's path means nothing on another machine
+    family = ALGORITHMS[choice.plan.algorithm].family
+    return Variant(machine.name, symbol, choice.plan, family, source, problem if _is_class(problem) else None)

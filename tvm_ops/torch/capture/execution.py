@@ -41,7 +41,7 @@ class _LoadedGraph:
 
     def __init__(self, nodes: tuple[Node, ...], outputs: tuple[Output, ...], threads: int) -> None:
         self.program = program = lower(nodes, outputs)
-        self.sized, self.weights = Executable(program, threads).at(every_size=True), program.weights()
+        self.sized, self.weights = Executable(program, threads, every_size=True).at(), program.weights()
         self._fixed = [None if table.sources else table.array({}) for table in program.tables]
         self._vectors = {value for table in program.tables for value in table.sources if value is not None}
 
