@@ -5,14 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tvm_ops.schedules.loops import (
-    TRANSPOSED_ROWS,
-    extent_of,
-    in_vectors,
-    loops_of,
-    transposed,
-    zero_before,
-)
+from tvm_ops.schedules.loops import TRANSPOSED_ROWS, extent_of, in_vectors, loops_of, transposed, zero_before
 
 if TYPE_CHECKING:
     from tvm.s_tir import Schedule

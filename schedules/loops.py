@@ -83,6 +83,16 @@ def zero_before(schedule: Schedule, sums: Stage, loop: Loop) -> None:
     schedule.decompose_reduction(sums.name, loop)
 
 
+def reduce_in_vectors(schedule: Schedule, sums: Stage, lanes: int, first_axis: str = "") -> None:
+    """Each step of a reduction updates all of its axes, or those from `first_axis` on. It comes last."""
+    loops, axes = loops_of(schedule, sums), list(sums.axes)
+    inner = axes[axes.index(first_axis) :] if first_axis else axes
+    steps = [loops[axis] for axis in sums.over]
+    schedule.reorder(*steps, *(loops[axis] for axis in inner))
+    in_vectors(schedule, loops[inner[-1]], lanes)
+    zero_before(schedule, sums, steps[0])
+
+
 def stagger(schedule: Schedule, stage: Stage, axis: str, item_bytes: int) -> None:
     """Makes an axis's stride an odd number of cache lines, so that its slices fall in different sets."""
     line = LINE_BYTES // item_bytes

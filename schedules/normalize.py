@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tvm_ops.schedules.loops import extent_of, in_vectors, loops_of, registers, zero_before
+from tvm_ops.schedules.elementwise import schedule_elementwise
+from tvm_ops.schedules.loops import extent_of, loops_of, reduce_in_vectors, registers, zero_before
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.normalize.cells import ChannelSums
@@ -14,20 +15,14 @@ _MAX_UNROLLED = 4  # vectors; the tables of a wider row would not stay in regist
 
 
 def schedule_normalize(stages: NormalizeStages) -> None:
-    writing = stages.launches[-1]
-    in_vectors(
-        writing.schedule,
-        loops_of(writing.schedule, writing.results[0]).column,
-        stages.rows.lanes,
-        _MAX_UNROLLED,
-    )
+    schedule_elementwise(stages.launches[-1], stages.rows.lanes, _MAX_UNROLLED)
     if stages.sums:
         _schedule_sums(stages.sums, stages.rows.lanes)
 
 
 def _schedule_sums(sums: ChannelSums, lanes: int) -> None:
     schedule = sums.summing.schedule
-    in_vectors(schedule, loops_of(schedule, sums.summing.results[0]).column, lanes)
+    schedule_elementwise(sums.summing, lanes)
     running = loops_of(schedule, sums.running)
     vectors, lane = schedule.split(running.column, [None, lanes])
     schedule.reorder(running.turn, vectors, running.which, lane)
@@ -35,9 +30,4 @@ def _schedule_sums(sums: ChannelSums, lanes: int) -> None:
     if extent_of(schedule, vectors) <= _MAX_UNROLLED // 2:  # two sums, each twice as wide
         schedule.unroll(vectors)
     zero_before(schedule, sums.running, running.turn)
-
-    schedule = sums.merging.schedule
-    columns = loops_of(schedule, sums.columns)
-    schedule.reorder(columns.part, columns.which, columns.column)
-    in_vectors(schedule, columns.column, lanes)
-    zero_before(schedule, sums.columns, columns.part)
+    reduce_in_vectors(sums.merging.schedule, sums.columns, lanes)

@@ -19,15 +19,8 @@ from tvm_ops.schedules.loops import (
 if TYPE_CHECKING:
     from tvm.s_tir import Schedule
 
-    from tvm_ops.kernels.resample.compute import Labelling, Passes
     from tvm_ops.kernels.stages.axes import At, Stage
     from tvm_ops.kernels.stages.launch import Launch
-
-_TAKEN_TOGETHER = 4  # cells, each a load of its own
-
-
-def schedule_take(launch: Launch) -> None:
-    in_vectors(launch.schedule, loops_of(launch.schedule, launch.results[0]).w, _TAKEN_TOGETHER)
 
 
 def schedule_min_max(launch: Launch, by_lane: Sequence[Stage]) -> None:
@@ -38,32 +31,30 @@ def schedule_min_max(launch: Launch, by_lane: Sequence[Stage]) -> None:
         zero_before(launch.schedule, stage, loops.step)
 
 
-def schedule_resample(passes: Passes) -> None:
-    schedule = passes.in_plane.schedule
-    columns, result = loops_of(schedule, passes.transposed), loops_of(schedule, passes.result)
-    _transpose(schedule, columns)
-    transposed(schedule, result.row, result.lane)
-    launches = (passes.across_planes, passes.in_plane, passes.in_plane)
-    tiles = []
-    for launch, (sums, keep) in zip(launches, passes.sums, strict=True):
-        kept = loops_of(launch.schedule, keep)
-        loops = place(launch.schedule, sums, kept.run)
-        launch.schedule.reorder(loops.tap, loops.vector, loops.lane)
+def schedule_resample(across_planes: Launch, in_plane: Launch, sums: Sequence[Stage]) -> None:
+    """`sums` are the register tiles along D, H and W."""
+    keep_rows, columns, keep_columns, result = (loops_of(in_plane.schedule, it) for it in in_plane.results)
+    _transpose(in_plane.schedule, columns)
+    transposed(in_plane.schedule, result.row, result.lane)
+    keep_planes = loops_of(across_planes.schedule, *across_planes.results)
+    schedules, tiles = (across_planes.schedule, in_plane.schedule, in_plane.schedule), []
+    for schedule, tile, kept in zip(schedules, sums, (keep_planes, keep_rows, keep_columns), strict=True):
+        loops = place(schedule, tile, kept.run)
+        schedule.reorder(loops.tap, loops.vector, loops.lane)
         for each in (loops, kept):
-            registers(launch.schedule, each.vector, each.lane)
-        tiles.append((launch.schedule, sums, loops.tap))
-    for tile in tiles:
-        zero_before(*tile)
+            registers(schedule, each.vector, each.lane)
+        tiles.append((schedule, tile, loops.tap))
+    for placed in tiles:
+        zero_before(*placed)
 
 
-def schedule_labels(labelling: Labelling) -> None:
-    schedule = labelling.launch.schedule
-    choose, result = loops_of(schedule, labelling.choose), loops_of(schedule, labelling.result)
-    columns = place(schedule, labelling.columns, choose.channel)
-    rows = place(schedule, labelling.rows, choose.channel)
-    in_vectors(schedule, rows.w, int(extent_of(schedule, rows.row)))
-    _transpose(schedule, columns)
-    schedule.vectorize(loops_of(schedule, labelling.start).row)
+def schedule_labels(launch: Launch, rows: Stage, columns: Stage) -> None:
+    schedule = launch.schedule
+    start, choose, result = (loops_of(schedule, stage) for stage in launch.results)
+    column, row = place(schedule, columns, choose.channel), place(schedule, rows, choose.channel)
+    in_vectors(schedule, row.w, int(extent_of(schedule, row.row)))
+    _transpose(schedule, column)
+    schedule.vectorize(start.row)
     schedule.vectorize(choose.row)
     transposed(schedule, result.row, result.lane)
 

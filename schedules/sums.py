@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tvm_ops.schedules.elementwise import schedule_elementwise
 from tvm_ops.schedules.loops import loops_of, place, tabulate, zero_before
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 def schedule_sums(sums: BlockSums) -> None:
     for launch in sums.launches:
-        launch.schedule.vectorize(loops_of(launch.schedule, launch.results[0]).lane)
+        schedule_elementwise(launch)
     schedule = sums.launches[0].schedule
     lanes = loops_of(schedule, sums.lanes)
     schedule.reorder(lanes.turn, lanes.vector, lanes.lane)

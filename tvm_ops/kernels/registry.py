@@ -2,24 +2,16 @@
 
 from typing import Any
 
-from tvm_ops.kernels.across_channels.algorithm import TiledArgMax, TiledLayerNorm, TiledSoftmax
 from tvm_ops.kernels.algorithm import Algorithm
-from tvm_ops.kernels.concat.algorithm import RowConcat
-from tvm_ops.kernels.copies.algorithm import BlockCopy, BlockPad
 from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows
-from tvm_ops.kernels.elementwise.algorithm import VectorElementwise
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
-from tvm_ops.kernels.normalize.algorithm import RowNormalize
+from tvm_ops.kernels.memory_bound import MEMORY_BOUND
 from tvm_ops.kernels.pool.algorithm import TiledPool
 from tvm_ops.kernels.pool_strips.algorithm import StripPool
-from tvm_ops.kernels.reorder.algorithm import TiledReorder
-from tvm_ops.kernels.resample.algorithm import RowMinMax, RowTake, SeparableLabels, SeparableResample
-from tvm_ops.kernels.resize.algorithm import RowResize
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
 from tvm_ops.kernels.spread.algorithm import SpreadAverageGradient
 from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
-from tvm_ops.kernels.window_mean.algorithm import RowWindowMean
 from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
 from tvm_ops.problem.base import Problem
 
@@ -36,22 +28,8 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     StripPool(),
     SpreadAverageGradient(),
     BlockedSum(),
-    TiledReorder(),
     TiledLrn(),
-    RowNormalize(),
-    RowConcat(),
-    VectorElementwise(),
-    TiledSoftmax(),
-    TiledLayerNorm(),
-    TiledArgMax(),
-    RowResize(),
-    BlockCopy(),
-    BlockPad(),
-    RowTake(),
-    SeparableResample(),
-    SeparableLabels(),
-    RowMinMax(),
-    RowWindowMean(),
+    *MEMORY_BOUND,
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

@@ -11,13 +11,22 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, put
 from tvm_ops.kernels.stages.operators import operated
 from tvm_ops.kernels.stages.views import flat
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.schedules.across_channels import schedule_merging
 
 # What it makes of NaN is left open. Unlike te.max, it starts from minus infinity.
 _LARGEST: Any = te.comm_reducer(lambda a, b: tirx.Max(a, b), lambda dtype: tirx.const(-math.inf, dtype))
 
 
-def softmax(problem: Softmax, tile: Tile, streamed: Expr) -> None:
+def softmax(problem: Softmax, machine: Machine, knobs: Knobs) -> list[Launch]:
+    tile = Tile(problem, machine, knobs)
+    tile.store((_softmax_gradient if problem.backward else _softmax)(problem, tile))
+    return [tile.scheduled()]
+
+
+def _softmax(problem: Softmax, tile: Tile) -> Stage:
     """NaN reaches all of its position's channels through their sum."""
     x, one = tile.load(problem.x), tirx.const(1, tile.dtype)
     largest = tile.over_channels("largest", x, _LARGEST)
@@ -25,14 +34,12 @@ def softmax(problem: Softmax, tile: Tile, streamed: Expr) -> None:
     total = tile.over_channels("total", powers)
     if problem.log:
         log = tile.by_position("log", lambda at: operated("log", total(at)))
-        y = tile.cells("logs", lambda at: operated("sub", x(at) - largest(at), log(at)))
-    else:
-        share = tile.by_position("share", lambda at: one / total(at))
-        y = tile.cells("shares", lambda at: powers(at) * share(at))
-    tile.store(problem.outputs[0], y, streamed)
+        return tile.cells("logs", lambda at: operated("sub", x(at) - largest(at), log(at)))
+    share = tile.by_position("share", lambda at: one / total(at))
+    return tile.cells("shares", lambda at: powers(at) * share(at))
 
 
-def softmax_gradient(problem: Softmax, tile: Tile, streamed: Expr) -> None:
+def _softmax_gradient(problem: Softmax, tile: Tile) -> Stage:
     grad_y, y = map(tile.load, problem.inputs)
     total = tile.over_channels("total", lambda at: grad_y(at) if problem.log else grad_y(at) * y(at))
 
@@ -41,10 +48,11 @@ def softmax_gradient(problem: Softmax, tile: Tile, streamed: Expr) -> None:
             return grad_y(at) - operated("exp", y(at)) * total(at)
         return (grad_y(at) - total(at)) * y(at)
 
-    tile.store(problem.outputs[0], tile.cells("gradient", gradient), streamed)
+    return tile.cells("gradient", gradient)
 
 
-def argmax(problem: ArgMax, tile: Tile, streamed: Expr) -> None:
+def argmax(problem: ArgMax, machine: Machine, knobs: Knobs) -> list[Launch]:
+    tile = Tile(problem, machine, knobs)
     x, count = tile.load(problem.x), problem.channels
     largest = tile.over_channels("largest", x, _LARGEST)
 
@@ -60,7 +68,8 @@ def argmax(problem: ArgMax, tile: Tile, streamed: Expr) -> None:
         place = tirx.Select(best(at) < count, best(at), best(at) - count)
         return count - 1 - place if problem.last else place
 
-    tile.store(problem.outputs[0], tile.by_position("channels", channel), streamed)
+    tile.store(tile.by_position("channels", channel))
+    return [tile.scheduled()]
 
 
 def _standardised(problem: LayerNorm, tile: Tile, x: Stage) -> tuple[Stage, Stage]:
@@ -73,18 +82,22 @@ def _standardised(problem: LayerNorm, tile: Tile, x: Stage) -> tuple[Stage, Stag
     return centred, tile.by_position("factor", lambda at: one / tirx.sqrt(squares(at) * share + eps))
 
 
-def layer_norm(problem: LayerNorm, tile: Tile, streamed: Expr) -> None:
+def layer_norm(problem: LayerNorm, machine: Machine, knobs: Knobs) -> list[Launch]:
+    tile = Tile(problem, machine, knobs)
+    if problem.backward:
+        return _layer_norm_gradient(problem, tile)
     centred, factor = _standardised(problem, tile, tile.load(problem.x))
     gamma, beta = map(flat, problem.inputs[1:])
 
     def scaled(at: At) -> Expr:
         return centred(at) * factor(at) * gamma(offset=at.channel) + beta(offset=at.channel)
 
-    tile.store(problem.outputs[0], tile.cells("scaled", scaled), streamed)
+    tile.store(tile.cells("scaled", scaled))
+    return [tile.scheduled()]
 
 
-def layer_norm_gradient(problem: LayerNorm, tile: Tile, streamed: Expr) -> tuple[Launch, list[Stage]]:
-    """Each tile leaves its part of the vectors' gradients. The launch and sums returned add those up."""
+def _layer_norm_gradient(problem: LayerNorm, tile: Tile) -> list[Launch]:
+    """Each tile leaves its part of the vectors' gradients, and a second launch adds those up."""
     grad_y, x = map(tile.load, problem.inputs[:2])
     centred, factor = _standardised(problem, tile, x)
     gamma, share = flat(problem.inputs[2]), tirx.const(1 / problem.channels, tile.dtype)
@@ -101,7 +114,7 @@ def layer_norm_gradient(problem: LayerNorm, tile: Tile, streamed: Expr) -> tuple
         common = (total(at) + centred(at) * factor(at) * moment(at)) * share
         return (weighted(at) - common) * factor(at)
 
-    tile.store(problem.outputs[0], tile.cells("gradient", gradient), streamed)
+    tile.store(tile.cells("gradient", gradient))
     merging, totals = Task(run=tile.runs), []
 
     def merged(name: str, terms: Stage, result: Stage, dtype: str) -> Stage:
@@ -121,6 +134,6 @@ def layer_norm_gradient(problem: LayerNorm, tile: Tile, streamed: Expr) -> tuple
         return stage(f"{name}_result", members, write)
 
     pairs = zip(problem.outputs[1:], (moments, grad_y), strict=True)
-    return Launch(
-        merging, *(merged(each.name, terms, flat(each), each.dtype) for each, terms in pairs)
-    ), totals
+    adding = Launch(merging, *(merged(each.name, terms, flat(each), each.dtype) for each, terms in pairs))
+    schedule_merging(adding, totals)
+    return [tile.scheduled(), adding]

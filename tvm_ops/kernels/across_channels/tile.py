@@ -10,12 +10,17 @@ from typing import Any
 
 from tvm import te
 
+from tvm_ops.kernels.across_channels.tiling import tile_width, work_dtype
 from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
-from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
+from tvm_ops.kernels.stages.launch import Launch
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, outgrows, put
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.problem.base import Operand
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.channelwise import Channelwise
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.schedules.across_channels import schedule_tile
 
 QUAD = 4  # channels or positions that are transposed together
 
@@ -32,15 +37,18 @@ class Turned:
 class Tile:
     """Collects a task's stages. An item's last tile may be part empty, and is then copied cell by cell."""
 
-    def __init__(self, problem: Channelwise, width: int, lanes: int, dtype: str) -> None:
+    def __init__(self, problem: Channelwise, machine: Machine, knobs: Knobs) -> None:
         self.channels, self.positions = problem.channels, problem.positions
-        self.width, self.lanes, self.dtype = width, lanes, dtype
+        self.width = width = tile_width(problem, machine, knobs)
+        self.dtype, self._result = work_dtype(problem), problem.outputs[0]
+        self.lanes = machine.lanes(ITEM_BYTES[self.dtype])
+        self._streamed = bool(knobs["streamed"]) and outgrows(self._result.nbytes, machine.streamed_bytes)
         self.task = Task(item=problem.batch, tile=ceil_div(self.positions, width))
         self._first = self.task.tile * width
         self._whole = self._first + width <= index(self.positions)
         self._ragged = index(self.positions) < self._first + width
         # Where vectors do go along the channels, the last run of them overlaps the one before.
-        self.run = min(lanes, 1 << self.channels.bit_length() - 1)
+        self.run = min(self.lanes, 1 << self.channels.bit_length() - 1)
         self.runs = ceil_div(self.channels, self.run)
         self.results: list[Stage] = []
         self.straight: list[Stage] = []
@@ -91,10 +99,11 @@ class Tile:
         self.results.append(stage(f"{name}_ragged", held.axes, ragged))
         return held
 
-    def store(self, operand: Operand, values: Stage, streamed: Expr = False) -> None:
-        view, name, channels = self._view(operand), operand.name, operand.shape[1]
+    def store(self, values: Stage) -> None:
+        """As the problem's first output."""
+        view, name, channels = self._view(self._result), self._result.name, self._result.shape[1]
 
-        def whole(at: At, streamed: Expr = streamed) -> Expr:
+        def whole(at: At, streamed: Expr = self._streamed) -> Expr:
             return only_if(self._whole, view.write(self._cell(at), values(at), streamed=streamed))
 
         def ragged(at: At) -> Expr:
@@ -105,7 +114,7 @@ class Tile:
             return whole(At(position=position, channel=at.cell % channels))
 
         def turned(at: At) -> Expr:
-            return whole(at.moved(channel=self.channel_of(at)), channels % self.lanes == 0 and streamed)
+            return whole(at.moved(channel=self.channel_of(at)), channels % self.lanes == 0 and self._streamed)
 
         cells = {"channel": channels, "position": self.width}
         if view.strided.planar:
@@ -118,6 +127,10 @@ class Tile:
             axes = {"position": self.width, "run": self.runs, "member": self.run}
             self._add_turned(Turned(stage(f"{name}_whole", axes, turned), "position", "member"))
         self.results.append(stage(f"{name}_ragged", cells, ragged))
+
+    def scheduled(self) -> Launch:
+        schedule_tile(launch := Launch(self.task, *self.results), self)
+        return launch
 
     def _straight(self, made: Stage) -> Stage:
         self.straight.append(made)

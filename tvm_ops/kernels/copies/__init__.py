@@ -1,1 +1,1 @@
-"""Strided copies and padding."""
+"""Kernels that only move values: between layouts, along the channels, and through strides or padding."""

@@ -8,14 +8,19 @@ from tvm_ops.kernels.elementwise.steps import Steps, wrapped
 from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.kernels.stages.axes import At, Task, flatten, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, index, only_if, put
+from tvm_ops.kernels.stages.markers import Expr, index, only_if, outgrows, put
 from tvm_ops.kernels.stages.views import decode, encode, flat
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import folded
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import divides
+from tvm_ops.schedules.elementwise import schedule_elementwise
 
 
-def elementwise_launch(problem: Elementwise, runs: Runs, streamed: Expr) -> Launch:
+def elementwise(problem: Elementwise, machine: Machine, knobs: Knobs) -> list[Launch]:
+    runs = Runs(problem, machine)
+    streamed = bool(knobs["streamed"]) and outgrows(problem.y.nbytes, machine.streamed_bytes)
     task, work = Task(**runs.grid), problem.work_dtype
     y, inputs = flat(problem.y), [flat(operand) for operand in problem.inputs]
 
@@ -47,4 +52,5 @@ def elementwise_launch(problem: Elementwise, runs: Runs, streamed: Expr) -> Laun
         return only_if(needed, sum(rest, first))
 
     axes = {"step": runs.task_steps, "vector": runs.task_vectors, "lane": runs.lanes}
-    return Launch(task, stage("result", axes, result))
+    schedule_elementwise(launch := Launch(task, stage("result", axes, result)))
+    return [launch]

@@ -4,6 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.sizes import Extent, ceil_div, is_open, larger, smaller
 
@@ -21,7 +23,8 @@ class Run:
 class Runs:
     """Vectors go along the last run, the `columns`. Where that is short, one holds several `rows` of it."""
 
-    def __init__(self, problem: Elementwise, lanes: int) -> None:
+    def __init__(self, problem: Elementwise, machine: Machine) -> None:
+        lanes = machine.lanes(max(ITEM_BYTES[problem.work_dtype], 4))
         extents = dict(zip("NCDHW", problem.y.shape, strict=True))
         groups = itertools.groupby(
             (axis for axis in problem.layout if extents[axis] != 1),

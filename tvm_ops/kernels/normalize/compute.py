@@ -10,11 +10,20 @@ from tvm_ops.kernels.normalize.cells import WIDE, Cell, ChannelSums, each_cell
 from tvm_ops.kernels.normalize.tiling import Rows
 from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, memory, stage, unflatten_unsigned
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, index, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, index, lowered, outgrows, put
 from tvm_ops.kernels.stages.views import flat
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.normalize import Normalize
+from tvm_ops.problem.plan import Knobs
+from tvm_ops.schedules.normalize import schedule_normalize
 
 PerChannel = Callable[[Expr, Expr], Expr]  # of an item and a channel
+
+
+def normalize(problem: Normalize, machine: Machine, knobs: Knobs) -> list[Launch]:
+    streamed = bool(knobs["streamed"]) and outgrows(problem.x.nbytes, machine.streamed_bytes)
+    schedule_normalize(stages := NormalizeStages(problem, Rows(problem, machine, knobs), streamed))
+    return stages.launches
 
 
 class NormalizeStages:

@@ -2,8 +2,10 @@
 
 import math
 
+from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.normalize import Normalize
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger, round_up, smaller
 
 BLOCK_ROWS = 4  # added up in registers, between two visits to a task's sums
@@ -19,7 +21,8 @@ class Rows:
     kernel then serves either layout and any channel count with full vectors.
     """
 
-    def __init__(self, problem: Normalize, lanes: int, vectors: int) -> None:
+    def __init__(self, problem: Normalize, machine: Machine, knobs: Knobs) -> None:
+        lanes = machine.lanes(ITEM_BYTES[problem.dtype])
         self.lanes, self.planar = lanes, problem.layout == "NCDHW"
         self.planes: Extent
         self.planes, period = (problem.channels, 1) if self.planar else (1, problem.channels)
@@ -27,7 +30,7 @@ class Rows:
         if is_open(period):
             self.copies = ceil_div(_OPEN_ROW_VECTORS * lanes, period)
         else:
-            self.copies = round_up(vectors * lanes, math.lcm(period, lanes)) // period
+            self.copies = round_up(knobs["vectors"] * lanes, math.lcm(period, lanes)) // period
         self.width, self.length = self.copies * period, problem.positions * period
         self.ragged = is_open(self.copies) or not divides(self.copies, problem.positions)
         self.rows = ceil_div(problem.positions, self.copies)

@@ -1,1 +1,1 @@
-"""Resampling by tables: to values, to labels, or by taking cells."""
+"""The kernels of predict/: resampling by tables, the range of a row, and the mean of sliding windows."""

@@ -6,7 +6,6 @@ whole vectors too, and transposes the result back.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tvm import te, tirx
 
@@ -15,9 +14,12 @@ from tvm_ops.kernels.stages.dense import fetching_next_channel, named, volume
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
 from tvm_ops.kernels.stages.operators import operated
-from tvm_ops.problem.base import Operand
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES, Operand
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import Resample, ResampleLabels, Tabulated
 from tvm_ops.problem.sizes import ceil_div, round_up
+from tvm_ops.schedules.resample import schedule_labels, schedule_resample
 
 _VECTORS = 4  # of sums in registers, which hide the latency of an addition
 # Along D. With 28 taps, a task's part of the planes that it reads then stays in L2.
@@ -58,21 +60,11 @@ def _stored(problem: Tabulated, task: Task, columns: Stage, lanes: int) -> Stage
     return stage("result", {"vector": ceil_div(width, lanes), "row": lanes, "lane": lanes}, store)
 
 
-@dataclass(frozen=True)
-class Passes:
-    """`sums` pairs each pass's register tile with the stage that stores it."""
-
-    across_planes: Launch
-    in_plane: Launch
-    sums: list[tuple[Stage, Stage]]
-    transposed: Stage
-    result: Stage
-
-
-def resample(problem: Resample, lanes: int) -> Passes:
+def resample(problem: Resample, machine: Machine, knobs: Knobs) -> list[Launch]:
+    lanes = machine.lanes(ITEM_BYTES[problem.dtype])
     (along_d, along_h, along_w), dtype, run = _tables(problem), problem.dtype, _VECTORS * lanes
     (depth, height, width), (out_d, out_h, out_w) = problem.size, problem.out
-    area, tile, sums = height * width, {"vector": _VECTORS, "lane": lanes}, []
+    area, tile = height * width, {"vector": _VECTORS, "lane": lanes}
     x = memory("x", {"channel": problem.channels, "d": depth, "cell": area}, dtype)
     limits = named(problem.inputs[-1], "channel", "d", "end")
     # Each row is read and written in whole runs, so a plane ends with room for the last.
@@ -104,7 +96,7 @@ def resample(problem: Resample, lanes: int) -> Passes:
     def keep_plane(at: At) -> Expr:
         return in_part(at, lambda d, cell: put(planes(part, d=d, cell=cell), plane_sums(at)))
 
-    sums.append((plane_sums, stage("keep_planes", axes, keep_plane)))
+    across_planes = Launch(part, stage("keep_planes", axes, keep_plane))
 
     task = Task(channel=problem.channels, d=out_d, rows=ceil_div(out_h, lanes))
     # The spare vector keeps rows of 1,024 cells out of each other's cache sets.
@@ -118,7 +110,7 @@ def resample(problem: Resample, lanes: int) -> Passes:
 
     axes = {"row": lanes, "run": ceil_div(width, run)} | tile
     row_sums = stage("row_sums", axes, row_term, along_h.taps)
-    sums.append((row_sums, stage("keep_rows", axes, lambda at: put(rows(at, w=cell_of(at)), row_sums(at)))))
+    keep_rows = stage("keep_rows", axes, lambda at: put(rows(at, w=cell_of(at)), row_sums(at)))
     transposed = stage("transposed", columns.axes, lambda at: put(columns(at), rows(at)))
 
     def column_term(at: At) -> Expr:
@@ -131,26 +123,16 @@ def resample(problem: Resample, lanes: int) -> Passes:
         clipped = operated("min", operated("max", column_sums(at), limits(task, end=0)), limits(task, end=1))
         return put(blended(w=at.run * _VECTORS + at.vector, row=at.lane), clipped)
 
-    sums.append((column_sums, stage("keep_columns", axes, keep_column)))
-    result = _stored(problem, task, blended, lanes)
-    in_plane = Launch(task, sums[1][1], transposed, sums[2][1], result)
-    return Passes(Launch(part, sums[0][1]), in_plane, sums, transposed, result)
+    keep_columns = stage("keep_columns", axes, keep_column)
+    in_plane = Launch(task, keep_rows, transposed, keep_columns, _stored(problem, task, blended, lanes))
+    schedule_resample(across_planes, in_plane, (plane_sums, row_sums, column_sums))
+    return [across_planes, in_plane]
 
 
-@dataclass(frozen=True)
-class Labelling:
-    launch: Launch
-    start: Stage
-    rows: Stage
-    columns: Stage
-    choose: Stage
-    result: Stage
-
-
-def resample_labels(problem: ResampleLabels, lanes: int) -> Labelling:
+def resample_labels(problem: ResampleLabels, machine: Machine, knobs: Knobs) -> list[Launch]:
     """A task takes its rows through one channel after another, and keeps only the best so far."""
     (along_d, along_h, along_w), width, (out_d, out_h, out_w) = _tables(problem), problem.size[2], problem.out
-    x, labels = volume(problem.inputs[0]), named(problem.inputs[-1], "channel")
+    x, labels, lanes = volume(problem.inputs[0]), named(problem.inputs[-1], "channel"), machine.lanes(4)
     task, zero = Task(d=out_d, rows=ceil_div(out_h, lanes)), tirx.const(0, "float32")
     cells = {"w": round_up(out_w, lanes), "row": lanes}
     best, chosen = own_memory("best", cells, "float32"), own_memory("chosen", cells, "int32")
@@ -185,5 +167,6 @@ def resample_labels(problem: ResampleLabels, lanes: int) -> Labelling:
         return put(chosen(at), label) + put(best(at), largest)
 
     start, choose = stage("start", cells, begin), stage("choose", channels | cells, compare)
-    result = _stored(problem, task, chosen, lanes)
-    return Labelling(Launch(task, start, choose, result), start, rows, columns, choose, result)
+    launch = Launch(task, start, choose, _stored(problem, task, chosen, lanes))
+    schedule_labels(launch, rows, columns)
+    return [launch]

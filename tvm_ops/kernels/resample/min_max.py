@@ -5,18 +5,22 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tvm_ops.kernels.stages.axes import At, Stage, Task, stage
+from tvm_ops.kernels.stages.axes import At, Task, stage
 from tvm_ops.kernels.stages.dense import named
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, put
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import MinMax
 from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.schedules.resample import schedule_min_max
 
 _VECTORS = 4  # which hide the latency of a comparison
 
 
-def min_max(problem: MinMax, lanes: int) -> tuple[Launch, list[Stage]]:
-    """And the stages that reduce lane by lane."""
+def min_max(problem: MinMax, machine: Machine, knobs: Knobs) -> list[Launch]:
+    lanes = machine.lanes(ITEM_BYTES[problem.dtype])
     x, y = named(problem.inputs[0], "row", "cell"), named(problem.outputs[0], "row", "end")
     task, by_lane, results = Task(row=problem.rows), [], []
 
@@ -35,4 +39,5 @@ def min_max(problem: MinMax, lanes: int) -> tuple[Launch, list[Stage]]:
 
     add("least", 0, tirx.Min, tirx.const(math.inf, problem.dtype))
     add("largest", 1, tirx.Max, tirx.const(-math.inf, problem.dtype))
-    return Launch(task, *results), by_lane
+    schedule_min_max(launch := Launch(task, *results), by_lane)
+    return [launch]

@@ -6,13 +6,17 @@ from tvm_ops.kernels.stages.axes import At, Task, stage
 from tvm_ops.kernels.stages.dense import named, volume
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, dtype_of, index, only_if, put
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import Take
 from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.schedules.elementwise import schedule_elementwise
 
 _TASK_ROWS = 32
+_TAKEN_TOGETHER = 4  # cells, each a load of its own
 
 
-def take(problem: Take) -> Launch:
+def take(problem: Take, machine: Machine, knobs: Knobs) -> list[Launch]:
     x, y = volume(problem.inputs[0]), volume(*problem.outputs)
     tables = [named(table, "out") for table in problem.inputs[1:]]
     depth, height, width = problem.out
@@ -26,4 +30,6 @@ def take(problem: Take) -> Launch:
         value = tirx.Select((cells[0] | cells[1] | cells[2]) < 0, tirx.const(0, dtype_of(value)), value)
         return only_if(row < index(height), put(y(task, h=row, w=at.w), value))
 
-    return Launch(task, stage("result", {"row": _TASK_ROWS, "w": width}, copy))
+    launch = Launch(task, stage("result", {"row": _TASK_ROWS, "w": width}, copy))
+    schedule_elementwise(launch, _TAKEN_TOGETHER)
+    return [launch]

@@ -4,36 +4,34 @@ Only the pass along W looks up single cells, and it works on x's rows, which are
 D and H are blends of whole rows, whatever the layout.
 """
 
-from dataclasses import dataclass
-
 from tvm import tirx
 
 from tvm_ops.kernels.resize.tables import Table
 from tvm_ops.kernels.resize.tiling import Blocks
-from tvm_ops.kernels.stages.axes import At, Stage, Task, flatten, own_memory, stage
+from tvm_ops.kernels.stages.axes import At, Task, flatten, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, index, only_if, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, in_whole_lines, index, only_if, put
 from tvm_ops.kernels.stages.views import decode, encode, flat
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resize import Resize
+from tvm_ops.schedules.resize import schedule_resize, schedule_resize_gradient
 
 
-@dataclass(frozen=True)
-class Resizing:
-    """`along_w` has the axes position and channel. `whole_rows` has a row's cells, as the axis cell."""
-
-    tables: Launch
-    launch: Launch
-    along_w: Stage
-    whole_rows: Stage
-
-
-def _tables(problem: Resize, blocks: Blocks) -> tuple[list[Table], Launch]:
+def resize(problem: Resize, machine: Machine, knobs: Knobs) -> list[Launch]:
+    blocks = Blocks(problem, machine)
     tables = [Table(problem, axis, spare, blocks.dtype) for axis, spare in enumerate(blocks.spare)]
-    return tables, Launch(Task(), *(each for table in tables for each in table.stages))
+    tabulating = Launch(Task(), *(each for table in tables for each in table.stages))
+    if problem.backward:
+        return [tabulating, _gradient(problem, blocks, tables)]
+    (y,), row_bytes = problem.outputs, problem.out[2] * blocks.channels * ITEM_BYTES[problem.dtype]
+    streamed = bool(knobs["streamed"]) and in_whole_lines(row_bytes, y.nbytes, machine.streamed_bytes)
+    return [tabulating, _forward(problem, blocks, tables, streamed)]
 
 
-def resize(problem: Resize, blocks: Blocks, streamed: Expr) -> Resizing:
-    ((depth, height, width), tabulating), task = _tables(problem, blocks), Task(**blocks.grid)
+def _forward(problem: Resize, blocks: Blocks, tables: list[Table], streamed: Expr) -> Launch:
+    (depth, height, width), task = tables, Task(**blocks.grid)
     x, y, channels = flat(*problem.inputs), flat(*problem.outputs), index(blocks.channels)
     plane, row, column = (
         task.planes * blocks.planes,
@@ -76,11 +74,12 @@ def resize(problem: Resize, blocks: Blocks, streamed: Expr) -> Resizing:
         return only_if(needed, put(target, value if copies else encode(value, problem.dtype), live, streamed))
 
     blended = stage("blended", {"plane": depth.out, "row": height.out} | cells, result)
-    return Resizing(tabulating, Launch(task, widening, blended), widening, blended)
+    schedule_resize(launch := Launch(task, widening, blended), blocks)
+    return launch
 
 
-def resize_gradient(problem: Resize, blocks: Blocks) -> Resizing:
-    ((depth, height, width), tabulating), task = _tables(problem, blocks), Task(**blocks.grid)
+def _gradient(problem: Resize, blocks: Blocks, tables: list[Table]) -> Launch:
+    (depth, height, width), task = tables, Task(**blocks.grid)
     grad_y, grad_x, channels = flat(*problem.inputs), flat(*problem.outputs), index(blocks.channels)
     d, row = task.planes, task.rows * blocks.rows
 
@@ -110,4 +109,5 @@ def resize_gradient(problem: Resize, blocks: Blocks) -> Resizing:
         return only_if(row + at.row < index(height.size), put(target, encode(narrowed(at), problem.dtype)))
 
     axes = {"row": blocks.rows, "position": width.size, "channel": blocks.channels}
-    return Resizing(tabulating, Launch(task, stage("result", axes, result)), narrowed, rows)
+    schedule_resize_gradient(launch := Launch(task, stage("result", axes, result)), rows, narrowed, blocks)
+    return launch

@@ -1,5 +1,7 @@
 """How a resizing is cut into tasks."""
 
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import ceil_div, larger, round_up
 
@@ -9,9 +11,10 @@ _ROW_CELLS = 2048  # of y, in a task's part of a row
 class Blocks:
     """A task has `planes` by `rows` of x, and `columns` of y. In NCDHW each channel is an item of its own."""
 
-    def __init__(self, problem: Resize, vector_lanes: int) -> None:
+    def __init__(self, problem: Resize, machine: Machine) -> None:
         self.dtype = "float64" if problem.dtype == "float64" else "float32"
-        self.planar, self.lanes = problem.layout == "NCDHW" or problem.channels == 1, vector_lanes
+        self.lanes = machine.lanes(max(ITEM_BYTES[problem.dtype], 4))
+        self.planar = problem.layout == "NCDHW" or problem.channels == 1
         self.channels = 1 if self.planar else problem.channels
         items = problem.batch * problem.channels if self.planar else problem.batch
         self.x_shape, self.y_shape = ((items, *size, self.channels) for size in (problem.size, problem.out))

@@ -8,17 +8,21 @@ from tvm_ops.kernels.stages.axes import At, Task, own_memory, stage
 from tvm_ops.kernels.stages.dense import fetching_next_channel, named, volume
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
+from tvm_ops.machine.table import Machine
+from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.problem.window_mean import WindowMean
+from tvm_ops.schedules.elementwise import schedule_elementwise
 
 _TASK_ROWS = 32  # whose shares stay in L1
 _ZERO, _LARGEST = tirx.const(0, "float32"), tirx.max_value("float32")
 
 
-def window_mean(problem: WindowMean, lanes: int) -> Launch:
+def window_mean(problem: WindowMean, machine: Machine, knobs: Knobs) -> list[Launch]:
+    """A vector holds cells of a row, reversed if x is flipped."""
     x, weights, _, old_means, old_totals = map(volume, problem.inputs)
     (means, totals), place = map(volume, problem.outputs), named(problem.inputs[2], "what", "axis")
-    task = Task(plane=problem.patch[0], rows=ceil_div(problem.patch[1], _TASK_ROWS))
+    task, lanes = Task(plane=problem.patch[0], rows=ceil_div(problem.patch[1], _TASK_ROWS)), machine.lanes(4)
     patch, size = [*map(index, problem.patch)], [*map(index, problem.size)]
     starts = [place(what=0, axis=axis).astype("int64") for axis in range(3)]
     flipped = [place(what=1, axis=axis) > 0 for axis in range(3)]
@@ -59,4 +63,5 @@ def window_mean(problem: WindowMean, lanes: int) -> Launch:
         return put(means(target), tirx.Select(tirx.EQ(old_share, _ZERO), value, mean), live)
 
     blending = stage("blend", {"channel": problem.channels} | cells, over_window(blend))
-    return Launch(task, stage("weigh", cells, over_window(weigh)), blending)
+    schedule_elementwise(launch := Launch(task, stage("weigh", cells, over_window(weigh)), blending))
+    return [launch]

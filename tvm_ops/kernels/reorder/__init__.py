@@ -1,1 +1,0 @@
-"""Copies between layouts."""

@@ -1,1 +1,0 @@
-"""The running mean of overlapping windows."""
