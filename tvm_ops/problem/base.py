@@ -94,6 +94,7 @@ class Problem(ABC):
     """
 
     op: ClassVar[str]
+    extent_fields: ClassVar[tuple[str, ...]]  # those that hold `extents`, in the order that kernels read
     by_op: ClassVar[dict[str, type["Problem"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -111,13 +112,22 @@ class Problem(ABC):
         """In the order that the kernel takes them, after the inputs."""
 
     @property
-    @abstractmethod
     def extents(self) -> tuple[Extent, ...]:
         """Those that a kernel may leave open and take as arguments, the batch first."""
+        found: tuple[Extent, ...] = ()
+        for name in self.extent_fields:
+            value = getattr(self, name)
+            found += value if isinstance(value, tuple) else (value,)
+        return found
 
-    @abstractmethod
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         """The same layer on other sizes."""
+        if len(extents) != len(self.extents):
+            raise ValueError(f"this {self.op} has {len(self.extents)} extents, not {len(extents)}")
+        given, fields = iter(extents), {name: getattr(self, name) for name in self.extent_fields}
+        for name, old in fields.items():
+            fields[name] = tuple(next(given) for _ in old) if isinstance(old, tuple) else next(given)
+        return dataclasses.replace(self, **fields)
 
     @property
     def volume(self) -> Extent:

@@ -1,9 +1,8 @@
 """Operators that treat all positions of a volume alike."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
@@ -12,6 +11,8 @@ from tvm_ops.problem.sizes import Extent
 @dataclass(frozen=True)
 class Channelwise(Problem):
     """`layout` and `dtype` are those of x. Only the product of `size` matters to a kernel."""
+
+    extent_fields: ClassVar[tuple[str, ...]] = ("batch", "size", "channels")
 
     batch: Extent
     channels: Extent
@@ -33,14 +34,6 @@ class Channelwise(Problem):
     def inputs(self) -> tuple[Operand, ...]:
         return (self.x,)
 
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *self.size, self.channels)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, depth, height, width, channels = extents
-        return replace(self, batch=batch, size=(depth, height, width), channels=channels)
-
 
 @dataclass(frozen=True)
 class ChannelSum(Channelwise):
@@ -61,6 +54,7 @@ class ItemSum(ChannelSum):
     """
 
     op: ClassVar[str] = "item_sum"
+    extent_fields = ("batch", "size", "channels", "divisor")
 
     divisor: Extent = 1
     any_channels: bool = False
@@ -68,13 +62,6 @@ class ItemSum(ChannelSum):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("sum", (self.batch, self.channels, 1, 1, 1), self.out_dtype, self.layout),)
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (*super().extents, self.divisor)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(super().with_extents(extents[:-1]), divisor=extents[-1])
 
 
 @dataclass(frozen=True)

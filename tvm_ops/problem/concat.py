@@ -1,8 +1,7 @@
 """Concatenation along the channels, and its gradient."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
@@ -13,6 +12,7 @@ class Concat(Problem):
     """Joins NDHWC volumes along their channels, or with `backward` splits one."""
 
     op: ClassVar[str] = "concat"
+    extent_fields = ("batch", "size", "channels")
 
     batch: Extent
     channels: tuple[Extent, ...]
@@ -35,14 +35,6 @@ class Concat(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return self.parts if self.backward else (self.whole,)
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *self.size, *self.channels)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, depth, height, width, *channels = extents
-        return replace(self, batch=batch, size=(depth, height, width), channels=tuple(channels))
 
     def _volume(self, name: str, channels: int) -> Operand:
         return Operand(name, (self.batch, channels, *self.size), self.dtype, "NDHWC")

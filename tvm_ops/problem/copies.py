@@ -1,8 +1,7 @@
 """Operators that move values without looking at them. Arrays are in plain C order, of any rank."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
@@ -19,6 +18,7 @@ class StridedCopy(Problem):
     """
 
     op: ClassVar[str] = "strided_copy"
+    extent_fields = ("shape", "strides", "start", "elements")
 
     elements: Extent
     shape: tuple[Extent, ...]
@@ -43,17 +43,8 @@ class StridedCopy(Problem):
         return self.outputs[0].elements
 
     @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (*self.shape, *self.strides, self.start, self.elements)
-
-    @property
     def nbytes(self) -> int:
         return 2 * self.outputs[0].nbytes
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        *axes, start, elements = extents
-        shape, strides = tuple(axes[: len(self.shape)]), tuple(axes[len(self.shape) :])
-        return replace(self, elements=elements, shape=shape, strides=strides, start=start)
 
 
 @dataclass(frozen=True)
@@ -64,6 +55,7 @@ class Pad(Problem):
     """
 
     op: ClassVar[str] = "pad"
+    extent_fields = ("shape", "out", "before")
 
     shape: tuple[Extent, ...]
     out: tuple[Extent, ...]
@@ -95,12 +87,3 @@ class Pad(Problem):
     @property
     def volume(self) -> Extent:
         return self.outputs[0].elements
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (*self.shape, *self.out, *self.before)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        rank = len(self.shape)
-        shape, out, before = (tuple(extents[first : first + rank]) for first in (0, rank, 2 * rank))
-        return replace(self, shape=shape, out=out, before=before)

@@ -1,8 +1,7 @@
 """A formula at every cell of a volume."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.formula import Formula, source, substituted
@@ -22,6 +21,7 @@ class Elementwise(Problem):
     """
 
     op: ClassVar[str] = "elementwise"
+    extent_fields = ("batch", "size", "channels")
 
     batch: Extent
     channels: Extent
@@ -66,11 +66,3 @@ class Elementwise(Problem):
             return "float32" if "float16" in self.dtypes[0] else self.dtypes[0]
         wide = {"float64", "int32", "int64"} & {*self.dtypes, self.out_dtype}
         return "float64" if wide else "float32"
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *self.size, self.channels)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, depth, height, width, channels = extents
-        return replace(self, batch=batch, size=(depth, height, width), channels=channels)

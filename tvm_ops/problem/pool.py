@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Literal, Self
 
-from tvm_ops.problem.base import Axis, Operand, Problem, resized
+from tvm_ops.problem.base import Axis, Operand, Problem, axis_extents, resized
 from tvm_ops.problem.sizes import Extent
 
 Kind = Literal["max", "avg", "lp"]
@@ -62,10 +62,6 @@ class Pooling(Problem):
             return (self._operand("grad_x", 0, self.x_dtype),)
         return (self.y, self._operand("indices", 1, "int64")) if self.indices else (self.y,)
 
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *self.sizes[0], *self.sizes[1])
-
     def _operand(self, name: str, side: int, dtype: str) -> Operand:
         return Operand(name, (self.batch, self.channels, *self.sizes[side]), dtype, self.layout)
 
@@ -96,7 +92,7 @@ class Pool(Pooling):
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        return (*super().extents, self.channels)
+        return (self.batch, *axis_extents(self.axes), self.channels)
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         """Those in stored bundles lack the channels."""
@@ -109,6 +105,7 @@ class AdaptivePool(Pooling):
     """The "max" or "avg" over cells floor(o * size / out) up to ceil((o + 1) * size / out) of each axis."""
 
     op: ClassVar[str] = "adaptive_pool"
+    extent_fields = ("batch", "size", "out")
 
     size: Triple
     out: Triple
@@ -116,7 +113,3 @@ class AdaptivePool(Pooling):
     @property
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return self.size, self.out
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, depth, height, width, out_depth, out_height, out_width = extents
-        return replace(self, batch=batch, size=(depth, height, width), out=(out_depth, out_height, out_width))

@@ -5,8 +5,8 @@ buffer. Their cells must lie within x.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
@@ -18,16 +18,11 @@ Triple = tuple[Extent, Extent, Extent]
 class Tabulated(Problem):
     """x is (channels, *size), and the result's cells are `out`."""
 
+    extent_fields: ClassVar[tuple[str, ...]] = ("channels", "out", "size")
+
     channels: Extent
     size: Triple
     out: Triple
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.channels, *self.out, *self.size)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(self, channels=extents[0], out=triple(extents[1:4]), size=triple(extents[4:7]))
 
     def _x(self, dtype: str) -> Operand:
         return Operand("x", (self.channels, *self.size), dtype)
@@ -66,6 +61,7 @@ class Resample(Tabulated):
     """A weighted sum of `taps` cells along D, then H, then W, clipped to the `limits` of its plane of y."""
 
     op: ClassVar[str] = "resample"
+    extent_fields = ("channels", "out", "size", "taps")
 
     taps: Triple
     dtype: str = "float32"
@@ -78,13 +74,6 @@ class Resample(Tabulated):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (self._y(self.dtype),)
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (*super().extents, *self.taps)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(super().with_extents(extents), taps=triple(extents[7:]))
 
 
 @dataclass(frozen=True)
@@ -115,6 +104,7 @@ class MinMax(Problem):
     """The least and the largest value of each row, leaving out NaN. A row of NaN gives (inf, -inf)."""
 
     op: ClassVar[str] = "min_max"
+    extent_fields = ("rows", "cells")
 
     rows: Extent
     cells: Extent
@@ -127,13 +117,6 @@ class MinMax(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("y", (self.rows, 2), self.dtype),)
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.rows, self.cells)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(self, rows=extents[0], cells=extents[1])
 
 
 def triple(extents: Sequence[Extent]) -> Triple:

@@ -1,8 +1,8 @@
 """Resampling a volume to another size."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
@@ -25,6 +25,7 @@ class Resize(Problem):
     """
 
     op: ClassVar[str] = "resize"
+    extent_fields = ("batch", "size", "out", "channels")
 
     batch: Extent
     channels: Extent
@@ -65,15 +66,6 @@ class Resize(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (self._volume("grad_x", self.size) if self.backward else self._volume("y", self.out),)
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.batch, *self.size, *self.out, self.channels)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        batch, depth, height, width, *out, channels = extents
-        out_size = (out[0], out[1], out[2])
-        return replace(self, batch=batch, size=(depth, height, width), out=out_size, channels=channels)
 
     def _volume(self, name: str, size: Sequence[Extent]) -> Operand:
         return Operand(name, (self.batch, self.channels, *size), self.dtype, self.layout)

@@ -1,11 +1,10 @@
 """Adding one window's prediction to those that overlap it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
-from tvm_ops.problem.resample import Triple, triple
+from tvm_ops.problem.resample import Triple
 from tvm_ops.problem.sizes import Extent
 
 
@@ -18,6 +17,7 @@ class WindowMean(Problem):
     """
 
     op: ClassVar[str] = "window_mean"
+    extent_fields = ("channels", "patch", "size")
 
     channels: Extent
     patch: Triple
@@ -42,10 +42,3 @@ class WindowMean(Problem):
     @property
     def work(self) -> Extent:
         return 12 * self.inputs[0].nbytes
-
-    @property
-    def extents(self) -> tuple[Extent, ...]:
-        return (self.channels, *self.patch, *self.size)
-
-    def with_extents(self, extents: Sequence[Extent]) -> Self:
-        return replace(self, channels=extents[0], patch=triple(extents[1:4]), size=triple(extents[4:]))
