@@ -5,9 +5,7 @@ Arrays here are logical (NCDHW, OIDHW) whatever their operand's layout; `to_memo
 
 # ruff: noqa: F401
 from tvm_ops.reference import (  # each registers its problems
-    across_channels,
     channelwise,
-    concat,
     conv,
     copies,
     elementwise,

@@ -1,8 +1,8 @@
 """What the reference offers for any problem. Each type of problem registers its own part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import singledispatch
-from typing import Any
+from typing import Any, get_type_hints
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tvm_ops.problem.base import Operand, Problem
 
 Arrays = Sequence[np.ndarray]
+Definition = Callable[[Any, Arrays], tuple[np.ndarray, ...]]
 Sample = tuple[Any, np.ndarray]  # an index into a logical output, and the right values there
 
 
@@ -17,6 +18,16 @@ Sample = tuple[Any, np.ndarray]  # an index into a logical output, and the right
 def evaluate(problem: Problem, inputs: Arrays) -> tuple[np.ndarray, ...]:
     """The logical outputs by the literal definition: unrounded float64, or the output's integer type."""
     raise NotImplementedError(f"{problem.op} has no reference")
+
+
+def definition(function: Definition) -> Definition:
+    """Registers it with `evaluate`. It gets float64 for every float, and may overflow without a warning."""
+
+    @np.errstate(all="ignore")
+    def widened(problem: Problem, inputs: Arrays) -> tuple[np.ndarray, ...]:
+        return function(problem, [x if "int" in x.dtype.name else x.astype(np.float64) for x in inputs])
+
+    return evaluate.register(get_type_hints(function)["problem"], widened)
 
 
 @singledispatch

@@ -1,27 +1,37 @@
-"""Strided copies and padding, by NumPy's indexing."""
+"""Operators that only move values, by NumPy's indexing."""
 
 import numpy as np
 
+from tvm_ops.problem.channelwise import Reorder
+from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad, StridedCopy
-from tvm_ops.reference.base import Arrays, evaluate
+from tvm_ops.reference.base import Arrays, definition
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array if "int" in array.dtype.name else array.astype(np.float64)
+@definition
+def _reorder(problem: Reorder, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    return (inputs[0],)
 
 
-@evaluate.register
+@definition
+def _concat(problem: Concat, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    if problem.backward:
+        return tuple(np.split(inputs[0], np.cumsum(problem.channels)[:-1], axis=1))
+    return (np.concatenate(inputs, axis=1),)
+
+
+@definition
 def _strided_copy(problem: StridedCopy, inputs: Arrays) -> tuple[np.ndarray, ...]:
     offsets = problem.start + np.tensordot(problem.strides, np.indices(problem.shape), 1)
-    return (_widened(inputs[0])[offsets],)
+    return (inputs[0][offsets],)
 
 
-@evaluate.register
+@definition
 def _pad(problem: Pad, inputs: Arrays) -> tuple[np.ndarray, ...]:
     axes = list(zip(problem.shape, problem.out, problem.before, strict=True))
     widths = [(max(before, 0), max(out - before - size, 0)) for size, out, before in axes]
     options = {"mode": problem.mode} | (
         {"constant_values": problem.value} if problem.mode == "constant" else {}
     )
-    padded = np.pad(_widened(inputs[0]), widths, **options)  # type: ignore[call-overload]
+    padded = np.pad(inputs[0], widths, **options)  # type: ignore[call-overload]
     return (padded[tuple(slice(max(-before, 0), max(-before, 0) + out) for _, out, before in axes)],)

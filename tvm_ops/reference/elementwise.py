@@ -9,7 +9,7 @@ from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import CURVES, folded
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.reference.activations import activated
-from tvm_ops.reference.base import Arrays, evaluate
+from tvm_ops.reference.base import Arrays, definition
 
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -54,11 +54,10 @@ def _wrapped(y: np.ndarray, dtype: str) -> np.ndarray:
     return y.astype(dtype)
 
 
-@evaluate.register
+@definition
 def _elementwise(problem: Elementwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
     work = problem.work_dtype if "int" in problem.work_dtype else "float64"
-    with np.errstate(all="ignore"):
-        y = folded(problem.formula, [x.astype(work) for x in inputs], np.asarray, _operated)
+    y = folded(problem.formula, [x.astype(work) for x in inputs], np.asarray, _operated)
     if problem.wraps:
         y = _wrapped(y, problem.out_dtype)
     elif "int" in problem.out_dtype:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tvm_ops.problem.normalize import Normalize
-from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
+from tvm_ops.reference.base import Arrays, definition, make_inputs, random_array
 
 _CLEAR_OF_ZERO = 1e-3
 
@@ -29,28 +29,27 @@ def _leak(values: np.ndarray, where: np.ndarray, slope: float | None) -> np.ndar
     return values if slope is None else np.where(where, values * slope if slope else 0.0, values)
 
 
-@evaluate.register
+@definition
 def _normalize(problem: Normalize, inputs: Arrays) -> tuple[np.ndarray, ...]:
-    found = {each.name: array.astype(np.float64) for each, array in zip(problem.inputs, inputs, strict=True)}
-    with np.errstate(all="ignore"):
-        if "mean" not in found:
-            found["mean"] = _group_mean(problem, found["x"])
-            found["variance"] = _group_mean(problem, (found["x"] - _spread(problem, found["mean"])) ** 2)
-        unit, deviation, y = _standardised(problem, found)
-        if problem.backward:
-            grad = _leak(found["grad_y"], found.get("y", y) <= 0, problem.slope)
-            scaled = grad * found["gamma"][:, None, None, None]
-            if not problem.given:
-                first, second = (_spread(problem, _group_mean(problem, v)) for v in (scaled, scaled * unit))
-                scaled = scaled - first - unit * second
-            found["grad_x"], found["grad_residual"] = scaled / deviation, grad
-            found["grad_gamma"], found["grad_beta"] = (v.sum(axis=(0, 2, 3, 4)) for v in (grad * unit, grad))
-        else:
-            y = y + found["residual"] if problem.residual == "before" else y
-            if problem.learnt_slopes:
-                y = np.where(y < 0, y * found["slopes"][:, None, None, None], y)
-            y = _leak(y, y < 0, problem.slope)
-            found["y"] = y + found["residual"] if problem.residual == "after" else y
+    found = {each.name: array for each, array in zip(problem.inputs, inputs, strict=True)}
+    if "mean" not in found:
+        found["mean"] = _group_mean(problem, found["x"])
+        found["variance"] = _group_mean(problem, (found["x"] - _spread(problem, found["mean"])) ** 2)
+    unit, deviation, y = _standardised(problem, found)
+    if problem.backward:
+        grad = _leak(found["grad_y"], found.get("y", y) <= 0, problem.slope)
+        scaled = grad * found["gamma"][:, None, None, None]
+        if not problem.given:
+            first, second = (_spread(problem, _group_mean(problem, v)) for v in (scaled, scaled * unit))
+            scaled = scaled - first - unit * second
+        found["grad_x"], found["grad_residual"] = scaled / deviation, grad
+        found["grad_gamma"], found["grad_beta"] = (v.sum(axis=(0, 2, 3, 4)) for v in (grad * unit, grad))
+    else:
+        y = y + found["residual"] if problem.residual == "before" else y
+        if problem.learnt_slopes:
+            y = np.where(y < 0, y * found["slopes"][:, None, None, None], y)
+        y = _leak(y, y < 0, problem.slope)
+        found["y"] = y + found["residual"] if problem.residual == "after" else y
     return tuple(found[each.name] for each in problem.outputs)
 
 

@@ -8,15 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.reference.base import Arrays, Sample, evaluate, make_inputs, random_array, sample, spread
+from tvm_ops.reference.base import Arrays, Sample, definition, make_inputs, random_array, sample, spread
 
 
-@evaluate.register
-def pool(problem: Pooling, inputs: Arrays) -> tuple[np.ndarray, ...]:
+@definition
+def _pool(problem: Pooling, inputs: Arrays) -> tuple[np.ndarray, ...]:
     rows = [array.reshape(problem.batch, problem.channels, -1) for array in inputs]
-    rows = [row if row.dtype == np.int64 else row.astype(np.float64) for row in rows]
-    with np.errstate(all="ignore"):
-        results = (_backward(problem, *rows),) if problem.backward else _forward(problem, *rows)
+    results = (_backward(problem, *rows),) if problem.backward else _forward(problem, *rows)
     return tuple(result.reshape(out.shape) for result, out in zip(results, problem.outputs, strict=False))
 
 
@@ -24,7 +22,7 @@ def pool(problem: Pooling, inputs: Arrays) -> tuple[np.ndarray, ...]:
 def _some_channels(problem: Pooling, inputs: Arrays) -> tuple[Sample, ...]:
     picked = (slice(None), spread(problem.channels, 6))
     fewer = dataclasses.replace(problem, channels=len(picked[1]))
-    return tuple((picked, values) for values in pool(fewer, [array[picked] for array in inputs]))
+    return tuple((picked, values) for values in _pool(fewer, [array[picked] for array in inputs]))
 
 
 @make_inputs.register

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Tabulated, Take
-from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
+from tvm_ops.reference.base import Arrays, definition, make_inputs, random_array
 
 
 def _blended(x: np.ndarray, tables: Arrays) -> np.ndarray:
-    found = x.astype(np.float64)
+    found = x
     for axis, (cells, weights) in enumerate(zip(tables[::2], tables[1::2], strict=True), 1):
         rows = np.moveaxis(found, axis, -1)
         total = np.zeros((*rows.shape[:-1], len(cells)))
@@ -17,19 +17,19 @@ def _blended(x: np.ndarray, tables: Arrays) -> np.ndarray:
     return found
 
 
-@evaluate.register
+@definition
 def _take(problem: Take, inputs: Arrays) -> tuple[np.ndarray, ...]:
     ending_in_zero, (d, h, w) = np.pad(inputs[0], [(0, 0), (0, 1), (0, 1), (0, 1)]), np.ix_(*inputs[1:])
     return (ending_in_zero[:, d, h, w],)
 
 
-@evaluate.register
+@definition
 def _resample(problem: Resample, inputs: Arrays) -> tuple[np.ndarray, ...]:
     x, *tables, limits = inputs
     return (np.clip(_blended(x, tables), limits[..., 0, None, None], limits[..., 1, None, None]),)
 
 
-@evaluate.register
+@definition
 def _labels(problem: ResampleLabels, inputs: Arrays) -> tuple[np.ndarray, ...]:
     x, *tables, labels = inputs
     logits = _blended(x, tables)
@@ -41,9 +41,9 @@ def _labels(problem: ResampleLabels, inputs: Arrays) -> tuple[np.ndarray, ...]:
     return (found,)
 
 
-@evaluate.register
+@definition
 def _min_max(problem: MinMax, inputs: Arrays) -> tuple[np.ndarray, ...]:
-    x = inputs[0].astype(np.float64)
+    x = inputs[0]
     return (np.stack([np.fmin.reduce(x, 1, initial=np.inf), np.fmax.reduce(x, 1, initial=-np.inf)], 1),)
 
 

@@ -6,7 +6,7 @@ from math import ceil, floor
 import numpy as np
 
 from tvm_ops.problem.resize import TIE, Resize
-from tvm_ops.reference.base import Arrays, evaluate
+from tvm_ops.reference.base import Arrays, definition
 
 _HALF = Fraction(1, 2)
 _ROUNDINGS = {
@@ -64,9 +64,9 @@ def _matrix(problem: Resize, axis: int) -> np.ndarray:
     return matrix
 
 
-@evaluate.register
+@definition
 def _resize(problem: Resize, inputs: Arrays) -> tuple[np.ndarray, ...]:
-    found = inputs[0] if "int" in problem.dtype else inputs[0].astype(np.float64)
+    found = inputs[0]
     for axis in range(3):
         matrix = _matrix(problem, axis)
         if problem.mode != "linear" and not problem.backward:

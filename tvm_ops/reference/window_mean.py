@@ -3,18 +3,18 @@
 import numpy as np
 
 from tvm_ops.problem.window_mean import WindowMean
-from tvm_ops.reference.base import Arrays, evaluate, make_inputs, random_array
+from tvm_ops.reference.base import Arrays, definition, make_inputs, random_array
 
 
-@evaluate.register
+@definition
 def _window_mean(problem: WindowMean, inputs: Arrays) -> tuple[np.ndarray, ...]:
     x, weights, (starts, flips), old_means, old_totals = inputs
-    x = np.flip(x, tuple(np.flatnonzero(flips) + 1)).astype(np.float64)
+    x = np.flip(x, tuple(np.flatnonzero(flips) + 1))
     cells = [np.arange(length) + start for length, start in zip(problem.patch, starts, strict=True)]
     inside = [(at >= 0) & (at < size) for at, size in zip(cells, problem.size, strict=True)]
     own, target = np.ix_(*inside), np.ix_(*(at[kept] for at, kept in zip(cells, inside, strict=True)))
     means, totals = (np.full(each.shape, np.nan) for each in problem.outputs)
-    before = old_totals[target].astype(np.float64)
+    before = old_totals[target]
     totals[target] = before + weights[own]
     sums = np.where(before > 0, old_means[:, *target], 0) * before + x[:, *own] * weights[own]
     means[:, *target] = sums / totals[target]
