@@ -43,7 +43,12 @@ def test_stays_inside_its_buffers(name, layout):
 
 
 def of_conv(contraction, kernel):
-    return lambda problem: (problem.contraction, problem.axes[2].kernel) == (contraction, kernel)
+    """A lone vector of channels would stay fixed."""
+    return lambda each: (
+        (each.contraction, each.axes[2].kernel) == (contraction, kernel)
+        and 16 not in each.extents[7:9]
+        and (kernel > 1 or each.filters > 16)
+    )
 
 
 SHARED = {
@@ -52,14 +57,17 @@ SHARED = {
     "its weight gradient": ("direct", of_conv("weights", 2)),
     "stem": ("direct", of_conv("forward", 3)),
     "head": ("direct_rows", of_conv("forward", 3)),
+    "depthwise": ("depthwise_strips", of_conv("forward", 3)),
     "pooling": ("pool_strips", lambda problem: not problem.backward),
-    "its gradient": ("pool_strips", lambda problem: problem.backward),
+    "its gradient": ("pool_strips", lambda problem: problem.backward and problem.channels > 16),
 }
 
 
 @pytest.mark.parametrize("layer", SHARED)
 def test_one_kernel_serves_many_widths(layer):
     (name, wanted), machine = SHARED[layer], MACHINES[list(SHARED).index(layer) % len(MACHINES)]
+    if layer in ("its weight gradient", "stem", "head"):
+        machine = runnable_machines()["avx512"]  # no other has a menu for these
     general, plan, sizes = shared_case(Random(layer), ALGORITHMS[name], machine, wanted)
     assert len({each.extents[7:9] for each in sizes}) > 1
     check(general, plan, machine, sizes=sizes)

@@ -93,8 +93,8 @@ def scattered(problem, grad, indices, empty):
     return want.reshape(problem.x.shape)
 
 
-def check_strays(problem, code, gathers):
-    """One index at a time, since any stray that is noticed would hide one that is not."""
+def check_out_of_window(problem, code, gathers):
+    """One index at a time, since any one that is noticed would hide one that is not."""
     kernel, rng = code.at(problem.extents), np.random.default_rng(0)
     scratch = memory.allocate(1 + sum(kernel.sizes))
     grad, right = reference.make_inputs(problem, small_integers=True)
@@ -111,7 +111,7 @@ def check_strays(problem, code, gathers):
         indices.flat[rng.integers(indices.size)] = cell
         check_one(indices)
     check_one(right)
-    assert not (gathers and scratch[0]), "it marked a sound index as a stray, which is slow"
+    assert not (gathers and scratch[0]), "it marked a sound index as out of its window, which is slow"
 
 
 PADDED = Pool("max", 1, 4, (Axis(4, 2, 3, 2, before=1),) * 3, backward=True, indices=True, layout="NDHWC")
@@ -132,10 +132,10 @@ ADAPTIVE = AdaptivePool("max", 2, 2, (5, 5, 3), (2, 3, 2), backward=True, indice
 )
 def test_every_plan_sends_a_gradient_to_any_cell_that_an_index_names(name, problem):
     kind = class_of(problem)
-    check_strays(problem, compiled(kind, plan_of(name, kind), HOST), name != "scattered_max_gradient")
+    check_out_of_window(problem, compiled(kind, plan_of(name, kind), HOST), name != "scattered_max_gradient")
 
 
-def test_strays_in_16_bits_are_summed_in_32():
+def test_out_of_window_gradients_in_16_bits_are_summed_in_32():
     """The volume is more than one block of sums, and 256 + 1 is 256 in bfloat16."""
     axes = (Axis(), Axis(300, 150, 2, 2), Axis(500, 250, 2, 2))
     problem = replace(PADDED, axes=axes, x_dtype="bfloat16", y_dtype="bfloat16")

@@ -295,6 +295,7 @@ def other_sizes(random, problem, kind, count):
                     else random.choice(WIDTHS)
                 )
         if isinstance(problem, Conv):
+            extents[8] = extents[7 if problem.is_depthwise else 8]
             extents[9:] = with_groups(random, problem.with_extents(extents), kind)
         # Sizes that follow from the outs, with cells to spare or overhanging where the class allows.
         for slot, axis in enumerate(getattr(problem, "axes", ()), 1):

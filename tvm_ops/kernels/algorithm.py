@@ -68,7 +68,8 @@ class Algorithm(ABC, Generic[P]):
         """The values of each knob, a sensible one first. Every combination gives a correct kernel."""
 
     def menu(self, kind: P, machine: Machine, threads: int) -> list[Knobs]:
-        """A few plans for a class, whose code other layers share. Untuned, they take a search's place."""
+        """A few plans for a class, whose code other layers share. Untuned, they take a search's place,
+        so offer them only where no algorithm without a menu is faster."""
         return []
 
     def generalized(self, kind: P, machine: Machine, knobs: Knobs) -> P:

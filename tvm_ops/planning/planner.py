@@ -82,9 +82,6 @@ def shared_plan(kind: Problem, machine: Machine, threads: int, family: str = "au
     offered = [Plan.of(each.name, knobs) for each in able for knobs in each.menu(kind, machine, threads)]
     cycles = {plan: predicted_cycles(kind, plan, machine, threads) for plan in offered}
     usable = [plan for plan in offered if cycles[plan] < math.inf]
-    # Winograd's algorithm mostly wins where it applies, so another's menu cannot stand in for its own.
-    if {each.family for each in able} - {"direct", *(ALGORITHMS[plan.algorithm].family for plan in usable)}:
-        return None
     return min(usable, key=cycles.__getitem__, default=None)
 
 

@@ -33,7 +33,7 @@ class Conv(Problem):
     channels: Extent
     filters: Extent
     axes: tuple[Axis, Axis, Axis]
-    groups: int = 1
+    groups: Extent = 1
     x_layout: str = "NCDHW"
     y_layout: str = "NCDHW"
     weight_layout: str = "OIDHW"  # O counts all filters, I the channels of one group
@@ -122,11 +122,16 @@ class Conv(Problem):
         """They may end with x's channels, as those in stored bundles do. A lone part then follows those."""
         (batch, *sizes), (channels, *counts) = extents[:SIZE_EXTENTS], extents[SIZE_EXTENTS:]
         sized = replace(self, batch=batch, axes=resized(self.axes, sizes), channels=channels)
-        return (
-            sized._with_counts(iter(counts))
-            if counts
-            else replace(sized, prologue=self._prologue_of(channels))
+        if not counts:
+            return replace(sized, prologue=self._prologue_of(channels))
+        return replace(sized, groups=channels if self.is_depthwise else self.groups)._with_counts(
+            iter(counts)
         )
+
+    @property
+    def is_depthwise(self) -> bool:
+        """With one filter for each channel. Its groups then follow its channels to other extents."""
+        return bool(self.groups == self.channels == self.filters != 1)
 
     def _with_counts(self, counts: Iterator[Extent]) -> Self:
         filters, epilogue, parts = next(counts), self.epilogue, []

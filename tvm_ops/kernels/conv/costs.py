@@ -95,7 +95,7 @@ class Ledger:
         self.charge("few_sums", steps * max(0, 3 * _FMA_LATENCY - sums) * 0.1)
 
     def traffic(
-        self, cause: str, volume: Strided, box: Sequence[Extent], times: float, trickled: bool = False
+        self, cause: str, volume: Strided, box: Sequence[Extent], times: float, per_step: bool = False
     ) -> None:
         """Moving an (n, c, d, h, w) box through the caches: whole lines, and a stall for each run."""
         n, c, d, h, w = (
@@ -123,15 +123,16 @@ class Ledger:
             self.charge("far_runs", far * runs * _FAR_RUN_CYCLES)
         if cause == "write_in_place" and volume.planar:  # it follows too few planes to see a run begin
             self.charge("far_rows", far * runs * _FAR_RUN_CYCLES)
-        if trickled:
-            self.charge("trickled", moved / 100 + far * moved / 24)
+        if per_step:
+            self.charge("per_step_traffic", moved / 100 + far * moved / 24)
             return
-        ahead = self.prefetched and cause not in ("stream", "write_in_place")
-        self.charge(cause + "_ahead" * ahead, moved / 30)
+        prefetched = self.prefetched and cause not in ("stream", "write_in_place")
+        self.charge(cause + "_prefetched" * prefetched, moved / 30)
         self.charge(
-            cause + "_far" + "_ahead" * ahead, far * moved / (16 if ahead or cause == "stream" else 8)
+            cause + "_far" + "_prefetched" * prefetched,
+            far * moved / (16 if prefetched or cause == "stream" else 8),
         )
-        self.charge("runs" + "_ahead" * ahead, runs * 6)
+        self.charge("runs" + "_prefetched" * prefetched, runs * 6)
 
     def staging(self, volume: Strided, box: Sequence[Extent], planar: bool, times: float) -> None:
         """Copying an (n, c, d, h, w) box into cache, or out of it."""

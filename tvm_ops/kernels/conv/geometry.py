@@ -114,7 +114,7 @@ class Geometry:
     """
 
     axes: tuple[Axis, ...]
-    groups: int
+    groups: Extent
     channels: Extent
     filters: Extent
     x: Strided
@@ -254,7 +254,7 @@ def _taps_as_channels(geometry: Geometry) -> Geometry | None:
     if (
         width.kernel == 1
         or not _tiles(width, is_open(width.size) and not geometry.transposed)
-        or geometry.groups > 1
+        or geometry.groups != 1
     ):
         return None
     digit, channels = (width.kernel, geometry.tap_strides[2]), geometry.channels * width.kernel
@@ -308,7 +308,7 @@ def geometry_of(problem: Conv, swapped: bool = False, phased: bool = False) -> G
         filters=problem.filters // problem.groups,
         x=Strided.of(problem.x),
         y=Strided.of(problem.y),
-        group_stride=stride["O"] * problem.filters // problem.groups,
+        group_stride=stride["O"] * (problem.filters // problem.groups),
         filter_stride=stride["O"],
         tap_strides=(stride["D"], stride["H"], stride["W"]),
         channel_digits=((problem.channels // problem.groups, stride["I"]),),

@@ -1,22 +1,30 @@
 """Opens a class's channels, so that layers of many widths share one kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm_ops.problem.conv import SIZE_EXTENTS, Conv
 from tvm_ops.problem.sizes import Extent, argument, divides, with_typical
 
+LINE_CHANNELS = 16  # in a cache line. An open count is a multiple of it.
 _TYPICAL_EDGE, _TYPICAL_CHANNELS = 96.0, 64.0
 
 
-def _source_counts(kind: Conv) -> Sequence[Extent]:
+def source_counts(kind: Conv) -> Sequence[Extent]:
     return [part.channels for part in kind.prologue.parts] or [kind.source.shape[1]]
 
 
 def in_whole_vectors(kind: Conv, lanes: int) -> bool:
     """Whether it has no groups, and all its channels lie last and fill such vectors."""
-    counts = (*_source_counts(kind), kind.target.shape[1])
+    counts = (*source_counts(kind), kind.target.shape[1])
     is_dense = (kind.groups, kind.x_layout, kind.y_layout) == (1, "NDHWC", "NDHWC")
     return is_dense and all(divides(lanes, count) for count in counts)
+
+
+def is_depthwise_in_vectors(kind: Conv, lanes: int) -> bool:
+    """Whether it is depthwise, and its float32 channels lie last and fill such vectors."""
+    is_plain = kind.is_depthwise and {kind.x_dtype, kind.y_dtype, kind.weight_dtype} == {"float32"}
+    return is_plain and not kind.prologue.parts and in_whole_vectors(replace(kind, groups=1), lanes)
 
 
 def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:
@@ -45,4 +53,5 @@ def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:
             opened(slot + 1, min(source_step, 1))
         slot += 2 if part.normalization else 1
     extents[source] = sum(parts) if parts else opened(source, source_step)
+    extents[target] = extents[source if kind.is_depthwise else target]
     return kind.with_extents(extents)

@@ -87,7 +87,7 @@ class WholeGradient:
     def _indices(self, at: At) -> tuple[Expr, Expr, Expr]:
         """The group, the channel in it, and the filter among all."""
         filter_ = self.task.vector * self._lanes + at.lane
-        group = filter_ // self.geometry.filters if self.geometry.groups > 1 else 0
+        group = filter_ // self.geometry.filters if self.geometry.groups != 1 else 0
         return group, self.task.row_tile * self._rows + at.row, filter_
 
     def _term(self, at: At) -> Expr:
@@ -98,7 +98,7 @@ class WholeGradient:
         cells = [sweep.source_cell(position, tap) for sweep, position, tap in steps]
         exists = filter_ < lowered(self._filters)
         place = (n, group * lowered(geometry.channels) + channel, *cells)
-        x = self._x.read(place, "float64", exists if geometry.groups > 1 else True)
+        x = self._x.read(place, "float64", exists if geometry.groups != 1 else True)
         y = self._y.read((n, filter_, *positions), "float64", exists)
         return only_if(self._x.inside((n, 0, *cells)), x * y)
 

@@ -6,7 +6,7 @@ from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.instructions import pairs_bfloat16, word_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
-from tvm_ops.kernels.direct.menu import shared_plan, with_open_channels
+from tvm_ops.kernels.direct.menu import most_open, plans
 from tvm_ops.kernels.direct.tiling import (
     BLOCK_KNOBS,
     PER_STEP,
@@ -83,10 +83,10 @@ class Direct(Algorithm[Conv]):
         return (*per_tile, PER_STEP) if self.across == "filters" else per_tile
 
     def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
-        return [*filter(None, [shared_plan(kind, machine, threads, self.across)])]
+        return [*plans(kind, machine, threads, self.across)]
 
     def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
-        return with_open_channels(kind) if knobs["chunk"] == DERIVED else kind
+        return most_open(kind, self.across) if knobs["chunk"] == DERIVED else kind
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":

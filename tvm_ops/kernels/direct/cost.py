@@ -112,7 +112,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + (rows * columns * 1.5 + scattered * rows * 5) * live))
     ledger.charge("tasks", tasks * 100)
-    ledger.charge("trickling", steps * tiling.source_per_step * _PREFETCH_CYCLES)
+    ledger.charge("per_step_prefetches", steps * tiling.source_per_step * _PREFETCH_CYCLES)
     source = geometry.source
     if not tiling.staged and not surely(
         source.shape[1], source.block
@@ -191,7 +191,8 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
     ledger.charge("tasks", blocks * 100)
     streams = (tiling.source_per_step + tiling.grad_per_step) * tiling.twins
     ledger.charge(
-        "trickling", streams * steps * (_PREFETCH_CYCLES + _PREFETCH_ROW_CYCLES / tiling.unit_block[3])
+        "per_step_prefetches",
+        streams * steps * (_PREFETCH_CYCLES + _PREFETCH_ROW_CYCLES / tiling.unit_block[3]),
     )
 
     grad = math.prod(box) * item

@@ -9,7 +9,6 @@ from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.direct.patch import Patch, Place
-from tvm_ops.kernels.direct.prefetch import lines_from, trickled
 from tvm_ops.kernels.direct.tiling import DirectTiling
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.findings import Finding
@@ -17,6 +16,7 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import word_dtype
+from tvm_ops.kernels.stages.prefetch import lines_from, with_prefetches
 from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 
@@ -188,7 +188,9 @@ class DirectGather:
                 self.sweeps, firsts, tiling.prefetch_distance, (0, at.tap_d, at.tap_h, 0), strict=True
             )
         )
-        return trickled(tiling, at, lines_from(self.source, (n, step * share, d, h, w), share), value)
+        return with_prefetches(
+            tiling.rows, at, lines_from(self.source, (n, step * share, d, h, w), share), value
+        )
 
     def _target_cell(
         self, at: At, rows: Sequence[Expr], cell: Expr, filter_: Expr

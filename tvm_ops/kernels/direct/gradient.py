@@ -7,12 +7,11 @@ from tvm import tirx
 
 from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.direct.patch import Patch, Place
-from tvm_ops.kernels.direct.prefetch import Line, lines_from, trickled
 from tvm_ops.kernels.direct.tiling import GradientTiling
 from tvm_ops.kernels.stages.axes import At, Coordinates, each, flatten, unflatten
 from tvm_ops.kernels.stages.markers import Expr, at_most, index, lowered
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
-from tvm_ops.kernels.stages.prefetch import prefetches
+from tvm_ops.kernels.stages.prefetch import Line, lines_from, prefetches, with_prefetches
 from tvm_ops.kernels.stages.staging import Region, staged
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open
@@ -120,7 +119,7 @@ class DirectGradient:
         for twin in range(tiling.twins):
             lines += self._source_lines(at.moved(twin=twin)) if tiling.source_per_step else []
             lines += self._grad_lines(at.moved(twin=twin)) if tiling.grad_per_step else []
-        return Factors(x, trickled(tiling, at, lines, y), needed)
+        return Factors(x, with_prefetches(tiling.rows, at, lines, y), needed)
 
     def _later_row(self, at: At) -> list[Expr]:
         """The first position of this step's row, in the block that is being fetched."""

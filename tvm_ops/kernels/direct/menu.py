@@ -1,118 +1,118 @@
-"""Untuned plans whose code serves every width of a layer, for the layers that Winograd does not help.
+"""Untuned plans whose code serves many widths of a layer, for the layers that Winograd does not help.
 
-Rows of an open count of channels each need an address of their own, so a register tile has at most eight.
+At an open count of channels each row of a register tile needs an address of its own, so it has at most eight.
 """
 
 from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, geometry_of
-from tvm_ops.kernels.conv.sharing import generalized
-from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, LINE_CHANNELS, PER_STEP, Across
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, source_counts
+from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, PER_STEP, Across
 from tvm_ops.machine.table import Machine
-from tvm_ops.problem.base import Operand
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, divides, is_open, round_up, surely
 
-_FEW_CHANNELS = 2  # on one side. With more, Winograd is faster.
-_MOST_FIXED = 32  # channels of a side that stays as it is, such as a head's classes
+_FEW_CHANNELS = 2  # of a stem's source or a head's target. With more, Winograd is faster.
+_MOST_UNEVEN = 32  # channels of a side that is not in whole lines, such as a head's classes
 _LONGEST_WINDOW = 4
 _BLOCK_ROW = 16  # positions
+_Knobs = dict[str, int]
 
 
-def with_open_channels(kind: Conv) -> Conv:
-    return generalized(kind, LINE_CHANNELS * _source_opens(kind), LINE_CHANNELS * _opens(kind.target))
+def _in_lines(kind: Conv) -> tuple[bool, bool]:
+    """Whether the source's channels, and the target's, lie last and fill cache lines."""
+    source = all(divides(LINE_CHANNELS, count) for count in source_counts(kind))
+    target = divides(LINE_CHANNELS, kind.target.shape[1])
+    return source and kind.source.layout == "NDHWC", target and kind.target.layout == "NDHWC"
 
 
-def _opens(operand: Operand) -> bool:
-    return operand.layout == "NDHWC" and divides(LINE_CHANNELS, operand.shape[1])
+def most_open(kind: Conv, across: Across) -> Conv:
+    """A lone line of channels stays fixed: its loops would cost a tenth more, at a network's full resolution.
+
+    So does the source of a head with less than a vector of filters, whose register tile needs more rows.
+    """
+    (source, target), is_head = _in_lines(kind), not surely(LINE_CHANNELS, kind.target.shape[1])
+    source = source and kind.source.shape[1] != LINE_CHANNELS and not (is_head and across == "filters")
+    target = target and kind.target.shape[1] != LINE_CHANNELS
+    return generalized(kind, LINE_CHANNELS * source, LINE_CHANNELS * target)
 
 
-def _source_opens(kind: Conv) -> bool:
-    return all(_opens(array) for array, *_ in kind.part_operands or [(kind.source,)])
-
-
-def shared_plan(kind: Conv, machine: Machine, threads: int, across: Across) -> dict[str, int] | None:
-    geometry, sides = (
-        geometry_of(kind),
-        ((kind.source, _source_opens(kind)), (kind.target, _opens(kind.target))),
-    )
-    opened = sum(opens for _, opens in sides)
+def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_Knobs]:
+    geometry, in_lines = geometry_of(kind), _in_lines(kind)
+    sides = zip(in_lines, (kind.source, kind.target), strict=True)
     if not (
-        opened
-        and all(opens or surely(operand.shape[1], _MOST_FIXED) for operand, opens in sides)
+        any(in_lines)
+        and all(whole or surely(operand.shape[1], _MOST_UNEVEN) for whole, operand in sides)
         and {kind.x_dtype, kind.y_dtype, kind.weight_dtype} == {"float32"}
         and kind.groups == 1
         and len(geometry.channel_digits) <= 2
         and is_open(geometry.sweeps[3].positions)
         and max(axis.reach for axis in kind.axes) <= _LONGEST_WINDOW
     ):
-        return None
-    if any(axis.reach > axis.stride for axis in kind.axes):
-        return _stem_or_head(kind, machine, across) if kind.contraction != "weights" else None
-    if across != "filters" or (opened < 2 and (kind.contraction == "weights" or max(geometry.kernel) > 1)):
-        return None
-    return _gradient(geometry, machine, threads) if kind.contraction == "weights" else _gather(kind, machine)
+        return []
+    is_gradient = kind.contraction == "weights"
+    is_overlapping = any(axis.reach > axis.stride for axis in kind.axes)
+    if machine.registers < 32 and (is_gradient or is_overlapping):  # a search then finds much faster plans
+        return []
+    usual = dict.fromkeys(("prefetched", "staged", "filters_inner", "unrolled", "paired"), 0)
+    usual["streamed"] = int(in_lines[1])
+    if is_overlapping:
+        narrow = kind.source if across == "filters" else kind.target
+        is_end = surely(narrow.shape[1], _FEW_CHANNELS) and all(axis.stride == 1 for axis in kind.axes)
+        return [usual | _stem_or_head(kind, machine, across)] if is_end and not is_gradient else []
+    if across != "filters" or not (all(in_lines) or (max(geometry.kernel) == 1 and not is_gradient)):
+        return []
+    return [_gradient(geometry, machine, threads) if is_gradient else usual | _gather(kind, machine)]
 
 
-def _block(depth: int, height: int, width: int) -> dict[str, int]:
+def _block(depth: int, height: int, width: int) -> _Knobs:
     return dict(zip(BLOCK_KNOBS, (1, depth, height, width), strict=True)) | {"chunk": DERIVED}
-
-
-def _usual(kind: Conv) -> dict[str, int]:
-    streamed = int(_opens(kind.target))
-    return {
-        "prefetched": 0,
-        "staged": 0,
-        "filters_inner": 0,
-        "unrolled": 0,
-        "paired": 0,
-        "streamed": streamed,
-    }
 
 
 def _tile(machine: Machine, filters: Extent, most_columns: int) -> tuple[int, int]:
     """Its rows and columns. Those hold whole cache lines, so that they can be streamed."""
-    line = LINE_CHANNELS // machine.lanes(4)
     if surely(filters, machine.lanes(4)):
         return 8, 1
     if machine.registers < 32:
-        return 12 // line - (line > 2), line
-    if most_columns >= 4 and divides(4 * LINE_CHANNELS, filters):
+        line = LINE_CHANNELS // machine.lanes(4)
+        return (6 if line == 2 else 2), line
+    if most_columns == 4 and divides(4 * LINE_CHANNELS, filters):
         return 4, 4
-    return 8, min(2, most_columns)
+    return 8, 2
 
 
-def _gather(kind: Conv, machine: Machine) -> dict[str, int]:
+def _gather(kind: Conv, machine: Machine) -> _Knobs:
     """A matrix product in each phase."""
     geometry = geometry_of(kind)
-    rows, columns = _tile(machine, geometry.target_channels, 4 if max(geometry.kernel) > 1 else 2)
-    knobs = _usual(kind) | {"rows": rows, "columns": columns}
-    if geometry.sweeps[2].positions == 1:
-        return knobs | _block(1, 1, 16 * rows // min(columns, 2)) | {"prefetched": PER_STEP}
-    if max(geometry.kernel) == 1:  # a shortcut with a stride, whose rows are short
-        return knobs | _block(1, 8, rows // 2)
-    return knobs | _block(1, 4, round_up(_BLOCK_ROW, rows)) | {"prefetched": PER_STEP, "filters_inner": 1}
+    filters, is_pointwise = geometry.target_channels, max(geometry.kernel) == 1
+    rows, columns = _tile(machine, filters, 2 if is_pointwise else 4)
+    if geometry.sweeps[2].positions == 1:  # one long row
+        if machine.registers >= 32 and divides(8 * LINE_CHANNELS, filters):
+            rows, columns = 6, 4
+        elif not surely(LINE_CHANNELS, filters) and columns == 1 and kind.prologue.parts:
+            rows = machine.registers // 2  # which a staged source keeps at constant distances
+        knobs = _block(1, 1, (8 if columns == 2 else 16) * rows) | {"filters_inner": int(columns == 4)}
+        knobs["prefetched"] = PER_STEP
+    elif is_pointwise:  # a shortcut with a stride, whose rows are short
+        knobs = _block(1, 8, rows // 2)
+    else:
+        knobs = _block(1, 4, round_up(_BLOCK_ROW, rows)) | {"filters_inner": 1, "prefetched": PER_STEP}
+    return knobs | {"rows": rows, "columns": columns}
 
 
-def _stem_or_head(kind: Conv, machine: Machine, across: Across) -> dict[str, int] | None:
+def _stem_or_head(kind: Conv, machine: Machine, across: Across) -> _Knobs:
     """Vectors hold the filters of a stem, and the cells of a head's rows."""
-    narrow = kind.source if across == "filters" else kind.target
-    if (
-        across == "groups"
-        or not surely(narrow.shape[1], _FEW_CHANNELS)
-        or max(a.stride for a in kind.axes) > 1
-    ):
-        return None
-    knobs = _usual(kind) | {"staged": 1, "unrolled": 2}
-    if across == "width":
-        return knobs | _block(8, 8, 2 * machine.lanes(4)) | {"rows": machine.registers // 4, "columns": 2}
-    rows, columns = _tile(machine, kind.target.shape[1], 1)
-    return knobs | _block(4, 8, round_up(2 * _BLOCK_ROW, rows)) | {"rows": rows, "columns": columns}
+    if across == "filters":
+        rows, columns = _tile(machine, kind.target.shape[1], 2)
+        block = _block(4, 4, 96)
+    else:
+        rows, columns, block = 8, _FEW_CHANNELS, _block(8, 8, 32)
+    return block | {"rows": rows, "columns": columns, "staged": 1, "unrolled": 2}
 
 
-def _gradient(geometry: Geometry, machine: Machine, threads: int) -> dict[str, int]:
-    is_wide = divides(4 * LINE_CHANNELS, geometry.channels)
-    rows, columns = _tile(machine, geometry.filters, 4 if is_wide else 2)
-    channels = 64 if rows == columns else 32 if rows == 8 else 48
+def _gradient(geometry: Geometry, machine: Machine, threads: int) -> _Knobs:
+    rows, columns = _tile(
+        machine, geometry.filters, 4 if divides(4 * LINE_CHANNELS, geometry.channels) else 2
+    )
     block = _block(1, 1, 96) if geometry.sweeps[2].positions == 1 else _block(1, 8 // columns, 24)
-    knobs = {"rows": rows, "columns": columns, "channels": channels, "parts": 2 * threads}
+    knobs = {"rows": rows, "columns": columns, "channels": 64 if columns == 4 else 32, "parts": 2 * threads}
     return knobs | block | {"swapped": 0, "staged": 0, "prefetched": PER_STEP}

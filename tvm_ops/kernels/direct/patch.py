@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tvm_ops.kernels.direct.tiling import LINE_CHANNELS, Blocking
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS
+from tvm_ops.kernels.direct.tiling import Blocking
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, each
 from tvm_ops.kernels.stages.markers import Expr, lowered
 from tvm_ops.kernels.stages.prefetch import prefetches

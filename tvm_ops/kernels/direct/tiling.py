@@ -32,7 +32,6 @@ from tvm_ops.problem.strides import Strided
 # channels of neighbouring groups.
 Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
-LINE_CHANNELS = 16  # in a cache line. An open count is a multiple of it.
 PER_TILE, PER_STEP = 1, 2  # values of `prefetched`: before each register tile, or in each step of its sum
 _MOST_RUNS_PER_STEP = 4  # that are prefetched, of one operand
 _ENOUGH_TASKS, _CHUNK_TILES = 128, (2, 8)  # a derived chunk is at least worth staging for, and stays in L2

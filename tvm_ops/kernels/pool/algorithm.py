@@ -65,7 +65,7 @@ class TiledPool(Algorithm[Pooling]):
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
         from tvm_ops.kernels.pool.compute import PoolStages
-        from tvm_ops.kernels.pool.strays import following_strays
+        from tvm_ops.kernels.pool.out_of_window import with_scatter_fallback
         from tvm_ops.kernels.tiled.fields import TileStages
         from tvm_ops.schedules.tiled import schedule_tile
 
@@ -76,12 +76,12 @@ class TiledPool(Algorithm[Pooling]):
             tiles.insert(
                 0, TileStages(fit_tile(problem.y, machine, _CHECK_KNOBS, lambda tiling: [(tiling.tile, 1)]))
             )
-            PoolStages(problem, tiles[0], _groups(problem, knobs)).mark_strays()
+            PoolStages(problem, tiles[0], _groups(problem, knobs)).check_indices()
         for tile in tiles:
             schedule_tile(tile)
         launches = [tile.launch for tile in tiles]
         return Program(
-            following_strays(problem, launches) if problem.backward and problem.indices else launches
+            with_scatter_fallback(problem, launches) if problem.backward and problem.indices else launches
         )
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from tvm_ops.kernels.pool.out_of_window import flag_out_of_window
 from tvm_ops.kernels.pool.reducers import divisor, divisor_factors, maximum, occupied
-from tvm_ops.kernels.pool.strays import mark_stray
 from tvm_ops.kernels.stages.axes import flatten
 from tvm_ops.kernels.stages.elementary import power
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered
@@ -82,7 +82,7 @@ class PoolStages:
         gradient = gather[self.problem.kind](box, tiles.reader(grad_y, self.dtype), *others[:-1])
         return tiles.finish(box, lambda point: tiles.write(others[-1], point, gradient(point)))
 
-    def mark_strays(self) -> None:
+    def check_indices(self) -> None:
         """Marks any index that lies outside its window."""
         sizes, indices = self.problem.sizes[0], View.of(self.problem.inputs[1])
 
@@ -101,8 +101,8 @@ class PoolStages:
                 elif isinstance(window, Adaptive):
                     right.append(offset < index(window.length(at)).astype(self.index_dtype))
             inside = self.tiles.lane_inside(point, self.problem.y.shape[1:])
-            stray = te.if_then_else(inside, tirx.Not(all_of(*right)), False)
-            return mark_stray(all_of(*occupied(self.problem, point[1:]), stray))
+            outside = te.if_then_else(inside, tirx.Not(all_of(*right)), False)
+            return flag_out_of_window(all_of(*occupied(self.problem, point[1:]), outside))
 
         self.tiles.finish(self.tiles.result_box(), check)
 

@@ -69,7 +69,7 @@ class StripPool(Algorithm[Pooling]):
         return estimate_strips(PoolStripTiling(problem, machine, knobs))
 
     def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
-        from tvm_ops.kernels.pool.strays import following_strays
+        from tvm_ops.kernels.pool.out_of_window import with_scatter_fallback
         from tvm_ops.kernels.pool_strips.forward import PoolStrips
         from tvm_ops.kernels.pool_strips.gradient import GradientOfMaxima
         from tvm_ops.kernels.pool_strips.places import Places
@@ -82,6 +82,6 @@ class StripPool(Algorithm[Pooling]):
         places = Places(PoolStripTiling(problem, machine, knobs), streamed)
         if problem.backward:
             schedule_gradient(gradient := GradientOfMaxima(places))
-            return Program(following_strays(problem, [gradient.launch]))
+            return Program(with_scatter_fallback(problem, [gradient.launch]))
         schedule_forward(pool := PoolStrips(places))
         return Program([pool.launch])

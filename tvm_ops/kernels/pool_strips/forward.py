@@ -9,9 +9,8 @@ from tvm_ops.kernels.pool_strips.places import Places
 from tvm_ops.kernels.stages.axes import At, Stage, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, index, only_if
-from tvm_ops.kernels.stages.prefetch import after
+from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
 from tvm_ops.kernels.stages.views import View
-from tvm_ops.kernels.strips.prefetch import runs_ahead
 
 
 class PoolStrips:
@@ -20,7 +19,7 @@ class PoolStrips:
     def __init__(self, places: Places) -> None:
         self.places, self.tiling = places, (tiling := places.tiling)
         self.x, self.is_max = View.of(tiling.problem.x), tiling.problem.kind == "max"
-        self.fetches = [self._ahead()] if tiling.prefetched else []
+        self.fetches = [self._prefetches()] if tiling.prefetched else []
         self.columns = stage(
             "columns", places.tiles | {"cell": tiling.cells, "lane": tiling.lanes},
             lambda at: only_if(places.has_row(at), self.x.read(places.nearest(at), tiling.dtype)),
@@ -48,7 +47,7 @@ class PoolStrips:
             )
         return self.places.write(at, after(self.fetches, at, value))
 
-    def _ahead(self) -> Stage:
+    def _prefetches(self) -> Stage:
         """What the same strip of the next line is the first to read. After the last comes the next plane."""
         tiling, places = self.tiling, self.places
         depth, height, width = tiling.sweeps
@@ -64,4 +63,4 @@ class PoolStrips:
             return [places.task.item, *places.source(at.moved(band=band, tap_d=tap_d, row=row, cell=0))]
 
         cells = tiling.positions * width.step if width.positions != 1 else tiling.cells
-        return runs_ahead(self.x, places.tiles, planes * rows, cells, start, places.in_result)
+        return prefetch_runs(self.x, places.tiles, planes * rows, cells, start, places.in_result)

@@ -4,7 +4,7 @@ import math
 
 from tvm import tirx
 
-from tvm_ops.kernels.pool.strays import mark_stray
+from tvm_ops.kernels.pool.out_of_window import flag_out_of_window
 from tvm_ops.kernels.pool_strips.places import Places
 from tvm_ops.kernels.stages.axes import At, flatten, stage
 from tvm_ops.kernels.stages.launch import Launch
@@ -56,9 +56,9 @@ class GradientOfMaxima:
         exists = all_of(
             *(at < lowered(sweep.source) for at, sweep in zip(window, tiling.sweeps, strict=True))
         )
-        stray = mark_stray(_unsigned(offset) >= _unsigned(lengths[2]))
+        outside = flag_out_of_window(_unsigned(offset) >= _unsigned(lengths[2]))
         grad = self.grad_y.cell((self.task.item, self.places.channel(at.moved(lane=0)), *window))
-        return only_if(exists, prefetch(grad) + stray)
+        return only_if(exists, prefetch(grad) + outside)
 
     def _where(self, at: At) -> Expr:
         """A window beyond the row's ends names no cell."""

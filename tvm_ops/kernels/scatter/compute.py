@@ -7,17 +7,15 @@ from tvm import tirx
 from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if, put
-from tvm_ops.kernels.stages.prefetch import after, prefetch
+from tvm_ops.kernels.stages.prefetch import after, line_elements, prefetch_stage
 from tvm_ops.kernels.stages.status import report
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.tiling import in_one_row
-from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.pool import Pooling
 from tvm_ops.problem.sizes import ceil_div, round_up
 from tvm_ops.problem.status import Status
 
-_ROWS_AHEAD = 24  # a task's rows are strided, and the hardware does not fetch those ahead
+_PREFETCH_DISTANCE = 24  # rows. A task's rows are strided, and the hardware does not prefetch those
 _CLEARED_VECTORS = 1024  # by one task
 
 
@@ -42,18 +40,17 @@ class Scatter:
         def place(at: At, position: Expr) -> list[Expr]:
             return [task.item, task.part * channels + at.channel, 0, 0, position]
 
-        def ahead(view: View) -> Stage:
-            line = LINE_BYTES // ITEM_BYTES[view.dtype]
+        def prefetches(view: View) -> Stage:
+            line = line_elements(view)
 
-            def fetch(at: At) -> Expr:
-                return prefetch(
-                    view.cell(place(at.moved(channel=at.piece_line * line), at.row + _ROWS_AHEAD))
-                )
+            def fetch(at: At) -> tuple[Expr, Expr]:
+                cell = place(at.moved(channel=at.piece_line * line), at.row + _PREFETCH_DISTANCE)
+                return view.cell(cell), True
 
             axes = {"row": windows, "piece": 1, "piece_line": ceil_div(channels, line)}
-            return stage(f"{view.memory.name}_ahead", axes, fetch, whole_from="piece")
+            return prefetch_stage(view.memory, axes, fetch)
 
-        self.fetches = [ahead(indices), ahead(grad_y)] if problem.layout == "NDHWC" else []
+        self.fetches = [prefetches(indices), prefetches(grad_y)] if problem.layout == "NDHWC" else []
 
         def add(at: At) -> Expr:
             window = place(at, at.row)

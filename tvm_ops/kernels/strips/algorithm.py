@@ -1,9 +1,12 @@
 """Convolutions whose groups are narrower than a vector, with channels last."""
 
+import itertools
+
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_depthwise_in_vectors
 from tvm_ops.kernels.strips.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.strips.tiling import GatherStrips, GradientStrips
 from tvm_ops.machine.table import LINE_BYTES, Machine
@@ -56,6 +59,23 @@ class DepthwiseStrips(Algorithm[Conv]):
             "prefetched": (1, 0),
             "streamed": (1, 0) if in_lines and large else (0,),
         }
+
+    def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
+        """Each register tile, since the best one follows the window and not the channels."""
+        has_phases = any(
+            sweep.phases > 1 for sweep in geometry_of(kind).sweeps
+        )  # staging those may be faster
+        if kind.contraction == "weights" or has_phases or not is_depthwise_in_vectors(kind, LINE_CHANNELS):
+            return []
+        choices = self.choices(kind, machine, threads)
+        usual = {knob: values[0] for knob, values in choices.items()} | {"bands": 8, "strips": 32}
+        tiles = itertools.product(choices["positions"], choices["lines"])
+        return [usual | {"positions": positions, "lines": lines} for positions, lines in tiles]
+
+    def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
+        """A lone vector of channels stays fixed, since its loop would cost a third more."""
+        is_shared = kind.channels != LINE_CHANNELS and knobs in self.menu(kind, machine, 1)
+        return generalized(kind, LINE_CHANNELS, LINE_CHANNELS) if is_shared else kind
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":

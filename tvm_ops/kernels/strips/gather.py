@@ -8,10 +8,9 @@ from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.packing import multiply
-from tvm_ops.kernels.stages.prefetch import after
-from tvm_ops.kernels.strips.prefetch import runs_ahead
+from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
 from tvm_ops.kernels.strips.rows import Rows, turned
 from tvm_ops.kernels.strips.tiling import GatherStrips
 
@@ -68,12 +67,15 @@ class StripGather:
     def _first_cell(self, at: At) -> Expr:
         return self._first_position(at) * self.tiling.width.step + self.tiling.width.extremes[0]
 
-    def _in_target(self, at: At) -> Expr:
-        """Whether any of the register tile is."""
-        return all_of(
+    def _starts_inside(self, at: At) -> list[Expr]:
+        return [
             self._first_line(at) < lowered(self.tiling.height.target),
             self._first_position(at) < lowered(self.tiling.width.positions),
-        )
+        ]
+
+    def _in_target(self, at: At) -> Expr:
+        """Whether any of the register tile is."""
+        return all_of(*self._starts_inside(at))
 
     def _source_row(self, at: At) -> list[Expr]:
         depth, height, line = self.tiling.depth, self.tiling.height, self._first_line(at)
@@ -124,28 +126,28 @@ class StripGather:
             # The whole register tile is added up there, when its first cell is written.
             tile = [at.moved(line=h, target=w) for h in range(tiling.lines) for w in range(tiling.targets)]
             sums = [(self.totals(cell), operands.target.inside(self._target_cell(cell))) for cell in tile]
-            is_first = all_of(at.line < 1, at.target < 1, place[1] < tiling.channels)
+            is_first = all_of(at.line < 1, at.target < 1, place[1] < lowered(tiling.channels))
             written += operands.moments.added(place[1], sums, is_first)
-        return only_if(self._in_target(at), written)
+        return only_if(all_of(*map(with_producers, self._starts_inside(at))), written)
 
     def _fetches(self, tiles: dict[str, int]) -> list[Stage]:
         """What the same strip of the next band is the first to read, and what it writes."""
         tiling, task, operands = self.tiling, self.task, self.operands
         depth, height, width = tiling.depth, tiling.height, tiling.width
 
-        def ahead(at: At) -> tuple[Expr, Expr]:
+        def following(at: At) -> tuple[Expr, Expr]:
             """The last band is followed by the first of the next plane."""
             band = at.band + 1
             return task.plane + band // tiling.bands, self._first_line(at.moved(band=band % tiling.bands))
 
         def source(at: At) -> list[Expr]:
-            plane, line = ahead(at)
+            plane, line = following(at)
             d = plane // depth.phases * depth.step + depth.extremes[1] - at.piece // new_rows
             h = (line + tiling.lines - 1) // height.phases * height.step + height.extremes[1]
             return [task.item, d, h - at.piece % new_rows, self._first_position(at) * width.step]
 
         def target(at: At) -> list[Expr]:
-            plane, line = ahead(at)
+            plane, line = following(at)
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
         def is_cached(at: At) -> Expr:
@@ -153,10 +155,10 @@ class StripGather:
 
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
         rows, cells = new_planes * new_rows, tiling.positions * width.step
-        fetches = [runs_ahead(operands.source, tiles, rows, cells, source, self._in_target)]
+        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, self._in_target)]
         if operands.streamed is not True:
             fetches.append(
-                runs_ahead(operands.target, tiles, tiling.lines, tiling.targets, target, is_cached)
+                prefetch_runs(operands.target, tiles, tiling.lines, tiling.targets, target, is_cached)
             )
         return fetches
 

@@ -5,8 +5,7 @@ from tvm import tirx
 from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, stage
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
-from tvm_ops.kernels.stages.prefetch import after
-from tvm_ops.kernels.strips.prefetch import runs_ahead
+from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
 from tvm_ops.kernels.strips.rows import Rows, turned
 from tvm_ops.kernels.strips.tiling import GradientStrips
 
@@ -38,12 +37,12 @@ class StripGradient:
         self.total = collection.round_total(self.sums)
         collection.collect(self._round_sum)
 
-    def _line(self, at: At, ahead: int = 0) -> list[Expr]:
-        item, band, plane, _ = self.blocks(at, ahead)
+    def _line(self, at: At, later: int = 0) -> list[Expr]:
+        item, band, plane, _ = self.blocks(at, later)
         return [item, plane, band * self.tiling.bands + at.line]
 
-    def _first_position(self, at: At, ahead: int = 0) -> Expr:
-        return self.blocks(at, ahead)[3] * self.tiling.positions
+    def _first_position(self, at: At, later: int = 0) -> Expr:
+        return self.blocks(at, later)[3] * self.tiling.positions
 
     def _first_cell(self, at: At) -> Expr:
         return self.tiling.width.source_cell(self._first_position(at), 0)
@@ -81,13 +80,13 @@ class StripGradient:
         depth, height, width = self.tiling.depth, self.tiling.height, self.tiling.width
 
         def source(at: At) -> list[Expr]:
-            item, plane, line = self._line(at, ahead=1)
+            item, plane, line = self._line(at, later=1)
             d = plane * depth.step + depth.extremes[1] - at.piece // new_rows
             h = line * height.step + height.extremes[1] - at.piece % new_rows
-            return [item, d, h, self._first_position(at, ahead=1) * width.step + width.extremes[1]]
+            return [item, d, h, self._first_position(at, later=1) * width.step + width.extremes[1]]
 
         def grad(at: At) -> list[Expr]:
-            return [*self._line(at, ahead=1), self._first_position(at, ahead=1)]
+            return [*self._line(at, later=1), self._first_position(at, later=1)]
 
         def is_due(at: At) -> Expr:
             """With the middle tap, which no plane lacks."""
@@ -97,6 +96,6 @@ class StripGradient:
         new_planes, new_rows = min(depth.step, depth.taps), min(height.step, height.taps)
         positions, collection = self.tiling.positions, self.collection
         return [
-            runs_ahead(collection.x, outer, new_planes * new_rows, positions * width.step, source, is_due),
-            runs_ahead(collection.y, outer, 1, positions, grad, is_due),
+            prefetch_runs(collection.x, outer, new_planes * new_rows, positions * width.step, source, is_due),
+            prefetch_runs(collection.y, outer, 1, positions, grad, is_due),
         ]

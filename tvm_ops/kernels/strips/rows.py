@@ -25,7 +25,7 @@ class Rows:
         lanes, width = tiling.lanes, lowered(view.strided.shape[4])
 
         def live(at: At) -> Expr:
-            cell, left = first(at) + at.cell, tiling.channels - at.vector * lanes
+            cell, left = first(at) + at.cell, lowered(tiling.channels) - at.vector * lanes
             inside = all_of(cell >= 0, cell < width)
             return tirx.Select(inside, tirx.min(left, index(lanes)), index(0)).astype("int32")
 

@@ -9,7 +9,7 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div
+from tvm_ops.problem.sizes import capped, ceil_div, usual
 
 
 class Strips:
@@ -26,7 +26,7 @@ class Strips:
         self.word, self.item_bytes = Word(1, problem.sum_dtype), ITEM_BYTES[problem.sum_dtype]
         self.product = Word(2, "int16") if problem.sum_dtype == "int32" else self.word
         self.turns, self.channels = geometry.filters, problem.filters
-        self.lanes = lanes_for(self.channels, machine.lanes(self.item_bytes))
+        self.lanes = lanes_for(usual(self.channels), machine.lanes(self.item_bytes))
         self.vectors = ceil_div(self.channels, self.lanes)
         self.positions = capped(knobs["positions"], self.width.positions)
         self.cells = self.width.span(self.positions)

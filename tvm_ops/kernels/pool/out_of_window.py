@@ -21,15 +21,15 @@ from tvm_ops.problem.status import Status
 
 _BLOCK_CELLS = 1 << 17  # of a 16-bit gradient, which is summed in float32
 _CLEAR, _ADD, _WRITE = range(3)
-_mark = memory("has_strays", {"word": 1}, "int32")
+_mark = memory("out_of_window", {"word": 1}, "int32")
 
 
-def mark_stray(where: Expr) -> Expr:
+def flag_out_of_window(where: Expr) -> Expr:
     """A put, to add to a result stage's others."""
     return put(_mark(word=0), tirx.const(1, "int32"), where)
 
 
-def following_strays(problem: Pooling, gathers: list[Launch]) -> list[Launch]:
+def with_scatter_fallback(problem: Pooling, gathers: list[Launch]) -> list[Launch]:
     """The two further launches have one task each, and so start no threads."""
     unmarked = stage("unmarked", {"word": 1}, lambda at: put(_mark(at), tirx.const(0, "int32")))
     return [Launch(Task(), unmarked), *gathers, _scatter(problem)]
@@ -40,7 +40,7 @@ def _scatter(problem: Pooling) -> Launch:
     cells, windows = map(math.prod, problem.sizes)
     in_place = problem.x_dtype in ("float32", "float64")
     dtype, block = (problem.x_dtype, cells) if in_place else ("float32", smaller(cells, _BLOCK_CELLS))
-    sums = memory("stray_sums", {"cell": block}, dtype)
+    sums = memory("scattered_sums", {"cell": block}, dtype)
 
     def step(at: At) -> Expr:
         def place(position: Expr) -> list[Expr]:
