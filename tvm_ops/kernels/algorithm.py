@@ -51,8 +51,8 @@ class Program:
 class Algorithm(ABC, Generic[P]):
     """One way to solve one type of problem: a compute, its schedule and the knobs that size them."""
 
-    name: ClassVar[str]
-    solves: ClassVar[type[Problem]]
+    name: str
+    solves: type[Problem]
     family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
     fitted: ClassVar[tuple[str, ...]] = ()  # knobs whose best value follows the exact size
     timed: ClassVar[

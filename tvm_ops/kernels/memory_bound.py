@@ -2,7 +2,7 @@
 
 import math
 import pkgutil
-from typing import ClassVar
+from typing import Any
 
 from tvm_ops.kernels.across_channels.tiling import tile_width
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, P, Program, streamed_if_over
@@ -29,10 +29,13 @@ _SINGLE_PRECISION = {"erf", "gelu", "gelu_slope"}
 
 
 class MemoryBound(Algorithm[P]):
-    """`builder` names the function in kernels/ that makes the launches, whose module imports TVM."""
+    """By default it accepts every problem of its type, and has no knob."""
 
-    builder: ClassVar[str]
-    timed: ClassVar[tuple[str, ...]] = ("streamed",)
+    timed = ("positions", "channels", "vectors", "cells", "streamed")  # every knob that any of them has
+
+    def __init__(self, name: str, solves: type[P], builder: str) -> None:
+        """`builder` is the function in kernels/ that makes the launches. Only `build` may import it."""
+        self.name, self.solves, self._builder = name, solves, builder
 
     def choices(self, problem: P, machine: Machine, threads: int) -> Choices:
         return {}
@@ -45,7 +48,7 @@ class MemoryBound(Algorithm[P]):
         return Estimate(self.tasks(problem, machine, knobs), {"memory": problem.nbytes / 8})
 
     def build(self, problem: P, machine: Machine, knobs: Knobs) -> Program:
-        return Program(pkgutil.resolve_name(f"{__package__}.{self.builder}")(problem, machine, knobs))
+        return Program(pkgutil.resolve_name(f"{__package__}.{self._builder}")(problem, machine, knobs))
 
 
 def _streamed_if_large(result: Operand, machine: Machine, usually: bool = False) -> tuple[int, ...]:
@@ -54,21 +57,12 @@ def _streamed_if_large(result: Operand, machine: Machine, usually: bool = False)
     return streamed_if_over(result.nbytes, machine.streamed_bytes) if large else (0,)
 
 
-class TiledReorder(MemoryBound[Reorder]):
-    name = "tiled_reorder"
-    solves = Reorder
-    builder = "copies.reorder:reorder"
-    timed = ("positions", "channels")
-
+class _Reorder(MemoryBound[Reorder]):
     def choices(self, problem: Reorder, machine: Machine, threads: int) -> Choices:
         return {"positions": (256, 64, 1024), "channels": (16, 8, 32)}
 
 
-class RowConcat(MemoryBound[Concat]):
-    name = "row_concat"
-    solves = Concat
-    builder = "copies.concat:concat"
-
+class _Concat(MemoryBound[Concat]):
     def declines(self, problem: Concat, machine: Machine) -> str | None:
         return None if problem.dtype in ("float32", "float64") else "it takes only float32 and float64"
 
@@ -77,7 +71,7 @@ class RowConcat(MemoryBound[Concat]):
         return {"streamed": _streamed_if_large(problem.whole, machine, usually=True) if in_lines else (0,)}
 
 
-class _InBlocks(MemoryBound[StridedCopy | Pad]):
+class _Copy(MemoryBound[StridedCopy | Pad]):
     def declines(self, problem: StridedCopy | Pad, machine: Machine) -> str | None:
         return f"it takes at most {_MOST_AXES} axes" if len(problem.shape) > _MOST_AXES else None
 
@@ -85,23 +79,7 @@ class _InBlocks(MemoryBound[StridedCopy | Pad]):
         return {"streamed": (1, 0)}
 
 
-class BlockCopy(_InBlocks):
-    name = "block_copy"
-    solves = StridedCopy
-    builder = "copies.strided:strided_copy"
-
-
-class BlockPad(_InBlocks):
-    name = "block_pad"
-    solves = Pad
-    builder = "copies.strided:pad"
-
-
-class VectorElementwise(MemoryBound[Elementwise]):
-    name = "vector_elementwise"
-    solves = Elementwise
-    builder = "elementwise.compute:elementwise"
-
+class _Elementwise(MemoryBound[Elementwise]):
     def declines(self, problem: Elementwise, machine: Machine) -> str | None:
         if problem.layout in CHANNEL_BLOCKS:
             return "it takes no blocked layout"
@@ -116,12 +94,7 @@ class VectorElementwise(MemoryBound[Elementwise]):
         return {"streamed": _streamed_if_large(problem.y, machine) if in_vectors else (0,)}
 
 
-class RowNormalize(MemoryBound[Normalize]):
-    name = "row_normalize"
-    solves = Normalize
-    builder = "normalize.compute:normalize"
-    timed = ("vectors", "streamed")
-
+class _Normalize(MemoryBound[Normalize]):
     def declines(self, problem: Normalize, machine: Machine) -> str | None:
         if problem.layout not in ("NCDHW", "NDHWC"):
             return "it takes no blocked layout"
@@ -141,8 +114,6 @@ class RowNormalize(MemoryBound[Normalize]):
 
 
 class _AcrossChannels(MemoryBound[Channelwise]):
-    timed = ("cells", "streamed")
-
     def declines(self, problem: Channelwise, machine: Machine) -> str | None:
         if any(operand.layout in CHANNEL_BLOCKS for operand in (*problem.inputs, *problem.outputs)):
             return "it takes no blocked layout"
@@ -157,34 +128,14 @@ class _AcrossChannels(MemoryBound[Channelwise]):
         return problem.batch * ceil_div(problem.positions, tile_width(problem, machine, knobs))
 
 
-class TiledSoftmax(_AcrossChannels):
-    name = "tiled_softmax"
-    solves = Softmax
-    builder = "across_channels.compute:softmax"
-
-
-class TiledLayerNorm(_AcrossChannels):
-    name = "tiled_layer_norm"
-    solves = LayerNorm
-    builder = "across_channels.compute:layer_norm"
-
+class _LayerNorm(_AcrossChannels):
     def declines(self, problem: Channelwise, machine: Machine) -> str | None:
         if (problem.dtype == "float64") != (problem.out_dtype == "float64"):
             return "it does not mix float64 with other types"
         return super().declines(problem, machine)
 
 
-class TiledArgMax(_AcrossChannels):
-    name = "tiled_argmax"
-    solves = ArgMax
-    builder = "across_channels.compute:argmax"
-
-
-class RowResize(MemoryBound[Resize]):
-    name = "row_resize"
-    solves = Resize
-    builder = "resize.compute:resize"
-
+class _Resize(MemoryBound[Resize]):
     def declines(self, problem: Resize, machine: Machine) -> str | None:
         if "int" in problem.dtype and (problem.mode == "linear" or problem.backward):
             return "it does not blend integers"
@@ -194,50 +145,20 @@ class RowResize(MemoryBound[Resize]):
         return {"streamed": (0,) if problem.backward else (1, 0)}
 
 
-class RowTake(MemoryBound[Take]):
-    name = "row_take"
-    solves = Take
-    builder = "resample.take:take"
-
-
-class SeparableResample(MemoryBound[Resample]):
-    name = "separable_resample"
-    solves = Resample
-    builder = "resample.compute:resample"
-
-
-class SeparableLabels(MemoryBound[ResampleLabels]):
-    name = "separable_labels"
-    solves = ResampleLabels
-    builder = "resample.compute:resample_labels"
-
-
-class RowMinMax(MemoryBound[MinMax]):
-    name = "row_min_max"
-    solves = MinMax
-    builder = "resample.min_max:min_max"
-
-
-class RowWindowMean(MemoryBound[WindowMean]):
-    name = "row_window_mean"
-    solves = WindowMean
-    builder = "resample.window_mean:window_mean"
-
-
-MEMORY_BOUND = (
-    TiledReorder(),
-    RowNormalize(),
-    RowConcat(),
-    VectorElementwise(),
-    TiledSoftmax(),
-    TiledLayerNorm(),
-    TiledArgMax(),
-    RowResize(),
-    BlockCopy(),
-    BlockPad(),
-    RowTake(),
-    SeparableResample(),
-    SeparableLabels(),
-    RowMinMax(),
-    RowWindowMean(),
+MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
+    _Reorder("tiled_reorder", Reorder, "copies.reorder:reorder"),
+    _Normalize("row_normalize", Normalize, "normalize.compute:normalize"),
+    _Concat("row_concat", Concat, "copies.concat:concat"),
+    _Elementwise("vector_elementwise", Elementwise, "elementwise.compute:elementwise"),
+    _AcrossChannels("tiled_softmax", Softmax, "across_channels.compute:softmax"),
+    _LayerNorm("tiled_layer_norm", LayerNorm, "across_channels.compute:layer_norm"),
+    _AcrossChannels("tiled_argmax", ArgMax, "across_channels.compute:argmax"),
+    _Resize("row_resize", Resize, "resize.compute:resize"),
+    _Copy("block_copy", StridedCopy, "copies.strided:strided_copy"),
+    _Copy("block_pad", Pad, "copies.strided:pad"),
+    MemoryBound("row_take", Take, "resample.take:take"),
+    MemoryBound("separable_resample", Resample, "resample.compute:resample"),
+    MemoryBound("separable_labels", ResampleLabels, "resample.compute:resample_labels"),
+    MemoryBound("row_min_max", MinMax, "resample.min_max:min_max"),
+    MemoryBound("row_window_mean", WindowMean, "resample.window_mean:window_mean"),
 )
