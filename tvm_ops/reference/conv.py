@@ -9,8 +9,8 @@ import numpy as np
 
 from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
-from tvm_ops.reference.activations import activated
 from tvm_ops.reference.base import Arrays, Sample, evaluate, make_inputs, random_array, sample, spread
+from tvm_ops.reference.elementwise import activated
 
 
 @evaluate.register

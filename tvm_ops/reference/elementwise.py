@@ -1,4 +1,4 @@
-"""Elementwise formulas by their definitions."""
+"""Activations and elementwise formulas by their definitions."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from tvm_ops.problem.elementwise import Elementwise
-from tvm_ops.problem.formula import CURVES, folded
+from tvm_ops.problem.formula import ARITIES, folded
 from tvm_ops.problem.fusion import Activation
-from tvm_ops.reference.activations import activated
 from tvm_ops.reference.base import Arrays, definition
 
-_erf = np.vectorize(math.erf, otypes=[float])
+_erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return activated(x, Activation("sigmoid"))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _gelu_tanh_slope(x: np.ndarray) -> np.ndarray:
@@ -31,8 +30,14 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "min": np.minimum, "max": np.maximum, "where": np.where,
     "float16": lambda x: x.astype(np.float32).astype(np.float16),
     "softplus": lambda x: np.logaddexp(x, 0),
+    "relu": lambda x: np.where(x < 0, 0.0, x),
     "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+    "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "sigmoid": _sigmoid,
+    "tanh": np.tanh,
     "gelu_slope": lambda x: (1 + _erf(x / math.sqrt(2))) / 2 + x * np.exp(-x * x / 2) / math.sqrt(math.tau),
     "gelu_tanh_slope": _gelu_tanh_slope,
     "silu_slope": lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x)),
@@ -42,9 +47,14 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def _operated(operator: str, *operands: np.ndarray) -> np.ndarray:
-    if operator in ("relu", *CURVES):
-        return activated(operands[0], Activation(operator))
     return np.asarray(_OPERATORS[operator](*operands), np.float64)
+
+
+@np.errstate(all="ignore")
+def activated(x: np.ndarray, activation: Activation | None) -> np.ndarray:
+    if activation is None:
+        return x
+    return _OPERATORS[activation.kind](*(x, activation.alpha)[: ARITIES[activation.kind]])
 
 
 def _wrapped(y: np.ndarray, dtype: str) -> np.ndarray:
