@@ -51,8 +51,8 @@ class Program:
 class Algorithm(ABC, Generic[P]):
     """One way to solve one type of problem: a compute, its schedule and the knobs that size them."""
 
-    name: ClassVar[str]
-    solves: ClassVar[type[Problem]]
+    name: str
+    solves: type[Problem]
     family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
     fitted: ClassVar[tuple[str, ...]] = ()  # knobs whose best value follows the exact size
     timed: ClassVar[
@@ -68,7 +68,8 @@ class Algorithm(ABC, Generic[P]):
         """The values of each knob, a sensible one first. Every combination gives a correct kernel."""
 
     def menu(self, kind: P, machine: Machine, threads: int) -> list[Knobs]:
-        """A few plans for a class, whose code other layers share. Untuned, they take a search's place."""
+        """A few plans for a class, whose code other layers share. Untuned, they take a search's place,
+        so offer them only where no algorithm without a menu is faster."""
         return []
 
     def generalized(self, kind: P, machine: Machine, knobs: Knobs) -> P:
