@@ -100,7 +100,8 @@ class _Body:
 
     def scratch(self, calls: Sequence["_LaunchCall"], operands: Sequence[str]) -> tuple[dict[str, Any], Any]:
         """The offset of each buffer in the scratch that these launches share, and its size."""
-        offsets, used = {}, 0
+        offsets: dict[str, Any] = {}
+        used: Any = 0
         for buffer in (buffer for call in calls for buffer in call.buffers):
             if buffer.name not in (*offsets, *operands, STATUS, FINDINGS):
                 offsets[buffer.name] = used
@@ -165,7 +166,8 @@ class Entries:
             self.declarations += f"int {self.symbol}_{role}({parameters});\n"
 
     def _measure(self, work: Extent) -> str:
-        body, packed, shared = _Body(self._extents), 0, 0
+        body, packed = _Body(self._extents), 0
+        shared: Any = 0
         for role, calls in self._calls.items():
             used = body.scratch(calls, self._operands[role])[1]
             shared = body.value(f"call i64 @llvm.smax.i64(i64 {shared}, i64 {used})")
