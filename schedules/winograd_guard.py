@@ -48,6 +48,7 @@ def schedule_guard(schedule: Schedule, guard: Guard) -> None:
 def schedule_term_by_term(tile: TermByTerm) -> None:
     """A tap's weights are gathered once for the whole tile, and a band of its rows is summed in registers."""
     schedule = tile.launch.schedule
+    schedule.unroll(loops_of(schedule, tile.owners).axis)
     in_vectors(schedule, loops_of(schedule, tile.patch).channel, tile.lanes)
     window = loops_of(schedule, tile.window)
     by_lane = place(schedule, tile.by_lane, window.position_w)

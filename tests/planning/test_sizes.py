@@ -77,6 +77,15 @@ def test_max_pooling_has_two_classes_at_most(layout, window, ceil_mode):
     assert len({class_of(pooling()) for _ in range(100)}) <= (2 if layout == "NCDHW" else 1)
 
 
+@pytest.mark.parametrize("contraction", ["forward", "data"])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (1, 1), (1, 2), (2, 2)])
+def test_a_volume_strided_down_to_one_position_keeps_its_class(contraction, kernel, stride):
+    def layer(out):
+        return conv(contraction, 64, 64, [Axis(out * stride, out, kernel, stride, 1, (kernel - 1) // 2)] * 3)
+
+    assert class_of(layer(1)) == class_of(layer(3))
+
+
 def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():
     flat = class_of(conv("forward", 8, 8, [axis(1), axis(20), axis(20)]))
     assert flat.holds(conv("forward", 8, 8, [axis(1), axis(300), axis(2)]))

@@ -9,6 +9,8 @@ import bisect
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
@@ -157,6 +159,10 @@ def _of_conv(problem: Conv) -> Problem:
 
 
 def _conv_class(problem: Conv, volume: int) -> Problem:
+    if volume and (larger := _without_spent_axes(problem)) != problem:
+        kind = _conv_class(larger, volume)
+        if kind.holds(problem):
+            return kind
     batch, edge = _typical(problem.batch, [axis.out for axis in problem.axes], volume)
     # The data contraction writes every cell of x, which is a matrix product only if the windows tile it.
     strided = [axis for axis in problem.axes if axis.stride > 1]
@@ -169,6 +175,24 @@ def _conv_class(problem: Conv, volume: int) -> Problem:
             7, channels, _FEW_CHANNELS * 4 ** math.ceil(math.log(channels / _FEW_CHANNELS, 4)) / 2
         )
     return problem.with_extents([batch, *_open_axes(problem.axes, edge, MAX_EXTENT, exact), channels])
+
+
+def _without_spent_axes(problem: Conv) -> Conv:
+    """Two positions on each axis that a network has only strided down to one, and that a larger scan has not.
+
+    A padded window tells such an axis from one that a 2D layer lacks. Without one, all three must be spent.
+    """
+    spent = [axis.out == 1 and axis.reach <= axis.stride + 2 * axis.before for axis in problem.axes]
+    if problem.volume >= VOLUMES[1]:
+        return problem
+    is_cube = all(spent) and len({(axis.kernel, axis.stride) for axis in problem.axes}) == 1
+    axes: Any = tuple(
+        replace(axis, size=axis.size + axis.stride, out=2)
+        if is_spent and (is_cube or axis.before > 0)
+        else axis
+        for axis, is_spent in zip(problem.axes, spent, strict=True)
+    )
+    return replace(problem, axes=axes)
 
 
 def _is_matrix_product(problem: Conv) -> bool:

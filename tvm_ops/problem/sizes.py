@@ -164,6 +164,11 @@ def assumed(extent: Extent, typical: float, low: int, high: int) -> Size:
     return _atom("assumed", (extent, typical, low, high), low, high, typical)
 
 
+def opaque(*counts: Extent) -> list[Extent]:
+    """Each as an open extent of its own, so that a launch's code is the same whatever they are."""
+    return [assumed(count, place, 1, 2**62) for place, count in enumerate(counts, 1)]
+
+
 def is_open(extent: Extent) -> bool:
     return isinstance(extent, Size)
 

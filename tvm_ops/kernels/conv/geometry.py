@@ -58,6 +58,15 @@ class Sweep:
     def spacing(self) -> int:
         return -(self.axis.dilation // self._common) if self.transposed else self.axis.dilation
 
+    @property
+    def spread(self) -> int:
+        """Between the positions of one of Winograd's tiles: each phase of a dilation is tiled by itself."""
+        return self.axis.dilation
+
+    def first_of_tile(self, tile: Any, positions: int) -> Any:
+        """The first position, where a tile has that many."""
+        return tile // self.spread * self.spread * positions + tile % self.spread
+
     def tap(self, phase: Any, j: Any) -> Any:
         """The index into the kernel."""
         period = self.phases // self._common

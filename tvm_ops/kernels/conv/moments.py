@@ -13,9 +13,8 @@ from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.magnitudes import is_not_finite
 from tvm_ops.kernels.stages.markers import Expr, index, lowered, put, quotient
-from tvm_ops.kernels.stages.views import flat
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.sizes import Extent, round_up
+from tvm_ops.problem.sizes import Extent, ceil_div, opaque, round_up
 
 WIDE = "float64"  # so that a variance survives a large mean
 # A variance over this share of the mean square keeps four digits after float32's and Winograd's rounding.
@@ -39,7 +38,7 @@ class Moments:
         lanes: int,
     ) -> None:  # fmt: skip
         self.problem, self.lanes, self._own = problem, lanes, {"item": item, "block": block}
-        self._channels = channels = problem.target.shape[1]
+        channels, groups = problem.target.shape[1], problem.epilogue.moment_groups
         axes = {"item": problem.batch, "block": blocks, "power": 2, "channel": round_up(channels, lanes)}
         self._sums = memory("moments", axes, WIDE)
 
@@ -48,27 +47,26 @@ class Moments:
             return put(cell, tirx.const(0, WIDE), first + at.filter < lowered(end))
 
         self.cleared = stage("cleared", {"power": 2, "filter": count}, clear)
-        task = Task(item=problem.batch)
-        self.totals = stage(
-            "totals",
-            {"power": 2, "channel": axes["channel"]},
-            lambda at: self._sums(at, **task),
-            {"block": blocks},
-        )
-        self.launch = Launch(task, self._result(task, self.totals), unless=Finding.ALL_TERMS.holds)
 
-        self.again = self._from_target(Task(item=problem.batch))
+        # The later launches know none of the counts, so that kernels share them.
+        counts = (channels, groups, channels // groups, math.prod(problem.target.shape[2:]))
+        *counts, items, blocks, vectors = opaque(*counts, problem.batch, blocks, ceil_div(channels, lanes))
+        self._channels, self._groups, self._members, self._cells = counts
+        task, own = Task(item=items), {"power": 2, "channel": vectors * lanes}
+        sums = memory(self._sums.name, {"item": items, "block": blocks} | own, WIDE)
+        self.totals = stage("totals", own, lambda at: sums(at, **task), {"block": blocks})
+        self.launch = Launch(task, self._result(task, self.totals), unless=Finding.ALL_TERMS.holds)
+        self.again = self._from_target(Task(item=items))
 
     def _from_target(self, task: Task) -> Launch:
         """Sums the distances from a group's first value, so that a constant has no variance at all."""
-        channels, members = map(
-            lowered, (self._channels, self._channels // self.problem.epilogue.moment_groups)
-        )
-        target, count = flat(self.problem.target), math.prod(self.problem.target.shape[2:])
+        channels, members = lowered(self._channels), lowered(self._members)
+        axes = task.grid | {"cell": self._cells, "channel": self._channels}
+        target = memory(self.problem.target.name, axes, "float32")
         zero = tirx.const(0, WIDE)
 
         def value(cell: Expr, channel: Expr) -> Expr:
-            stored = target(offset=(task.item * lowered(count) + cell) * channels + channel).astype(WIDE)
+            stored = target(task, cell=cell, channel=channel).astype(WIDE)
             return te.if_then_else(channel < channels, stored, zero)
 
         def first(at: At) -> Expr:
@@ -80,7 +78,7 @@ class Moments:
             return chosen(at.power, [found, _squared(found)])
 
         firsts = stage("firsts", {"channel": self.totals.axes["channel"]}, first)
-        self.stored_totals = stage("totals", self.totals.axes, distance, {"cell": count})
+        self.stored_totals = stage("totals", self.totals.axes, distance, {"cell": self._cells})
         is_due = tirx.Or(Finding.ALL_TERMS.holds, Finding.MOMENTS.holds)
         return Launch(task, self._result(task, self.stored_totals, firsts), when=is_due)
 
@@ -95,33 +93,35 @@ class Moments:
 
     def _result(self, task: Task, totals: Stage, firsts: Stage | None = None) -> Stage:
         """With `firsts`, the totals are of the stored result less those."""
-        problem, groups = self.problem, self.problem.epilogue.moment_groups
-        count = self._channels // groups
-        members = index(count)
-        cells = index(math.prod(problem.target.shape[2:])).astype(WIDE)
-        biases = flat(problem.inputs[2]) if not firsts and problem.epilogue.bias_dtype else None
+        groups, members, cells = (
+            {"group": self._groups},
+            index(self._members),
+            index(self._cells).astype(WIDE),
+        )
+        is_biased = not firsts and self.problem.epilogue.bias_dtype
+        biases = memory("bias", {"channel": self._channels}, "float32") if is_biased else None
 
         def share(at: At) -> Expr:
             channel = at.group * members + at.member
             mean, square = (totals(power=power, channel=channel) / cells for power in (0, 1))
-            bias = biases(offset=channel).astype(WIDE) if biases else tirx.const(0, WIDE)
+            bias = biases(channel=channel).astype(WIDE) if biases else tirx.const(0, WIDE)
             return chosen(
                 at.moment, [mean + bias, square + (2 * mean + bias) * bias, square]
             ) / members.astype(WIDE)
 
-        by_group = stage("by_group", {"group": groups, "moment": 3}, share, {"member": count})
-        means, variances = map(flat, problem.outputs[1:])
+        by_group = stage("by_group", groups | {"moment": 3}, share, {"member": self._members})
+        means, variances = (memory(name, task.grid | groups, "float32") for name in ("mean", "variance"))
 
         def write(at: At) -> Expr:
             mean, square, unbiased = (by_group(at, moment=moment) for moment in range(3))
-            variance, offset = tirx.abs(square - mean * mean), task.item * lowered(groups) + at.group
+            variance = tirx.abs(square - mean * mean)
             mean = mean + firsts(channel=at.group * members) if firsts else mean
-            puts = put(means(offset=offset), mean.astype("float32")) + put(
-                variances(offset=offset), variance.astype("float32")
+            puts = put(means(at, **task), mean.astype("float32")) + put(
+                variances(at, **task), variance.astype("float32")
             )
             if firsts:
                 return puts
             is_flat = variance < unbiased * tirx.const(_FLAT_BELOW, WIDE)
             return puts + Finding.ALL_TERMS.note(is_flat) + Finding.MOMENTS.note_unless_finite(unbiased)
 
-        return stage("result", {"group": groups}, write)
+        return stage("result", groups, write)

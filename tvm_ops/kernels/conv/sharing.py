@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.problem.conv import SIZE_EXTENTS, Conv
 from tvm_ops.problem.sizes import Extent, argument, divides, with_typical
 
 LINE_CHANNELS = 16  # in a cache line. An open count is a multiple of it.
+
 _TYPICAL_EDGE, _TYPICAL_CHANNELS = 96.0, 64.0
 
 
@@ -23,8 +25,14 @@ def in_whole_vectors(kind: Conv, lanes: int) -> bool:
 
 def is_depthwise_in_vectors(kind: Conv, lanes: int) -> bool:
     """Whether it is depthwise, and its float32 channels lie last and fill such vectors."""
-    is_plain = kind.is_depthwise and {kind.x_dtype, kind.y_dtype, kind.weight_dtype} == {"float32"}
-    return is_plain and not kind.prologue.parts and in_whole_vectors(replace(kind, groups=1), lanes)
+    is_float = kind.is_depthwise and {kind.x_dtype, kind.y_dtype, kind.weight_dtype} == {"float32"}
+    return is_float and not kind.prologue.parts and in_whole_vectors(replace(kind, groups=1), lanes)
+
+
+def is_plain(problem: Conv) -> bool:
+    """Whether it sums float32 over whole lines of channels, which lie last."""
+    has_own_channels = len(geometry_of(problem).channel_digits) == 1
+    return has_own_channels and problem.sum_dtype == "float32" and in_whole_vectors(problem, LINE_CHANNELS)
 
 
 def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:

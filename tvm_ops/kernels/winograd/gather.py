@@ -75,7 +75,7 @@ class WinogradGather:
         if guard:
             guard.judge_after(self.source.points)
             results, unless = [guard.cleared, guard.verdict, self.result], Finding.ALL_TERMS.holds
-            self.term_by_term = TermByTerm(tiling, self.operands, guard.doubts)
+            self.term_by_term = TermByTerm(tiling, guard.doubts)
         overlay = self._overlay() if tiling.overlaid else None
         self.launch = self.operands.launch(task, *results, overlay=overlay, unless=unless)
 

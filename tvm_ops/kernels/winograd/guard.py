@@ -38,12 +38,6 @@ def is_near_enough(window: Expr, tile: Expr, dtype: str) -> Expr:
     return tile <= tirx.min(allowed, magnitude(Finding.CEILING.number.astype(dtype)))
 
 
-def first_position(transform: Transform, sweep: Sweep, tile: Expr) -> Expr:
-    """Its others follow `spread` apart."""
-    spread = transform.spread
-    return tile // spread * spread * (transform.outputs // sweep.phases) + tile % spread
-
-
 class _Probe(NamedTuple):
     """It serves a tile's positions `first` to `last`, whose windows hold the cells `low` to `high`."""
 
@@ -77,7 +71,7 @@ def _probed_cells(
     """Two cells of every window that a probe serves and the target has. The first avoids the padding."""
     columns = zip(*probes, strict=True)
     first, last, low, high = (chosen(which, [*map(index, column)]) for column in columns)
-    start, spread = first_position(transform, sweep, tile), transform.spread
+    start, spread = sweep.first_of_tile(tile, transform.outputs // sweep.phases), transform.spread
     final = (lowered(sweep.positions) - 1 - start) // spread
     first, last = ((start + tirx.min(each, final) * spread) * sweep.step for each in (first, last))
     return [tirx.min(tirx.max(last + low, (last + low) % spread), first + high), first + high]

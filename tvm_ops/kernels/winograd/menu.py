@@ -9,7 +9,7 @@ import math
 from tvm_ops.kernels.algorithm import DERIVED, Choices
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
-from tvm_ops.kernels.conv.sharing import generalized, in_whole_vectors
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_plain
 from tvm_ops.kernels.winograd.cost import estimate_gather
 from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradTiling, transforms_of
 from tvm_ops.machine.table import LINE_BYTES, Machine
@@ -18,19 +18,12 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import ceil_div
 
 _FLOAT_BYTES = 4
-_LINE = LINE_BYTES // _FLOAT_BYTES
 _WIDE = 64  # channels, on both sides
 _TILES = ((6, 6, 6), (4, 6, 4), (4, 5, 4), (4, 4, 4), (4, 2, 4), (2, 4, 2), (2, 2, 2))  # the largest first
 _MOST_GROWTH = 8  # of a wide layer's weights in Winograd's domain: F(4, 3) on three axes
 _FEW_POSITIONS = 512  # with no more, reading the weights of large tiles takes longer than using them
 _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by the registers and its columns
 _GRADIENT_CHANNELS = 32
-
-
-def is_plain(problem: Conv) -> bool:
-    """Whether it sums float32 over whole lines of channels, which lie last."""
-    has_own_channels = len(geometry_of(problem).channel_digits) == 1
-    return has_own_channels and problem.sum_dtype == "float32" and in_whole_vectors(problem, _LINE)
 
 
 def _is_wide(kind: Conv) -> bool:
@@ -78,10 +71,10 @@ def most_open(kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
     if kind.contraction == "weights":
         source, target = knobs["channels"], filters * knobs["chunk"]
     elif knobs["row_tiles"] == DERIVED:
-        source, target = _LINE, filters
+        source, target = LINE_CHANNELS, filters
     else:
         return kind
-    source, target = math.lcm(source, _LINE), math.lcm(target, _LINE)
+    source, target = math.lcm(source, LINE_CHANNELS), math.lcm(target, LINE_CHANNELS)
     is_whole = kind.source.shape[1] % source == kind.target.shape[1] % target == 0
     return generalized(kind, source, target) if _is_wide(kind) and is_whole else kind
 

@@ -140,7 +140,7 @@ def transform_of(sweep: Sweep, tile: int, even: bool = False, whole: bool = Fals
     """For `tile` positions at a time, or None if that takes too many points. `whole` is for integers."""
     if sweep.axis.kernel > _MAX_POINTS:
         return None
-    spread = sweep.axis.dilation
+    spread = sweep.spread
     correlations = _correlations(sweep, spread, even)
     counts = [tile + len(taps) - 1 for *_, taps in correlations]
     span = max(
