@@ -54,9 +54,10 @@ class Executable:
     def at(self, arguments: Sequence[int] = ()) -> "SizedProgram":
         """Compiles the kernels that are missing, in parallel. Raises RefusedError."""
         value, lacked = functools.cache(evaluator(arguments)), None
-        if not executor.is_available():
+        if not self._kernels or not executor.is_available():  # which is then built beside the kernels
             check(self._requirements, value)
             self._add_variants(range(len(self.program.steps)), value)
+        if not executor.is_available():
             return SizedProgram(self, value, None)
         while (plan := MemoryPlan(self.program, *self._current, arguments, self.threads)).lacking:
             if plan.lacking == lacked:
