@@ -61,10 +61,11 @@ def traced(model: nn.Module, example: tuple[Tensor, ...]) -> OpenProgram:
 
 def evaluated(model: nn.Module, example: tuple[Tensor, ...]) -> list[Tensor]:
     """The results of PyTorch's own kernels, in evaluation. The model and the example stay as they are."""
+    example = _plain(example)
     # tvm_ops.torch.enable() leaves a call under a function mode to PyTorch.
     with _evaluating(model) as plain, SideEffectMode() as effects, BaseTorchFunctionMode():
         try:
-            return results_of(plain(*(each.clone() for each in _plain(example))))
+            return results_of(plain(*(each.clone() for each in example)))
         except Exception as error:  # TorchScript wraps a refusal
             raise effects.refused or error from None
 
