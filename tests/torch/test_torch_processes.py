@@ -14,6 +14,17 @@ close = lambda got, want: torch.testing.assert_close(got, want, rtol=1e-4, atol=
 """
 
 
+def test_too_old_a_pytorch_is_named(python, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.3.1+cpu'")
+    done = python("""
+        try:
+            import tvm_ops.torch
+        except ImportError as error:
+            print(error)
+    """)
+    assert done.stdout == "tvm_ops.torch needs PyTorch 2.4 or later, not 2.3.1+cpu\n"
+
+
 def test_forked_data_loader_workers(python):
     script = """
     fast, unused = optimize(model), optimize(model)

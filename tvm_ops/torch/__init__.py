@@ -8,6 +8,11 @@ if not importlib.util.find_spec("torch"):
     raise ImportError("tvm_ops.torch needs PyTorch: pip install 'tvm-ops[torch]'")
 
 with collector_paused():
+    import torch
+
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+        raise ImportError(f"tvm_ops.torch needs PyTorch 2.4 or later, not {torch.__version__}")
+
     from tvm_ops.torch import operators  # noqa: F401  (it defines the operators)
     from tvm_ops.torch.algorithms import algorithm
     from tvm_ops.torch.all_models import disable, enable

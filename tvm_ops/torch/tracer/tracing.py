@@ -52,7 +52,7 @@ def traced(model: nn.Module, example: tuple[Tensor, ...]) -> OpenProgram:
         limit = f"only the example's sizes. With open ones: {error!s:.400}"
         try:
             source, _ = _program(model, example, opened=False)
-        except (ValueError, torch.onnx.OnnxExporterError) as cause:
+        except (ValueError, torch.onnx.errors.OnnxExporterError) as cause:
             raise ValueError(f"cannot export {type(model).__name__}: {cause!s:.1000}") from None
     if limit and any(each.ndim for each in example):
         warnings.warn(f"the library takes {limit}", stacklevel=3)
