@@ -17,7 +17,8 @@ from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import requested_algorithm
-from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall
+from tvm_ops.torch.autograd.convolution import ConvolutionCall
+from tvm_ops.torch.autograd.rules import rule_for
 from tvm_ops.torch.reference import activated, in_pytorch
 from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, needs_grad
 
@@ -62,17 +63,15 @@ def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, *
     if internals.is_transformed():
         return activated(in_pytorch(operator, x, weight, bias), slope)
     fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
-    inputs, layout = (x, weight, bias), layout_of(x) or PLANAR
-    (y,) = ConvolutionCall(
-        replace(operator, algorithm=requested_algorithm.get()), inputs, x.dtype, layout, fused
-    ).run()
+    inputs, operator = (x, weight, bias), replace(operator, algorithm=requested_algorithm.get())
+    (y,) = ConvolutionCall(operator, inputs, x.dtype, layout_of(x) or PLANAR, fused).run(inputs)
     return y if fused else activated(y, slope)
 
 
 def _applied(operator: Any, *inputs: Any, slope: float | None = None) -> tuple[Tensor, ...]:
     if internals.is_transformed():
         return (activated(in_pytorch(operator, *inputs), slope),)
-    return RuleCall(operator, inputs, inputs[0].dtype, slope=slope).run()
+    return rule_for(operator, inputs, inputs[0].dtype, slope=slope).run(inputs)
 
 
 def _pool(op: str, x: Tensor, kernel_size: Any, stride: Any, **options: Any) -> Any:

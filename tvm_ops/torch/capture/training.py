@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
+from torch.nn import functional
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.movement import Concatenation
@@ -18,8 +20,8 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import is_flat, must_stay_flat
-from tvm_ops.torch.autograd.functions import ConvolutionCall, RuleCall, fuse_activation
-from tvm_ops.torch.autograd.rules import WITH_RULES
+from tvm_ops.torch.autograd.convolution import ConvolutionCall
+from tvm_ops.torch.autograd.rules import WITH_RULES, Rule, rule_for, with_slope
 from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
 from tvm_ops.torch.capture.lazy_layout import LayoutState
 from tvm_ops.torch.capture.pending import PendingState
@@ -30,7 +32,11 @@ from tvm_ops.torch.runtime.tensors import PLAIN, layout_of, needs_grad, strides_
 
 
 class FusableNorm:
-    """A normalisation's result, until the next call. If that activates it in place, the two share a node."""
+    """A normalisation's result, until the next call. If that activates it in place, the two share a node.
+
+    The normalisation's backward kernel then takes on the activation's gradient, which saves a pass over
+    memory. It finds the result's signs from its own inputs, so only if none of those can have been edited.
+    """
 
     def __init__(self, result: Tensor, call: OperatorCall, pending: PendingState, event: Event) -> None:
         self._result, self._layouts, self._event = weakref.ref(result), pending.layouts, event
@@ -45,10 +51,13 @@ class FusableNorm:
             return False
         start, copies = time.perf_counter(), [each.clone() for each in self._factors]
         is_intact = functools.partial(_is_intact, self._states, self._factors, copies)
+        y: Any = self._layouts.real(call.operands[0])
+        rule = with_slope(y.grad_fn.rule, slope)
         try:
-            fuse_activation(self._layouts.real(call.operands[0]), slope, is_intact)
+            programs_for((rule.backward, "auto"))
         except UnavailableError:
             return False
+        _FusedActivation.apply(y, y.grad_fn, rule, is_intact)
         self._event.operation += f" + {name}"
         self._event.seconds += time.perf_counter() - start
         return True
@@ -56,6 +65,25 @@ class FusableNorm:
 
 def _is_intact(states: list[LayoutState], factors: list[Tensor], copies: list[Tensor]) -> bool:
     return not any(state.materialized for state in states) and all(map(torch.equal, factors, copies))
+
+
+class _FusedActivation(Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, node: Any, rule: Rule, is_intact: Any) -> Tensor:
+        ctx.node, ctx.is_intact, ctx.fused, ctx.unfused = node, is_intact, rule, node.rule
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(y)
+        return functional.leaky_relu_(y, rule.slope) if rule.slope else y.relu_()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (y,), intact, slope = ctx.saved_tensors, ctx.is_intact(), ctx.fused.slope
+        ctx.node.rule = ctx.fused if intact else ctx.unfused
+        if not intact and slope:
+            grad = torch.ops.aten.leaky_relu_backward(grad, y, slope, True)
+        elif not intact:
+            grad = torch.ops.aten.threshold_backward(grad, y, 0)
+        return grad, None, None, None
 
 
 def run_eagerly(supported: SupportedCall, pending: PendingState) -> tuple[Tensor, FusableNorm | None]:
@@ -94,7 +122,7 @@ def _check_differentiable(call: OperatorCall) -> None:
 
 def _run(supported: SupportedCall, event: Event, inputs: list[Any]) -> tuple[Tensor, ...]:
     call, operator = supported.call, supported.call.operator
-    job: ConvolutionCall | RuleCall
+    job: ConvolutionCall | Rule
     if isinstance(operator, Convolution):
         if must_stay_flat(operator, inputs[1]) and is_flat(inputs[0]):
             operator = replace(operator, algorithm="direct")
@@ -104,14 +132,14 @@ def _run(supported: SupportedCall, event: Event, inputs: list[Any]) -> tuple[Ten
         is_last = CHANNELS_LAST in map(layout_of, inputs[: call.volumes])
         if isinstance(operator, Concatenation) and not is_last:
             raise DeclinedError("its tensors are not channels last")
-        job = RuleCall(operator, inputs, supported.dtype, CHANNELS_LAST if call.channels_come_last else None)
+        job = rule_for(operator, inputs, supported.dtype, CHANNELS_LAST if call.channels_come_last else None)
         resizable = call.channels_come_last or not is_last
     try:
-        programs_for(*job.kernels)
+        programs_for(*job.kernels(inputs))
     except UnavailableError as error:
-        raise DeclinedError(fall_back(error, (problem for problem, _ in job.kernels))) from None
+        raise DeclinedError(fall_back(error, (problem for problem, _ in job.kernels(inputs)))) from None
     start = time.perf_counter()
-    results = job.run(event, resizable or supported.layout == CHANNELS_LAST)
+    results = job.run(inputs, event, resizable or supported.layout == CHANNELS_LAST)
     event.seconds = time.perf_counter() - start
     return results
 
