@@ -1,24 +1,37 @@
-"""Whether we take a call that we can convert: only if we can match PyTorch, and gain by it."""
+"""Whether we take a call that we can convert: only if we can tell PyTorch's result, and gain by it."""
 
+import functools
 import math
 from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from tvm_ops.graph.across_channels import ChannelNorm
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.network import CHANNELS_LAST
+from tvm_ops.graph.movement import Padding, Resampling
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
 from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
+from tvm_ops.machine import cpu
 from tvm_ops.runtime import limits
+from tvm_ops.torch import internals
 from tvm_ops.torch.algorithms import requested_algorithm
 from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
 from tvm_ops.torch.capture.pending import PendingState
-from tvm_ops.torch.capture.result_types import result_dtype, result_layout
-from tvm_ops.torch.runtime.tensors import is_readable, shape_in_3d
+from tvm_ops.torch.reference import convolution_options, in_pytorch
+from tvm_ops.torch.runtime.tensors import is_readable, shape_in_3d, strides_in
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
 _CHECKED_FROM_BYTES = 1 << 30
 # These are quicker than PyTorch's on any volume. The rest pay only beside one of them.
 _WORTH_STARTING = (VolumeNorm, ChannelNorm, ResponseNorm, WindowPooling, AdaptivePooling)
+_KEEPING_CHANNELS_LAST = {
+    "group_norm", "batch_norm", "relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "sigmoid", "tanh",
+    "add", "sub", "mul", "cat", "concat", "max_pool2d", "max_pool3d", "avg_pool2d", "interpolate",
+}  # fmt: skip
+_ONES = (1, 1, 1)
 
 
 def check_support(name: str, call: OperatorCall, pending: PendingState) -> SupportedCall:
@@ -31,11 +44,11 @@ def check_support(name: str, call: OperatorCall, pending: PendingState) -> Suppo
     volumes, shape = call.operands[: call.volumes], _result_shape(call)
     if not any(each in pending for each in volumes):
         _check_worth(call, shape)
-    dtype = result_dtype(call)
+    dtype = _result_dtype(call)
     if call.in_place and (dtype, shape) != (volumes[0].dtype, volumes[0].shape):
         raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
     _check_fits(math.prod(shape) * dtype.itemsize)
-    layout = CHANNELS_LAST if call.channels_come_last else result_layout(name, call, shape)
+    layout = CHANNELS_LAST if call.channels_come_last else _result_layout(name, call, shape)
     if isinstance(call.operator, Convolution) and (family := requested_algorithm.get()) != "auto":
         call.operator = replace(call.operator, algorithm=family)
     return SupportedCall(name, call, shape, dtype, layout)
@@ -71,3 +84,77 @@ def _check_worth(call: OperatorCall, shape: tuple[int, ...]) -> None:
             raise DeclinedError("it is too little work to gain")
     elif len(shape) < 5 or not isinstance(call.operator, _WORTH_STARTING):
         raise DeclinedError("no kernel of ours comes just before it")
+
+
+def _result_dtype(call: OperatorCall) -> torch.dtype:
+    dtypes = tuple([None if each is None else each.dtype for each in call.operands])
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    found = {*dtypes, autocast} - {None}
+    if found == {torch.float32} or found == {torch.float64}:
+        return found.pop()
+    if not found <= {torch.float32, torch.bfloat16}:
+        raise DeclinedError(f"it computes in {' and '.join(sorted(map(str, found)))}")
+    if "amx_bf16" in cpu.flags():
+        raise DeclinedError("PyTorch's own bfloat16 kernels use this CPU's AMX, and ours do not")
+    axes = tuple([0 if each is None else each.dim() for each in call.operands])
+    if dtype := _tried(_smallest(call.operator), axes, dtypes, autocast):
+        return dtype
+    raise DeclinedError("PyTorch refuses its mix of types")
+
+
+def _smallest(operator: Any) -> Any:
+    if isinstance(operator, Convolution):
+        return Convolution(transposed=operator.transposed)
+    if isinstance(operator, WindowPooling):
+        return WindowPooling(operator.kind, _ONES, _ONES)
+    if isinstance(operator, Resampling):
+        return Resampling((2, 2, 2), operator.mode, operator.coordinates)
+    if isinstance(operator, Padding):
+        return Padding((0, 0, 0), (0, 0, 1), operator.mode)
+    if isinstance(operator, AdaptivePooling):
+        return replace(operator, size=tuple(min(cells, 2) for cells in operator.size if cells))
+    return replace(operator, groups=2) if isinstance(operator, VolumeNorm) else operator
+
+
+@functools.lru_cache(1024)
+def _tried(
+    operator: Any, axes: tuple[int, ...], dtypes: tuple[Any, ...], autocast: Any
+) -> torch.dtype | None:
+    """Autocast's rules change between releases, so PyTorch is asked, on a few cells."""
+    tensors = [
+        dtype and torch.ones([2] * n, dtype=dtype, device="cpu")
+        for n, dtype in zip(axes, dtypes, strict=True)
+    ]
+    try:
+        return in_pytorch(operator, *tensors).dtype
+    except RuntimeError:
+        return None
+
+
+def _result_layout(name: str, call: OperatorCall, shape: tuple[int, ...]) -> str:
+    """`shape` is the result's."""
+    volumes = call.operands[: call.volumes]
+    planar = all(x.stride() == strides_in(PLANAR, x.shape) for x in volumes)
+    if isinstance(call.operator, Convolution):
+        weight = call.operands[1]
+        if planar and weight.stride() == strides_in(PLANAR, weight.shape):
+            return PLANAR
+        return _convolution_layout(call.operator, volumes[0], weight)
+    if planar:
+        return PLANAR
+    last = all(x.stride() == strides_in(CHANNELS_LAST, x.shape) for x in volumes)
+    plain = all(each[1] > 1 and max(each[2:]) > 1 for each in (shape, *(x.shape for x in volumes)))
+    if last and plain and len(shape) > 3 and name in _KEEPING_CHANNELS_LAST:
+        return CHANNELS_LAST
+    if last and name in ("instance_norm", "softmax", "log_softmax"):
+        return PLANAR
+    raise DeclinedError("we cannot tell the strides that PyTorch gives its result")
+
+
+def _convolution_layout(operator: Convolution, x: Tensor, weight: Tensor) -> str:
+    if x.dim() == 3 or (operator.before != operator.after and not operator.transposed):
+        raise DeclinedError("we cannot tell the strides that PyTorch gives its result")
+    if x.dtype != weight.dtype:
+        weight = weight.detach().to(x.dtype)
+    found = internals.convolution_format(x, weight, *convolution_options(operator, x))
+    return PLANAR if found == torch.contiguous_format else CHANNELS_LAST

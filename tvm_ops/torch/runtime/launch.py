@@ -32,10 +32,9 @@ _FLOATS = (torch.float32, torch.bfloat16)
 
 
 @functools.lru_cache(4096)
-def _specs(problem: Problem, rank: int) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    return [TensorSpec(each, rank) for each in problem.inputs], [
-        TensorSpec(each, rank) for each in problem.outputs
-    ]
+def _specs(problem: Problem, rank: int) -> list[list[TensorSpec]]:
+    """Of its inputs, and of its outputs."""
+    return [[TensorSpec(each, rank) for each in side] for side in (problem.inputs, problem.outputs)]
 
 
 _programs = Memo[tuple[Any, int], list[SizedProgram]]()
@@ -64,38 +63,20 @@ def launch(
     event: Event | None = None,
     backward: bool = False,
     resizable: bool = False,
+    traceable: bool = True,
 ) -> list[Tensor]:
     """The problem's outputs. An input that is not in its operand's layout and type is copied.
 
     The kernel is recorded in `event`, and its time too if it is part of a `backward` pass.
-    `resizable` outputs are in PyTorch's own memory.
+    `resizable` outputs are in PyTorch's own memory. If it is `traceable`, a tracer sees it as an operator.
     """
-    dense = _dense(problem, inputs)
-    if is_traced(*dense):
+    wanted, results = _specs(problem, inputs[0].dim() - 2)
+    dense = [converted(tensor, spec) for tensor, spec in zip(inputs, wanted, strict=True)]
+    if traceable and is_traced(*dense):
         return torch.ops.tvm_ops._launch(json.dumps(problem.to_json()), algorithm, dense)
-    return _run(problem, dense, algorithm, keep_packed, event, backward, resizable)
-
-
-def _dense(problem: Problem, inputs: Sequence[Tensor]) -> list[Tensor]:
-    specs = _specs(problem, inputs[0].dim() - 2)[0]
-    return [converted(tensor, spec) for tensor, spec in zip(inputs, specs, strict=True)]
-
-
-def _run(
-    problem: Problem,
-    dense: list[Tensor],
-    algorithm: str,
-    keep_packed: bool,
-    event: Event | None,
-    backward: bool,
-    resizable: bool,
-) -> list[Tensor]:
     (program,), start = programs_for((problem, algorithm)), time.perf_counter()
     room = arena.allocate(program.workspace_bytes) if program.workspace_bytes >= _ARENA_FROM_BYTES else None
-    outputs = [
-        spec.resizable() if resizable else spec.empty_in_arena()
-        for spec in _specs(problem, dense[0].dim() - 2)[1]
-    ]
+    outputs = [spec.resizable() if resizable else spec.empty_in_arena() for spec in results]
     workspace = memory.scratch(program.workspace_bytes) if room is None else address_of(room)
     kept = kept_for(dense[1]) if keep_packed else None
     program.run([each.data_ptr() for each in dense], [each.data_ptr() for each in outputs], workspace, [kept])
@@ -139,7 +120,7 @@ def _parsed(problem: str) -> Problem:
 
 def _launch_real(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
     """A subclass that only has a __torch_function__ arrives here as it is, and has memory."""
-    return _run(_parsed(problem), _dense(_parsed(problem), inputs), algorithm, False, None, False, False)
+    return launch(_parsed(problem), *inputs, algorithm=algorithm, traceable=False)
 
 
 def _launch_fake(problem: str, algorithm: str, inputs: Sequence[Tensor]) -> list[Tensor]:
