@@ -16,7 +16,7 @@ from tvm_ops.torch import algorithms, internals
 from tvm_ops.torch.capture.session import Session, active_session
 from tvm_ops.torch.runtime.events import Event, event_log
 from tvm_ops.torch.runtime.tensors import tensors_in
-from tvm_ops.torch.script.patches import intercept
+from tvm_ops.torch.torchscript import intercept
 
 _SMALL_IMAGE_CELLS = 1 << 16  # on fewer, capturing a 1D or 2D network costs more than its layers can gain
 _REPORT_FOLDER = os.environ.get(run_report.FOLDER_VARIABLE)

@@ -29,7 +29,7 @@ from tvm_ops.torch.capture.support_check import check_support
 from tvm_ops.torch.capture.training import FusableNorm, run_eagerly
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.tensors import PLAIN, has_storage, is_readable, needs_grad, strides_in, tensors_in
-from tvm_ops.torch.script.interpreter import interpreter_for
+from tvm_ops.torch.torchscript import interpreter_for
 
 _MOST_EVENTS = 1 << 16
 _SCRIPT = FunctionInfo("TorchScript")

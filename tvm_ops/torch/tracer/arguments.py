@@ -36,14 +36,10 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Any, kind: type = object) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, tree)
-    return found
-
-
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [each for each in leaves(tree) if isinstance(each, Tensor)]
+    return [each for each in found if isinstance(each, kind)]
 
 
 def is_operator(func: Any) -> bool:
@@ -62,7 +58,7 @@ def with_traced_sizes(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -
         return value if isinstance(value, int) else value.fixed()
 
     positions = range(len(args))[_FOLLOWED.get(name, slice(0))]
-    if is_operator(func) and any(isinstance(each, OpenNumber) for each in leaves(args)):
+    if is_operator(func) and leaves(args, OpenNumber):
         # Only the bindings tell the tracer of sizes, and their keywords differ.
         if positions and all(each == _SCHEMA_DEFAULTS.get(key) for key, each in kwargs.items()):
             homes = (torch._C.TensorBase, torch._C._nn, torch)

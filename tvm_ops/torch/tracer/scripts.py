@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvm_ops.torch import internals
-from tvm_ops.torch.script import interpreter
+from tvm_ops.torch import internals, torchscript
 from tvm_ops.torch.tracer.sizes import OpenNumber, fixed
 
 # Set while a model is traced, to what refuses it.
@@ -70,7 +69,7 @@ def _on_numbers(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function is interpreter.set_attribute:
+    if function is torchscript.set_attribute:
         raise refusal.get()(f"it changes its attribute {args[1]}")  # type: ignore[misc]
     if len(args) == 3 and function._schema.arguments[2].name == "alpha":
         args, kwargs = args[:2], {"alpha": args[2]}
@@ -93,13 +92,11 @@ def _handle(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _simplify(graph: Any) -> None:
     """Takes out what the interpreter does not read, and a library does not need."""
-    needless = []
-    for node in _nodes(graph):
-        if node.kind() == "prim::TupleConstruct":  # its fields' names
-            node.output().setType(torch.TupleType(node.output().type().elements()))
-        elif node.kind() == "prim::Print":
-            needless.append(node)
-        elif node.kind() == "prim::CreateObject" and "torch.autograd.grad_mode" in str(node.output().type()):
+    for node in graph.findAllNodes("prim::TupleConstruct"):  # its fields' names
+        node.output().setType(torch.TupleType(node.output().type().elements()))
+    needless = graph.findAllNodes("prim::Print")
+    for node in graph.findAllNodes("prim::CreateObject"):
+        if "torch.autograd.grad_mode" in str(node.output().type()):
             needless += [*(use.user for use in node.output().uses()), node]
     for node in needless:
         if not node.hasUses():
@@ -109,24 +106,17 @@ def _simplify(graph: Any) -> None:
 def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with internals.without_modes():
         _simplify(graph := function.inlined_graph)
-        script = interpreter.Interpreter(function, graph)
+        script = torchscript.Interpreter(function, graph)
     return script.run(function, _handle, args, kwargs)
 
 
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
-
-
 def module_at(frame: FrameType) -> str:
-    node = interpreter.node_at(frame)
+    node = torchscript.node_at(frame)
     return re.sub(r"\(.*?\)|\b(SELF|UNKNOWN_INSTANCE)\b", "", node.getModuleHierarchy()) if node else ""
 
 
 def line_at(frame: FrameType) -> str | None:
-    if not (node := interpreter.node_at(frame)):
+    if not (node := torchscript.node_at(frame)):
         return None
     text = (node.inputsAt(1).node() if node.kind() == "prim::SetAttr" else node).sourceRange()  # it has none
     place = re.search(r'File "(.*)", line (\d+)|(\S+)\((\d+)\): ', text)

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tvm_ops.torch import internals
-from tvm_ops.torch.tracer.arguments import tensors_of
+from tvm_ops.torch.tracer.arguments import leaves
 from tvm_ops.torch.tracer.lines import current_line
 
 _ATEN = torch.ops.aten
@@ -49,7 +49,7 @@ class SideEffectMode(TorchDispatchMode):
 
     def varies(self, tree: Any) -> bool:
         return any(
-            each._cdata in self._traced or memory_of(each) in self.varying for each in tensors_of(tree)
+            each._cdata in self._traced or memory_of(each) in self.varying for each in leaves(tree, Tensor)
         )
 
     def outside_modes(self, func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -72,7 +72,7 @@ class SideEffectMode(TorchDispatchMode):
                 self.writes[memory] += 1
             result = func(*args, **kwargs)
             if func is _ATEN.lift_fresh.default or not any(each.alias_info for each in func._schema.returns):
-                self._made.update(map(memory_of, tensors_of(result)))
+                self._made.update(map(memory_of, leaves(result, Tensor)))
             if not self.is_traced and self.varies((args, kwargs)):
                 if func not in _RENAMING or result.shape != args[0].shape:
                     raise self.refusal(f"compiled code runs {func}, {UNTRACEABLE}")
@@ -84,7 +84,7 @@ class SideEffectMode(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name():
             raise self.refusal("it draws random numbers")
         if func is _ATEN.index.Tensor:
-            args = [each for each in tensors_of(args[1]) if each.dtype in (torch.bool, torch.uint8)]
+            args = [each for each in leaves(args[1], Tensor) if each.dtype in (torch.bool, torch.uint8)]
         if torch.Tag.data_dependent_output in func.tags and self.varies((args, kwargs)):
             refusal = self.refusal(READS_VALUES)
             # The tracer has put the tensor aside for the operator that takes it as a number. If that never
@@ -98,4 +98,4 @@ class SideEffectMode(TorchDispatchMode):
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
     for position, argument in enumerate(func._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
-            yield from tensors_of(args[position] if position < len(args) else kwargs.get(argument.name))
+            yield from leaves(args[position] if position < len(args) else kwargs.get(argument.name), Tensor)

@@ -22,17 +22,9 @@ from torch.overrides import TorchFunctionMode
 from tvm_ops.problem.arguments import MAX_ELEMENTS
 from tvm_ops.problem.sizes import argument
 from tvm_ops.torch import internals
-from tvm_ops.torch.script.patches import intercept
+from tvm_ops.torch.torchscript import intercept
 from tvm_ops.torch.tracer import scripts
-from tvm_ops.torch.tracer.arguments import (
-    IN_PLACE,
-    as_tensor,
-    is_operator,
-    leaves,
-    mapped,
-    tensors_of,
-    with_traced_sizes,
-)
+from tvm_ops.torch.tracer.arguments import IN_PLACE, as_tensor, is_operator, leaves, mapped, with_traced_sizes
 from tvm_ops.torch.tracer.lines import current_line, current_module
 from tvm_ops.torch.tracer.rewrites import REWRITES, with_affine
 from tvm_ops.torch.tracer.side_effects import (
@@ -64,10 +56,6 @@ class _Traced(NamedTuple):
     number: int
     writes: int  # to its memory, of which the trace knows
     sizes: tuple[OpenNumber, ...] | None  # all that it depends on, unless that includes values
-
-
-def _has_open(tree: Any) -> bool:
-    return any(isinstance(each, OpenNumber) for each in leaves(tree))
 
 
 def _name_of(func: Any) -> str:
@@ -146,8 +134,8 @@ class TraceMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         with internals.without_modes():
-            varying = [each for each in tensors_of((args, kwargs)) if self._varies(each)]
-        if not varying and not _has_open((args, kwargs)):
+            varying = [each for each in leaves((args, kwargs), Tensor) if self._varies(each)]
+        if not varying and not leaves((args, kwargs), OpenNumber):
             return func(*args, **kwargs)
         if isinstance(func, types.FunctionType) and func not in self._entered[-1:]:
             with self._entering(func):
@@ -223,8 +211,8 @@ class TraceMode(TorchFunctionMode):
 
     def _sizes_behind(self, tree: Any) -> tuple[OpenNumber, ...] | None:
         """None if it depends on values too."""
-        found = {id(each): each for each in leaves(tree) if isinstance(each, OpenNumber)}
-        for known in filter(None, (self._traced.get(each._cdata) for each in tensors_of(tree))):
+        found = {id(each): each for each in leaves(tree, OpenNumber)}
+        for known in filter(None, (self._traced.get(each._cdata) for each in leaves(tree, Tensor))):
             if known.sizes is None:
                 return None
             found |= {id(each): each for each in known.sizes}
@@ -260,9 +248,9 @@ class TraceMode(TorchFunctionMode):
         func, args, kwargs = with_traced_sizes(name, func, args, kwargs)
         if "conv" in name:
             args[1:], kwargs = mapped(self._as_weight, (args[1:], kwargs))
-        tensors, sizes = tensors_of((args, kwargs)), self._sizes_behind((args, kwargs))
+        tensors, sizes = leaves((args, kwargs), Tensor), self._sizes_behind((args, kwargs))
         constants = [each for each in tensors if not self._varies(each)]
-        if len(constants) == len(tensors) and not _has_open((args, kwargs)) and func is not _output:
+        if len(constants) == len(tensors) and not leaves((args, kwargs), OpenNumber) and func is not _output:
             return func(*args, **kwargs)
         self.steps.append(((name, mapped(self._described, (args, kwargs))), current_line()))
         before = {memory: writes[memory] for memory in map(memory_of, constants)}

@@ -24,13 +24,12 @@ from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
 from tvm_ops.runtime.program import Requirement
 from tvm_ops.torch.model import unoptimized
 from tvm_ops.torch.runtime.tensors import dtype_name
-from tvm_ops.torch.script import interpreter
+from tvm_ops.torch.torchscript import UnsupportedScriptError
 from tvm_ops.torch.tracer.side_effects import RefusedError, SideEffectMode
 from tvm_ops.torch.tracer.sizes import Condition
 from tvm_ops.torch.tracer.state import in_evaluation, state_of
 from tvm_ops.torch.tracer.trace_mode import END_OF_PATH, TraceMode, results_of
-from tvm_ops.torch.tracer.type_tests import instructions_near_type
-from tvm_ops.torch.tracer.unseen_calls import refusing_unseen_calls
+from tvm_ops.torch.tracer.unseen_calls import instructions_near_type, refusing_unseen_calls
 
 _OPSET = 20  # the newest that the tracing exporter writes
 _AXES = ("depth", "height", "width")
@@ -97,7 +96,7 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
         mode = TraceMode(plain, opened)
         try:
             function = _trace(plain, mode, example, opened)
-        except (interpreter.UnsupportedScriptError, RuntimeError) as error:
+        except (UnsupportedScriptError, RuntimeError) as error:
             # At fixed sizes, the exporter translates a script that keeps no state or else refuses it.
             graph = plain.inlined_graph if isinstance(plain, torch.jit.ScriptModule) else None
             if opened or not graph or graph.findNode("prim::SetAttr"):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tvm_ops.torch import internals
 from tvm_ops.torch.garbage_collection import collector_paused
 
 Handle = Callable[[Any, Sequence[Any], dict[str, Any]], Any]  # calls a function of PyTorch's
@@ -265,3 +266,22 @@ def interpreter_for(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     if isinstance(found := function._tvm_ops_interpreter, str) or found.takes(args, kwargs):
         return found
     return "its arguments are not tensors, numbers or lists of them, of the types that it declares"
+
+
+@functools.cache
+def intercept(when: Callable[[], Any], handler: Callable[..., Any]) -> None:
+    """While when() holds, handler(script, args, kwargs) stands in for a call, of which no mode is told.
+
+    The patch is never undone, since others may wrap the same methods after us.
+    """
+
+    def patched(call: Callable[..., Any]) -> Callable[..., Any]:
+        def intercepted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not when():
+                return call(self, *args, **kwargs)
+            return handler(self, args, kwargs)
+
+        return intercepted
+
+    for kind in internals.SCRIPT_CALLABLES:
+        kind.__call__ = patched(kind.__call__)

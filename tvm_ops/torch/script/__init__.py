@@ -1,1 +1,0 @@
-"""TorchScript models."""
