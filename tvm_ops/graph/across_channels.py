@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.lowering import Lowering, Operator, Unary, channelwise_fields
 from tvm_ops.graph.network import Fusion, Shape, check_per_channel
-from tvm_ops.problem.across_channels import MOST_CHANNELS, LayerNorm, Softmax
+from tvm_ops.problem.across_channels import MOST_CHANNELS, ArgMax, LayerNorm, Softmax
 from tvm_ops.runtime.program import Buffer
 
 
@@ -16,19 +16,15 @@ def _within_limit(x: Shape) -> Shape:
 
 
 @dataclass(frozen=True)
-class ChannelSoftmax(Operator):
+class ChannelSoftmax(Unary):
     log: bool = False
+    in_place = True
 
     def shape(self, x: Shape) -> Shape:
         return _within_limit(x)
 
     def problem(self, x: Any) -> Softmax:
-        formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
-        return Softmax(x.shape[0], x.shape[1], x.shape[2:], x.layout, self.log, **formats)
-
-    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        return into.step(self.problem(x.operand), x, in_place=True)[0]
+        return Softmax(out_layout=x.layout, log=self.log, **channelwise_fields(x))
 
 
 @dataclass(frozen=True)
@@ -42,11 +38,23 @@ class ChannelNorm(Operator):
         return _within_limit(x)
 
     def problem(self, x: Any) -> LayerNorm:
-        formats = {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
-        return LayerNorm(x.shape[0], x.shape[1], x.shape[2:], self.eps, **formats)
+        return LayerNorm(eps=self.eps, **channelwise_fields(x))
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         node = fusion.head
         x, channels = into.volume(node.inputs[0]), node.shape[1]
         gamma, beta = (into.vector(node.inputs[1 + at], channels, node.dtype, 1.0 - at) for at in (0, 1))
         return into.step(self.problem(x.operand), x, gamma, beta)[0]
+
+
+@dataclass(frozen=True)
+class ChannelArgMax(Unary):
+    """As int64. Of ties it takes the first, or the `last`."""
+
+    last: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        return (x[0], 1, *x[2:])
+
+    def problem(self, x: Any) -> ArgMax:
+        return ArgMax(last=self.last, **channelwise_fields(x))

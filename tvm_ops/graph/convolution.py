@@ -75,14 +75,8 @@ class Convolution(Operator):
             ending = fusion.folded.operator.folded(into, fusion.folded, bias)
         elif bias is not None:
             ending = [into.vector(bias, node.shape[1], node.dtype)]
-        activation = fusion.activation.operator.activation if fusion.activation else None
-        epilogue = Epilogue(
-            node.dtype if ending else None,
-            bool(fusion.folded),
-            activation,
-            fusion.residual,
-            fusion.moment_groups,
-        )
+        shift, scaled = node.dtype if ending else None, bool(fusion.folded)
+        epilogue = Epilogue(shift, scaled, fusion.fixed_activation, fusion.residual, fusion.moment_groups)
         layout = CHANNELS_LAST if fusion.moment_groups else into.best_layout(fusion)
         if fusion.added is not None:
             ending.append(into.volume(fusion.added))

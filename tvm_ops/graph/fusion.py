@@ -1,6 +1,6 @@
 """Groups nodes into fusions, each of which makes at most one pass over memory. Sizes play no part in it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tvm_ops.graph.convolution import Convolution
@@ -14,7 +14,7 @@ from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, source
 _MOST_PARTS = 4  # of a concatenation that is read in place; each is more code in the convolution's kernel
 
 
-def users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[int]]:
+def _users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[int]]:
     """For each value that the outputs depend on, the nodes that read it."""
     users: dict[int, list[int]] = {value: [] for value in outputs}
     for value in reversed(range(len(nodes))):
@@ -24,14 +24,22 @@ def users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[
     return users
 
 
-def _is_straight(operator: Any) -> bool:
+def _is_relu_like(operator: Any) -> bool:
     return isinstance(operator, Activate) and operator.activation.slope is not None
+
+
+def _has_given_statistics(operator: Any) -> bool:
+    return isinstance(operator, VolumeNorm) and operator.statistics == "given"
+
+
+def _is_plain_max(operator: Any) -> bool:
+    return isinstance(operator, WindowPooling) and (operator.kind, operator.dilation) == ("max", (1, 1, 1))
 
 
 class _Fuser:
     def __init__(self, nodes: Sequence[Node], outputs: Collection[int]) -> None:
         self.nodes, self.outputs = nodes, outputs
-        self.users = users_of(nodes, outputs)
+        self.users = _users_of(nodes, outputs)
         self.fusion_of: dict[int, Fusion] = {}
 
     def fusions(self) -> list[Fusion]:
@@ -49,55 +57,46 @@ class _Fuser:
 
     def _extend(self, fusion: Fusion) -> None:
         operator = fusion.head.operator
-        if isinstance(operator, Convolution):
-            self._fold(fusion)
-            if fusion.head.dtype != "float32":
-                self._activate(fusion, _is_straight)
-                return
+        if isinstance(operator, Convolution) and fusion.head.dtype != "float32":
+            fusion.activation = self._absorb(fusion, _is_relu_like)
+        elif isinstance(operator, Convolution):
+            fusion.folded = self._absorb(fusion, _has_given_statistics)
             self._end(fusion, lambda each: isinstance(each, Activate))
             self._gather_moments(fusion)
         elif isinstance(operator, VolumeNorm):
-            self._end(fusion, lambda each: _is_straight(each) or isinstance(each, Prelu))
+            self._end(fusion, lambda each: _is_relu_like(each) or isinstance(each, Prelu))
             self._pool_first(fusion)
         elif isinstance(operator, Pointwise):
             self._chain(fusion)
 
-    def _sole_user(self, value: int, kind: Any = object) -> Any:
+    def _sole_user(self, value: int) -> int | None:
         users = self.users[value]
-        if value in self.outputs or len(users) != 1 or users[0] in self.fusion_of:
+        return None if value in self.outputs or len(users) != 1 or users[0] in self.fusion_of else users[0]
+
+    def _absorb(self, fusion: Fusion, accepts: Callable[[Any], bool]) -> Node | None:
+        """Adds the only reader of its result to it, if that has such an operator."""
+        user = self._sole_user(fusion.result)
+        if user is None or not accepts(self.nodes[user].operator):
             return None
-        return users[0] if isinstance(self.nodes[users[0]].operator, kind) else None
-
-    def _fold(self, fusion: Fusion) -> None:
-        user = self._sole_user(fusion.result, VolumeNorm)
-        if user is None or self.nodes[user].operator.statistics != "given" or fusion.head.dtype != "float32":
-            return
-        fusion.folded = self.nodes[user]
         fusion.values.append(user)
+        return self.nodes[user]
 
-    def _end(self, fusion: Fusion, is_fusable: Any) -> None:
+    def _end(self, fusion: Fusion, is_fusable: Callable[[Any], bool]) -> None:
         fusion.added_first = self._add(fusion)
-        if self._activate(fusion, is_fusable) and not fusion.added_first:
+        fusion.activation = self._absorb(fusion, is_fusable)
+        if fusion.activation and not fusion.added_first:
             self._add(fusion)
 
-    def _activate(self, fusion: Fusion, is_fusable: Any) -> bool:
-        user = self._sole_user(fusion.result)
-        if user is None or not is_fusable(self.nodes[user].operator):
-            return False
-        fusion.activation = self.nodes[user]
-        fusion.values.append(user)
-        return True
-
     def _add(self, fusion: Fusion) -> bool:
-        if (user := self._sole_user(fusion.result, Sum)) is not None:
-            (fusion.added,) = (each for each in self.nodes[user].inputs if each != fusion.result)
-            fusion.values.append(user)
-        return user is not None
+        if total := self._absorb(fusion, lambda each: isinstance(each, Sum)):
+            (fusion.added,) = (each for each in total.inputs if each != fusion.values[-2])
+        return total is not None
 
     def _chain(self, fusion: Fusion) -> None:
         words, inputs = len(fusion.head.operator.terms()[0]), len(fusion.head.inputs)
-        while (user := self._sole_user(fusion.result, Pointwise)) is not None:
-            node = self.nodes[user]
+        while (user := self._sole_user(fusion.result)) is not None:
+            if not isinstance((node := self.nodes[user]).operator, Pointwise):
+                return
             formula, spans = node.operator.terms()
             at = node.inputs.index(fusion.result)
             words, inputs = len(formula) + (words - 1) * formula.count(*source(at)), inputs + len(spans) - 1
@@ -117,16 +116,11 @@ class _Fuser:
         return norm.operator.statistics == "given" or (norm.operator.statistics == "item" and gathered)
 
     def _pool_first(self, fusion: Fusion) -> None:
-        user = self._sole_user(fusion.result, WindowPooling)
-        if user is None or fusion.added is not None or not self._has_moments(fusion.head):
-            return
         last: Any = fusion.activation and fusion.activation.operator
-        keeps_order = not last or (_is_straight(last) and last.activation.slope >= 0)
+        keeps_order = not last or (_is_relu_like(last) and last.activation.slope >= 0)
         rising = fusion.head.inputs[1] is None and keeps_order
-        pool = self.nodes[user].operator
-        if rising and pool.kind == "max" and pool.dilation == (1, 1, 1):
-            fusion.pooled = self.nodes[user]
-            fusion.values.append(user)
+        if rising and fusion.added is None and self._has_moments(fusion.head):
+            fusion.pooled = self._absorb(fusion, _is_plain_max)
 
     def _can_be_loaded(self, fusion: Fusion) -> bool:
         node, operator = fusion.head, fusion.head.operator
@@ -134,14 +128,14 @@ class _Fuser:
             return False
         if isinstance(operator, VolumeNorm):
             plain = fusion.added is None and not fusion.pooled
-            straight = not fusion.activation or _is_straight(fusion.activation.operator)
-            possible = plain and straight and self._has_moments(node)
+            linear = not fusion.activation or _is_relu_like(fusion.activation.operator)
+            possible = plain and linear and self._has_moments(node)
         elif isinstance(operator, Concatenation):
             possible = len(node.inputs) <= _MOST_PARTS
         elif isinstance(operator, Resampling):
             possible = bool(operator.repeats(self.nodes[node.inputs[0]].shape))
         else:  # overlapping tiles load each cell several times, which is too often for a curve
-            possible = _is_straight(operator) and len(fusion.values) == 1
+            possible = _is_relu_like(operator) and len(fusion.values) == 1
         return possible and all(self._loads(user, fusion) for user in fusion.users)
 
     def _loads(self, user: Fusion, fusion: Fusion) -> bool:

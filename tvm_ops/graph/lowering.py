@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -32,16 +33,36 @@ class Operator(ABC):
 
     changes_layout: ClassVar[bool] = False  # whether its kernel reads one and writes another at no cost
 
-    @abstractmethod
     def shape(self, *inputs: Any, **_: Any) -> Shape:
-        """The result's, from those of the inputs. Raises ValueError for inputs that do not fit.
+        """The result's, which is the first input's by default. Raises ValueError for inputs that do not fit.
 
         Batch and spatial sizes may be open. They meet only + - * and //, and tests that lead to that error.
         """
+        return inputs[0]
 
     @abstractmethod
     def lower(self, into: "Lowering", fusion: Fusion) -> Buffer:
         """Adds the steps of a fusion that this operator heads, and returns the buffer of its result."""
+
+
+class Unary(Operator):
+    """One kernel, which reads one volume in the layout that it has."""
+
+    in_place: ClassVar[bool] = False
+
+    @abstractmethod
+    def problem(self, x: Any) -> Problem:
+        """From anything with the volume's shape, dtype and layout."""
+
+    def lower(self, into: "Lowering", fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
+        return into.step(self.problem(x.operand), x, in_place=self.in_place)[0]
+
+
+def channelwise_fields(x: Any) -> dict[str, Any]:
+    """Those of a Channelwise problem that reads the operand x, and keeps its type."""
+    sizes = {"batch": x.shape[0], "channels": x.shape[1], "size": x.shape[2:]}
+    return sizes | {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
 
 
 class Lowering:
@@ -151,6 +172,11 @@ class Lowering:
         self.program.steps.append(Step(problem, algorithm, reads, writes, values, in_place))
         return writes
 
+    def as_result(self, written: Buffer, fusion: Fusion, layout: str) -> Buffer:
+        """The same memory as the fusion's volume, after a kernel that sees it in another shape."""
+        written.operand = replace(written.operand, shape=fusion.head.shape, layout=layout)
+        return written
+
     def _leave(self, output: Output) -> Buffer:
         found = self.volume(*output)
         if found in self.program.outputs or found is self.program.inputs.get(output.value):
@@ -158,7 +184,5 @@ class Lowering:
         return found
 
     def _copy(self, source: Buffer, layout: str, dtype: str) -> Buffer:
-        x: Any = source.operand
-        batch, channels = x.shape[:2]
-        copy = Reorder(batch, channels, x.shape[2:], layout, layout=x.layout, dtype=x.dtype, out_dtype=dtype)
-        return self.step(copy, source)[0]
+        fields = channelwise_fields(source.operand) | {"out_layout": layout, "out_dtype": dtype}
+        return self.step(Reorder(**fields), source)[0]

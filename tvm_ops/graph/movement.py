@@ -1,12 +1,14 @@
 """Nodes that move cells."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm_ops.graph.lowering import Lowering, Operator, Source
+from tvm_ops.graph.lowering import Lowering, Operator, Source, Unary
 from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad
+from tvm_ops.problem.fusion import Part
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import is_open, surely
 from tvm_ops.runtime.program import Buffer
@@ -41,7 +43,7 @@ class Concatenation(Operator):
 
 
 @dataclass(frozen=True)
-class Resampling(Operator):
+class Resampling(Unary):
     """To `size`. The other fields are those of Resize."""
 
     size: Triple
@@ -69,10 +71,8 @@ class Resampling(Operator):
         (x,) = fusion.head.inputs
         repeats = self.repeats(into.nodes[x].shape)
 
-        def upsampled(part: Any) -> Any:
-            return replace(
-                part, upsampling=tuple(a * b for a, b in zip(part.upsampling, repeats, strict=True))
-            )
+        def upsampled(part: Any) -> Part:
+            return replace(part, upsampling=tuple(map(operator.mul, part.upsampling, repeats)))
 
         return [each._replace(part=upsampled(each.part)) for each in into.sources(x)]
 
@@ -82,10 +82,6 @@ class Resampling(Operator):
             scales=self.scales, single=self.single, onnx_runtime=self.onnx_runtime,
             layout=x.layout, dtype=x.dtype,
         )  # fmt: skip
-
-    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        return into.step(self.problem(x.operand), x)[0]
 
 
 @dataclass(frozen=True)
@@ -118,12 +114,7 @@ class Padding(Operator):
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         x = into.volume(fusion.head.inputs[0])
-        y, before = (
-            replace(x.operand, shape=shape) for shape in (fusion.head.shape, (0, 0, *self.before)[-5:])
-        )
-        problem = Pad(
-            x.operand.memory_shape, y.memory_shape, before.memory_shape, self.mode, self.value, y.dtype
-        )
-        (result,) = into.step(problem, x)
-        result.operand = y  # the same memory, as a volume
-        return result
+        shapes = (x.operand.shape, fusion.head.shape, (0, 0, *self.before)[-5:])
+        size, out, before = (replace(x.operand, shape=shape).memory_shape for shape in shapes)
+        problem = Pad(size, out, before, self.mode, self.value, x.operand.dtype)
+        return into.as_result(into.step(problem, x)[0], fusion, x.operand.layout)

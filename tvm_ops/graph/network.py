@@ -42,6 +42,11 @@ class Fusion:
         return self.values[-1]
 
     @property
+    def fixed_activation(self) -> Any:
+        """Its Activation. None if it has none, or a PReLU, whose slopes are an input."""
+        return getattr(self.activation.operator, "activation", None) if self.activation else None
+
+    @property
     def residual(self) -> Any:
         return None if self.added is None else "before" if self.added_first else "after"
 

@@ -5,17 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tvm_ops.graph.lowering import Lowering, Operator, Source
+from tvm_ops.graph.lowering import Lowering, Operator, Source, Unary, channelwise_fields
 from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Node, Shape, check_per_channel
-from tvm_ops.problem.base import Operand
 from tvm_ops.problem.channelwise import Lrn
 from tvm_ops.problem.fusion import Normalization, Part
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.runtime.program import Buffer
-
-
-def _formats(x: Operand) -> dict[str, Any]:
-    return {"layout": x.layout, "dtype": x.dtype, "out_dtype": x.dtype}
 
 
 @dataclass(frozen=True)
@@ -54,8 +49,8 @@ class VolumeNorm(Operator):
         ]
 
     def problem(self, x: Any, **ending: Any) -> Normalize:
-        fields = {"statistics": self.statistics, "eps": self.eps, **_formats(x), **ending}
-        return Normalize(x.shape[0], x.shape[1], x.shape[2:], self.groups, **fields)
+        fields = {"groups": self.groups, "statistics": self.statistics, "eps": self.eps, **ending}
+        return Normalize(**fields, **channelwise_fields(x))
 
     def _vectors(self, into: Lowering, node: Node) -> list[Buffer]:
         """gamma and beta, then any mean and variance that are given or that a convolution has gathered."""
@@ -67,21 +62,19 @@ class VolumeNorm(Operator):
 
     def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
         node, normalization = fusion.head, Normalization(self.groups, self.eps, self.statistics == "item")
-        part = Part(
-            node.shape[1], normalization, fusion.activation.operator.activation if fusion.activation else None
-        )
+        part = Part(node.shape[1], normalization, fusion.fixed_activation)
         return [Source(part, (into.volume(node.inputs[0], CHANNELS_LAST), *self._vectors(into, node)))]
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        node, activation = fusion.head, fusion.activation
+        node, fixed = fusion.head, fusion.fixed_activation
         x, reads = into.volume(node.inputs[0]), self._vectors(into, node)
         if fusion.pooled:
-            (x,) = into.step(fusion.pooled.operator.problem(x.operand, fusion.pooled.shape), x)
-        learnt = activation.inputs[1:] if activation else ()
+            (x,) = into.step(fusion.pooled.operator.problem(x.operand), x)
+        learnt = fusion.activation.inputs[1:] if fusion.activation else ()
         problem = self.problem(
             x.operand,
             statistics="given_by_item" if self.statistics == "item" and reads[2:] else self.statistics,
-            slope=activation.operator.activation.slope if activation and not learnt else None,
+            slope=fixed.slope if fixed else None,
             learnt_slopes=bool(learnt),
             residual=fusion.residual,
         )
@@ -91,7 +84,7 @@ class VolumeNorm(Operator):
 
 
 @dataclass(frozen=True)
-class ResponseNorm(Operator):
+class ResponseNorm(Unary):
     """Local response normalisation as PyTorch has it: an even window has its odd channel before."""
 
     window: int
@@ -99,15 +92,7 @@ class ResponseNorm(Operator):
     beta: float
     bias: float
 
-    def shape(self, x: Shape) -> Shape:
-        return x
-
     def problem(self, x: Any) -> Lrn:
-        before, after, alpha = self.window // 2, (self.window - 1) // 2, self.alpha / self.window
-        return Lrn(
-            x.shape[0], x.shape[1], x.shape[2:], before, after, alpha, self.beta, self.bias, **_formats(x)
-        )
-
-    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        return into.step(self.problem(x.operand), x)[0]
+        ends = {"before": self.window // 2, "after": (self.window - 1) // 2}
+        alpha = self.alpha / self.window
+        return Lrn(alpha=alpha, beta=self.beta, bias=self.bias, **ends, **channelwise_fields(x))

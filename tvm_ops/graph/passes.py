@@ -14,32 +14,29 @@ from tvm_ops.runtime.program import Buffer, Program
 
 def lower(nodes: Sequence[Node], outputs: Sequence[Output]) -> Program:
     """The steps that compute `outputs`, each into a buffer of its own."""
-    nodes = without_zero_padding(without_empty_padding(nodes))
+    nodes = _without_padding(nodes)
     return _in_place(Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs})).program)
 
 
-def without_empty_padding(nodes: Sequence[Node]) -> list[Node]:
-    """U-Nets pad to fit each skip connection, mostly by nothing. Readers then take the unpadded volume."""
-    found, unpadded = [], dict[int, int]()
+def _without_padding(nodes: Sequence[Node]) -> list[Node]:
+    """Each convolution does for itself any padding with zeros that comes just before it.
+
+    U-Nets pad to fit each skip connection, mostly by nothing. Any reader then takes the unpadded volume.
+    """
+    found, unpadded = list[Node](), dict[int, int]()
     for value, node in enumerate(nodes):
         if not unpadded.keys().isdisjoint(node.inputs):
             node = node._replace(inputs=tuple(unpadded.get(each, each) for each in node.inputs))
         if isinstance(node.operator, Padding) and node.operator.is_empty:
             unpadded[value] = node.inputs[0]
+        elif isinstance(node.operator, Convolution) and not node.operator.transposed:
+            source = found[node.inputs[0]]
+            if isinstance(source.operator, Padding) and source.operator.adds_zeros:
+                before: Any = tuple(map(int.__add__, source.operator.before, node.operator.before))
+                after: Any = tuple(map(int.__add__, source.operator.after, node.operator.after))
+                operator = replace(node.operator, before=before, after=after)
+                node = node._replace(operator=operator, inputs=(*source.inputs, *node.inputs[1:]))
         found.append(node)
-    return found
-
-
-def without_zero_padding(nodes: Sequence[Node]) -> list[Node]:
-    """Each convolution does for itself any padding with zeros that comes just before it."""
-    found = list(nodes)
-    for value, node in enumerate(nodes):
-        convolves = isinstance(node.operator, Convolution) and not node.operator.transposed
-        if convolves and isinstance(pad := nodes[node.inputs[0]].operator, Padding) and pad.adds_zeros:
-            before: Any = tuple(map(int.__add__, pad.before, node.operator.before))
-            after: Any = tuple(map(int.__add__, pad.after, node.operator.after))
-            operator, x = replace(node.operator, before=before, after=after), nodes[node.inputs[0]].inputs[0]
-            found[value] = node._replace(operator=operator, inputs=(x, *node.inputs[1:]))
     return found
 
 

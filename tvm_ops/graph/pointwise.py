@@ -53,9 +53,6 @@ class Activate(Pointwise):
     def terms(self) -> tuple[Formula, tuple[str, ...]]:
         return activated(source(0), self.activation), (WHOLE,)
 
-    def shape(self, x: Shape) -> Shape:
-        return x
-
     def sources(self, into: Lowering, fusion: Fusion) -> list[Source]:
         part = Part(fusion.head.shape[1], activation=self.activation)
         return [Source(part, (into.volume(fusion.head.inputs[0], CHANNELS_LAST),))]
@@ -66,11 +63,9 @@ class Prelu(Pointwise):
     """Of x and its slopes: one for each channel, or one for all."""
 
     def terms(self) -> tuple[Formula, tuple[str, ...]]:
-        x = source(0)
-        return applied("where", applied("less", x, constant(0)), applied("mul", x, source(1)), x), (
-            WHOLE,
-            "C",
-        )
+        x, slopes = source(0), source(1)
+        formula = applied("where", applied("less", x, constant(0)), applied("mul", x, slopes), x)
+        return formula, (WHOLE, "C")
 
     def shape(self, x: Shape, slopes: Shape) -> Shape:
         if slopes not in ((1,), (x[1],)):
@@ -110,3 +105,18 @@ class Calculate(Pointwise):
             if list(shape) != [n if axis in span else 1 for axis, n in zip(WHOLE, result, strict=True)]:
                 raise ValueError(f"cannot broadcast shapes {inputs}")
         return tuple(result)
+
+
+@dataclass(frozen=True)
+class Conversion(Operator):
+    """A formula of one volume of any type. The result has its node's, and an integer wraps round."""
+
+    formula: Formula
+
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        stored = into.stored(fusion.head.inputs[0])
+        x: Any = stored.operand
+        formats = {"layout": x.layout, "dtypes": (x.dtype,), "out_dtype": fusion.head.dtype}
+        wraps = "int" in fusion.head.dtype
+        problem = Elementwise(x.shape[0], x.shape[1], x.shape[2:], self.formula, wraps=wraps, **formats)
+        return into.step(problem, stored)[0]

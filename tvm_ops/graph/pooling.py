@@ -1,13 +1,16 @@
-"""Pooling as nodes."""
+"""Nodes that reduce over windows, or over whole axes."""
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tvm_ops.graph.lowering import Lowering, Operator
-from tvm_ops.graph.network import Fusion, Shape, Triple
+from tvm_ops.graph.lowering import Lowering, Operator, Unary
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Shape, Triple
 from tvm_ops.problem.base import Axis, Operand
+from tvm_ops.problem.channelwise import ItemSum
 from tvm_ops.problem.pool import AdaptivePool, Pool
-from tvm_ops.problem.sizes import surely
+from tvm_ops.problem.sizes import Extent, is_open, surely
 from tvm_ops.runtime.program import Buffer
 
 
@@ -16,7 +19,7 @@ def _formats(x: Operand) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class WindowPooling(Operator):
+class WindowPooling(Unary):
     """With `ceil_mode` a last window may pass the padding's end, but does not start in the padding."""
 
     kind: Literal["max", "avg", "lp"]
@@ -41,19 +44,15 @@ class WindowPooling(Operator):
                 raise ValueError(f"a window of {self.kernel} leaves nothing of a volume of {x[2:]}")
         return (*x[:2], *size)
 
-    def problem(self, x: Operand, shape: Shape) -> Pool:
-        columns = (x.shape[2:], shape[2:], self.kernel, self.stride, self.dilation, self.before)
+    def problem(self, x: Any) -> Pool:
+        columns = (x.shape[2:], self.shape(x.shape)[2:], self.kernel, self.stride, self.dilation, self.before)
         axes: Any = tuple(map(Axis, *columns))
         counted = self.after if self.counts_padding and self.divisor is None else None
-        return Pool(self.kind, shape[0], shape[1], axes, self.divisor, counted, self.power, **_formats(x))
-
-    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        return into.step(self.problem(x.operand, fusion.head.shape), x)[0]
+        return Pool(self.kind, x.shape[0], x.shape[1], axes, self.divisor, counted, self.power, **_formats(x))
 
 
 @dataclass(frozen=True)
-class AdaptivePooling(Operator):
+class AdaptivePooling(Unary):
     """None in `size` keeps that axis. Global pooling has a size of (1, 1, 1)."""
 
     kind: Literal["max", "avg"]
@@ -62,10 +61,36 @@ class AdaptivePooling(Operator):
     def shape(self, x: Shape) -> Shape:
         return (*x[:2], *(cells if out is None else out for cells, out in zip(x[2:], self.size, strict=True)))
 
-    def problem(self, x: Operand, shape: Shape) -> AdaptivePool:
-        sizes: Any = (x.shape[2:], shape[2:])
-        return AdaptivePool(self.kind, shape[0], shape[1], *sizes, **_formats(x))
+    def problem(self, x: Any) -> AdaptivePool:
+        sizes: Any = (x.shape[2:], self.shape(x.shape)[2:])
+        return AdaptivePool(self.kind, x.shape[0], x.shape[1], *sizes, **_formats(x))
+
+
+@dataclass(frozen=True)
+class AxisSum(Operator):
+    """Over some axes of NCDHW, of which one at least is longer than a cell. Only the whole sum is divided."""
+
+    axes: tuple[int, ...]
+    divisor: Extent = 1
+
+    def shape(self, x: Shape) -> Shape:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(x))
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        return into.step(self.problem(x.operand, fusion.head.shape), x)[0]
+        """A pass for each run of those axes that lie side by side in memory, the outermost first."""
+        found = into.volume(fusion.head.inputs[0])
+        x = found.operand
+        long = [axis for axis in map(PLANAR.index, x.layout) if x.shape[axis] != 1]
+        runs = [
+            (summed, math.prod(x.shape[axis] for axis in axes))
+            for summed, axes in itertools.groupby(long, self.axes.__contains__)
+        ]
+        for at, (summed, count) in enumerate(runs):
+            if summed:
+                outer = math.prod(cells for gone, cells in runs[:at] if not gone)
+                inner = math.prod(cells for _, cells in runs[at + 1 :])
+                divisor = 1 if any(later for later, _ in runs[at + 1 :]) else self.divisor
+                layout = PLANAR if inner == 1 else CHANNELS_LAST
+                problem = ItemSum(outer, inner, (1, 1, count), divisor, is_open(inner), layout=layout)
+                (found,) = into.step(problem, found)
+        return into.as_result(found, fusion, into.layout(fusion.result, x.layout))

@@ -1,13 +1,12 @@
 """Nodes that copy cells to other places, on any of the five axes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tvm_ops.graph.lowering import Lowering, Operator
 from tvm_ops.graph.movement import Resampling
 from tvm_ops.graph.network import Fusion, Shape
-from tvm_ops.problem.base import Operand
 from tvm_ops.problem.copies import StridedCopy
 from tvm_ops.problem.sizes import Extent, is_open
 from tvm_ops.runtime.program import Buffer
@@ -27,15 +26,6 @@ def _memory_order(layout: str) -> list[int]:
 
 def _strides(shape: Shape, order: Any) -> dict[int, Extent]:
     return {axis: math.prod(shape[each] for each in order[place + 1 :]) for place, axis in enumerate(order)}
-
-
-def _result_layout(into: Lowering, fusion: Fusion, x: Operand) -> str:
-    return into.best_layout(fusion) if x.shape[1] == 1 else into.layout(fusion.result, x.layout)
-
-
-def _as_volume(fusion: Fusion, layout: str, written: Buffer) -> Buffer:
-    written.operand = replace(written.operand, shape=fusion.head.shape, layout=layout)
-    return written
 
 
 @dataclass(frozen=True)
@@ -68,11 +58,12 @@ class Rearrangement(Operator):
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         x = into.volume(fusion.head.inputs[0], self.layout, fusion.head.dtype)
+        layout = into.best_layout(fusion)
         if self.view is None:
             strides = _strides(x.operand.shape, _memory_order(x.operand.layout))
-            layout = _result_layout(into, fusion, x.operand)
+            layout = layout if x.operand.shape[1] == 1 else into.layout(fusion.result, x.operand.layout)
         else:
-            strides, layout = _strides(self.view, range(len(self.view))), into.best_layout(fusion)
+            strides = _strides(self.view, range(len(self.view)))
         loops: list[tuple[Extent, Extent]] = []  # counts and strides
         for axis, step, count in (walk for each in _memory_order(layout) for walk in self.walks[each]):
             if count != 1:
@@ -82,4 +73,4 @@ class Rearrangement(Operator):
         counts, steps = zip(*loops or [(1, 1)], strict=True)
         start = sum(first * strides[axis] for axis, first in enumerate(self.starts))
         problem = StridedCopy(x.operand.elements, counts, steps, start, fusion.head.dtype)
-        return _as_volume(fusion, layout, into.step(problem, x)[0])
+        return into.as_result(into.step(problem, x)[0], fusion, layout)

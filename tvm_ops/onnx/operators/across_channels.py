@@ -10,8 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_ops.graph.across_channels import ChannelNorm, ChannelSoftmax
-from tvm_ops.graph.conversion import ArgMax
+from tvm_ops.graph.across_channels import ChannelArgMax, ChannelNorm, ChannelSoftmax
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined, per_channel
@@ -121,7 +120,7 @@ def _argmax(
     axis, last = axis_of(axis, x.ndim), bool(select_last_index)
     if _fits_kernel(x, [axis]):
         x = builder.along_channels(x, axis)
-        value = builder.add(ArgMax(last), x.value, dtype="int64")
+        value = builder.add(ChannelArgMax(last), x.value, dtype="int64")
         y = replace(x, value=value, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     else:
         y = _long_argmax(builder, builder.tensor(x), axis, last)

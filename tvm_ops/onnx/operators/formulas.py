@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ops.graph.conversion import Conversion
-from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Sum
+from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Conversion, Sum
+from tvm_ops.graph.pooling import AxisSum
 from tvm_ops.graph.rearrangement import Walk
-from tvm_ops.graph.totals import Total
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
@@ -138,7 +137,7 @@ def _counted(builder: Builder, extent: Extent) -> Value:
         return np.array(extent, np.float32)
     one = builder.tensor(np.ones((1,) * 5, np.float32))
     ones = builder.walked(one, [(), (), (), (), (Walk(0, 0, extent),)])
-    return Tensor(builder.add(Total((0, 1, 2, 3, 4)), ones.value), ())
+    return Tensor(builder.add(AxisSum((0, 1, 2, 3, 4)), ones.value), ())
 
 
 def _as_vector(builder: Builder, value: int, volume: Extents) -> int:

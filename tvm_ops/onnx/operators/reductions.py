@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tvm_ops.graph.pooling import AdaptivePooling
-from tvm_ops.graph.totals import Total
+from tvm_ops.graph.pooling import AdaptivePooling, AxisSum
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.arithmetic import combined, mean, variadic
 from tvm_ops.onnx.operators.dense import mixed_channels
@@ -61,7 +60,7 @@ def _summed(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
         return builder.tensor(combined("Div", builder, y, np.array(count if kind == "avg" else 1, "f")))
     if kind == "avg" and along[0] > CHANNELS:
         return _pooled(kind, builder, x, axes)
-    value = builder.add(Total(along, count if kind == "avg" else 1), builder.volume(x, frame))
+    value = builder.add(AxisSum(along, count if kind == "avg" else 1), builder.volume(x, frame))
     return Tensor.framed(value, tuple(builder.shape_of(value)[axis] for axis in frame), frame)
 
 

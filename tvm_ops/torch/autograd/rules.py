@@ -86,7 +86,7 @@ def _rule(operator: Any, x: Any, shapes: tuple[Any, ...], dtype: torch.dtype, sl
     if isinstance(operator, Activate):
         return _activation_rule(operator, x, dtype)
     if isinstance(operator, WindowPooling | AdaptivePooling):
-        forward = replace(operator.problem(x, operator.shape(x.shape)), indices=operator.kind == "max")
+        forward = replace(operator.problem(x), indices=operator.kind == "max")
     elif isinstance(operator, Concatenation):
         forward = Concat(x.shape[0], tuple(shape[1] for shape in shapes), x.shape[2:], x.dtype)
     else:
