@@ -107,6 +107,18 @@ class Builder:
         self.labels[len(nodes) - 1] = self.label
         return len(nodes) - 1
 
+    def applied(self, operator: Operator, x: Tensor, *operands: int | None, dtype: str = "float32") -> Tensor:
+        """For an operator that keeps the shape of the volume behind x, so the result lies as x does."""
+        return replace(x, value=self.add(operator, x.value, *operands, dtype=dtype))
+
+    def applied_in(self, frame: Frame, operator: Operator, x: Value, *operands: int | None) -> Tensor:
+        """For one that changes sizes. It reads x, and gives its result, with their axes in that frame."""
+        return self.result(self.add(operator, self.volume(x, frame), *operands), frame)
+
+    def result(self, value: int, frame: Frame) -> Tensor:
+        """Those axes of a volume, as a tensor."""
+        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+
     def redo(self, value: int, *inputs: int | None, operator: Operator | None = None) -> int:
         """Its node again, on other inputs or with other options."""
         redone = self.add(operator or self.graph.nodes[value].operator, *inputs)
@@ -127,11 +139,6 @@ class Builder:
 
     def shape_of(self, value: int) -> Extents:
         return self.graph.nodes[value].shape
-
-    def volume_of(self, value: int) -> Extents:
-        """Its shape on five axes, on which a vector goes by channel."""
-        shape = self.shape_of(value)
-        return (1, *shape, 1, 1, 1) if len(shape) == 1 else shape
 
     def dtype_of(self, value: int) -> str:
         """The type that it is computed in."""
@@ -170,9 +177,9 @@ class Builder:
         return self.stored(array.astype(np.float32) if array.dtype.kind == "f" else array, array.shape)
 
     def tensor(self, value: Value) -> Tensor:
-        if isinstance(value, Tensor):
-            return value
-        frame = self.frame(value)
+        return value if isinstance(value, Tensor) else self.in_frame(value, self.frame(value))
+
+    def in_frame(self, value: Value, frame: Frame) -> Tensor:
         return Tensor.framed(self.volume(value, frame), value.shape, frame)
 
     def own_frame(self, tensor: Tensor) -> Frame | None:
@@ -211,8 +218,7 @@ class Builder:
         if is_open(value.shape[axis]):
             raise Unsupported("an open axis")
         frame = self.frame(value)
-        frame = frame if frame[axis] == CHANNELS else channels_at(axis, value.ndim)
-        return Tensor.framed(self.volume(value, frame), value.shape, frame)
+        return self.in_frame(value, frame if frame[axis] == CHANNELS else channels_at(axis, value.ndim))
 
     def spatial_frame(self, tensor: Tensor, axes: list[int]) -> Frame:
         """One in which these axes are among D, H and W."""
@@ -241,8 +247,7 @@ class Builder:
     ) -> Tensor:
         nested = tuple(walks[frame.index(axis)] if axis in frame else () for axis in range(5))
         composed = all(start == 0 for start in starts) and self._composed(tensor, nested)
-        value = composed or self._rearranged(tensor, nested, starts)
-        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+        return self.result(composed or self._rearranged(tensor, nested, starts), frame)
 
     def _rearranged(self, tensor: Tensor, nested: tuple[tuple[Walk, ...], ...], starts: Extents) -> int:
         long = [axis for axis, size in enumerate(tensor.shape) if size != 1]

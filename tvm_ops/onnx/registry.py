@@ -1,7 +1,8 @@
 """The ONNX operators that can be read.
 
 Each is a function of a Builder and the node's inputs, with None for one that is left out. Its keyword-only
-parameters are the attributes that it honours, and their annotations say which values.
+parameters are the attributes that it honours, and their annotations say which values. An input
+that older opsets give as an attribute is annotated `Integers`.
 """
 
 import functools
@@ -14,25 +15,25 @@ import numpy as np
 
 from tvm_ops.onnx.document import Call
 from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.values import Integers
 
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 ON_TENSORS: dict[str, Callable[..., Any]] = {}
 ON_KNOWN: dict[str, Callable[..., Any]] = {}  # these take over when no input is a Tensor
 
 
-def reads(*operators: str) -> Callable[[Reader], Reader]:
-    return functools.partial(_register, ON_TENSORS, operators)
+def _registering(table: dict[str, Any], *operators: str, **variants: Any) -> Callable[[Reader], Reader]:
+    """A decorator. Each of `variants` names an operator, for which the function takes that argument first."""
+
+    def register(function: Reader) -> Reader:
+        table.update(dict.fromkeys(operators, function))
+        table.update({name: functools.partial(function, first) for name, first in variants.items()})
+        return function
+
+    return register
 
 
-def folds(*operators: str) -> Callable[[Reader], Reader]:
-    return functools.partial(_register, ON_KNOWN, operators)
-
-
-def _register(table: dict[str, Any], operators: tuple[str, ...], function: Reader) -> Reader:
-    table |= dict.fromkeys(operators, function)
-    return function
-
-
+reads, folds = functools.partial(_registering, ON_TENSORS), functools.partial(_registering, ON_KNOWN)
 _signature = functools.cache(inspect.signature)
 
 
@@ -43,9 +44,11 @@ def check_call(call: Call, function: Callable[..., Any]) -> None:
     for name, value in call.attributes.items():
         if isinstance(value, Unsupported):
             raise value
-        if name not in parameters or parameters[name].kind != inspect.Parameter.KEYWORD_ONLY:
+        wanted = parameters[name].annotation if name in parameters else None
+        if wanted == Integers:
+            wanted = list[int]
+        elif wanted is None or parameters[name].kind != inspect.Parameter.KEYWORD_ONLY:
             raise Unsupported(f"the attribute {quoted(name)}")
-        wanted = parameters[name].annotation
         if get_origin(wanted) is Literal:
             if not isinstance(value, int | str) or value not in get_args(wanted):
                 raise Unsupported(f"{name}={value!a:.40}")

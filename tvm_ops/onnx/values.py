@@ -36,6 +36,7 @@ class Tensor:
 
 
 Value = Tensor | np.ndarray
+Integers = Value | list[int] | None  # an optional input, or the attribute that it was in older opsets
 
 
 def channels_at(axis: int, rank: int) -> Frame:
@@ -61,11 +62,23 @@ def axis_of(axis: Any, rank: int) -> int:
     return axis % rank
 
 
-def axes_of(axes: list[Any], rank: int) -> list[int]:
+def axes_of(given: Integers, rank: int) -> list[int]:
+    """None has no axes."""
+    axes = [] if given is None else integers(given, "a list of axes")
     found = [axis_of(axis, rank) for axis in axes]
     if len(set(found)) < len(found):
         raise ValueError(f"axes {axes!s:.80} name one twice")
     return found
+
+
+def with_rank(shape: Extents, rank: int) -> Extents:
+    """With the leading unit axes that broadcasting gives it."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def spliced(shape: Extents, axis: int, *sizes: Extent) -> Extents:
+    """With these in the place of that axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def constant(value: Value, role: str) -> np.ndarray:
@@ -75,7 +88,7 @@ def constant(value: Value, role: str) -> np.ndarray:
 
 
 def extents(value: Value | list[int], role: str) -> list[Extent]:
-    """Integers, which may depend on the inputs' sizes. Older opsets give them as an attribute."""
+    """Integers, which may depend on the inputs' sizes."""
     if isinstance(value, Tensor):
         raise Unsupported(f"{role} that depends on the values of an input")
     if isinstance(value, list):

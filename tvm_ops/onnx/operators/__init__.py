@@ -10,7 +10,6 @@ from tvm_ops.onnx.operators import (  # noqa: F401
     normalization,
     padding,
     reductions,
-    repeating,
     reshaping,
     resizing,
     size_arithmetic,

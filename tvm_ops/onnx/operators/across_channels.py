@@ -4,7 +4,6 @@ Their kernels hold all of a position's channels in cache. An axis that is too lo
 reduced in passes of its own.
 """
 
-import functools
 import math
 from dataclasses import replace
 
@@ -14,9 +13,9 @@ from tvm_ops.graph.across_channels import ChannelArgMax, ChannelNorm, ChannelSof
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined, per_channel
-from tvm_ops.onnx.operators.formulas import calculated, converted, parsed
-from tvm_ops.onnx.operators.reductions import on_five_axes, reduced, without
-from tvm_ops.onnx.operators.reshaping import reshaped
+from tvm_ops.onnx.operators.formulas import calculated, converted
+from tvm_ops.onnx.operators.reductions import on_five_axes, reduced
+from tvm_ops.onnx.operators.reshaping import reduced_shape, reshaped
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value, axis_of
 from tvm_ops.problem.across_channels import MOST_CHANNELS
@@ -46,13 +45,14 @@ def _shared(builder: Builder, x: Tensor) -> Tensor:
 def _long_softmax(log: bool, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     x, axes = on_five_axes(builder, _shared(builder, x), axes)
     largest = reduced("max", builder, x, axes)
-    powers = _shared(builder, calculated(builder, parsed("x0 x1 sub exp"), x, largest))
+    powers = _shared(builder, calculated(builder, "x0 x1 sub exp", x, largest))
     total = reduced("sum", builder, powers, axes)
     if log:
-        return calculated(builder, parsed("x0 x1 sub x2 log sub"), x, largest, total)
-    return calculated(builder, parsed("x0 x1 div"), powers, total)
+        return calculated(builder, "x0 x1 sub x2 log sub", x, largest, total)
+    return calculated(builder, "x0 x1 div", powers, total)
 
 
+@reads(Softmax=False, LogSoftmax=True)
 def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) -> Tensor:
     if builder.opset < 13:
         axes = list(range(axis_of(1 if axis is None else axis, x.ndim), x.ndim))
@@ -60,19 +60,14 @@ def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) 
         axes = [axis_of(-1 if axis is None else axis, x.ndim)]
     if not _fits_kernel(x, axes):
         return replace(_long_softmax(log, builder, builder.tensor(x), axes), shape=x.shape)
-    rows = _rows(builder, x, axes)
-    return replace(rows, value=builder.add(ChannelSoftmax(log), rows.value), shape=x.shape)
-
-
-reads("Softmax")(functools.partial(_softmax, False))
-reads("LogSoftmax")(functools.partial(_softmax, True))
+    return replace(builder.applied(ChannelSoftmax(log), _rows(builder, x, axes)), shape=x.shape)
 
 
 def _long_layer_norm(builder: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
     x, axes = on_five_axes(builder, _shared(builder, x), axes)
-    centred = _shared(builder, calculated(builder, parsed("x0 x1 sub"), x, reduced("avg", builder, x, axes)))
-    variance = reduced("avg", builder, calculated(builder, parsed("x0 x0 mul"), centred), axes)
-    return calculated(builder, parsed("x0 x1 epsilon add sqrt div", epsilon=epsilon), centred, variance)
+    centred = _shared(builder, calculated(builder, "x0 x1 sub", x, reduced("avg", builder, x, axes)))
+    variance = reduced("avg", builder, calculated(builder, "x0 x0 mul", centred), axes)
+    return calculated(builder, f"x0 x1 {epsilon} add sqrt div", centred, variance)
 
 
 @reads("LayerNormalization")
@@ -82,10 +77,8 @@ def _layer_norm(
 ) -> Value:  # fmt: skip
     if not 0 <= epsilon < math.inf:
         raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
-    axes, bias = (
-        list(range(axis_of(axis, x.ndim), x.ndim)),
-        np.zeros((), np.float32) if bias is None else bias,
-    )
+    axes = list(range(axis_of(axis, x.ndim), x.ndim))
+    bias = np.zeros((), np.float32) if bias is None else bias
     if _fits_kernel(x, axes):
         rows = _rows(builder, x, axes)
         gamma, beta = (
@@ -93,8 +86,8 @@ def _layer_norm(
         )
         if gamma is not None and beta is not None:
             vectors = builder.vector(gamma, "a scale"), builder.vector(beta, "a bias")
-            return replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, *vectors))
-        y = replace(rows, value=builder.add(ChannelNorm(epsilon), rows.value, None, None))
+            return builder.applied(ChannelNorm(epsilon), rows, *vectors)
+        y = builder.applied(ChannelNorm(epsilon), rows, None, None)
     else:
         y = _long_layer_norm(builder, builder.tensor(x), axes, epsilon)
     return combined("Add", builder, combined("Mul", builder, replace(y, shape=x.shape), scale), bias)
@@ -109,7 +102,7 @@ def _long_argmax(builder: Builder, x: Tensor, axis: int, last: bool) -> Tensor:
     ranks = np.arange(count, dtype=np.float32) * (1 if last else -1)
     ranks = ranks.reshape(count, *[1] * (x.ndim - 1 - axis))
     largest = reduced("max", builder, _shared(builder, x), [axis])
-    ranked = calculated(builder, parsed("x0 x1 equal 1 x0 x0 equal sub max x2 -inf where"), x, largest, ranks)
+    ranked = calculated(builder, "x0 x1 equal 1 x0 x0 equal sub max x2 -inf where", x, largest, ranks)
     return converted(builder, "x0 abs", reduced("max", builder, ranked, [axis]), "int64")
 
 
@@ -119,9 +112,7 @@ def _argmax(
 ) -> Value:
     axis, last = axis_of(axis, x.ndim), bool(select_last_index)
     if _fits_kernel(x, [axis]):
-        x = builder.along_channels(x, axis)
-        value = builder.add(ChannelArgMax(last), x.value, dtype="int64")
-        y = replace(x, value=value, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        y = builder.applied(ChannelArgMax(last), builder.along_channels(x, axis), dtype="int64")
     else:
         y = _long_argmax(builder, builder.tensor(x), axis, last)
-    return y if keepdims else without(y, [axis])
+    return reshaped(y, reduced_shape(x.shape, [axis], keepdims))

@@ -1,8 +1,6 @@
-"""Functions of one tensor, element by element."""
+"""Functions of each element: activations, comparisons and the like."""
 
-import functools
 import math
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,83 +8,100 @@ import numpy as np
 from tvm_ops.graph.pointwise import Activate, Calculate, Prelu
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.arithmetic import per_channel
-from tvm_ops.onnx.operators.formulas import calculated, parsed
+from tvm_ops.onnx.operators.formulas import calculated
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value
 from tvm_ops.problem import formula
 from tvm_ops.problem.fusion import Activation
 
+_WORDS = ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Softplus", "Sqrt")
+_FUNCTIONS = {
+    **{name: f"x0 {name.lower()}" for name in _WORDS},
+    "Reciprocal": "1 x0 div",
+    "Not": "1 x0 sub",
+    "Softsign": "x0 x0 abs 1 add div",
+    "Mish": "x0 x0 softplus tanh mul",
+    "HardSwish": "x0 x0 6 div 0.5 add 1 min 0 max mul",
+}
+# A truth is kept as the float 0 or 1.
+_COMPARISONS = {
+    "Less": "x0 x1 less", "Greater": "x1 x0 less", "Equal": "x0 x1 equal",
+    "And": "x0 x1 min", "Or": "x0 x1 max",
+    "LessOrEqual": "x0 x1 less x0 x1 equal add", "GreaterOrEqual": "x1 x0 less x0 x1 equal add",
+}  # fmt: skip
 
-def _activated(builder: Builder, x: Value, kind: str, alpha: float = 0.0) -> Tensor:
+
+def _activated(kind: str, builder: Builder, x: Value, alpha: float = 0.0) -> Tensor:
     if not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, not {alpha}")
     x, activation = builder.tensor(x), Activation(kind, alpha)
     if builder.maker(x, Calculate):
-        return calculated(builder, formula.activated(formula.source(0), activation), x)
-    return replace(x, value=builder.add(Activate(activation), x.value))
+        return calculated(builder, " ".join(formula.activated(formula.source(0), activation)), x)
+    return builder.applied(Activate(activation), x)
 
 
+@reads(Relu="relu", Sigmoid="sigmoid", Tanh="tanh")
 def _plain(kind: str, builder: Builder, x: Value) -> Tensor:
-    return _activated(builder, x, kind)
+    return _activated(kind, builder, x)
 
 
+@reads(**_FUNCTIONS)
 def _function(text: str, builder: Builder, x: Value) -> Tensor:
-    return calculated(builder, parsed(text), x)
+    return calculated(builder, text, x)
 
 
-for _name in ("Relu", "Sigmoid", "Tanh"):
-    reads(_name)(functools.partial(_plain, _name.lower()))
-for _name in ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Softplus", "Sqrt"):
-    reads(_name)(functools.partial(_function, f"x0 {_name.lower()}"))
-reads("Reciprocal")(functools.partial(_function, "1 x0 div"))
-reads("Not")(functools.partial(_function, "1 x0 sub"))
-reads("Softsign")(functools.partial(_function, "x0 x0 abs 1 add div"))
-reads("Mish")(functools.partial(_function, "x0 x0 softplus tanh mul"))
-reads("HardSwish")(functools.partial(_function, "x0 x0 6 div 0.5 add 1 min 0 max mul"))
+@reads(**_COMPARISONS)
+def _compared(text: str, builder: Builder, first: Value, second: Value) -> Tensor:
+    return calculated(builder, text, first, second)
+
+
+@reads("Where")
+def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Tensor:
+    return calculated(builder, "x0 x1 x2 where", condition, x, y)
 
 
 @reads("LeakyRelu")
 def _leaky_relu(builder: Builder, x: Value, *, alpha: float = 0.01) -> Tensor:
-    return _activated(builder, x, "leaky_relu", alpha)
+    return _activated("leaky_relu", builder, x, alpha)
 
 
 @reads("Elu")
 def _elu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
-    return _activated(builder, x, "elu", alpha)
+    return _activated("elu", builder, x, alpha)
 
 
 @reads("Gelu")
 def _gelu(builder: Builder, x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return _activated(builder, x, "gelu" if approximate == "none" else "gelu_tanh")
+    return _activated("gelu" if approximate == "none" else "gelu_tanh", builder, x)
 
 
 @reads("Selu")
 def _selu(builder: Builder, x: Value, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
-    return calculated(builder, parsed("x0 alpha elu gamma mul", alpha=alpha, gamma=gamma), x)
+    return calculated(builder, f"x0 {alpha} elu {gamma} mul", x)
 
 
 @reads("Celu")
 def _celu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
-    return calculated(builder, parsed("x0 alpha div 1 elu alpha mul", alpha=alpha), x)
+    return calculated(builder, f"x0 {alpha} div 1 elu {alpha} mul", x)
 
 
 @reads("Swish")
 def _swish(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
     if alpha == 1:
-        return _activated(builder, x, "silu")
-    return calculated(builder, parsed("x0 x0 alpha mul sigmoid mul", alpha=alpha), x)
+        return _activated("silu", builder, x)
+    return calculated(builder, f"x0 x0 {alpha} mul sigmoid mul", x)
 
 
 @reads("HardSigmoid")
 def _hard_sigmoid(builder: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return calculated(builder, parsed("x0 alpha mul beta add 1 min 0 max", alpha=alpha, beta=beta), x)
+    return calculated(builder, f"x0 {alpha} mul {beta} add 1 min 0 max", x)
 
 
 @reads("Clip")
 def _clip(builder: Builder, x: Value, least: Value | None = None, most: Value | None = None) -> Tensor:
     low = np.array(-np.inf, np.float32) if least is None else least
     high = np.array(np.inf, np.float32) if most is None else most
-    return calculated(builder, parsed("x0 x1 max x2 min"), x, low, high)
+    return calculated(builder, "x0 x1 max x2 min", x, low, high)
 
 
 @reads("PRelu")
@@ -94,7 +109,7 @@ def _prelu(builder: Builder, x: Value, slope: Value) -> Tensor:
     x = builder.tensor(x)
     slopes = per_channel(builder, x, slope)
     if slopes is None:
-        return calculated(builder, parsed("x0 0 less x0 x1 mul x0 where"), x, slope)
+        return calculated(builder, "x0 0 less x0 x1 mul x0 where", x, slope)
     if (slopes == slopes[0]).all():  # which a convolution can apply as it stores
-        return _activated(builder, x, "leaky_relu", float(slopes[0]))
-    return replace(x, value=builder.add(Prelu(), x.value, builder.vector(slopes, "slopes")))
+        return _activated("leaky_relu", builder, x, float(slopes[0]))
+    return builder.applied(Prelu(), x, builder.vector(slopes, "slopes"))

@@ -14,10 +14,10 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate, Calculate, Prelu, Sum
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.operators.formulas import calculated, parsed
+from tvm_ops.onnx.operators.formulas import calculated
 from tvm_ops.onnx.operators.size_arithmetic import binary
-from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant, volume_shape
+from tvm_ops.onnx.registry import folds, reads
+from tvm_ops.onnx.values import CHANNELS, Tensor, Value, volume_shape, with_rank
 from tvm_ops.problem.fusion import Activation
 
 _PASSING_ON = (Activate, AdaptivePooling, Padding, Prelu, Resampling, VolumeNorm, WindowPooling)
@@ -31,10 +31,9 @@ def per_channel(builder: Builder, x: Tensor, value: Value) -> np.ndarray | None:
     if isinstance(value, Tensor) or value.dtype.kind != "f" or value.ndim > x.ndim:
         return None
     channels, frame = builder.shape_of(x.value)[CHANNELS], builder.own_frame(x)
-    if value.size != 1:
-        shape = (1,) * (x.ndim - value.ndim) + value.shape
-        if frame is None or volume_shape(shape, frame) != (1, channels, 1, 1, 1):
-            return None
+    shape = with_rank(value.shape, x.ndim)
+    if value.size != 1 and (frame is None or volume_shape(shape, frame) != (1, channels, 1, 1, 1)):
+        return None
     builder.spend(8 * channels)
     return np.broadcast_to(value.ravel().astype(np.float64), channels)
 
@@ -106,39 +105,20 @@ def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> 
     )
 
 
+@reads(Add="Add", Sub="Sub", Mul="Mul", Div="Div", Pow="Pow")
 def combined(name: str, builder: Builder, first: Value, second: Value) -> Value:
     if not isinstance(first, Tensor) and not isinstance(second, Tensor):
-        return binary(name, builder, constant(first, "an operand"), constant(second, "an operand"))
+        return binary(name, builder, first, second)
     found = _with_constant(name, builder, first, second)
-    return found or calculated(builder, parsed(f"x0 x1 {name.lower()}"), first, second)
+    return found or calculated(builder, f"x0 x1 {name.lower()}", first, second)
 
 
+@folds(Sum="Add", Min="Min", Max="Max")
+@reads(Sum="Add", Min="Min", Max="Max")
 def variadic(name: str, builder: Builder, first: Value, *others: Value) -> Value:
     return functools.reduce(functools.partial(combined, name, builder), others, first)
-
-
-def _compared(text: str, builder: Builder, first: Value, second: Value) -> Tensor:
-    return calculated(builder, parsed(text), first, second)
-
-
-for _name in ("Add", "Sub", "Mul", "Div", "Pow"):
-    reads(_name)(functools.partial(combined, _name))
-for _name, _each in {"Sum": "Add", "Min": "Min", "Max": "Max"}.items():
-    reads(_name)(functools.partial(variadic, _each))
-# A truth is kept as the float 0 or 1.
-for _name, _text in {
-    "Less": "x0 x1 less", "Greater": "x1 x0 less", "Equal": "x0 x1 equal",
-    "And": "x0 x1 min", "Or": "x0 x1 max",
-    "LessOrEqual": "x0 x1 less x0 x1 equal add", "GreaterOrEqual": "x1 x0 less x0 x1 equal add",
-}.items():  # fmt: skip
-    reads(_name)(functools.partial(_compared, _text))
 
 
 @reads("Mean")
 def mean(builder: Builder, first: Value, *others: Value) -> Value:
     return combined("Div", builder, variadic("Add", builder, first, *others), np.array(1 + len(others), "f"))
-
-
-@reads("Where")
-def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Tensor:
-    return calculated(builder, parsed("x0 x1 x2 where"), condition, x, y)

@@ -7,7 +7,7 @@ import numpy as np
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch
 from tvm_ops.onnx.errors import Unsupported
-from tvm_ops.onnx.operators.formulas import calculated, converted, parsed
+from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.size_arithmetic import cast, known
 from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.tensors import dtype_of
@@ -81,7 +81,7 @@ def _as_type(builder: Builder, x: Value, dtype: str) -> Value:
     text = "1 x0 0 equal sub" if dtype == "bool" else "x0 float16" if rounds else "x0"
     if held != "float32":
         return converted(builder, text, x, "float32")
-    return x if text == "x0" else calculated(builder, parsed(text), x)
+    return x if text == "x0" else calculated(builder, text, x)
 
 
 @reads("Cast")

@@ -3,6 +3,7 @@
 import math
 import re
 import string
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.formulas import broadcast
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.tensors import MAX_RANK
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant
+from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant, spliced
 from tvm_ops.problem.sizes import Extent, is_open
 
 _ROWS = (4, CHANNELS)  # a matrix's rows lie along W
@@ -25,11 +25,10 @@ def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, la
     filters, channels = (matrix.shape[layout.index(letter)] for letter in "OI")
     builder.require(x.shape[axis], channels, "the sizes of the two factors differ", equal=True)
     if isinstance(x, Tensor):  # an open size that is flattened for a dense layer is now known
-        x = Tensor(x.value, (*x.shape[:axis], channels, *x.shape[axis + 1 :]), x.order)
+        x = reshaped(x, spliced(x.shape, axis, channels))
     weight = builder.stored(matrix, (filters, channels, 1, 1, 1), layout)
-    x = builder.along_channels(x, axis)
-    value = builder.add(Convolution(), x.value, weight, None)
-    return Tensor(value, (*x.shape[:axis], filters, *x.shape[axis + 1 :]), x.order)
+    y = builder.applied(Convolution(), builder.along_channels(x, axis), weight, None)
+    return replace(y, shape=spliced(x.shape, axis, filters))
 
 
 def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, result: str) -> Value:
@@ -94,14 +93,10 @@ def _einsum(builder: Builder, *factors: Value, equation: str) -> Value:
     first, second, result = found.groups()
     alone = set(first) ^ set(second)
     result = "".join(sorted(alone)) if result is None else result
-    if (len(first), len(second)) != (factors[0].ndim, factors[1].ndim) or not set(result) <= set(
-        first + second
-    ):
+    if [len(first), len(second)] != [each.ndim for each in factors] or not {*result} <= {*first, *second}:
         raise ValueError(f"equation {equation!a:.60} does not fit its inputs")
     if any(len(set(each)) < len(each) for each in (first, second, result)) or not alone <= set(result):
         raise Unsupported("a diagonal, or a sum over one factor")
-    if len(result) > MAX_RANK:
-        raise Unsupported(f"more than {MAX_RANK} axes")
     return _contracted(builder, factors[0], first, factors[1], second, result)
 
 
@@ -114,10 +109,8 @@ def _gemm(
     if last < 0 or b.ndim != 2 or (c is not None and c.ndim > a.ndim):
         raise ValueError("B must be a matrix, and A must have at least one axis and as many as C")
     a = transposed(builder, a, perm=[*range(last - 1), last, last - 1]) if transA and last else a
-    y: Value = mixed_channels(
-        builder, a, last, constant(b, "a second factor"), "OIDHW" if transB else "IODHW"
-    )
-    y = combined("Mul", builder, y, np.array(alpha, np.float32))
+    product = mixed_channels(builder, a, last, constant(b, "a second factor"), "OIDHW" if transB else "IODHW")
+    y = combined("Mul", builder, product, np.array(alpha, np.float32))
     if c is None or not beta:
         return y
     return combined("Add", builder, y, combined("Mul", builder, c, np.array(beta, np.float32)))

@@ -14,17 +14,16 @@ from tvm_ops.graph.rearrangement import Walk
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
-from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape
+from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape, with_rank
 from tvm_ops.problem import formula
 from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, Formula, source
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.problem.sizes import Extent, is_open
 
 
-def parsed(text: str, **numbers: float) -> Formula:
-    """From words in postfix order, in which these names stand for numbers."""
-    words = tuple(repr(numbers[word]) if word in numbers else word for word in text.split())
-    return formula.substituted(words, list(map(source, range(MOST_INPUTS))))
+def _parsed(text: str) -> Formula:
+    """From words in postfix order."""
+    return formula.substituted(tuple(text.split()), list(map(source, range(MOST_INPUTS))))
 
 
 def _canonical(words: Formula) -> Any:
@@ -47,13 +46,13 @@ def _canonical(words: Formula) -> Any:
 
 @functools.cache
 def _spellings() -> dict[Any, Activation]:
+    root, scale = math.sqrt(2), math.sqrt(2 / math.pi)
     texts = {
         "silu": "x0 x0 sigmoid mul",
-        "gelu": "0.5 x0 mul x0 root div erf 1 add mul",
-        "gelu_tanh": "0.5 x0 mul x0 x0 3 pow 0.044715 mul add scale mul tanh 1 add mul",
+        "gelu": f"0.5 x0 mul x0 {root} div erf 1 add mul",
+        "gelu_tanh": f"0.5 x0 mul x0 x0 3 pow 0.044715 mul add {scale} mul tanh 1 add mul",
     }
-    numbers = {"root": math.sqrt(2), "scale": math.sqrt(2 / math.pi)}
-    return {_canonical(parsed(text, **numbers)): Activation(kind) for kind, text in texts.items()}
+    return {_canonical(_parsed(text)): Activation(kind) for kind, text in texts.items()}
 
 
 def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
@@ -67,7 +66,7 @@ def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
 
 def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[list[int], Tensor, Extents]:
     """As volumes whose axes match. Also a tensor that lies as the result will, and its volume's shape."""
-    operands = [reshaped(each, (1,) * (len(shape) - each.ndim) + each.shape) for each in operands]
+    operands = [reshaped(each, with_rank(each.shape, len(shape))) for each in operands]
     leader = max(operands, key=lambda each: (isinstance(each, Tensor), -each.shape.count(1)))
     if isinstance(leader, Tensor):
         volume = builder.shape_of(leader.value)
@@ -79,30 +78,27 @@ def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[l
     return values, Tensor.framed(0, shape, frame), volume_shape(shape, frame)
 
 
-def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
-    """A formula whose inputs are these, broadcast against each other."""
+def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
+    """A formula in postfix order, whose inputs x0, x1 and so on are these, broadcast against each other."""
     operands = tuple(_with_sizes_counted(builder, each) for each in operands)
     shape = broadcast(builder, [each.shape for each in operands])
     operands = _unexpanded(builder, operands, shape)
     if len(shape) > 5:
-        shapes = [(1,) * (len(shape) - each.ndim) + each.shape for each in operands]
+        shapes = [with_rank(each.shape, len(shape)) for each in operands]
         runs = five_runs(shape, [tuple(each[axis] == 1 for each in shapes) for axis in range(len(shape))])
         merged = (reshaped(x, merged_shape(each, runs)) for x, each in zip(operands, shapes, strict=True))
-        return replace(calculated(builder, words, *merged), shape=shape)
+        return replace(calculated(builder, text, *merged), shape=shape)
     arrays = [n for n, each in enumerate(operands) if isinstance(each, Tensor) or each.size != 1] or [0]
     values, result, volume = _aligned(builder, [operands[n] for n in arrays], shape)
     leaves = [
         source(arrays.index(n)) if n in arrays else formula.constant(scalar(each, "an operand"))
         for n, each in enumerate(operands)
     ]
-    words = formula.substituted(words, leaves)
+    words = formula.substituted(tuple(text.split()), leaves)
     joined, inputs = _joined(builder, words, values, volume)
     if len(joined) <= MOST_WORDS and len(inputs) <= MOST_INPUTS:
         words, values = joined, inputs
-    shapes = [
-        tuple(1 if own == 1 else size for own, size in zip(builder.volume_of(each), volume, strict=True))
-        for each in values
-    ]
+    shapes = [_broadcast_shape(builder.shape_of(each), volume) for each in values]
     spans = tuple(
         "".join(axis for axis, own, size in zip(WHOLE, each, volume, strict=True) if own != 1 or size == 1)
         for each in shapes
@@ -110,10 +106,16 @@ def calculated(builder: Builder, words: Formula, *operands: Value) -> Tensor:
     operator: Any = Calculate(words, spans)
     if len(values) == 1 and _canonical(words) in _spellings():
         operator = Activate(_spellings()[_canonical(words)])
-    elif words == parsed("x0 x1 add") and shapes[0] == shapes[1]:
+    elif words == _parsed("x0 x1 add") and shapes[0] == shapes[1]:
         operator = Sum()
     values = [_as_vector(builder, each, volume) for each in values]
     return replace(result, value=builder.add(operator, *values, shapes=shapes), shape=shape)
+
+
+def _broadcast_shape(own: Extents, volume: Extents) -> Extents:
+    """The volume's sizes on the axes that an input has in full. A vector goes by channel."""
+    own = (1, *own, 1, 1, 1) if len(own) == 1 else own
+    return tuple(1 if cells == 1 else size for cells, size in zip(own, volume, strict=True))
 
 
 def _unexpanded(builder: Builder, operands: tuple[Value, ...], shape: Extents) -> tuple[Value, ...]:
@@ -128,7 +130,7 @@ def _with_sizes_counted(builder: Builder, value: Value) -> Value:
     if isinstance(value, Tensor) or value.dtype != object or value.size != 1:
         return value
     above, below = (_counted(builder, each) for each in Ratio.of(value.item()))
-    return reshaped(calculated(builder, parsed("x0 x1 div"), above, below), value.shape)
+    return reshaped(calculated(builder, "x0 x1 div", above, below), value.shape)
 
 
 def _counted(builder: Builder, extent: Extent) -> Value:
@@ -149,7 +151,7 @@ def _as_vector(builder: Builder, value: int, volume: Extents) -> int:
 
 def converted(builder: Builder, text: str, x: Tensor, dtype: str) -> Tensor:
     """A formula of a tensor of any type, as one of another."""
-    return replace(x, value=builder.add(Conversion(parsed(text)), x.value, dtype=dtype))
+    return builder.applied(Conversion(_parsed(text)), x, dtype=dtype)
 
 
 def _joined(

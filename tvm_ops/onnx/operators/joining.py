@@ -1,7 +1,8 @@
-"""Concatenation."""
+"""Operators that join tensors, or repeat one."""
 
 import functools
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,24 @@ from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.rearrangement import Walk
 from tvm_ops.onnx.building import Builder, whole_walks
 from tvm_ops.onnx.operators.arithmetic import combined
+from tvm_ops.onnx.operators.formulas import broadcast
 from tvm_ops.onnx.operators.padding import padded
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import CHANNELS, Extents, Tensor, Value, axis_of, channels_at, volume_shape
-from tvm_ops.problem.sizes import is_open
+from tvm_ops.onnx.values import (
+    CHANNELS,
+    Extents,
+    Tensor,
+    Value,
+    axis_of,
+    channels_at,
+    extents,
+    spliced,
+    volume_shape,
+    with_rank,
+)
+from tvm_ops.problem.sizes import Extent, is_open
 
 
 @folds("Concat")
@@ -57,7 +70,7 @@ def _side_by_side(builder: Builder, parts: list[Value], axis: int, shape: Extent
         return builder.tensor(functools.reduce(functools.partial(combined, "Add", builder), spread))
     frame = builder.frame(next(part for part in parts if isinstance(part, Tensor)), shape)
     frame = frame if frame[axis] == CHANNELS else channels_at(axis, len(shape))
-    shapes = [volume_shape((*shape[:axis], part.shape[axis], *shape[axis + 1 :]), frame) for part in parts]
+    shapes = [volume_shape(spliced(shape, axis, part.shape[axis]), frame) for part in parts]
     value = builder.add(Concatenation(), *(builder.volume(part, frame) for part in parts), shapes=shapes)
     return Tensor.framed(value, shape, frame)
 
@@ -73,3 +86,34 @@ def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
     walks = whole_walks(whole.shape)
     walks[axis] += (Walk(axis, 0, times),)
     return builder.walked(whole, walks)
+
+
+def _tiled(builder: Builder, x: Value, times: list[Extent]) -> Value:
+    if not isinstance(x, Tensor) and not any(map(is_open, times)):
+        builder.spend(x.nbytes * math.prod(max(abs(count), 1) for count in times))
+        return settled(np.tile(x, times))
+    walks = [(Walk(axis, 0, times[axis]), Walk(axis, 1, size)) for axis, size in enumerate(x.shape)]
+    return builder.walked(builder.tensor(x), walks)
+
+
+@reads("Expand")
+def _expand(builder: Builder, x: Value, shape: Value) -> Value:
+    sizes = broadcast(builder, [x.shape, tuple(extents(shape, "a shape"))])
+    x = reshaped(x, with_rank(x.shape, len(sizes)))
+    y = _tiled(builder, x, [size if own == 1 else 1 for own, size in zip(x.shape, sizes, strict=True)])
+    if isinstance(y, Tensor) and y is not x:
+        builder.expansions[y] = x
+    return y
+
+
+@reads("ConstantOfShape")
+def _constant_of_shape(builder: Builder, shape: Value, *, value: np.ndarray | None = None) -> Value:
+    return _expand(builder, np.zeros((), np.float32) if value is None else value.reshape(()), shape)
+
+
+@reads("Tile")
+def _tile(builder: Builder, x: Value, repeats: Value) -> Value:
+    times = extents(repeats, "a count")
+    if len(times) != x.ndim:
+        raise ValueError(f"it needs a count for each of {x.ndim} axes, not {len(times)}")
+    return _tiled(builder, x, times)

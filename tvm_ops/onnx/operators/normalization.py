@@ -1,7 +1,6 @@
 """Batch, instance and group normalisation."""
 
 import math
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -28,8 +27,7 @@ def _grouped(builder: Builder, x: Value, epsilon: float) -> Tensor:
         in_order = long_axes(x.order, volume)[: len(leading)] == leading
         if in_order and volume[0] == x.shape[0] and volume[1] % x.shape[1] == 0:
             return x
-    frame = channels_at(1, x.ndim)
-    return Tensor.framed(builder.volume(x, frame), x.shape, frame)
+    return builder.in_frame(x, channels_at(1, x.ndim))
 
 
 def _per_channel(builder: Builder, x: Tensor, count: int, **vectors: Value) -> list[int | None]:
@@ -55,15 +53,14 @@ def _batch_norm(
         raise Unsupported("the outputs of training")
     x = _grouped(builder, x, epsilon)
     vectors = _per_channel(builder, x, x.shape[1], scale=scale, bias=bias, mean=mean, variance=variance)
-    operator = VolumeNorm(builder.shape_of(x.value)[1], "given", epsilon)
-    return replace(x, value=builder.add(operator, x.value, *vectors))
+    return builder.applied(VolumeNorm(builder.shape_of(x.value)[1], "given", epsilon), x, *vectors)
 
 
 @reads("InstanceNormalization")
 def _instance_norm(builder: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Tensor:
     x = _grouped(builder, x, epsilon)
     vectors = _per_channel(builder, x, x.shape[1], scale=scale, bias=bias)
-    return replace(x, value=builder.add(VolumeNorm(x.shape[1], "item", epsilon), x.value, *vectors))
+    return builder.applied(VolumeNorm(x.shape[1], "item", epsilon), x, *vectors)
 
 
 @reads("GroupNormalization")
@@ -74,7 +71,6 @@ def _group_norm(
     x = _grouped(builder, x, epsilon)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"{num_groups} groups do not divide {x.shape[1]} channels")
-    vectors = _per_channel(
-        builder, x, x.shape[1] if builder.opset >= 21 else num_groups, scale=scale, bias=bias
-    )
-    return replace(x, value=builder.add(VolumeNorm(num_groups, "item", epsilon), x.value, *vectors))
+    count = x.shape[1] if builder.opset >= 21 else num_groups
+    vectors = _per_channel(builder, x, count, scale=scale, bias=bias)
+    return builder.applied(VolumeNorm(num_groups, "item", epsilon), x, *vectors)

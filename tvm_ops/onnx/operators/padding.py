@@ -9,7 +9,7 @@ from tvm_ops.graph.movement import Padding
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.size_arithmetic import settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, integers, scalar
+from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, scalar
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, assumed, is_open, larger, smaller
 
 Ends = dict[int, tuple[Extent, Extent]]  # before and after, by axis
@@ -42,9 +42,7 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
     on_volume = {frame[axis]: pair for axis, pair in ends.items()}
     spatial = all(on_volume.get(axis, (0, 0)) == (0, 0) for axis in (0, 1))
     before, after = zip(*(on_volume.get(axis, (0, 0)) for axis in range(2 * spatial, 5)), strict=True)
-    return Tensor.framed(
-        builder.add(Padding(before, after, mode, value), builder.volume(x, frame)), shape, frame
-    )
+    return builder.applied_in(frame, Padding(before, after, mode, value), x)
 
 
 def _padded_known(builder: Builder, x: np.ndarray, ends: Ends, mode: Any, value: float) -> np.ndarray:
@@ -66,7 +64,7 @@ def _pad(
     *, mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
 ) -> Value:  # fmt: skip
     amounts = extents(pads, "a padding")
-    along = range(x.ndim) if axes is None else axes_of(integers(axes, "a list of axes"), x.ndim)
+    along = range(x.ndim) if axes is None else axes_of(axes, x.ndim)
     if len(amounts) != 2 * len(along):
         raise ValueError(f"pads must hold {2 * len(along)} numbers, not {len(amounts)}")
     ends = {axis: (amounts[place], amounts[place + len(along)]) for place, axis in enumerate(along)}

@@ -11,16 +11,24 @@ from tvm_ops.graph.pooling import AdaptivePooling, AxisSum
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.arithmetic import combined, mean, variadic
 from tvm_ops.onnx.operators.dense import mixed_channels
-from tvm_ops.onnx.operators.formulas import calculated, parsed
-from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
+from tvm_ops.onnx.operators.formulas import calculated
+from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reduced_shape, reshaped
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, axes_of, integers
+from tvm_ops.onnx.values import CHANNELS, Integers, Tensor, Value, axes_of, volume_shape
 from tvm_ops.problem.sizes import is_open
 
 Kind = Literal["sum", "avg", "max"]
 _STACKED: dict[str, Any] = {
     "sum": functools.partial(variadic, "Add"), "avg": mean, "max": functools.partial(variadic, "Max"),
 }  # fmt: skip
+# A formula of each element, the kind of reduction, and a formula of its result.
+_REDUCTIONS = {
+    "ReduceSum": ("", "sum", ""),
+    "ReduceMean": ("", "avg", ""),
+    "ReduceMax": ("", "max", ""),
+    "ReduceMin": ("x0 neg", "max", "x0 neg"),
+    "ReduceL2": ("x0 x0 mul", "sum", "x0 sqrt"),
+}
 _FEW_CHANNELS = 1024  # so many are summed fastest by a convolution, which vectorises across positions
 
 
@@ -33,7 +41,7 @@ def reduced(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
         return builder.tensor(_STACKED[kind](builder, *builder.stacks[x][1]))
     own, along = on_five_axes(builder, x, axes)
     y = _largest(builder, own, along) if kind == "max" else _summed(kind, builder, own, along)
-    return replace(y, shape=tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    return replace(y, shape=reduced_shape(x.shape, axes))
 
 
 def on_five_axes(builder: Builder, x: Tensor, axes: list[int]) -> tuple[Tensor, list[int]]:
@@ -60,8 +68,7 @@ def _summed(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
         return builder.tensor(combined("Div", builder, y, np.array(count if kind == "avg" else 1, "f")))
     if kind == "avg" and along[0] > CHANNELS:
         return _pooled(kind, builder, x, axes)
-    value = builder.add(AxisSum(along, count if kind == "avg" else 1), builder.volume(x, frame))
-    return Tensor.framed(value, tuple(builder.shape_of(value)[axis] for axis in frame), frame)
+    return builder.applied_in(frame, AxisSum(along, count if kind == "avg" else 1), x)
 
 
 def _largest(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
@@ -79,49 +86,25 @@ def _largest(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
 def _pooled(kind: Any, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     """Over at most three axes."""
     frame = builder.spatial_frame(x, axes)
-    size = tuple(1 if axis in [frame[each] for each in axes] else None for axis in (2, 3, 4))
-    whole = builder.shape_of(volume := builder.volume(x, frame))[2:]
-    operator = AdaptivePooling(
-        kind, tuple(1 if cells == 1 else out for cells, out in zip(whole, size, strict=True))
-    )
-    shape = tuple(1 if axis in axes else cells for axis, cells in enumerate(x.shape))
-    return Tensor.framed(builder.add(operator, volume), shape, frame)
+    kept = volume_shape(reduced_shape(x.shape, axes), frame)[2:]
+    return builder.applied_in(frame, AdaptivePooling(kind, tuple(1 if n == 1 else None for n in kept)), x)
 
 
+@reads(GlobalAveragePool="avg", GlobalMaxPool="max")
 def _global_pool(kind: Any, builder: Builder, x: Value) -> Tensor:
     if x.ndim < 3:
         raise ValueError(f"its input must have a batch, channels and a spatial axis, not {x.ndim} axes")
     return reduced(kind, builder, builder.tensor(x), list(range(2, x.ndim)))
 
 
-def _norm(builder: Builder, x: Tensor, axes: list[int]) -> Value:
-    squares = calculated(builder, parsed("x0 x0 mul"), x)
-    return calculated(builder, parsed("x0 sqrt"), reduced("sum", builder, squares, axes))
-
-
-def _minimum(builder: Builder, x: Tensor, axes: list[int]) -> Value:
-    negated = functools.partial(calculated, builder, parsed("x0 neg"))
-    return negated(reduced("max", builder, negated(x), axes))
-
-
-def without(y: Value, axes: list[int]) -> Value:
-    return reshaped(y, [size for axis, size in enumerate(y.shape) if axis not in axes])
-
-
+@reads(**_REDUCTIONS)
 def _reduce(
-    function: Any, builder: Builder, x: Value, axes_: Value | None = None, *,
-    axes: list[int] | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0,
+    steps: Any, builder: Builder, x: Value, axes: Integers = None, *,
+    keepdims: int = 1, noop_with_empty_axes: int = 0,
 ) -> Value:  # fmt: skip
-    along = sorted(axes_of(integers((axes or []) if axes_ is None else axes_, "a list of axes"), x.ndim))
+    (before, kind, after), along = steps, sorted(axes_of(axes, x.ndim))
     along = along if along or noop_with_empty_axes else list(range(x.ndim))
-    y = function(builder, builder.tensor(x), along)
-    return y if keepdims else without(y, along)
-
-
-for _name, _kind in {"GlobalAveragePool": "avg", "GlobalMaxPool": "max"}.items():
-    reads(_name)(functools.partial(_global_pool, _kind))
-for _name, _function in {
-    "ReduceMean": functools.partial(reduced, "avg"), "ReduceMax": functools.partial(reduced, "max"),
-    "ReduceSum": functools.partial(reduced, "sum"), "ReduceMin": _minimum, "ReduceL2": _norm,
-}.items():  # fmt: skip
-    reads(_name)(functools.partial(_reduce, _function))
+    x = builder.tensor(x)
+    y = reduced(kind, builder, calculated(builder, before, x) if before else x, along)
+    y = calculated(builder, after, y) if after else y
+    return y if keepdims else reshaped(y, reduced_shape(y.shape, along, keepdims))

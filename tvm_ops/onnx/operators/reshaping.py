@@ -12,6 +12,7 @@ from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import (
     Extents,
+    Integers,
     Tensor,
     Value,
     axes_of,
@@ -30,6 +31,12 @@ def reshaped(x: Value, shape: Extents | list[Extent]) -> Value:
     if any(map(is_open, shape)):
         raise Unsupported("a constant in a shape that depends on open sizes")
     return x.reshape(shape)
+
+
+def reduced_shape(shape: Extents, axes: list[int], keepdims: int = 1) -> Extents:
+    return tuple(
+        1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes
+    )
 
 
 def five_runs(shape: Extents, roles: Sequence[object]) -> list[list[int]]:
@@ -94,26 +101,20 @@ def _flatten(builder: Builder, x: Value, *, axis: int = 1) -> Value:
 
 
 @reads("Squeeze")
-def _squeeze(
-    builder: Builder, x: Value, axes_: Value | None = None, *, axes: list[int] | None = None
-) -> Value:
-    given = axes if axes_ is None else axes_
-    if given is None:
+def _squeeze(builder: Builder, x: Value, axes: Integers = None) -> Value:
+    if axes is None:
         if any(map(is_open, x.shape)):
             raise Unsupported("no axes, on open sizes")
-        given = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = axes_of(integers(given, "a list of axes"), x.ndim)
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = axes_of(axes, x.ndim)
     for axis in dropped:
         builder.require(x.shape[axis], 1, f"axis {axis} must have size 1", equal=True)
-    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+    return reshaped(x, reduced_shape(x.shape, dropped, keepdims=False))
 
 
 @reads("Unsqueeze")
-def _unsqueeze(
-    builder: Builder, x: Value, axes_: Value | None = None, *, axes: list[int] | None = None
-) -> Value:
-    given = integers((axes or []) if axes_ is None else axes_, "a list of axes")
-    sizes = list(x.shape)
+def _unsqueeze(builder: Builder, x: Value, axes: Integers = None) -> Value:
+    given, sizes = integers([] if axes is None else axes, "a list of axes"), list(x.shape)
     for axis in sorted(axes_of(given, x.ndim + len(given))):
         sizes.insert(axis, 1)
     return reshaped(x, sizes)

@@ -1,6 +1,8 @@
 """Resize."""
 
+import functools
 import math
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -8,13 +10,51 @@ import numpy as np
 from tvm_ops.graph.movement import Resampling
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
-from tvm_ops.onnx.operators.scaled_sizes import as_written, scaled_size
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import Tensor, Value, axes_of, extents
-from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open
+from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, volume_shape
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open, smaller
 
 Target = tuple[Extent, float]  # an axis's new size, and its scale, or 0 for the ratio of the two sizes
+_MOST_DENOMINATOR = 1000
+_LONGEST = 2**20  # on a longer open axis, a product is rounded as it is at this length
+
+
+def _as_written(scale: float) -> Fraction:
+    """The simple fraction that was rounded to this float32, or else the float itself."""
+    simple = Fraction(scale).limit_denominator(_MOST_DENOMINATOR)
+    return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(scale)
+
+
+@functools.lru_cache(64)
+def _rounds_like(fraction: Fraction, scale: float, dtype: str) -> bool:
+    if fraction == scale and fraction.numerator * _LONGEST <= 2**24:  # no product needs rounding
+        return True
+    sizes = np.arange(_LONGEST)
+    products = (sizes.astype(dtype) * np.array(scale, dtype)).astype(np.int64)
+    return bool((products == sizes * fraction.numerator // fraction.denominator).all())
+
+
+def _scaled_size(size: Extent, scale: float, dtype: str) -> Extent:
+    """The product is rounded before its fraction is dropped.
+
+    So 160 cells by float32's 0.9, which is a little less than 0.9, make 144.
+    """
+    if not is_open(size):
+        return int(np.array(size, dtype) * np.array(scale, dtype))
+    exact, simple = Fraction(scale), _as_written(scale)
+    above, below = simple.as_integer_ratio()
+    if _rounds_like(simple, scale, dtype):
+        return size * above // below
+    # A product rounds up to a whole number from half a unit in its last place below, and that doubles
+    # with each power of two that it passes. Both corrections are counted in 1 / (below * unit).
+    unit, digits = exact.denominator, np.finfo(dtype).nmant + 1
+    correction, reached = size * int((exact - simple) * below * unit), 0
+    for power in range(-1, math.ceil(math.log2(_LONGEST * scale))):
+        half_place = math.floor(Fraction(2) ** (power - digits) * below * unit)
+        correction += (half_place - reached) * smaller(size // (2 ** Fraction(power) // exact + 1), 1)
+        reached = half_place
+    return (size * above + correction // unit) // below
 
 
 def _by_scale(builder: Builder, size: Extent, scale: Any) -> Target:
@@ -26,8 +66,8 @@ def _by_scale(builder: Builder, size: Extent, scale: Any) -> Target:
     if not isinstance(scale, float) or not 1 / MAX_EXTENT <= scale <= MAX_EXTENT:
         raise ValueError(f"a scale must be a positive float, not {scale!s:.40}")
     if builder.as_pytorch:
-        scale = float(as_written(scale))
-    return scaled_size(size, scale, "float64" if builder.as_pytorch else "float32"), scale
+        scale = float(_as_written(scale))
+    return _scaled_size(size, scale, "float64" if builder.as_pytorch else "float32"), scale
 
 
 def _keeping_ratio(policy: str, sizes: list[Extent], outs: list[Extent]) -> list[Target]:
@@ -42,13 +82,11 @@ def _resampled(
 ) -> Tensor:
     """Along at most three axes."""
     frame = builder.spatial_frame(x, list(targets))
-    volume = builder.volume(x, frame)
     on_volume = {frame[axis]: target for axis, target in targets.items()}
-    kept = [(size, 0.0) for size in builder.shape_of(volume)]
-    size, scales = zip(*(on_volume.get(axis, kept[axis]) for axis in (2, 3, 4)), strict=True)
-    shape = tuple(targets.get(axis, (own,))[0] for axis, own in enumerate(x.shape))
+    whole = volume_shape(x.shape, frame)
+    size, scales = zip(*(on_volume.get(axis, (whole[axis], 0.0)) for axis in (2, 3, 4)), strict=True)
     operator = Resampling(size, mode, coordinates, scales, builder.as_pytorch, not builder.as_pytorch)
-    return Tensor.framed(builder.add(operator, volume), shape, frame)
+    return builder.applied_in(frame, operator, x)
 
 
 @reads("Resize")

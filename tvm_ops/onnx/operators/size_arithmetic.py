@@ -11,7 +11,7 @@ import numpy as np
 from tvm_ops.onnx.building import Builder, check_simple
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import folds
-from tvm_ops.onnx.values import Value, axes_of, constant, integers
+from tvm_ops.onnx.values import Integers, axes_of, constant
 from tvm_ops.problem.sizes import Extent, Size, is_open, larger, smaller, surely
 
 _MOST_OPEN_ELEMENTS = 64
@@ -58,7 +58,7 @@ def settled(array: Any) -> np.ndarray:
     return np.array(numbers, np.float32 if floats else np.int64).reshape(array.shape)
 
 
-def mapped(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+def _mapped(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     spread = np.broadcast_arrays(*arrays)
     if spread[0].size > _MOST_OPEN_ELEMENTS:
         raise Unsupported(f"more than {_MOST_OPEN_ELEMENTS} numbers that depend on open sizes")
@@ -146,21 +146,12 @@ def _spend_on_broadcast(builder: Builder, *arrays: np.ndarray) -> None:
     builder.spend(math.prod(np.broadcast_shapes(*(each.shape for each in arrays))) * arrays[-1].itemsize)
 
 
-def binary(name: str, builder: Builder, first: Any, *others: Any) -> np.ndarray:
-    if name not in ("Add", "Min", "Max") and len(others) != 1:
-        raise ValueError(f"it takes two inputs, not {len(others) + 1}")
-    for other in others:
-        _spend_on_broadcast(builder, first, other)
-        if object in (first.dtype, other.dtype):
-            first = mapped(functools.partial(_on_sizes, builder, name), first, other)
-        else:
-            first = np.asarray(_BINARY[name](first, other))
-    return first
-
-
-for _name in _BINARY.keys() - {"Mod"}:
-    folds(_name)(functools.partial(binary, _name))
-folds("Sum")(functools.partial(binary, "Add"))
+@folds(**{name: name for name in _BINARY.keys() - {"Mod", "Min", "Max"}})
+def binary(name: str, builder: Builder, first: Any, second: Any) -> np.ndarray:
+    _spend_on_broadcast(builder, first, second)
+    if object in (first.dtype, second.dtype):
+        return _mapped(functools.partial(_on_sizes, builder, name), first, second)
+    return np.asarray(_BINARY[name](first, second))
 
 
 @folds("Mod")
@@ -171,21 +162,7 @@ def _mod(builder: Builder, a: Any, b: Any, *, fmod: Literal[0, 1] = 0) -> np.nda
     )
 
 
-def _unary(on_numbers: Any, on_ratio: Any, builder: Builder, x: Any) -> np.ndarray:
-    if x.dtype != object:
-        builder.spend(x.nbytes)
-        return on_numbers(x)
-    if not on_ratio:
-        raise Unsupported("an open size")
-    return mapped(
-        lambda item: (Ratio if isinstance(item, float | Ratio) else _first)(*on_ratio(*Ratio.of(item))), x
-    )
-
-
-def _first(numerator: Extent, _denominator: Extent) -> Extent:
-    return numerator
-
-
+# Each one on numbers, and on a Ratio's numerator and denominator.
 _UNARY = {
     "Neg": (np.negative, lambda a, below: (-a, below)),
     "Abs": (np.abs, lambda a, below: (larger(a, -a), below)),
@@ -195,8 +172,22 @@ _UNARY = {
     "Sqrt": (np.sqrt, None),
     "Reciprocal": (np.reciprocal, None),
 }
-for _name, _functions in _UNARY.items():
-    folds(_name)(functools.partial(_unary, *_functions))
+
+
+@folds(**_UNARY)
+def _unary(functions: Any, builder: Builder, x: Any) -> np.ndarray:
+    on_numbers, on_ratio = functions
+    if x.dtype != object:
+        builder.spend(x.nbytes)
+        return on_numbers(x)
+    if not on_ratio:
+        raise Unsupported("an open size")
+
+    def on_item(item: Any) -> Any:
+        result = Ratio(*on_ratio(*Ratio.of(item)))
+        return result if isinstance(item, float | Ratio) else result.numerator
+
+    return _mapped(on_item, x)
 
 
 @folds("Where")
@@ -209,10 +200,14 @@ def _where(builder: Builder, condition: Any, x: Any, y: Any) -> np.ndarray:
 
 @folds("ReduceProd")
 def _product(
-    builder: Builder, x: Any, axes_: Value | None = None, *,
-    axes: list[int] | None = None, keepdims: int = 1, noop_with_empty_axes: Literal[0] = 0,
-) -> np.ndarray:  # fmt: skip
-    along = tuple(axes_of(integers((axes or []) if axes_ is None else axes_, "a list of axes"), x.ndim))
+    builder: Builder,
+    x: Any,
+    axes: Integers = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: Literal[0] = 0,
+) -> np.ndarray:
+    along = tuple(axes_of(axes, x.ndim))
     if x.dtype != object:
         return np.prod(x, along or None, x.dtype, keepdims=bool(keepdims))
     if x.ndim != 1:
@@ -227,7 +222,7 @@ def cast(builder: Builder, x: np.ndarray, dtype: str) -> np.ndarray:
             return binary("Sub", builder, np.array(1), binary("Equal", builder, x, np.array(0)))
         if dtype not in ("float32", "float64", "int32", "int64"):
             raise Unsupported(f"an open size in {dtype}")
-        return mapped(Ratio.of if "float" in dtype else lambda item: truncated(builder, *Ratio.of(item)), x)
+        return _mapped(Ratio.of if "float" in dtype else lambda item: truncated(builder, *Ratio.of(item)), x)
     if x.dtype == dtype:
         return x
     builder.spend(x.size * np.dtype(dtype).itemsize)

@@ -15,7 +15,19 @@ from tvm_ops.onnx.operators.joining import joined
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import CHANNELS, Run, Tensor, Value, axes_of, axis_of, constant, extents, integers
+from tvm_ops.onnx.values import (
+    CHANNELS,
+    Integers,
+    Run,
+    Tensor,
+    Value,
+    axes_of,
+    axis_of,
+    constant,
+    extents,
+    integers,
+    spliced,
+)
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
 
 _MOST_PICKS = 32  # each is a kernel's run
@@ -59,9 +71,7 @@ def picked(builder: Builder, x: Any, runs: Mapping[int, Run]) -> Value:
         x = builder.tensor(x)
         return _cropped_deconvolution(builder, x, runs) or _cropped(builder, x, runs)
     for axis, (start, step, count) in runs.items():
-        x = x[(slice(None),) * axis + (slice(start, None, step),)][
-            (slice(None),) * axis + (slice(max(count, 0)),)
-        ]
+        x = x.swapaxes(0, axis)[start::step][: max(count, 0)].swapaxes(0, axis)
     return settled(x)
 
 
@@ -79,17 +89,15 @@ def _slice(
     steps: Value | None = None,
 ) -> Value:
     firsts, lasts = extents(starts, "a start"), extents(ends, "an end")
-    along = axes_of(list(range(len(firsts))) if axes is None else integers(axes, "a list of axes"), x.ndim)
+    along = axes_of(list(range(len(firsts))) if axes is None else axes, x.ndim)
     strides = [1] * len(firsts) if steps is None else integers(steps, "a step")
     if not len(firsts) == len(lasts) == len(along) == len(strides) or 0 in strides:
         raise ValueError("starts, ends, axes and steps must be equally long, and no step may be 0")
     runs = {}
     for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
         size, back = x.shape[axis], int(step < 0)
-        start, end = (
-            _clamped(builder, first, size, 0, size - back),
-            _clamped(builder, last, size, -back, size - back),
-        )
+        start = _clamped(builder, first, size, 0, size - back)
+        end = _clamped(builder, last, size, -back, size - back)
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
         runs[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
     return picked(builder, x, runs)
@@ -97,14 +105,12 @@ def _slice(
 
 @reads("Split")
 def _split(
-    builder: Builder, x: Value, sizes: Value | None = None, *,
-    axis: int = 0, num_outputs: int | None = None, split: list[int] | None = None,
-) -> list[Value]:  # fmt: skip
-    axis, count, given = axis_of(axis, x.ndim), builder.results, split if sizes is None else sizes
+    builder: Builder, x: Value, split: Integers = None, *, axis: int = 0, num_outputs: int | None = None
+) -> list[Value]:
+    axis, count = axis_of(axis, x.ndim), builder.results
     whole, share = x.shape[axis], ceil_div(x.shape[axis], count)
-    lengths = (
-        [share] * (count - 1) + [whole - share * (count - 1)] if given is None else extents(given, "a split")
-    )
+    even = [share] * (count - 1) + [whole - share * (count - 1)]
+    lengths = even if split is None else extents(split, "a split")
     if len(lengths) != count or num_outputs not in (None, count):
         raise ValueError(f"it has {count} outputs, but splits into {num_outputs or len(lengths)}")
     builder.require(sum(lengths), whole, "the parts do not add up to the axis", equal=True)
@@ -120,8 +126,7 @@ def _split(
 def _gather_known(builder: Builder, x: np.ndarray, indices: Value, *, axis: int = 0) -> np.ndarray:
     axis, indices = axis_of(axis, x.ndim), constant(indices, "an index")
     builder.spend(x.nbytes // max(x.shape[axis], 1) * indices.size)
-    taken = x.take(indices.ravel(), axis)
-    return settled(taken.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])))
+    return settled(x.take(indices.ravel(), axis).reshape(spliced(x.shape, axis, *indices.shape)))
 
 
 @reads("Gather")
@@ -137,4 +142,4 @@ def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Val
         builder.require(cell, x.shape[axis] - 1, "an index is out of range")
     runs = [(cells[0], min(steps), len(cells))] if even else [(cell, 1, 1) for cell in cells]
     y = joined(builder, *(picked(builder, x, {axis: run}) for run in runs), axis=axis)
-    return reshaped(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return reshaped(y, spliced(x.shape, axis, *indices.shape))

@@ -30,8 +30,7 @@ class _Window:
         if x.ndim > 5:
             raise Unsupported(f"{x.ndim - 2} spatial axes")
         self._builder, self.rank, self._frame = builder, x.ndim - 2, channels_at(1, x.ndim)
-        self.x = builder.volume(x, self._frame)
-        self.size = builder.shape_of(self.x)[2:]
+        self._x, self.size = builder.in_frame(x, self._frame), in_3d(x.shape[2:], 1)
         self.kernel = self.per_axis("the kernel", kernel, 1, MAX_WINDOW)
         self.stride = self.per_axis("strides", strides, 1, MAX_STEP)
         self.dilation = self.per_axis("dilations", dilations, 1, MAX_STEP)
@@ -54,16 +53,11 @@ class _Window:
         if any(map(is_open, self.before)):  # which a kernel's padding cannot be
             if fill is None:
                 raise Unsupported(f"auto_pad={auto_pad!r} on open sizes, if its padding is not counted")
-            padding = Padding(self.before, self.after, value=fill)
-            self.x, self.before, self.after = self._builder.add(padding, self.x), (0, 0, 0), (0, 0, 0)
-
-    def convolved(self, operator: Convolution, weight: int, bias: Value | None) -> Tensor:
-        return self.result(operator, weight, self._builder.vector(bias, "a bias"))
+            self._x = self.result(Padding(self.before, self.after, value=fill))
+            self.before = self.after = (0, 0, 0)
 
     def result(self, operator: Any, *operands: int | None) -> Tensor:
-        value = self._builder.add(operator, self.x, *operands)
-        shape = self._builder.shape_of(value)
-        return Tensor.framed(value, tuple(shape[axis] for axis in self._frame), self._frame)
+        return self._builder.applied_in(self._frame, operator, self._x, *operands)
 
 
 def _before(auto_pad: AutoPad, total: Extent) -> Extent:
@@ -101,7 +95,7 @@ def _conv(
     window = _Window(builder, x, weight.shape[2:], strides, dilations, pads)
     window.pad_as(auto_pad, 0.0)
     operator = Convolution(window.stride, window.before, window.after, window.dilation, group)
-    return window.convolved(operator, stored, bias)
+    return window.result(operator, stored, builder.vector(bias, "a bias"))
 
 
 @reads("ConvTranspose")
@@ -126,9 +120,10 @@ def _conv_transpose(
             after[axis] = total - before[axis]
     dropped: Any = tuple(before), tuple(cells - kept for cells, kept in zip(after, extra, strict=True))
     operator = Convolution(window.stride, dropped[0], dropped[1], window.dilation, group, transposed=True)
-    return window.convolved(operator, stored, bias)
+    return window.result(operator, stored, builder.vector(bias, "a bias"))
 
 
+@reads(MaxPool="max", AveragePool="avg", LpPool="lp")
 def _pool(
     kind: Any, builder: Builder, x: Value, *, kernel_shape: list[int], auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0, count_include_pad: int = 0, dilations: list[int] | None = None, p: int = 2,
@@ -150,7 +145,3 @@ def _pool(
             power=float(p) if kind == "lp" else None,
         )
     )  # fmt: skip
-
-
-for _name, _kind in {"MaxPool": "max", "AveragePool": "avg", "LpPool": "lp"}.items():
-    reads(_name)(functools.partial(_pool, _kind))
