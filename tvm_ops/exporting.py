@@ -10,7 +10,7 @@ from pathlib import Path
 from tvm_ops.export.bundles import write_bundle
 from tvm_ops.export.linking import Library
 from tvm_ops.export.models import write_library
-from tvm_ops.graph.algorithms import with_algorithm
+from tvm_ops.graph.open_program import with_algorithm
 from tvm_ops.onnx.layers import is_onnx, shapes_at
 from tvm_ops.problem import arguments
 from tvm_ops.workloads.files import Workloads, layers_of

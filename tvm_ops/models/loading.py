@@ -3,7 +3,7 @@
 import os
 
 from tvm_ops.export.reading import is_library
-from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
+from tvm_ops.graph.open_program import ALGORITHMS, with_algorithm
 from tvm_ops.models.model import Model
 from tvm_ops.problem.arguments import one_of
 

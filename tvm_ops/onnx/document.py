@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ops.onnx.errors import Unsupported, quoted
-from tvm_ops.onnx.parsing import parsed
-from tvm_ops.onnx.schema import text
+from tvm_ops.onnx.parsing import parsed, text
 from tvm_ops.onnx.tensors import MAX_RANK, Storage, dtype_of
 from tvm_ops.problem.sizes import MAX_EXTENT
 

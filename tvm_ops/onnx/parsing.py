@@ -1,9 +1,11 @@
-"""Parses a model's file around its large weights.
+"""Parses a model's file into the `onnx` package's protobuf messages, around its large weights.
 
 Protobuf cannot skip a field, and would copy each weight twice. For 63 MB of them that takes 0.10 s against
 0.02 s here, and twice their memory.
 """
 
+import functools
+import importlib.util
 import mmap
 import os
 import stat
@@ -13,12 +15,29 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tvm_ops.onnx.schema import messages
-
 _MOST_FILE_BYTES = 2**31  # protobuf's limit
 _LARGE_BYTES = 64 << 10
 _MOST_FIELDS = 100_000  # that are looked at in one message. Protobuf takes the rest
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
+
+
+@functools.cache
+def messages() -> Any:
+    """That one module by itself, since the rest of the package takes many times as long to import."""
+    package = importlib.util.find_spec("onnx")
+    if not package or not package.origin:
+        raise ImportError("reading an ONNX file needs the onnx package: pip install 'tvm-ops[onnx]'")
+    spec: Any = importlib.util.spec_from_file_location(
+        "onnx.onnx_ml_pb2", Path(package.origin).with_name("onnx_ml_pb2.py")
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
 def parsed(path: Path) -> tuple[Any, dict[int, np.ndarray]]:

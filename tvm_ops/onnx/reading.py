@@ -18,7 +18,7 @@ from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch, Call, Declared, Document, read_document
 from tvm_ops.onnx.element_types import feeding_layers, result_type
-from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.folding import folded
 from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
@@ -162,9 +162,7 @@ class Reading:
             raise ValueError(f"{call}: {error}") from None
 
     def _apply(self, call: Call, function: Any, inputs: list[Any], on_tensors: bool) -> None:
-        for each in inputs:
-            if isinstance(each, Unsupported):
-                raise each
+        for each in map(supported, inputs):
             integral = isinstance(each, Tensor) and self._builder.dtype_of(each.value) in INTEGERS
             if integral and call.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
                 raise Unsupported("a tensor of integers")
@@ -179,29 +177,28 @@ class Reading:
             if on_tensors:
                 raise
             raise ValueError(error) from None  # NumPy has checked the constants
-        branch = made if isinstance(made, Branch) else None
-        if branch:
-            if (made := self._results_of(branch, call)) is None:
-                return
-        elif isinstance(made, Tensor) and not on_tensors:
-            made = folded(self._builder, made)
-        results = made if isinstance(made, list) else [made]
+        if isinstance(made, Branch):
+            results = self._results_of(made, call)
+        else:
+            made = folded(self._builder, made) if isinstance(made, Tensor) and not on_tensors else made
+            values = made if isinstance(made, list) else [made]
+            values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
+            results = [(each, result_type(call, types, each)) for each in values]
+        if results is not None:
+            self._bind_outputs(call, results)
+
+    def _bind_outputs(self, call: Call, results: list[tuple[Value, str]]) -> None:
         for number, name in enumerate(call.outputs):
             if name and number < len(results):
-                result = (
-                    results[number] if isinstance(results[number], Tensor) else np.asarray(results[number])
-                )
-                if result.ndim > MAX_RANK:
+                value, self._types[name] = results[number]
+                if value.ndim > MAX_RANK:
                     raise Unsupported(f"more than {MAX_RANK} axes")
-                self._bind(name, result)
-                self._types[name] = (
-                    self._types[branch.outputs[number]] if branch else result_type(call, types, result)
-                )
+                self._bind(name, value)
             elif name and (self._readers[name] or name in self._leaving):
                 raise Unsupported(f"its output number {number + 1} in use")
 
-    def _results_of(self, branch: Branch, owner: Call) -> list[Value] | None:
-        """None if one of its nodes is refused."""
+    def _results_of(self, branch: Branch, owner: Call) -> list[tuple[Value, str]] | None:
+        """With their types. None if one of its nodes is refused."""
         self._note_readers([*branch.calls, replace(owner, inputs=tuple(branch.outputs), attributes={})])
         self._note_types(branch.constants)
         around = self.values
@@ -213,26 +210,21 @@ class Reading:
             self.values = around
         if not all(name in inside for name in branch.outputs):
             return None
-        for result in (results := [inside[name] for name in branch.outputs]):
-            if isinstance(result, Unsupported):
-                raise result
-        return results
+        return [(supported(inside[name]), self._types[name]) for name in branch.outputs]
 
     def program(self) -> OpenProgram:
         builder, document = self._builder, self._document
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
         program = lower(builder.finished_nodes(), leaving)
 
-        dtypes = list(map(self._port_type, document.outputs))
-
-        def port(declared: Declared, tensor: Tensor, dtype: Any) -> Port:
+        def port(declared: Declared, tensor: Tensor) -> Port:
             given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
             names = (each if isinstance(each, str) else "" for each in given or [""] * tensor.ndim)
             shape = (
                 (self._names.get(extent) or name or "?") if is_open(extent) else extent
                 for extent, name in zip(tensor.shape, names, strict=True)
             )
-            return Port(declared.name, dtype, tuple(shape))
+            return Port(declared.name, self._port_type(declared), tuple(shape))
 
         def label(values: tuple[int, ...]) -> Label:
             labels = [builder.labels.get(value, Label("", "constant")) for value in values]
@@ -240,8 +232,8 @@ class Reading:
             return Label(head.name, "+".join(each.operation for each in labels))
 
         return OpenProgram(
-            tuple(map(port, document.inputs, self._inputs, (each.dtype for each in document.inputs))),
-            tuple(map(port, document.outputs, tensors, dtypes)),
+            tuple(map(port, document.inputs, self._inputs)),
+            tuple(map(port, document.outputs, tensors)),
             tuple(tensor.shape for tensor in tensors),
             tuple(builder.requirements.values()),
             program,
@@ -249,16 +241,14 @@ class Reading:
             tuple(label(step.values) for step in program.steps),
         )
 
-    def _port_type(self, output: Declared) -> str:
-        return output.dtype or self._types.get(output.name, "")
+    def _port_type(self, declared: Declared) -> str:
+        return declared.dtype or self._types.get(declared.name, "")
 
     def _output(self, declared: Declared) -> tuple[Tensor, Output]:
         builder, value, dtype = self._builder, self.values[declared.name], self._port_type(declared)
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:
-            if isinstance(value, Unsupported):
-                raise value
-            tensor = builder.tensor(value)
+            tensor = builder.tensor(supported(value))
             if dtype == "bool":
                 tensor, dtype = converted(builder, "x0", tensor, "uint8"), "uint8"
             if builder.dtype_of(tensor.value) != ("float32" if dtype in FLOATS else dtype):

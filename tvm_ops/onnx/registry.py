@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import numpy as np
 
 from tvm_ops.onnx.document import Call
-from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.values import Integers
 
 Reader = TypeVar("Reader", bound=Callable[..., Any])
@@ -42,8 +42,7 @@ def check_call(call: Call, function: Callable[..., Any]) -> None:
     signature = _signature(function)
     parameters = signature.parameters
     for name, value in call.attributes.items():
-        if isinstance(value, Unsupported):
-            raise value
+        supported(value)
         wanted = parameters[name].annotation if name in parameters else None
         if wanted == Integers:
             wanted = list[int]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.onnx.errors import Unsupported, quoted
-from tvm_ops.onnx.schema import messages, text
+from tvm_ops.onnx.parsing import messages, text
 from tvm_ops.runtime import limits
 
 MAX_RANK = 8

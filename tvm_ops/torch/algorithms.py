@@ -7,8 +7,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from tvm_ops.graph.algorithms import ALGORITHMS
 from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.open_program import ALGORITHMS
 from tvm_ops.problem.arguments import one_of
 
 # Winograd's error is about 3e-6 of the values. A normalisation would raise it past 3e-4 of a smaller spread.

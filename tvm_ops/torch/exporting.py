@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from tvm_ops.graph.algorithms import ALGORITHMS, with_algorithm
+from tvm_ops.graph.open_program import ALGORITHMS, with_algorithm
 from tvm_ops.machine.detection import usable_machines
 from tvm_ops.problem.arguments import one_of
 from tvm_ops.torch import algorithms

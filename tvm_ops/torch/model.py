@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import nn
 
-from tvm_ops.graph.algorithms import ALGORITHMS
+from tvm_ops.graph.open_program import ALGORITHMS
 from tvm_ops.problem.arguments import one_of
 from tvm_ops.torch.capture.entry import bypassed, enter
 

@@ -1,18 +1,7 @@
 """Each module registers the readers of some operators."""
 
-from tvm_ops.onnx.operators import (  # noqa: F401
-    across_channels,
-    activations,
-    arithmetic,
-    constants,
-    dense,
-    joining,
-    normalization,
-    padding,
-    reductions,
-    reshaping,
-    resizing,
-    size_arithmetic,
-    slicing,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

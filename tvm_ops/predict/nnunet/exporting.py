@@ -6,7 +6,7 @@ from tvm_ops.export import models
 from tvm_ops.export.linking import Library
 from tvm_ops.export.manifest import Function
 from tvm_ops.export.size_classes import SizeClass
-from tvm_ops.graph.algorithms import with_algorithm
+from tvm_ops.graph.open_program import with_algorithm
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import class_of
 from tvm_ops.predict import kernels

@@ -17,8 +17,8 @@ from torch.overrides import BaseTorchFunctionMode
 
 from tvm_ops.graph.open_program import OpenProgram
 from tvm_ops.onnx.document import Declared, Document, read_document
+from tvm_ops.onnx.parsing import messages
 from tvm_ops.onnx.reading import Reading
-from tvm_ops.onnx.schema import messages
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
 from tvm_ops.runtime.program import Requirement
