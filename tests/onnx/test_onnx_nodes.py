@@ -24,7 +24,7 @@ import tvm_ops
 from support.onnx_models import interpret, plans
 from support.paths import ROOT
 from tvm_ops.onnx.document import read_document
-from tvm_ops.onnx.reading import Reading, read_model
+from tvm_ops.onnx.reading import Importer, read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
 SEVERAL_TENSORS = {
@@ -146,7 +146,7 @@ def computed(path, arrays):
 
 def folded(path):
     document = read_document(path)
-    values = Reading(document).values
+    values = Importer(document).values
     return [values[output.name] for output in document.outputs]
 
 

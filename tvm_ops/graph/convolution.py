@@ -67,7 +67,7 @@ class Convolution(Operator):
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         node = fusion.head
         (source, weight), bias = node.inputs[:2], (*node.inputs, None)[2]
-        sources = into.sources(source) if into.is_loaded(source) else []
+        sources = into.sources(source) if into.is_in_prologue(source) else []
         first, *others = [each for read in sources for each in read.buffers] or [into.stored(source)]
         x = Operand("x", into.nodes[source].shape, node.dtype, CHANNELS_LAST) if sources else first.operand
         ending = []

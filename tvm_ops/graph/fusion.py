@@ -52,7 +52,7 @@ class _Fuser:
         fusions.sort(key=lambda fusion: fusion.result)
         for fusion in reversed(fusions):
             fusion.users = [self.fusion_of[user] for user in self.users[fusion.result]]
-            fusion.loaded = self._can_be_loaded(fusion)
+            fusion.in_prologue = self._fits_prologue(fusion)
         return fusions
 
     def _extend(self, fusion: Fusion) -> None:
@@ -122,7 +122,7 @@ class _Fuser:
         if rising and fusion.added is None and self._has_moments(fusion.head):
             fusion.pooled = self._absorb(fusion, _is_plain_max)
 
-    def _can_be_loaded(self, fusion: Fusion) -> bool:
+    def _fits_prologue(self, fusion: Fusion) -> bool:
         node, operator = fusion.head, fusion.head.operator
         if fusion.result in self.outputs or node.dtype != "float32" or node.shape[1] == 1:
             return False
@@ -144,7 +144,7 @@ class _Fuser:
             wide = self.nodes[node.inputs[1]].dtype == "float32"
             return wide and fusion.result != user.added and fusion.result not in node.inputs[1:]
         nested = isinstance(fusion.head.operator, Concatenation)
-        return user.loaded and isinstance(node.operator, Concatenation | Resampling) and not nested
+        return user.in_prologue and isinstance(node.operator, Concatenation | Resampling) and not nested
 
 
 def fuse(nodes: Sequence[Node], outputs: Collection[int]) -> list[Fusion]:

@@ -87,7 +87,7 @@ class Lowering:
                 self._leaving[fusion.result] = layouts.pop() if len(layouts) == 1 else CHANNELS_LAST
         for fusion in fusions:
             self._serving = tuple(fusion.values)
-            if fusion.loaded:
+            if fusion.in_prologue:
                 *others, last = fusion.head.operator.sources(self, fusion)
                 self._sources[fusion.result] = [*others, last._replace(values=(*last.values, *fusion.values))]
             else:
@@ -117,7 +117,7 @@ class Lowering:
             self._converted[key] = self._copy(found, *key[1:])
         return self._converted[key]
 
-    def is_loaded(self, value: int) -> bool:
+    def is_in_prologue(self, value: int) -> bool:
         return value in self._sources
 
     def sources(self, value: int) -> list[Source]:
@@ -184,5 +184,5 @@ class Lowering:
         return found
 
     def _copy(self, source: Buffer, layout: str, dtype: str) -> Buffer:
-        fields = channelwise_fields(source.operand) | {"out_layout": layout, "out_dtype": dtype}
-        return self.step(Reorder(**fields), source)[0]
+        fields: Any = channelwise_fields(source.operand) | {"out_dtype": dtype}
+        return self.step(Reorder(out_layout=layout, **fields), source)[0]

@@ -34,7 +34,7 @@ class Fusion:
     activation: Node | None = None
     pooled: Node | None = None  # a maximum, which is taken first since the rest keeps the order of values
     moment_groups: int = 0  # of the statistics that a convolution gathers for the normalisation after it
-    loaded: bool = False  # then it has no kernel, and the convolutions that read it apply it as they load
+    in_prologue: bool = False  # then it has no kernel: the convolutions that read it apply it as they load
     users: list["Fusion"] = field(default_factory=list, repr=False)
 
     @property
@@ -54,6 +54,11 @@ class Fusion:
 def computed_in(dtype: str) -> str:
     """16-bit arrays are widened as they are read, and rounded only where they leave the network."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def memory_order(layout: str) -> tuple[int, ...]:
+    """The axes of NCDHW, outermost first."""
+    return tuple(map(PLANAR.index, layout))
 
 
 class Graph:

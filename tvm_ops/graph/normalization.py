@@ -93,6 +93,6 @@ class ResponseNorm(Unary):
     bias: float
 
     def problem(self, x: Any) -> Lrn:
-        ends = {"before": self.window // 2, "after": (self.window - 1) // 2}
-        alpha = self.alpha / self.window
-        return Lrn(alpha=alpha, beta=self.beta, bias=self.bias, **ends, **channelwise_fields(x))
+        before, after, alpha = self.window // 2, (self.window - 1) // 2, self.alpha / self.window
+        fields = channelwise_fields(x)
+        return Lrn(before=before, after=after, alpha=alpha, beta=self.beta, bias=self.bias, **fields)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tvm_ops.graph.lowering import Lowering, Operator, Unary
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Shape, Triple
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Shape, Triple, memory_order
 from tvm_ops.problem.base import Axis, Operand
 from tvm_ops.problem.channelwise import ItemSum
 from tvm_ops.problem.pool import AdaptivePool, Pool
@@ -80,7 +80,7 @@ class AxisSum(Operator):
         """A pass for each run of those axes that lie side by side in memory, the outermost first."""
         found = into.volume(fusion.head.inputs[0])
         x = found.operand
-        long = [axis for axis in map(PLANAR.index, x.layout) if x.shape[axis] != 1]
+        long = [axis for axis in memory_order(x.layout) if x.shape[axis] != 1]
         runs = [
             (summed, math.prod(x.shape[axis] for axis in axes))
             for summed, axes in itertools.groupby(long, self.axes.__contains__)

@@ -9,17 +9,15 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.graph.lowering import Operator
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, memory_order
 from tvm_ops.graph.open_program import Label
-from tvm_ops.graph.rearrangement import Rearrangement, Walk
+from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import (
     CHANNELS,
-    CHANNELS_LAST_ORDER,
-    PLANAR_ORDER,
+    AxisMap,
     Extents,
-    Frame,
-    Run,
+    Slice,
     Tensor,
     Value,
     channels_at,
@@ -34,7 +32,6 @@ from tvm_ops.runtime.program import Requirement
 
 FLOATS = ("float32", "float16")
 INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)
-LAYOUTS = {PLANAR: PLANAR_ORDER, CHANNELS_LAST: CHANNELS_LAST_ORDER}
 # Sizes are polynomials, so a chain of nodes could double their length with each.
 _MOST_TERMS, _MOST_CHARACTERS = 64, 100_000
 _MOST_CHANNELS = 2**24  # a vector of them is made at load
@@ -53,7 +50,7 @@ class Builder:
         self.feeds_layers = False  # whether only a network's layers read its result
         self.shared: set[int] = set()  # values that several nodes read, or that leave
         # What some copies were made from. A later node may read that instead, and the copy then never runs.
-        self.crops: dict[Tensor, tuple[Tensor, Mapping[int, Run]]] = {}
+        self.crops: dict[Tensor, tuple[Tensor, Mapping[int, Slice]]] = {}
         self.expansions: dict[Tensor, Value] = {}
         self.stacks: dict[Tensor, tuple[int, Sequence[Value]]] = {}  # an axis, and each of its cells
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -108,22 +105,22 @@ class Builder:
         return len(nodes) - 1
 
     def applied(self, operator: Operator, x: Tensor, *operands: int | None, dtype: str = "float32") -> Tensor:
-        """For an operator that keeps the shape of the volume behind x, so the result lies as x does."""
+        """To the volume behind x. The result has x's shape and order of axes."""
         return replace(x, value=self.add(operator, x.value, *operands, dtype=dtype))
 
-    def applied_in(self, frame: Frame, operator: Operator, x: Value, *operands: int | None) -> Tensor:
-        """For one that changes sizes. It reads x, and gives its result, with their axes in that frame."""
-        return self.result(self.add(operator, self.volume(x, frame), *operands), frame)
+    def applied_in(self, axis_map: AxisMap, operator: Operator, x: Value, *operands: int | None) -> Tensor:
+        """To x with its axes mapped so. The result has the sizes that the operator gives those axes."""
+        return self.result(self.add(operator, self.volume(x, axis_map), *operands), axis_map)
 
-    def result(self, value: int, frame: Frame) -> Tensor:
+    def result(self, value: int, axis_map: AxisMap) -> Tensor:
         """Those axes of a volume, as a tensor."""
-        return Tensor.framed(value, tuple(self.shape_of(value)[axis] for axis in frame), frame)
+        return Tensor.on_axes(value, tuple(self.shape_of(value)[axis] for axis in axis_map), axis_map)
 
-    def redo(self, value: int, *inputs: int | None, operator: Operator | None = None) -> int:
+    def rebuild(self, value: int, *inputs: int | None, operator: Operator | None = None) -> int:
         """Its node again, on other inputs or with other options."""
-        redone = self.add(operator or self.graph.nodes[value].operator, *inputs)
-        self.labels[redone] = self.labels[value]
-        return redone
+        rebuilt = self.add(operator or self.graph.nodes[value].operator, *inputs)
+        self.labels[rebuilt] = self.labels[value]
+        return rebuilt
 
     def check_volume(self, shape: Extents) -> None:
         if shape in self._checked:
@@ -144,8 +141,8 @@ class Builder:
         """The type that it is computed in."""
         return "float32" if self.graph.nodes[value].dtype in FLOATS else self.graph.nodes[value].dtype
 
-    def maker(self, value: Value | int, kind: Any) -> Node | None:
-        """The node behind a value, if it is of that kind and nothing else reads it, so it may be redone."""
+    def sole_producer(self, value: Value | int, kind: Any) -> Node | None:
+        """The node behind a value, if it is of that kind and nothing else reads it, so it may be rebuilt."""
         number = value.value if isinstance(value, Tensor) else value
         if not isinstance(number, int) or number in self.shared:
             return None
@@ -177,12 +174,12 @@ class Builder:
         return self.stored(array.astype(np.float32) if array.dtype.kind == "f" else array, array.shape)
 
     def tensor(self, value: Value) -> Tensor:
-        return value if isinstance(value, Tensor) else self.in_frame(value, self.frame(value))
+        return value if isinstance(value, Tensor) else self.laid_out(value, self.axis_map(value))
 
-    def in_frame(self, value: Value, frame: Frame) -> Tensor:
-        return Tensor.framed(self.volume(value, frame), value.shape, frame)
+    def laid_out(self, value: Value, axis_map: AxisMap) -> Tensor:
+        return Tensor.on_axes(self.volume(value, axis_map), value.shape, axis_map)
 
-    def own_frame(self, tensor: Tensor) -> Frame | None:
+    def own_axis_map(self, tensor: Tensor) -> AxisMap | None:
         """None if it has been reshaped so that its axes are not the volume's."""
         volume = self.shape_of(tensor.value)
         long = long_axes(tensor.order, volume)
@@ -191,100 +188,101 @@ class Builder:
         unit = [axis for axis in tensor.order if axis not in long]
         return tuple((unit if extent == 1 else long).pop(0) for extent in tensor.shape)
 
-    def frame(self, value: Value, shape: Extents | None = None) -> Frame:
+    def axis_map(self, value: Value, shape: Extents | None = None) -> AxisMap:
         """One that needs no copy, if there is one that also suits a result of that `shape`."""
         shape = value.shape if shape is None else shape
-        own = self.own_frame(value) if isinstance(value, Tensor) else None
+        own = self.own_axis_map(value) if isinstance(value, Tensor) else None
         rank = len(shape)
-        frames = [channels_at(axis, rank) for axis in (min(1, rank - 1), *reversed(range(rank)))]
-        for frame in (own, *frames, (0, 2, 3, 4)[:rank]):
-            if frame is not None and _suits(frame, shape):
-                return frame
+        usual = [channels_at(axis, rank) for axis in (min(1, rank - 1), *reversed(range(rank)))]
+        for axis_map in (own, *usual, (0, 2, 3, 4)[:rank]):
+            if axis_map is not None and _suits(axis_map, shape):
+                return axis_map
         raise Unsupported("a tensor of five axes that are all open")
 
-    def volume(self, value: Value, frame: Frame) -> int:
+    def volume(self, value: Value, axis_map: AxisMap) -> int:
         """The value in the graph that has those axes of this one. It is copied if need be."""
-        shape = volume_shape(value.shape, frame)
+        shape = volume_shape(value.shape, axis_map)
         if not isinstance(value, Tensor):
             array = constant(value, "a tensor").reshape(*value.shape, *[1] * (5 - value.ndim))
-            order = Tensor.framed(0, (), frame).order
+            order = Tensor.on_axes(0, (), axis_map).order
             return self.stored(array.transpose(np.argsort(order)), shape, PLANAR)
-        if self.shape_of(value.value) == shape and long_axes(value.order, shape) == long_axes(frame, shape):
+        in_order = long_axes(value.order, shape) == long_axes(axis_map, shape)
+        if in_order and self.shape_of(value.value) == shape:
             return value.value
-        return self._copied(value, whole_walks(value.shape), (), frame).value
+        return self._copied(value, identity_loops(value.shape), (), axis_map).value
 
     def along_channels(self, value: Value, axis: int) -> Tensor:
         """On a volume whose channels are that axis."""
         if is_open(value.shape[axis]):
             raise Unsupported("an open axis")
-        frame = self.frame(value)
-        return self.in_frame(value, frame if frame[axis] == CHANNELS else channels_at(axis, value.ndim))
+        axis_map = self.axis_map(value)
+        return self.laid_out(value, axis_map if axis_map[axis] == CHANNELS else channels_at(axis, value.ndim))
 
-    def spatial_frame(self, tensor: Tensor, axes: list[int]) -> Frame:
+    def spatial_axis_map(self, tensor: Tensor, axes: list[int]) -> AxisMap:
         """One in which these axes are among D, H and W."""
-        for frame in (self.frame(tensor), *itertools.permutations(range(5), tensor.ndim)):
-            if all(frame[axis] > CHANNELS for axis in axes) and _suits(frame, tensor.shape):
-                return frame
+        for axis_map in (self.axis_map(tensor), *itertools.permutations(range(5), tensor.ndim)):
+            if all(axis_map[axis] > CHANNELS for axis in axes) and _suits(axis_map, tensor.shape):
+                return axis_map
         raise Unsupported("so many axes at once")
 
-    def walked(self, tensor: Tensor, walks: Sequence[tuple[Walk, ...]], starts: Extents = ()) -> Tensor:
-        """A copy, each of whose axes is some nested walks over those of the tensor."""
-        for walk in itertools.chain(*walks):
-            self.require(1, walk.count, "an axis would be empty")
-        shape = tuple(math.prod(walk.count for walk in nested) for nested in walks)
+    def strided_copy(self, tensor: Tensor, loops: Sequence[tuple[Loop, ...]], starts: Extents = ()) -> Tensor:
+        """A copy, each of whose axes is some nested loops over those of the tensor."""
+        for loop in itertools.chain(*loops):
+            self.require(1, loop.count, "an axis would be empty")
+        shape = tuple(math.prod(loop.count for loop in nested) for nested in loops)
         long = [
-            [walk for walk in nested if walk.count != 1] for nested in (*walks, *whole_walks(tensor.shape))
+            [loop for loop in nested if loop.count != 1] for nested in (*loops, *identity_loops(tensor.shape))
         ]
-        if long[: len(walks)] == long[len(walks) :]:
+        if long[: len(loops)] == long[len(loops) :]:
             return tensor
-        if len(walks) <= 5:
-            return self._copied(tensor, walks, starts, self.frame(tensor, shape))
-        folded = [tuple(itertools.chain(*walks[:-3])), *walks[-3:]]
+        if len(loops) <= 5:
+            return self._copied(tensor, loops, starts, self.axis_map(tensor, shape))
+        folded = [tuple(itertools.chain(*loops[:-3])), *loops[-3:]]
         return replace(self._copied(tensor, folded, starts, (0, 2, 3, 4)), shape=shape)
 
     def _copied(
-        self, tensor: Tensor, walks: Sequence[tuple[Walk, ...]], starts: Extents, frame: Frame
+        self, tensor: Tensor, loops: Sequence[tuple[Loop, ...]], starts: Extents, axis_map: AxisMap
     ) -> Tensor:
-        nested = tuple(walks[frame.index(axis)] if axis in frame else () for axis in range(5))
+        nested = tuple(loops[axis_map.index(axis)] if axis in axis_map else () for axis in range(5))
         composed = all(start == 0 for start in starts) and self._composed(tensor, nested)
-        return self.result(composed or self._rearranged(tensor, nested, starts), frame)
+        return self.result(composed or self._rearranged(tensor, nested, starts), axis_map)
 
-    def _rearranged(self, tensor: Tensor, nested: tuple[tuple[Walk, ...], ...], starts: Extents) -> int:
+    def _rearranged(self, tensor: Tensor, nested: tuple[tuple[Loop, ...], ...], starts: Extents) -> int:
         long = [axis for axis, size in enumerate(tensor.shape) if size != 1]
-        frame = self.own_frame(replace(tensor, shape=tuple(tensor.shape[axis] for axis in long)))
-        if frame is None:
+        axis_map = self.own_axis_map(replace(tensor, shape=tuple(tensor.shape[axis] for axis in long)))
+        if axis_map is None:
             source, layout = self.dense(tensor)
             operator = Rearrangement(nested, starts, tensor.shape, layout)
         else:
-            source, own = tensor.value, dict(zip(long, frame, strict=True))
+            source, own = tensor.value, dict(zip(long, axis_map, strict=True))
             firsts = {own[axis]: start for axis, start in enumerate(starts) if axis in own}
 
-            def on_volume(walk: Walk) -> Walk:
-                return walk._replace(axis=own[walk.axis]) if walk.axis in own else Walk(0, 0, walk.count)
+            def on_volume(loop: Loop) -> Loop:
+                return loop._replace(axis=own[loop.axis]) if loop.axis in own else Loop(0, 0, loop.count)
 
             nested = tuple(tuple(map(on_volume, each)) for each in nested)
             operator = Rearrangement(nested, tuple(firsts.get(axis, 0) for axis in range(5)))
         return self.add(operator, source, dtype=self.dtype_of(source))
 
-    def _composed(self, tensor: Tensor, nested: Sequence[tuple[Walk, ...]]) -> int | None:
-        """If a copy made the tensor, that copy can take these walks over its whole axes at once."""
-        if not (node := self.maker(tensor, Rearrangement)):
+    def _composed(self, tensor: Tensor, nested: Sequence[tuple[Loop, ...]]) -> int | None:
+        """If a copy made the tensor, that copy can take these loops over its whole axes at once."""
+        if not (node := self.sole_producer(tensor, Rearrangement)):
             return None
-        earlier = [walk for axis in tensor.order for walk in node.operator.walks[axis] if walk.count != 1]
-        meanings: dict[Walk, tuple[Walk, ...]] = {}
-        for (whole,) in whole_walks(tensor.shape):
+        earlier = [loop for axis in tensor.order for loop in node.operator.loops[axis] if loop.count != 1]
+        meanings: dict[Loop, tuple[Loop, ...]] = {}
+        for (whole,) in identity_loops(tensor.shape):
             meanings[whole] = ()
-            while math.prod(walk.count for walk in meanings[whole]) != whole.count:
+            while math.prod(loop.count for loop in meanings[whole]) != whole.count:
                 if not earlier:
                     return None
                 meanings[whole] += (earlier.pop(0),)
-        for walk in itertools.chain(*nested):
-            if walk.step == 0 or walk.count == 1:
-                meanings[walk] = (Walk(0, 0, walk.count),)
+        for loop in itertools.chain(*nested):
+            if loop.step == 0 or loop.count == 1:
+                meanings[loop] = (Loop(0, 0, loop.count),)
         if earlier or not meanings.keys() >= {*itertools.chain(*nested)}:
             return None
-        walks = tuple(tuple(part for walk in each for part in meanings[walk]) for each in nested)
-        return self.add(replace(node.operator, walks=walks), *node.inputs, dtype=node.dtype)
+        loops = tuple(tuple(part for loop in each for part in meanings[loop]) for each in nested)
+        return self.add(replace(node.operator, loops=loops), *node.inputs, dtype=node.dtype)
 
     def finished_nodes(self) -> list[Node]:
         """Only now can a copy be told from the first part of a longer one."""
@@ -299,20 +297,20 @@ class Builder:
     def dense(self, tensor: Tensor) -> tuple[int, str]:
         """A value in the graph, and the layout in which it is this tensor in C order."""
         shape = self.shape_of(tensor.value)
-        for layout, order in LAYOUTS.items():
-            if long_axes(order, shape) == long_axes(tensor.order, shape):
+        for layout in (PLANAR, CHANNELS_LAST):
+            if long_axes(memory_order(layout), shape) == long_axes(tensor.order, shape):
                 return tensor.value, layout
         whole = replace(tensor, shape=tuple(shape[axis] for axis in tensor.order))
-        walks = whole_walks(whole.shape)
-        return self._copied(whole, [walks[0] + walks[1], *walks[2:]], (), (0, 2, 3, 4)).value, PLANAR
+        loops = identity_loops(whole.shape)
+        return self._copied(whole, [loops[0] + loops[1], *loops[2:]], (), (0, 2, 3, 4)).value, PLANAR
 
 
-def whole_walks(shape: Extents) -> list[tuple[Walk, ...]]:
-    return [(Walk(axis, 1, size),) for axis, size in enumerate(shape)]
+def identity_loops(shape: Extents) -> list[tuple[Loop, ...]]:
+    return [(Loop(axis, 1, size),) for axis, size in enumerate(shape)]
 
 
-def _suits(frame: Frame, shape: Extents) -> bool:
-    return len(frame) == len(shape) and not is_open(volume_shape(shape, frame)[CHANNELS])
+def _suits(axis_map: AxisMap, shape: Extents) -> bool:
+    return len(axis_map) == len(shape) and not is_open(volume_shape(shape, axis_map)[CHANNELS])
 
 
 def check_simple(*extents: Extent) -> None:

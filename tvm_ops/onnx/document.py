@@ -17,7 +17,7 @@ _OWN_DOMAINS = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
-class Declared:
+class ValueInfo:
     """An input or an output. An open axis has a name in place of a size."""
 
     name: str
@@ -26,7 +26,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxNode:
     """One node. An input or output that is left out is named ""."""
 
     operator: str
@@ -53,7 +53,7 @@ class Branch:
     captured: list[str]
     outputs: list[str]
     constants: dict[str, Any]
-    calls: list[Call]
+    nodes: list[OnnxNode]
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Document:
     """Only the nodes and constants that the outputs depend on. What cannot be read is an `Unsupported`."""
 
     opset: int
-    inputs: list[Declared]
-    outputs: list[Declared]
+    inputs: list[ValueInfo]
+    outputs: list[ValueInfo]
     constants: dict[str, Any]
-    calls: list[Call]
+    nodes: list[OnnxNode]
 
 
 def read_document(path: Path) -> Document:
@@ -84,14 +84,14 @@ def read_document(path: Path) -> Document:
     if len(given) < len(graph.initializer) + len(inputs):
         raise ValueError("two of its inputs or weights have the same name")
     needed = {each.name for each in outputs}
-    calls = _ordered([_call(each, storage) for each in graph.node], given, needed)
-    needed.update(*((*call.inputs, *call.captured) for call in calls))
+    nodes = _ordered([_node(each, storage) for each in graph.node], given, needed)
+    needed.update(*((*node.inputs, *node.captured) for node in nodes))
     constants = {
         name: _array(storage, graph.initializer[number], name, raw.get(number))
         for name, number in stored.items()
         if name in needed
     }
-    return Document(opsets[0], inputs, outputs, constants, calls)
+    return Document(opsets[0], inputs, outputs, constants, nodes)
 
 
 def _array(storage: Storage, tensor: Any, name: str, raw: Any = None) -> Any:
@@ -103,7 +103,7 @@ def _array(storage: Storage, tensor: Any, name: str, raw: Any = None) -> Any:
         raise ValueError(f"tensor {quoted(name)}: {error}") from None
 
 
-def _declared(value: Any, role: str) -> Declared:
+def _declared(value: Any, role: str) -> ValueInfo:
     name, tensor = text(value.name), value.type.tensor_type
     try:
         dtype = dtype_of(tensor.elem_type) if tensor.elem_type or role == "input" else ""
@@ -115,16 +115,16 @@ def _declared(value: Any, role: str) -> Declared:
             f"{role} {quoted(name)} has shape {shape!s:.120}; expected at most {MAX_RANK} axes of at most "
             f"{MAX_EXTENT}"
         )
-    return Declared(name, dtype, shape if tensor.HasField("shape") else None)
+    return ValueInfo(name, dtype, shape if tensor.HasField("shape") else None)
 
 
-def _call(node: Any, storage: Storage) -> Call:
+def _node(node: Any, storage: Storage) -> OnnxNode:
     outputs, operator = tuple(map(text, node.output)), text(node.op_type)
     name = text(node.name) or next(iter(outputs), "")
     if node.domain not in _OWN_DOMAINS:
         operator = f"{text(node.domain)}::{operator}"
     attributes = {text(each.name): _attribute(each, storage, name) for each in node.attribute}
-    return Call(operator, name, tuple(map(text, node.input)), outputs, attributes)
+    return OnnxNode(operator, name, tuple(map(text, node.input)), outputs, attributes)
 
 
 def _attribute(attribute: Any, storage: Storage, owner: str) -> Any:
@@ -148,39 +148,39 @@ def _attribute(attribute: Any, storage: Storage, owner: str) -> Any:
 
 def _branch(graph: Any, storage: Storage) -> Branch:
     constants = {text(each.name): _array(storage, each, text(each.name)) for each in graph.initializer}
-    calls, outputs = [_call(each, storage) for each in graph.node], [text(each.name) for each in graph.output]
-    read = set(outputs).union(*((*call.inputs, *call.captured) for call in calls))
-    captured = sorted(read.difference([""], constants, *(call.outputs for call in calls)))
-    return Branch(captured, outputs, constants, _ordered(calls, {*captured, *constants}, set(outputs)))
+    nodes, outputs = [_node(each, storage) for each in graph.node], [text(each.name) for each in graph.output]
+    read = set(outputs).union(*((*node.inputs, *node.captured) for node in nodes))
+    captured = sorted(read.difference([""], constants, *(node.outputs for node in nodes)))
+    return Branch(captured, outputs, constants, _ordered(nodes, {*captured, *constants}, set(outputs)))
 
 
-def _ordered(calls: list[Call], given: Collection[str], wanted: set[str]) -> list[Call]:
+def _ordered(nodes: list[OnnxNode], given: Collection[str], wanted: set[str]) -> list[OnnxNode]:
     """Those that `wanted` depends on, as near the file's order as can be."""
-    maker: dict[str, int] = {}
-    for number, call in enumerate(calls):
-        for name in filter(None, call.outputs):
-            if name in maker or name in given:
-                raise ValueError(f"{call} makes tensor {quoted(name)}, which already exists")
-            maker[name] = number
+    producer: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in producer or name in given:
+                raise ValueError(f"{node} makes tensor {quoted(name)}, which already exists")
+            producer[name] = number
     sources: dict[int, set[int]] = {}
     pending: list[tuple[str, object]] = [(name, "the graph's output") for name in sorted(wanted)]
     while pending:
         name, reader = pending.pop()
-        if name not in maker and name not in given:
+        if name not in producer and name not in given:
             raise ValueError(f"tensor {quoted(name)} is missing, and {reader} needs it")
-        if name in maker and maker[name] not in sources:
-            call = calls[maker[name]]
-            read = [each for each in (*call.inputs, *call.captured) if each]
-            sources[maker[name]] = {maker[each] for each in read if each in maker}
-            pending += [(each, call) for each in read]
+        if name in producer and producer[name] not in sources:
+            node = nodes[producer[name]]
+            read = [each for each in (*node.inputs, *node.captured) if each]
+            sources[producer[name]] = {producer[each] for each in read if each in producer}
+            pending += [(each, node) for each in read]
     sorter, ready, ordered = graphlib.TopologicalSorter(sources), list[int](), []
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        raise ValueError(f"the graph has a cycle through {calls[error.args[1][0]]}") from None
+        raise ValueError(f"the graph has a cycle through {nodes[error.args[1][0]]}") from None
     while sorter.is_active():
         for number in sorter.get_ready():
             heapq.heappush(ready, number)
-        ordered.append(calls[number := heapq.heappop(ready)])
+        ordered.append(nodes[number := heapq.heappop(ready)])
         sorter.done(number)
     return ordered

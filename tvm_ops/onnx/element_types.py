@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tvm_ops.onnx.document import Call
+from tvm_ops.onnx.document import OnnxNode
 from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Value
 
@@ -19,19 +19,19 @@ _BETWEEN_LAYERS = {
 }  # fmt: skip
 
 
-def result_type(call: Call, given: Sequence[str], result: Value) -> str:
+def result_type(node: OnnxNode, given: Sequence[str], result: Value) -> str:
     """Of a node other than If, from the types of its inputs."""
-    if call.operator == "Cast":
-        return dtype_of(call.attributes["to"])
-    if call.operator == "ConstantOfShape":
-        return str(call.attributes.get("value", np.float32()).dtype.name)
-    if call.operator == "Constant" and isinstance(result, np.ndarray):
+    if node.operator == "Cast":
+        return dtype_of(node.attributes["to"])
+    if node.operator == "ConstantOfShape":
+        return str(node.attributes.get("value", np.float32()).dtype.name)
+    if node.operator == "Constant" and isinstance(result, np.ndarray):
         return result.dtype.name
-    return _FIXED.get(call.operator) or given[call.operator in ("CastLike", "Where")]
+    return _FIXED.get(node.operator) or given[node.operator in ("CastLike", "Where")]
 
 
 def feeding_layers(
-    calls: Sequence[Call], readers: Mapping[str, list[Call]], leaving: Collection[str]
+    nodes: Sequence[OnnxNode], readers: Mapping[str, list[OnnxNode]], leaving: Collection[str]
 ) -> set[str]:
     """The results that reach nothing but convolutions, products and normalisations.
 
@@ -40,13 +40,13 @@ def feeding_layers(
     """
     found: set[str] = set()
 
-    def leads_to_layers(call: Call) -> bool:
-        return call.operator in _LAYERS or (call.operator in _BETWEEN_LAYERS and found >= {*call.outputs})
+    def leads_to_layers(node: OnnxNode) -> bool:
+        return node.operator in _LAYERS or (node.operator in _BETWEEN_LAYERS and found >= {*node.outputs})
 
-    for call in reversed(calls):
-        for name in call.outputs:
+    for node in reversed(nodes):
+        for name in node.outputs:
             # A cast that only leaves is rounded as it is stored.
-            stored = call.operator in ("Cast", "CastLike") and not readers.get(name)
+            stored = node.operator in ("Cast", "CastLike") and not readers.get(name)
             if (stored or name not in leaving) and all(map(leads_to_layers, readers.get(name, ()))):
                 found.add(name)
     return found

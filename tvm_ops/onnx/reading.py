@@ -16,12 +16,12 @@ from tvm_ops.graph.passes import lower
 from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
-from tvm_ops.onnx.document import Branch, Call, Declared, Document, read_document
+from tvm_ops.onnx.document import Branch, Document, OnnxNode, ValueInfo, read_document
 from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.folding import folded
 from tvm_ops.onnx.operators.formulas import converted
-from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_call
+from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import Tensor, Value, channels_at, volume_shape
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
@@ -40,23 +40,23 @@ def read_model(path: str | os.PathLike[str], as_pytorch: bool = False) -> OpenPr
     With `as_pytorch`, a node means what PyTorch exported as it, where that is not what ONNX specifies.
     """
     try:
-        return Reading(read_document(Path(path)), as_pytorch).program()
+        return Importer(read_document(Path(path)), as_pytorch).program()
     except ValueError as error:
         raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-class Reading:
+class Importer:
     """After it is made, `values` holds what each name stands for."""
 
     def __init__(self, document: Document, as_pytorch: bool = False) -> None:
         self._document = document
-        arrays = [*document.constants.values(), *(v for c in document.calls for v in c.attributes.values())]
+        arrays = [*document.constants.values(), *(v for n in document.nodes for v in n.attributes.values())]
         stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
         self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored, as_pytorch)
-        self._readers: dict[str, list[Call]] = collections.defaultdict(list)
-        self._note_readers(document.calls)
-        self._leaving = {each.name for each in document.outputs}
-        self._feeding_layers = feeding_layers(document.calls, self._readers, self._leaving)
+        self._readers: dict[str, list[OnnxNode]] = collections.defaultdict(list)
+        self._note_readers(document.nodes)
+        self._output_names = {each.name for each in document.outputs}
+        self._feeding_layers = feeding_layers(document.nodes, self._readers, self._output_names)
         self._types = {each.name: each.dtype for each in document.inputs}
         self._note_types(document.constants)
         self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
@@ -68,19 +68,19 @@ class Reading:
             truths = declared.dtype == "bool"
             self._bind(declared.name, converted(self._builder, "x0", tensor, "float32") if truths else tensor)
         with np.errstate(all="ignore"), plain_arithmetic():
-            for call in document.calls:
-                self._read(call)
+            for node in document.nodes:
+                self._read(node)
         if self._refused:
             needs = (
-                f"{need} (node {quoted(nodes[0])}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
-                for need, nodes in self._refused.items()
+                f"{need} (node {quoted(names[0])}{f' and {len(names) - 1} more' * (len(names) > 1)})"
+                for need, names in self._refused.items()
             )
             raise Unsupported(f"these operators are not supported: {'; '.join(needs)}")
 
-    def _note_readers(self, calls: list[Call]) -> None:
-        for call in calls:
-            for name in (*call.inputs, *call.captured) if call.operator not in _READ_ONLY_SHAPES else ():
-                self._readers[name].append(call)
+    def _note_readers(self, nodes: list[OnnxNode]) -> None:
+        for node in nodes:
+            for name in (*node.inputs, *node.captured) if node.operator not in _READ_ONLY_SHAPES else ():
+                self._readers[name].append(node)
 
     def _note_types(self, constants: dict[str, Any]) -> None:
         self._types |= {
@@ -89,10 +89,10 @@ class Reading:
 
     def _bind(self, name: str, value: Value) -> None:
         self.values[name] = value
-        if isinstance(value, Tensor) and len(self._readers[name]) + (name in self._leaving) > 1:
+        if isinstance(value, Tensor) and len(self._readers[name]) + (name in self._output_names) > 1:
             self._builder.shared.add(value.value)
 
-    def _input(self, declared: Declared) -> Tensor:
+    def _input(self, declared: ValueInfo) -> Tensor:
         builder, name, sizes = self._builder, quoted(declared.name), declared.shape
         if declared.dtype not in _PORT_TYPES:
             raise Unsupported(f"input {name} is {declared.dtype}; expected one of {', '.join(_PORT_TYPES)}")
@@ -110,23 +110,23 @@ class Reading:
         try:
             if len(shape) > 5:
                 raise Unsupported("more than five axes")
-            frame = channels_at(len(shape) - 1 if last else min(1, len(shape) - 1), len(shape))
-            if len(shape) < 5 and is_open(volume_shape(tuple(shape), frame)[1]):
-                frame = (0, 2, 3, 4)[: len(shape)]
+            axis_map = channels_at(len(shape) - 1 if last else min(1, len(shape) - 1), len(shape))
+            if len(shape) < 5 and is_open(volume_shape(tuple(shape), axis_map)[1]):
+                axis_map = (0, 2, 3, 4)[: len(shape)]
             builder.place = f"at input {name}"
-            builder.check_volume(volume := volume_shape(tuple(shape), frame))
+            builder.check_volume(volume := volume_shape(tuple(shape), axis_map))
         except ValueError as error:
             raise ValueError(f"input {name} cannot have shape {sizes!s:.200}: {error}") from None
         value = builder.graph.input(volume, stored_as(declared.dtype), CHANNELS_LAST if last else PLANAR)
         builder.labels[value] = Label(declared.name, "input")
-        return Tensor.framed(value, tuple(shape), frame)
+        return Tensor.on_axes(value, tuple(shape), axis_map)
 
     def _channels_of_first_weight(self, name: str) -> int | None:
         """For an input whose every axis is declared open."""
-        for call in self._readers[name]:
-            weight = self.values.get(call.inputs[-1] if len(call.inputs) < 2 else call.inputs[1])
-            groups = call.attributes.get("group", 1)
-            if call.operator == "Conv" and isinstance(weight, np.ndarray) and isinstance(groups, int):
+        for node in self._readers[name]:
+            weight = self.values.get(node.inputs[-1] if len(node.inputs) < 2 else node.inputs[1])
+            groups = node.attributes.get("group", 1)
+            if node.operator == "Conv" and isinstance(weight, np.ndarray) and isinstance(groups, int):
                 return weight.shape[1] * groups if weight.ndim > 2 else None
         return None
 
@@ -141,71 +141,71 @@ class Reading:
             return shape[-1] == 1
         return bool(readers) and readers[0].operator == "Transpose"
 
-    def _read(self, call: Call) -> None:
-        inputs = [self.values.get(name) for name in call.inputs]
+    def _read(self, node: OnnxNode) -> None:
+        inputs = [self.values.get(name) for name in node.inputs]
         # What follows a refused node cannot be read, but may be refused too.
-        blocked = any(name and name not in self.values for name in (*call.inputs, *call.captured))
+        blocked = any(name and name not in self.values for name in (*node.inputs, *node.captured))
         on_tensors = blocked or any(isinstance(each, Tensor) for each in inputs)
         tables = (ON_TENSORS, ON_KNOWN) if on_tensors else (ON_KNOWN, ON_TENSORS)
-        function = tables[0].get(call.operator) or tables[1].get(call.operator)
-        self._builder.label, self._builder.place = Label(call.name, call.operator), f"at {call}"
+        function = tables[0].get(node.operator) or tables[1].get(node.operator)
+        self._builder.label, self._builder.place = Label(node.name, node.operator), f"at {node}"
         try:
             if not function:
                 raise Unsupported()
-            check_call(call, function)
+            check_node(node, function)
             if not blocked:
-                self._apply(call, function, inputs, on_tensors)
+                self._apply(node, function, inputs, on_tensors)
         except Unsupported as error:
-            need = quoted(call.operator)[1:-1] + (f" with {error}" if error.args else "")
-            self._refused.setdefault(need, []).append(call.name)
+            need = quoted(node.operator)[1:-1] + (f" with {error}" if error.args else "")
+            self._refused.setdefault(need, []).append(node.name)
         except ValueError as error:
-            raise ValueError(f"{call}: {error}") from None
+            raise ValueError(f"{node}: {error}") from None
 
-    def _apply(self, call: Call, function: Any, inputs: list[Any], on_tensors: bool) -> None:
+    def _apply(self, node: OnnxNode, function: Any, inputs: list[Any], on_tensors: bool) -> None:
         for each in map(supported, inputs):
             integral = isinstance(each, Tensor) and self._builder.dtype_of(each.value) in INTEGERS
-            if integral and call.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
+            if integral and node.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
                 raise Unsupported("a tensor of integers")
-        if on_tensors and call.operator not in ON_TENSORS:
+        if on_tensors and node.operator not in ON_TENSORS:
             raise Unsupported("the values of an input")
-        self._builder.results = len(call.outputs)
-        self._builder.types = types = [self._types.get(name, "") for name in call.inputs]
-        self._builder.feeds_layers = self._feeding_layers >= {*call.outputs}
+        self._builder.results = len(node.outputs)
+        self._builder.types = types = [self._types.get(name, "") for name in node.inputs]
+        self._builder.feeds_layers = self._feeding_layers >= {*node.outputs}
         try:
-            made = function(self._builder, *inputs, **call.attributes)
+            made = function(self._builder, *inputs, **node.attributes)
         except (ArithmeticError, IndexError, TypeError) as error:
             if on_tensors:
                 raise
             raise ValueError(error) from None  # NumPy has checked the constants
         if isinstance(made, Branch):
-            results = self._results_of(made, call)
+            results = self._results_of(made, node)
         else:
             made = folded(self._builder, made) if isinstance(made, Tensor) and not on_tensors else made
             values = made if isinstance(made, list) else [made]
             values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
-            results = [(each, result_type(call, types, each)) for each in values]
+            results = [(each, result_type(node, types, each)) for each in values]
         if results is not None:
-            self._bind_outputs(call, results)
+            self._bind_outputs(node, results)
 
-    def _bind_outputs(self, call: Call, results: list[tuple[Value, str]]) -> None:
-        for number, name in enumerate(call.outputs):
+    def _bind_outputs(self, node: OnnxNode, results: list[tuple[Value, str]]) -> None:
+        for number, name in enumerate(node.outputs):
             if name and number < len(results):
                 value, self._types[name] = results[number]
                 if value.ndim > MAX_RANK:
                     raise Unsupported(f"more than {MAX_RANK} axes")
                 self._bind(name, value)
-            elif name and (self._readers[name] or name in self._leaving):
+            elif name and (self._readers[name] or name in self._output_names):
                 raise Unsupported(f"its output number {number + 1} in use")
 
-    def _results_of(self, branch: Branch, owner: Call) -> list[tuple[Value, str]] | None:
+    def _results_of(self, branch: Branch, owner: OnnxNode) -> list[tuple[Value, str]] | None:
         """With their types. None if one of its nodes is refused."""
-        self._note_readers([*branch.calls, replace(owner, inputs=tuple(branch.outputs), attributes={})])
+        self._note_readers([*branch.nodes, replace(owner, inputs=tuple(branch.outputs), attributes={})])
         self._note_types(branch.constants)
         around = self.values
         self.values = inside = collections.ChainMap(dict(branch.constants), around)
         try:
-            for call in branch.calls:
-                self._read(call)
+            for node in branch.nodes:
+                self._read(node)
         finally:
             self.values = around
         if not all(name in inside for name in branch.outputs):
@@ -217,7 +217,7 @@ class Reading:
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
         program = lower(builder.finished_nodes(), leaving)
 
-        def port(declared: Declared, tensor: Tensor) -> Port:
+        def port(declared: ValueInfo, tensor: Tensor) -> Port:
             given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
             names = (each if isinstance(each, str) else "" for each in given or [""] * tensor.ndim)
             shape = (
@@ -241,10 +241,10 @@ class Reading:
             tuple(label(step.values) for step in program.steps),
         )
 
-    def _port_type(self, declared: Declared) -> str:
+    def _port_type(self, declared: ValueInfo) -> str:
         return declared.dtype or self._types.get(declared.name, "")
 
-    def _output(self, declared: Declared) -> tuple[Tensor, Output]:
+    def _output(self, declared: ValueInfo) -> tuple[Tensor, Output]:
         builder, value, dtype = self._builder, self.values[declared.name], self._port_type(declared)
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from tvm_ops.onnx.document import Call
+from tvm_ops.onnx.document import OnnxNode
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.values import Integers
 
@@ -37,11 +37,11 @@ reads, folds = functools.partial(_registering, ON_TENSORS), functools.partial(_r
 _signature = functools.cache(inspect.signature)
 
 
-def check_call(call: Call, function: Callable[..., Any]) -> None:
+def check_node(node: OnnxNode, function: Callable[..., Any]) -> None:
     """Of its inputs and attributes, as far as the function's signature tells."""
     signature = _signature(function)
     parameters = signature.parameters
-    for name, value in call.attributes.items():
+    for name, value in node.attributes.items():
         supported(value)
         wanted = parameters[name].annotation if name in parameters else None
         if wanted == Integers:
@@ -54,11 +54,11 @@ def check_call(call: Call, function: Callable[..., Any]) -> None:
         elif not _is_a(value, wanted):
             raise ValueError(f"its attribute {name} has the wrong type: {value!a:.40}")
     try:
-        given = signature.bind(None, *call.inputs, **call.attributes).arguments
+        given = signature.bind(None, *node.inputs, **node.attributes).arguments
     except TypeError as error:
-        raise ValueError(f"it has {len(call.inputs)} inputs, and {error}") from None
+        raise ValueError(f"it has {len(node.inputs)} inputs, and {error}") from None
     for name, value in given.items():
-        if name not in call.attributes and parameters[name].default is inspect.Parameter.empty:  # noqa: SIM102
+        if name not in node.attributes and parameters[name].default is inspect.Parameter.empty:  # noqa: SIM102
             if value == "" or (isinstance(value, tuple) and "" in value):
                 raise ValueError(f"its input {name} is missing")
 

@@ -12,10 +12,9 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.problem.sizes import Extent
 
 Extents = tuple[Extent, ...]
-Frame = tuple[int, ...]  # for each axis of a tensor, the axis of a volume's NCDHW that it lies on
-Run = tuple[Extent, int, Extent]  # along one axis: the first cell, the step and the count
+AxisMap = tuple[int, ...]  # for each axis of a tensor, the axis of a volume's NCDHW that it lies on
+Slice = tuple[Extent, int, Extent]  # along one axis: the first cell, the step and the count
 CHANNELS = 1
-PLANAR_ORDER, CHANNELS_LAST_ORDER = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
 
 
 @dataclass(frozen=True)
@@ -24,22 +23,22 @@ class Tensor:
 
     value: int
     shape: Extents
-    order: Frame = PLANAR_ORDER
+    order: AxisMap = (0, 1, 2, 3, 4)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @staticmethod
-    def framed(value: int, shape: Extents, frame: Frame) -> "Tensor":
-        return Tensor(value, tuple(shape), (*frame, *(axis for axis in range(5) if axis not in frame)))
+    def on_axes(value: int, shape: Extents, axis_map: AxisMap) -> "Tensor":
+        return Tensor(value, tuple(shape), (*axis_map, *(axis for axis in range(5) if axis not in axis_map)))
 
 
 Value = Tensor | np.ndarray
 Integers = Value | list[int] | None  # an optional input, or the attribute that it was in older opsets
 
 
-def channels_at(axis: int, rank: int) -> Frame:
+def channels_at(axis: int, rank: int) -> AxisMap:
     """The first other axis is the batch. As in 1D and 2D problems, leading spatial axes are left out."""
     if rank > 5:
         raise Unsupported(f"arithmetic on {rank} axes")
@@ -47,11 +46,11 @@ def channels_at(axis: int, rank: int) -> Frame:
     return (*others[:axis], CHANNELS, *others[axis:])[:rank]
 
 
-def volume_shape(shape: Extents, frame: Frame) -> Extents:
-    return tuple(shape[frame.index(axis)] if axis in frame else 1 for axis in range(5))
+def volume_shape(shape: Extents, axis_map: AxisMap) -> Extents:
+    return tuple(shape[axis_map.index(axis)] if axis in axis_map else 1 for axis in range(5))
 
 
-def long_axes(order: Frame, volume: Extents) -> list[int]:
+def long_axes(order: AxisMap, volume: Extents) -> list[int]:
     """Only their order matters in memory."""
     return [axis for axis in order if volume[axis] != 1]
 

@@ -35,7 +35,7 @@ def _activated(kind: str, builder: Builder, x: Value, alpha: float = 0.0) -> Ten
     if not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, not {alpha}")
     x, activation = builder.tensor(x), Activation(kind, alpha)
-    if builder.maker(x, Calculate):
+    if builder.sole_producer(x, Calculate):
         return calculated(builder, " ".join(formula.activated(formula.source(0), activation)), x)
     return builder.applied(Activate(activation), x)
 

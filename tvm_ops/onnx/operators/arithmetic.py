@@ -30,9 +30,9 @@ def per_channel(builder: Builder, x: Tensor, value: Value) -> np.ndarray | None:
     """A constant as one number for each channel of the volume behind x, if that is how it broadcasts."""
     if isinstance(value, Tensor) or value.dtype.kind != "f" or value.ndim > x.ndim:
         return None
-    channels, frame = builder.shape_of(x.value)[CHANNELS], builder.own_frame(x)
+    channels, axis_map = builder.shape_of(x.value)[CHANNELS], builder.own_axis_map(x)
     shape = with_rank(value.shape, x.ndim)
-    if value.size != 1 and (frame is None or volume_shape(shape, frame) != (1, channels, 1, 1, 1)):
+    if value.size != 1 and (axis_map is None or volume_shape(shape, axis_map) != (1, channels, 1, 1, 1)):
         return None
     builder.spend(8 * channels)
     return np.broadcast_to(value.ravel().astype(np.float64), channels)
@@ -40,13 +40,13 @@ def per_channel(builder: Builder, x: Tensor, value: Value) -> np.ndarray | None:
 
 def _scaled(builder: Builder, x: int, scale: np.ndarray, shift: np.ndarray) -> int:
     """x * scale + shift, by channel."""
-    if node := builder.maker(x, VolumeNorm):
+    if node := builder.sole_producer(x, VolumeNorm):
         gamma, beta = builder.constants.get(node.inputs[1], 1), builder.constants[node.inputs[2]]
         vectors = builder.vector(gamma * scale, "a scale"), builder.vector(beta * scale + shift, "a bias")
-        return builder.redo(x, node.inputs[0], *vectors, *node.inputs[3:])
-    if (scale == 1).all() and (node := builder.maker(x, Convolution)):
+        return builder.rebuild(x, node.inputs[0], *vectors, *node.inputs[3:])
+    if (scale == 1).all() and (node := builder.sole_producer(x, Convolution)):
         bias = shift + builder.constants.get(node.inputs[2], 0)
-        return builder.redo(x, *node.inputs[:2], builder.vector(bias, "a bias"))
+        return builder.rebuild(x, *node.inputs[:2], builder.vector(bias, "a bias"))
     moments = np.zeros(len(scale)), np.ones(len(scale))
     operands = (builder.vector(each, "a vector") for each in (scale, shift, *moments))
     return builder.add(VolumeNorm(len(scale), "given", 0.0), x, *operands)
@@ -86,7 +86,7 @@ def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> 
     x, other = (first, second) if isinstance(first, Tensor) else (second, first)
     assert isinstance(x, Tensor)
     vector = per_channel(builder, x, other)
-    if vector is None or (name == "Div" and x is second) or builder.maker(x, Calculate):
+    if vector is None or (name == "Div" and x is second) or builder.sole_producer(x, Calculate):
         return None
     one, zero = np.ones(len(vector)), np.zeros(len(vector))
     forms = {"Add": (one, vector), "Sub": (one, -vector) if x is first else (-one, vector)}
@@ -95,10 +95,10 @@ def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> 
         return None
     if (form[0] == 1).all() and not form[1].any():
         return x
-    if set(other.shape) <= {1} and not builder.maker(x, (VolumeNorm, Convolution)):
+    if set(other.shape) <= {1} and not builder.sole_producer(x, (VolumeNorm, Convolution)):
         return None
     # A convolution with no bias yet does one such step as it stores, and rounds it as the node would.
-    node = builder.maker(x, Convolution)
+    node = builder.sole_producer(x, Convolution)
     exact = node and node.inputs[2] is None and (name != "Div" or (abs(np.frexp(vector)[0]) == 0.5).all())
     return (
         replace(x, value=_scaled(builder, x.value, *form)) if exact or _is_learnt(builder, x.value) else None

@@ -58,7 +58,7 @@ def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, r
     else:
         weight = builder.stored(constant(taps, "a second factor"), (*taps.shape, 1, 1, 1), "OIDHW")
     value = builder.add(Convolution(groups=count(shared)), builder.volume(x, _ROWS), weight, None)
-    y = Tensor.framed(value, tuple(sizes[letter] for letter in rows + shared + columns), _ROWS)
+    y = Tensor.on_axes(value, tuple(sizes[letter] for letter in rows + shared + columns), _ROWS)
     return transposed(builder, y, perm=list(map((rows + shared + columns).index, result)))
 
 

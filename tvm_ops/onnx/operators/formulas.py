@@ -10,7 +10,7 @@ import numpy as np
 
 from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Conversion, Sum
 from tvm_ops.graph.pooling import AxisSum
-from tvm_ops.graph.rearrangement import Walk
+from tvm_ops.graph.rearrangement import Loop
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
@@ -45,7 +45,7 @@ def _canonical(words: Formula) -> Any:
 
 
 @functools.cache
-def _spellings() -> dict[Any, Activation]:
+def _decompositions() -> dict[Any, Activation]:
     root, scale = math.sqrt(2), math.sqrt(2 / math.pi)
     texts = {
         "silu": "x0 x0 sigmoid mul",
@@ -73,9 +73,9 @@ def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[l
         views = {isinstance(x, Tensor) and (builder.shape_of(x.value), x.order, x.shape) for x in operands}
         if len(views) == 1:
             return [each.value for each in operands if isinstance(each, Tensor)], leader, volume
-    frame = builder.frame(leader, shape)
-    values = [builder.volume(each, frame) for each in operands]
-    return values, Tensor.framed(0, shape, frame), volume_shape(shape, frame)
+    axis_map = builder.axis_map(leader, shape)
+    values = [builder.volume(each, axis_map) for each in operands]
+    return values, Tensor.on_axes(0, shape, axis_map), volume_shape(shape, axis_map)
 
 
 def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
@@ -104,8 +104,8 @@ def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
         for each in shapes
     )
     operator: Any = Calculate(words, spans)
-    if len(values) == 1 and _canonical(words) in _spellings():
-        operator = Activate(_spellings()[_canonical(words)])
+    if len(values) == 1 and _canonical(words) in _decompositions():
+        operator = Activate(_decompositions()[_canonical(words)])
     elif words == _parsed("x0 x1 add") and shapes[0] == shapes[1]:
         operator = Sum()
     values = [_as_vector(builder, each, volume) for each in values]
@@ -138,7 +138,7 @@ def _counted(builder: Builder, extent: Extent) -> Value:
     if not is_open(extent):
         return np.array(extent, np.float32)
     one = builder.tensor(np.ones((1,) * 5, np.float32))
-    ones = builder.walked(one, [(), (), (), (), (Walk(0, 0, extent),)])
+    ones = builder.strided_copy(one, [(), (), (), (), (Loop(0, 0, extent),)])
     return Tensor(builder.add(AxisSum((0, 1, 2, 3, 4)), ones.value), ())
 
 
@@ -165,7 +165,7 @@ def _joined(
         return source(inputs.index(value))
 
     def inlined(value: int) -> Formula:
-        node = builder.maker(value, (Calculate, Activate))
+        node = builder.sole_producer(value, (Calculate, Activate))
         if not node or node.shape != volume:
             return leaf(value)
         if isinstance(node.operator, Calculate):

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_ops.graph.movement import Concatenation
-from tvm_ops.graph.rearrangement import Walk
-from tvm_ops.onnx.building import Builder, whole_walks
+from tvm_ops.graph.rearrangement import Loop
+from tvm_ops.onnx.building import Builder, identity_loops
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.formulas import broadcast
 from tvm_ops.onnx.operators.padding import padded
@@ -68,11 +68,11 @@ def _side_by_side(builder: Builder, parts: list[Value], axis: int, shape: Extent
         ends = ({axis: (start, shape[axis] - end)} for start, end in itertools.pairwise(starts))
         spread = (padded(builder, part, each, value=-0.0) for part, each in zip(parts, ends, strict=True))
         return builder.tensor(functools.reduce(functools.partial(combined, "Add", builder), spread))
-    frame = builder.frame(next(part for part in parts if isinstance(part, Tensor)), shape)
-    frame = frame if frame[axis] == CHANNELS else channels_at(axis, len(shape))
-    shapes = [volume_shape(spliced(shape, axis, part.shape[axis]), frame) for part in parts]
-    value = builder.add(Concatenation(), *(builder.volume(part, frame) for part in parts), shapes=shapes)
-    return Tensor.framed(value, shape, frame)
+    axis_map = builder.axis_map(next(part for part in parts if isinstance(part, Tensor)), shape)
+    axis_map = axis_map if axis_map[axis] == CHANNELS else channels_at(axis, len(shape))
+    shapes = [volume_shape(spliced(shape, axis, part.shape[axis]), axis_map) for part in parts]
+    value = builder.add(Concatenation(), *(builder.volume(part, axis_map) for part in parts), shapes=shapes)
+    return Tensor.on_axes(value, shape, axis_map)
 
 
 def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
@@ -83,17 +83,17 @@ def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
     times = len(parts) // size
     if cells != [(whole, {axis: (at, 1, 1)}) for at in range(min(size, len(parts))) for _ in range(times)]:
         return None
-    walks = whole_walks(whole.shape)
-    walks[axis] += (Walk(axis, 0, times),)
-    return builder.walked(whole, walks)
+    loops = identity_loops(whole.shape)
+    loops[axis] += (Loop(axis, 0, times),)
+    return builder.strided_copy(whole, loops)
 
 
 def _tiled(builder: Builder, x: Value, times: list[Extent]) -> Value:
     if not isinstance(x, Tensor) and not any(map(is_open, times)):
         builder.spend(x.nbytes * math.prod(max(abs(count), 1) for count in times))
         return settled(np.tile(x, times))
-    walks = [(Walk(axis, 0, times[axis]), Walk(axis, 1, size)) for axis, size in enumerate(x.shape)]
-    return builder.walked(builder.tensor(x), walks)
+    loops = [(Loop(axis, 0, times[axis]), Loop(axis, 1, size)) for axis, size in enumerate(x.shape)]
+    return builder.strided_copy(builder.tensor(x), loops)
 
 
 @reads("Expand")

@@ -27,7 +27,7 @@ def _grouped(builder: Builder, x: Value, epsilon: float) -> Tensor:
         in_order = long_axes(x.order, volume)[: len(leading)] == leading
         if in_order and volume[0] == x.shape[0] and volume[1] % x.shape[1] == 0:
             return x
-    return builder.in_frame(x, channels_at(1, x.ndim))
+    return builder.laid_out(x, channels_at(1, x.ndim))
 
 
 def _per_channel(builder: Builder, x: Tensor, count: int, **vectors: Value) -> list[int | None]:

@@ -38,11 +38,11 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
         ends = {axis: (larger(before, 0), larger(after, 0)) for axis, (before, after) in ends.items()}
     shape = tuple(_in_one_term(builder, size + sum(ends.get(axis, ()))) for axis, size in enumerate(x.shape))
     ends = {axis: (before, shape[axis] - x.shape[axis] - before) for axis, (before, _) in ends.items()}
-    frame = builder.frame(x, shape)
-    on_volume = {frame[axis]: pair for axis, pair in ends.items()}
+    axis_map = builder.axis_map(x, shape)
+    on_volume = {axis_map[axis]: pair for axis, pair in ends.items()}
     spatial = all(on_volume.get(axis, (0, 0)) == (0, 0) for axis in (0, 1))
     before, after = zip(*(on_volume.get(axis, (0, 0)) for axis in range(2 * spatial, 5)), strict=True)
-    return builder.applied_in(frame, Padding(before, after, mode, value), x)
+    return builder.applied_in(axis_map, Padding(before, after, mode, value), x)
 
 
 def _padded_known(builder: Builder, x: np.ndarray, ends: Ends, mode: Any, value: float) -> np.ndarray:

@@ -61,14 +61,14 @@ def on_five_axes(builder: Builder, x: Tensor, axes: list[int]) -> tuple[Tensor, 
 
 
 def _summed(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
-    frame, count = builder.frame(x), math.prod(x.shape[axis] for axis in axes)
-    along = tuple(sorted(frame[axis] for axis in axes))
+    axis_map, count = builder.axis_map(x), math.prod(x.shape[axis] for axis in axes)
+    along = tuple(sorted(axis_map[axis] for axis in axes))
     if along == (CHANNELS,) and count <= _FEW_CHANNELS:
         y = mixed_channels(builder, x, axes[0], np.ones((1, count), np.float32), "OIDHW")
         return builder.tensor(combined("Div", builder, y, np.array(count if kind == "avg" else 1, "f")))
     if kind == "avg" and along[0] > CHANNELS:
         return _pooled(kind, builder, x, axes)
-    return builder.applied_in(frame, AxisSum(along, count if kind == "avg" else 1), x)
+    return builder.applied_in(axis_map, AxisSum(along, count if kind == "avg" else 1), x)
 
 
 def _largest(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
@@ -85,9 +85,9 @@ def _largest(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
 
 def _pooled(kind: Any, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     """Over at most three axes."""
-    frame = builder.spatial_frame(x, axes)
-    kept = volume_shape(reduced_shape(x.shape, axes), frame)[2:]
-    return builder.applied_in(frame, AdaptivePooling(kind, tuple(1 if n == 1 else None for n in kept)), x)
+    axis_map = builder.spatial_axis_map(x, axes)
+    kept = volume_shape(reduced_shape(x.shape, axes), axis_map)[2:]
+    return builder.applied_in(axis_map, AdaptivePooling(kind, tuple(1 if n == 1 else None for n in kept)), x)
 
 
 @reads(GlobalAveragePool="avg", GlobalMaxPool="max")

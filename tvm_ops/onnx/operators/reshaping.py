@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tvm_ops.onnx.building import Builder, whole_walks
+from tvm_ops.onnx.building import Builder, identity_loops
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
@@ -129,10 +129,9 @@ def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> 
         builder.spend(x.nbytes)
         return x.transpose(order)
     if x.ndim > 5:
-        return builder.walked(x, [whole_walks(x.shape)[axis] for axis in order])
-    frame = builder.own_frame(x)
-    if frame is None:  # a copy is due, so put the channels where the next operator is likely to want them
-        frame = channels_at(order[min(1, x.ndim - 1)], x.ndim)
-        frame = builder.frame(x) if is_open(volume_shape(x.shape, frame)[1]) else frame
-    shape = tuple(x.shape[axis] for axis in order)
-    return Tensor.framed(builder.volume(x, frame), shape, tuple(frame[axis] for axis in order))
+        return builder.strided_copy(x, [identity_loops(x.shape)[axis] for axis in order])
+    axis_map = builder.own_axis_map(x)
+    if axis_map is None:  # a copy is due, so put the channels where the next operator is likely to want them
+        axis_map = channels_at(order[min(1, x.ndim - 1)], x.ndim)
+        axis_map = builder.axis_map(x) if is_open(volume_shape(x.shape, axis_map)[1]) else axis_map
+    return builder.result(builder.volume(x, axis_map), tuple(axis_map[axis] for axis in order))

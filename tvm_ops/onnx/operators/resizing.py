@@ -81,12 +81,12 @@ def _resampled(
     builder: Builder, x: Tensor, targets: dict[int, Target], mode: str, coordinates: str
 ) -> Tensor:
     """Along at most three axes."""
-    frame = builder.spatial_frame(x, list(targets))
-    on_volume = {frame[axis]: target for axis, target in targets.items()}
-    whole = volume_shape(x.shape, frame)
+    axis_map = builder.spatial_axis_map(x, list(targets))
+    on_volume = {axis_map[axis]: target for axis, target in targets.items()}
+    whole = volume_shape(x.shape, axis_map)
     size, scales = zip(*(on_volume.get(axis, (whole[axis], 0.0)) for axis in (2, 3, 4)), strict=True)
     operator = Resampling(size, mode, coordinates, scales, builder.as_pytorch, not builder.as_pytorch)
-    return builder.applied_in(frame, operator, x)
+    return builder.applied_in(axis_map, operator, x)
 
 
 @reads("Resize")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.graph.convolution import Convolution
-from tvm_ops.graph.rearrangement import Walk
-from tvm_ops.onnx.building import Builder, whole_walks
+from tvm_ops.graph.rearrangement import Loop
+from tvm_ops.onnx.building import Builder, identity_loops
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.joining import joined
 from tvm_ops.onnx.operators.reshaping import reshaped
@@ -18,7 +18,7 @@ from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.values import (
     CHANNELS,
     Integers,
-    Run,
+    Slice,
     Tensor,
     Value,
     axes_of,
@@ -33,44 +33,43 @@ from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger,
 _MOST_PICKS = 32  # each is a kernel's run
 
 
-def _cropped_deconvolution(builder: Builder, x: Tensor, runs: Mapping[int, Run]) -> Tensor | None:
+def _cropped_deconvolution(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor | None:
     """Keras converters crop a deconvolution's result to "same", where it could drop those cells itself."""
-    node, frame = builder.maker(x, Convolution), builder.own_frame(x)
-    if not node or not node.operator.transposed or frame is None:
+    node, axis_map = builder.sole_producer(x, Convolution), builder.own_axis_map(x)
+    if not node or not node.operator.transposed or axis_map is None:
         return None
-    before, after, shape = list(node.operator.before), list(node.operator.after), list(x.shape)
-    for axis, (start, step, count) in runs.items():
-        rest = shape[axis] - start - count
-        if frame[axis] <= CHANNELS or step != 1 or is_open(start) or is_open(rest):
+    before, after = list(node.operator.before), list(node.operator.after)
+    for axis, (start, step, count) in slices.items():
+        rest = x.shape[axis] - start - count
+        if axis_map[axis] <= CHANNELS or step != 1 or is_open(start) or is_open(rest):
             return None
-        before[frame[axis] - 2] += start
-        after[frame[axis] - 2] += rest
-        shape[axis] = count
+        before[axis_map[axis] - 2] += start
+        after[axis_map[axis] - 2] += rest
     operator = replace(node.operator, before=tuple(before), after=tuple(after))
-    return Tensor.framed(builder.redo(x.value, *node.inputs, operator=operator), tuple(shape), frame)
+    return builder.result(builder.rebuild(x.value, *node.inputs, operator=operator), axis_map)
 
 
-def _cropped(builder: Builder, x: Tensor, runs: Mapping[int, Run]) -> Tensor:
+def _cropped(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor:
     """PyTorch crops one axis in each node. They become one copy."""
-    whole, cuts = x, dict(runs)
+    whole, cuts = x, dict(slices)
     while whole in builder.crops and not cuts.keys() & builder.crops[whole][1].keys():
         whole, earlier = builder.crops[whole]
         cuts |= earlier
-    walks = whole_walks(whole.shape)
+    loops = identity_loops(whole.shape)
     for axis, (_, step, count) in cuts.items():
-        walks[axis] = (Walk(axis, 1 if count == 1 else step, count),)
-    y = builder.walked(whole, walks, tuple(cuts.get(axis, (0,))[0] for axis in range(x.ndim)))
-    if y is not whole and runs:
-        builder.crops[y] = (x, runs)
+        loops[axis] = (Loop(axis, 1 if count == 1 else step, count),)
+    y = builder.strided_copy(whole, loops, tuple(cuts.get(axis, (0,))[0] for axis in range(x.ndim)))
+    if y is not whole and slices:
+        builder.crops[y] = (x, slices)
     return y
 
 
-def picked(builder: Builder, x: Any, runs: Mapping[int, Run]) -> Value:
-    """Along the axes that `runs` names."""
-    if isinstance(x, Tensor) or any(is_open(part) for run in runs.values() for part in run):
+def sliced(builder: Builder, x: Any, slices: Mapping[int, Slice]) -> Value:
+    """Along the axes that `slices` names."""
+    if isinstance(x, Tensor) or any(is_open(part) for each in slices.values() for part in each):
         x = builder.tensor(x)
-        return _cropped_deconvolution(builder, x, runs) or _cropped(builder, x, runs)
-    for axis, (start, step, count) in runs.items():
+        return _cropped_deconvolution(builder, x, slices) or _cropped(builder, x, slices)
+    for axis, (start, step, count) in slices.items():
         x = x.swapaxes(0, axis)[start::step][: max(count, 0)].swapaxes(0, axis)
     return settled(x)
 
@@ -93,14 +92,14 @@ def _slice(
     strides = [1] * len(firsts) if steps is None else integers(steps, "a step")
     if not len(firsts) == len(lasts) == len(along) == len(strides) or 0 in strides:
         raise ValueError("starts, ends, axes and steps must be equally long, and no step may be 0")
-    runs = {}
+    slices = {}
     for axis, first, last, step in zip(along, firsts, lasts, strides, strict=True):
         size, back = x.shape[axis], int(step < 0)
         start = _clamped(builder, first, size, 0, size - back)
         end = _clamped(builder, last, size, -back, size - back)
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        runs[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
-    return picked(builder, x, runs)
+        slices[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
+    return sliced(builder, x, slices)
 
 
 @reads("Split")
@@ -118,7 +117,7 @@ def _split(
         builder.require(0, length, "a part would be negative")
     starts = itertools.accumulate(lengths, initial=0)
     return [
-        picked(builder, x, {axis: (start, 1, length)}) for start, length in zip(starts, lengths, strict=False)
+        sliced(builder, x, {axis: (start, 1, length)}) for start, length in zip(starts, lengths, strict=False)
     ]
 
 
@@ -140,6 +139,6 @@ def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Val
     for cell in (cells[0], cells[-1]) if even else cells:
         builder.require(0, cell, "an index is out of range")
         builder.require(cell, x.shape[axis] - 1, "an index is out of range")
-    runs = [(cells[0], min(steps), len(cells))] if even else [(cell, 1, 1) for cell in cells]
-    y = joined(builder, *(picked(builder, x, {axis: run}) for run in runs), axis=axis)
+    slices = [(cells[0], min(steps), len(cells))] if even else [(cell, 1, 1) for cell in cells]
+    y = joined(builder, *(sliced(builder, x, {axis: each}) for each in slices), axis=axis)
     return reshaped(y, spliced(x.shape, axis, *indices.shape))

@@ -29,8 +29,8 @@ class _Window:
             raise ValueError(f"its input must have a batch, channels and a spatial axis, not {x.ndim} axes")
         if x.ndim > 5:
             raise Unsupported(f"{x.ndim - 2} spatial axes")
-        self._builder, self.rank, self._frame = builder, x.ndim - 2, channels_at(1, x.ndim)
-        self._x, self.size = builder.in_frame(x, self._frame), in_3d(x.shape[2:], 1)
+        self._builder, self.rank, self._axis_map = builder, x.ndim - 2, channels_at(1, x.ndim)
+        self._x, self.size = builder.laid_out(x, self._axis_map), in_3d(x.shape[2:], 1)
         self.kernel = self.per_axis("the kernel", kernel, 1, MAX_WINDOW)
         self.stride = self.per_axis("strides", strides, 1, MAX_STEP)
         self.dilation = self.per_axis("dilations", dilations, 1, MAX_STEP)
@@ -57,7 +57,7 @@ class _Window:
             self.before = self.after = (0, 0, 0)
 
     def result(self, operator: Any, *operands: int | None) -> Tensor:
-        return self._builder.applied_in(self._frame, operator, self._x, *operands)
+        return self._builder.applied_in(self._axis_map, operator, self._x, *operands)
 
 
 def _before(auto_pad: AutoPad, total: Extent) -> Extent:

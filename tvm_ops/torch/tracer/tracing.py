@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.onnx.document import Declared, Document, read_document
+from tvm_ops.onnx.document import Document, ValueInfo, read_document
 from tvm_ops.onnx.parsing import messages
-from tvm_ops.onnx.reading import Reading
+from tvm_ops.onnx.reading import Importer
 from tvm_ops.onnx.values import extents
 from tvm_ops.problem.sizes import Extent, evaluator, is_open, larger, surely
 from tvm_ops.runtime.program import Requirement
@@ -86,7 +86,7 @@ def _evaluating(model: nn.Module) -> Iterator[nn.Module]:
 def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tuple[OpenProgram, list[str]]:
     """And the lines that fix a size."""
     inputs = [
-        Declared(name, dtype_name(each.dtype), _axes(each.shape, opened))
+        ValueInfo(name, dtype_name(each.dtype), _axes(each.shape, opened))
         for name, each in zip(_input_names(model, len(example)), example, strict=True)
     ]
     with _evaluating(model) as plain, warnings.catch_warnings():
@@ -106,9 +106,9 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
         document = _translated(function, example, inputs)
     count = len(document.outputs) - len(mode.sizes)
     # The exporter drops an input that is not used.
-    reading = Reading(replace(document, inputs=inputs, outputs=document.outputs[:count]), as_pytorch=True)
-    sizes = [extents(reading.values[each.name], "a size")[0] for each in document.outputs[count:]]
-    source, lines = _with_conditions(reading.program(), mode.conditions.found.values(), sizes)
+    importer = Importer(replace(document, inputs=inputs, outputs=document.outputs[:count]), as_pytorch=True)
+    sizes = [extents(importer.values[each.name], "a size")[0] for each in document.outputs[count:]]
+    source, lines = _with_conditions(importer.program(), mode.conditions.found.values(), sizes)
     source.at([each.shape for each in example])  # which fails if an open axis of one cell was broadcast
     return source, lines
 
@@ -118,7 +118,7 @@ def write_onnx(model: Any, example: tuple[Tensor, ...], file: Any, **options: An
     torch.onnx.export(model, example, file, dynamo=False, opset_version=_OPSET, **options)
 
 
-def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declared]) -> Document:
+def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[ValueInfo]) -> Document:
     axes = {
         each.name: {axis: size for axis, size in enumerate(each.shape or ()) if isinstance(size, str)}
         for each in inputs
@@ -127,8 +127,8 @@ def _translated(function: Any, example: tuple[Tensor, ...], inputs: list[Declare
         path = Path(folder, "model.onnx")
         write_onnx(function, example, path, input_names=[*axes], dynamic_axes=axes)
         document = read_document(path)
-    calls = [replace(each, name=re.sub(rf"{END_OF_PATH}(_\d+)?", "", each.name)) for each in document.calls]
-    return replace(document, calls=calls)
+    nodes = [replace(each, name=re.sub(rf"{END_OF_PATH}(_\d+)?", "", each.name)) for each in document.nodes]
+    return replace(document, nodes=nodes)
 
 
 def _trace(model: nn.Module, mode: TraceMode, example: tuple[Tensor, ...], opened: bool) -> Any:
