@@ -224,7 +224,7 @@ def line(text, refused):
         line("x.mean(1, keepdim=True).squeeze()", {"batch"}),
         line("F.pad(x, (1, 1), value=x.shape[2])", DEPTHS),
         line(
-            "F.interpolate(x, scale_factor=16 / x.shape[2])", DEPTHS if torch.__version__ >= "2.7" else OTHERS
+            "F.interpolate(x, scale_factor=16 / x.shape[2])", DEPTHS if torch.__version__ >= "2.6" else OTHERS
         ),
         line("F.avg_pool3d(x, x.shape[2:])", OTHERS - {"batch"}),
         line("F.conv3d(x, FILTER / int(x.shape[2]), groups=2)", DEPTHS),

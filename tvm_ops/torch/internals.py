@@ -156,7 +156,7 @@ def _read_use_count(address: int) -> int:
     return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
-# In the oldest releases only builds for CUDA have this function.
+# Builds for the CPU lack this function in 2.7 and before.
 _storage_use_count = getattr(_C, "_storage_Use_Count", _read_use_count)
 
 
