@@ -74,3 +74,8 @@ def test_a_worker_finds_the_plan_that_this_process_would(home, calls, monkeypatc
 def test_a_refusal_to_plan_keeps_its_type_and_words(home):
     with pytest.raises(ValueError, match=r"^algorithm='winograd' cannot serve this call"):
         tvm_ops.conv1d(normal((1, 3, 9)), normal((5, 3, 1)), algorithm="winograd")
+
+
+def test_a_subnormal_constant_reaches_the_kernel():
+    y = tvm_ops.conv1d(-np.ones((1, 1, 3)), np.ones((1, 1, 1)), activation=("leaky_relu", 1e-320))
+    assert y.tolist() == [[[-1e-320] * 3]]

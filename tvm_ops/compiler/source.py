@@ -7,16 +7,18 @@ one. The open sizes are only numbered here: each kernel works out their values a
 import hashlib
 import math
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import ir
+import tvm_ffi
+from tvm import ir, tirx
 from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
 from tvm_ops.compiler.ir import Node
 from tvm_ops.kernels.stages.axes import OWN, unflatten_unsigned
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, index
+from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE, dtype_of, index
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.sizes import Size
 
@@ -37,10 +39,11 @@ class LaunchSource:
     @staticmethod
     def of(launch: Launch) -> "LaunchSource":
         counts = {axis: count for axis, count in launch.task.grid.items() if count != 1}
+        function = launch.schedule.mod["main"]
         task, overlay = ir.Var("task", "int64"), launch.overlay
         places = unflatten_unsigned(task, list(counts.values())) if counts else []
         return LaunchSource(
-            launch.schedule.mod["main"],
+            function.with_body(tvm_ffi.structural_map(function.body, (tirx.FloatImm, _readable))),
             len(launch.memories),
             len(launch.results),
             launch.is_conditional,
@@ -65,6 +68,13 @@ class LaunchSource:
     def passed(self) -> list[Node]:
         """The operands and the shared scratch, whose addresses the kernel passes before the sizes."""
         return [each for each in self.function.params[: self.memories] if not each.name.startswith(OWN)]
+
+
+def _readable(number: Node) -> Node:
+    """TVM cannot read back a subnormal number, so that becomes an exact product."""
+    if not 0 < abs(number.value) < sys.float_info.min:
+        return number
+    return tirx.Mul(*(tirx.const(each, dtype_of(number)) for each in (number.value * 2.0**64, 2.0**-64)))
 
 
 def size_names(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Long-lived processes that hold TVM, so that the user's own never imports it and survives its crashes."""
 
 import atexit
+import contextlib
 import contextvars
 import importlib.util
 import math
@@ -77,9 +78,10 @@ def check_installed() -> None:
 
 def start_workers(most: int | None = None) -> None:
     """Returns at once. They import TVM while this process works out what to ask of them."""
-    check_installed()
-    pool = _pool()
-    pool.idle[:0] = [_new_worker() for _ in range(worker_count(most) - pool.busy - len(pool.idle))]
+    with contextlib.suppress(OSError, RuntimeError):  # the call that needs one says why there is none
+        check_installed()
+        pool = _pool()
+        pool.idle[:0] = [_new_worker() for _ in range(worker_count(most) - pool.busy - len(pool.idle))]
 
 
 def call_in_worker(function: str, *arguments: Any, timeout: float = math.inf) -> Any:

@@ -33,8 +33,7 @@ def expect_compiling(most_workers: int | None = None) -> None:
     if not cache.has_kernels():
         from tvm_ops.compiler import worker
 
-        with contextlib.suppress(OSError, RuntimeError):  # the call that needs them says why it cannot
-            worker.start_workers(most_workers)
+        worker.start_workers(most_workers)
 
 
 def compile_ahead(
@@ -66,9 +65,10 @@ def compile_ahead(
         if every_size and chosen[0].backend == "tvm" and not chosen[0].bundled:
             from tvm_ops.planning.classes import classes_of
 
-            chosen += [
-                choose_for_class(kind, host_machine(), threads, algorithm) for kind in classes_of(problem)
-            ]
+            with contextlib.suppress(ValueError):  # which is for a call at that size to raise
+                chosen += [
+                    choose_for_class(kind, host_machine(), threads, algorithm) for kind in classes_of(problem)
+                ]
         for each in chosen:
             # No thread waits for a kernel that another has begun, while there is more to begin.
             if (
