@@ -3,7 +3,6 @@
 Each is written out only after vectorising, so the simplifier never gets to treat it as if NaN did not exist.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -128,7 +127,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
 _EXACT_POWERS = {2.0: "square", 3.0: "cube"}
 
 
-@functools.cache
 def _marker(operator: str) -> Callable[..., Expr]:
     def formula(shared: Shared, *operands: Expr) -> Expr:
         return _FORMULAS[operator](shared, *operands)
@@ -137,9 +135,13 @@ def _marker(operator: str) -> Callable[..., Expr]:
     return expanded(formula)
 
 
+# All at import: the worker that lowers a launch may not be the one that wrote it.
+_MARKERS = {operator: _marker(operator) for operator in _FORMULAS}
+
+
 def operated(operator: str, *operands: Expr) -> Expr:
     if operator in CURVES:
         return activated(operands[0], Activation(operator))
     if operator == "pow" and isinstance(operands[1], tirx.FloatImm) and operands[1].value in _EXACT_POWERS:
-        return _marker(_EXACT_POWERS[operands[1].value])(operands[0])
-    return _marker(operator)(*operands)
+        return _MARKERS[_EXACT_POWERS[operands[1].value]](operands[0])
+    return _MARKERS[operator](*operands)
