@@ -19,7 +19,7 @@ from tvm_ops.planning.classes import VOLUMES, class_of, classes_of
 from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem import sizes
 from tvm_ops.problem.base import LAYOUTS, Axis
-from tvm_ops.problem.pool import Pool
+from tvm_ops.problem.pool import AdaptivePool, Pool
 
 ARGUMENTS = [sizes.argument(slot, 7.0, 1, 40) for slot in range(3)]
 OPERATIONS = (operator.add, operator.sub, operator.mul, sizes.smaller, sizes.larger)
@@ -84,6 +84,14 @@ def test_a_volume_strided_down_to_one_position_keeps_its_class(contraction, kern
         return conv(contraction, 64, 64, [Axis(out * stride, out, kernel, stride, 1, (kernel - 1) // 2)] * 3)
 
     assert class_of(layer(1)) == class_of(layer(3))
+
+
+def test_a_volume_pooled_down_to_one_voxel_needs_no_new_kernel():
+    def kinds(edge):
+        halved = Pool("avg", 1, 32, (Axis(2 * edge, edge, 2, 2),) * 3, layout="NDHWC")
+        return class_of(halved), class_of(AdaptivePool("avg", 1, 32, (edge,) * 3, (1, 1, 1), layout="NDHWC"))
+
+    assert kinds(1) == kinds(2) == kinds(40)
 
 
 def test_a_class_does_not_hold_a_call_that_breaks_its_assumptions():

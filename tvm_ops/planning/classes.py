@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm_ops.kernels.tiled.windows import MOST_OPEN_TAPS
 from tvm_ops.problem.base import Axis, Problem
@@ -35,6 +35,7 @@ TYPICAL_VOLUMES = (53, 396, 3190, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MANY_WEIGHTS, _NARROW, _DEEP_VOLUME = 64 * 64 * 27, 32, 200
 _MIDDLING_EDGE = 24.0
+_Windowed = TypeVar("_Windowed", Conv, Pool)
 _SHORT_RUN, _MOST_CELLS = 4, 2**47
 _FEW, _MANY = 1.25, 24.0  # typical batches
 _CHANNEL_STEP, _FEW_CHANNELS = (
@@ -177,7 +178,7 @@ def _conv_class(problem: Conv, volume: int) -> Problem:
     return problem.with_extents([batch, *_open_axes(problem.axes, edge, MAX_EXTENT, exact), channels])
 
 
-def _without_spent_axes(problem: Conv) -> Conv:
+def _without_spent_axes(problem: _Windowed) -> _Windowed:
     """Two positions on each axis that a network has only strided down to one, and that a larger scan has not.
 
     A padded window tells such an axis from one that a 2D layer lacks. Without one, all three must be spent.
@@ -234,6 +235,13 @@ def _of_pool(problem: Pool) -> Problem:
 
     A maximum takes windows that overhang at no cost, so that `ceil_mode` makes no further class.
     """
+    is_small = problem.layout == "NDHWC" and all(axis.reach <= MOST_OPEN_TAPS for axis in problem.axes)
+    if (
+        is_small
+        and (larger := _without_spent_axes(problem)) != problem
+        and (kind := _of_pool(larger)).holds(problem)
+    ):
+        return kind
     is_apart = problem.layout == "NDHWC" and all(axis.reach <= axis.stride for axis in problem.axes)
     batch, edge = _typical_pooling(problem, problem.sizes[1])
     if problem.backward and not is_apart:  # it may be scattered, if its volumes fit in the cache
@@ -251,6 +259,8 @@ def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
     """The result's size is fixed, except where it follows x's by a small whole factor."""
     batch, edge = _typical(problem.batch, problem.size)
     if problem.layout == "NDHWC" and not problem.backward:
+        if problem.size == problem.out == (1, 1, 1):  # a small scan, at the end of a classifier
+            problem = replace(problem, size=(2, 2, 2))
         batch, edge = _typical_pooling(problem, problem.size)
     longest = _longest_edge(problem.size, problem.size)
     pairs = list(zip(problem.size, problem.out, strict=True))
