@@ -24,6 +24,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.runtime.arrays import Form, address_of, as_array, is_dense
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import Layer
+from tvm_ops.workloads.volume import in_every_rank
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -196,20 +197,20 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
-def in_each_rank(generic: Callable[Concatenate[str, P], R], name: str) -> list[Callable[P, R]]:
-    """The 1D, 2D and 3D forms of `generic(op, ...)`, for a name such as "conv{}d_backward"."""
+def in_each_rank(generic: Callable[Concatenate[str, P], R]) -> list[Callable[P, R]]:
+    """The 1D, 2D and 3D forms of `generic(op, ...)`: conv1d_backward and so on, for conv_backward."""
     signature = inspect.signature(generic)
+    kind, *gradient = generic.__name__.partition("_backward")
 
-    def in_rank(rank: int) -> Callable[P, R]:
-        op = name.format(rank).partition("_backward")[0]
-
+    def in_rank(op: str) -> Callable[P, R]:
         @functools.wraps(generic)
         def operator(*args: P.args, **kwargs: P.kwargs) -> R:
             return generic(op, *args, **kwargs)
 
-        operator.__name__ = operator.__qualname__ = name.format(rank)
+        operator.__name__ = operator.__qualname__ = "".join([op, *gradient])
+        operator.__module__ = "tvm_ops"  # where pickle finds it
         parameters = list(signature.parameters.values())[1:]
         operator.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         return public(operator)
 
-    return [in_rank(rank) for rank in (1, 2, 3)]
+    return [in_rank(op) for op in in_every_rank(kind)]

@@ -1,14 +1,14 @@
-"""Convolution and its gradients. docs/api.md describes the options."""
+"""Convolution, deconvolution and their gradients, at any rank. docs/api.md describes the options."""
 
 from typing import Any
 
 import numpy as np
 
-from tvm_ops.ops.call import Ints, call, in_each_rank
+from tvm_ops.ops.call import Ints, call
 from tvm_ops.ops.conv_arguments import forward_arrays, resolve
 
 
-def _conv(
+def conv(
     op: str, x: Any, weight: Any, bias: Any = None,
     stride: Ints = 1, padding: Any = 0, dilation: Ints = 1, groups: int = 1, *,
     layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
@@ -20,7 +20,7 @@ def _conv(
     return call(resolve, arrays, backend, op, ("forward",), None, *options, activation)
 
 
-def _conv_backward_data(
+def conv_backward_data(
     op: str, grad_output: Any, weight: Any, input_shape: Ints,
     stride: Ints = 1, padding: Any = 0, dilation: Ints = 1, groups: int = 1, *,
     layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
@@ -32,7 +32,7 @@ def _conv_backward_data(
     return call(resolve, arrays, backend, op, ("data",), input_shape, *options)
 
 
-def _conv_backward_weights(
+def conv_backward_weights(
     op: str, grad_output: Any, x: Any, weight_shape: Ints,
     stride: Ints = 1, padding: Any = 0, dilation: Ints = 1, groups: int = 1, *,
     layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
@@ -44,7 +44,7 @@ def _conv_backward_weights(
     return call(resolve, arrays, backend, op, ("weights",), weight_shape, *options)
 
 
-def _conv_backward(
+def conv_backward(
     op: str, grad_output: Any, x: Any, weight: Any,
     stride: Ints = 1, padding: Any = 0, dilation: Ints = 1, groups: int = 1, *,
     layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
@@ -55,11 +55,48 @@ def _conv_backward(
     return call(resolve, arrays, backend, op, ("data", "weights", "bias"), None, *options)
 
 
-conv1d, conv2d, conv3d = in_each_rank(_conv, "conv{}d")
-conv1d_backward_data, conv2d_backward_data, conv3d_backward_data = in_each_rank(
-    _conv_backward_data, "conv{}d_backward_data"
-)
-conv1d_backward_weights, conv2d_backward_weights, conv3d_backward_weights = in_each_rank(
-    _conv_backward_weights, "conv{}d_backward_weights"
-)
-conv1d_backward, conv2d_backward, conv3d_backward = in_each_rank(_conv_backward, "conv{}d_backward")
+def deconv(
+    op: str, x: Any, weight: Any, bias: Any = None,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    activation: Any = None, scale: Any = None, out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """Transposed convolution, as PyTorch's conv_transpose. The weight is (in, out / groups, *kernel)."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = forward_arrays(x, weight, bias, scale, out)
+    return call(resolve, arrays, backend, op, ("forward",), None, *options, activation)
+
+
+def deconv_backward_data(
+    op: str, grad_output: Any, weight: Any, input_shape: Ints,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of a transposed convolution's input, in grad_output's memory order."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = {"grad_output": grad_output, "weight": weight, "out": out}
+    return call(resolve, arrays, backend, op, ("data",), input_shape, *options)
+
+
+def deconv_backward_weights(
+    op: str, grad_output: Any, x: Any, weight_shape: Ints,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of a transposed convolution's weight."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, out_dtype)
+    arrays = {"grad_output": grad_output, "x": x, "out": out}
+    return call(resolve, arrays, backend, op, ("weights",), weight_shape, *options)
+
+
+def deconv_backward(
+    op: str, grad_output: Any, x: Any, weight: Any,
+    stride: Ints = 1, padding: Any = 0, output_padding: Ints = 0, groups: int = 1, dilation: Ints = 1, *,
+    layout: str = "NCDHW", weight_layout: str | None = None, algorithm: str = "auto", backend: str = "auto",
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # fmt: skip
+    """The gradients of the input, the weight and the bias, with the types of x and the weight."""
+    options = (stride, padding, output_padding, groups, dilation, layout, weight_layout, algorithm, None)
+    arrays = {"grad_output": grad_output, "x": x, "weight": weight}
+    return call(resolve, arrays, backend, op, ("data", "weights", "bias"), None, *options)

@@ -1,18 +1,18 @@
-"""Max and average pooling and their gradients. docs/api.md describes the options."""
+"""Pooling of every kind and its gradients, at any rank. docs/api.md describes the options."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tvm_ops.ops.call import Arrays, Ints, Request, call, in_each_rank
+from tvm_ops.ops.call import Arrays, Ints, Request, call
 from tvm_ops.ops.volume import Volume
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS
 from tvm_ops.workloads.registry import LAYERS
 
 
-def resolve_pool(
+def _resolve(
     arrays: Arrays, op: str, which: str, layout: Any, out_dtype: Any, fields: dict[str, Any]
 ) -> list[Request]:
     """For any pooling whose layer has `out_size`. Every array is brought into x's memory order."""
@@ -36,67 +36,121 @@ def resolve_pool(
     return [Request.of(layer, which, forms)]
 
 
-def window_fields(*values: Any) -> dict[str, Any]:
+def _window_fields(*values: Any) -> dict[str, Any]:
     return dict(
         zip(("kernel", "stride", "padding", "dilation", "ceil_mode", "algorithm"), values, strict=True)
     )
 
 
-def _max_pool(
+def max_pool(
     op: str, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0, dilation: Ints = 1,
     ceil_mode: bool = False, return_indices: bool = False, *,
     layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
     out_dtype: Any = None, out: Any = None,
 ) -> Any:  # fmt: skip
     """Max pooling, as PyTorch's. With `return_indices`, also each maximum's flat position in its volume."""
-    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
     wanted = return_indices is not False and arguments.flag("return_indices", return_indices)
     which = "argmax" if wanted else "forward"
-    return call(resolve_pool, {"x": x, "out": out}, backend, op, which, layout, out_dtype, fields)
+    return call(_resolve, {"x": x, "out": out}, backend, op, which, layout, out_dtype, fields)
 
 
-def _max_pool_backward(
+def max_pool_backward(
     op: str, grad_output: Any, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0,
     dilation: Ints = 1, ceil_mode: bool = False, indices: Any = None, *,
     layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
 ) -> np.ndarray:  # fmt: skip
     """The gradient of max pooling, with x's type and order. Without `indices`, finds the maxima again."""
-    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
     arrays = {"grad_output": grad_output, "x": x, "indices": indices, "out": out}
     which = "data_from_x" if indices is None else "data"
-    return call(resolve_pool, arrays, backend, op, which, layout, None, fields)
+    return call(_resolve, arrays, backend, op, which, layout, None, fields)
 
 
-def _avg_pool(
+def avg_pool(
     op: str, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None, dilation: Ints = 1, *,
     layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
     out_dtype: Any = None, out: Any = None,
 ) -> np.ndarray:  # fmt: skip
     """Average pooling, as PyTorch's, and with dilation."""
-    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
     fields |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    return call(resolve_pool, {"x": x, "out": out}, backend, op, "forward", layout, out_dtype, fields)
+    return call(_resolve, {"x": x, "out": out}, backend, op, "forward", layout, out_dtype, fields)
 
 
-def _avg_pool_backward(
+def avg_pool_backward(
     op: str, grad_output: Any, x: Any, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0,
     ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
     dilation: Ints = 1, *,
     layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
 ) -> np.ndarray:  # fmt: skip
     """The gradient of average pooling. Reads only the shape, type and memory order of x."""
-    fields = window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm)
     fields |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
     arrays = {"grad_output": grad_output, "x": x, "out": out}
-    return call(resolve_pool, arrays, backend, op, "data", layout, None, fields)
+    return call(_resolve, arrays, backend, op, "data", layout, None, fields)
 
 
-max_pool1d, max_pool2d, max_pool3d = in_each_rank(_max_pool, "max_pool{}d")
-avg_pool1d, avg_pool2d, avg_pool3d = in_each_rank(_avg_pool, "avg_pool{}d")
-max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = in_each_rank(
-    _max_pool_backward, "max_pool{}d_backward"
-)
-avg_pool1d_backward, avg_pool2d_backward, avg_pool3d_backward = in_each_rank(
-    _avg_pool_backward, "avg_pool{}d_backward"
-)
+def lp_pool(
+    op: str, x: Any, p: float, kernel_size: Ints, stride: Ints | None = None, padding: Any = 0,
+    dilation: Ints = 1, ceil_mode: bool = False, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """(sum of |x| ** p) ** (1 / p) over each window."""
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm) | {"p": p}
+    return call(_resolve, {"x": x, "out": out}, backend, op, "forward", layout, out_dtype, fields)
+
+
+def lp_pool_backward(
+    op: str, grad_output: Any, x: Any, p: float, kernel_size: Ints, stride: Ints | None = None,
+    padding: Any = 0, dilation: Ints = 1, ceil_mode: bool = False, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of Lp pooling, with x's type and order. It is zero wherever x is."""
+    fields = _window_fields(kernel_size, stride, padding, dilation, ceil_mode, algorithm) | {"p": p}
+    arrays = {"grad_output": grad_output, "x": x, "out": out}
+    return call(_resolve, arrays, backend, op, "data", layout, None, fields)
+
+
+def adaptive_avg_pool(
+    op: str, x: Any, output_size: Any, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """Adaptive average pooling, as PyTorch's. None in `output_size` keeps that axis's size."""
+    fields = {"output_size": output_size, "algorithm": algorithm}
+    return call(_resolve, {"x": x, "out": out}, backend, op, "forward", layout, out_dtype, fields)
+
+
+def adaptive_avg_pool_backward(
+    op: str, grad_output: Any, x: Any, output_size: Any, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of adaptive average pooling. Reads only the shape, type and memory order of x."""
+    fields = {"output_size": output_size, "algorithm": algorithm}
+    arrays = {"grad_output": grad_output, "x": x, "out": out}
+    return call(_resolve, arrays, backend, op, "data", layout, None, fields)
+
+
+def adaptive_max_pool(
+    op: str, x: Any, output_size: Any, return_indices: bool = False, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto",
+    out_dtype: Any = None, out: Any = None,
+) -> Any:  # fmt: skip
+    """Adaptive max pooling, as PyTorch's. With `return_indices`, also each maximum's flat position."""
+    fields = {"output_size": output_size, "algorithm": algorithm}
+    which = "argmax" if arguments.flag("return_indices", return_indices) else "forward"
+    return call(_resolve, {"x": x, "out": out}, backend, op, which, layout, out_dtype, fields)
+
+
+def adaptive_max_pool_backward(
+    op: str, grad_output: Any, x: Any, output_size: Any, indices: Any = None, *,
+    layout: str = "NCDHW", algorithm: str = "auto", backend: str = "auto", out: Any = None,
+) -> np.ndarray:  # fmt: skip
+    """The gradient of adaptive max pooling. Without `indices`, finds the maxima again."""
+    fields = {"output_size": output_size, "algorithm": algorithm}
+    arrays = {"grad_output": grad_output, "x": x, "indices": indices, "out": out}
+    which = "data_from_x" if indices is None else "data"
+    return call(_resolve, arrays, backend, op, which, layout, None, fields)
