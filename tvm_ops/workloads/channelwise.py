@@ -24,6 +24,7 @@ class LrnLayer(AnyRankLayer):
     """`window` is the argument that `lrn` calls size."""
 
     ops = ("lrn",)
+    all_passes = ("forward", "data")
 
     window: int
     alpha: float = 1e-4
@@ -35,10 +36,6 @@ class LrnLayer(AnyRankLayer):
         self.parse("window", arguments.integer, 1, arguments.MAX_WINDOW)
         for name in ("alpha", "beta", "k"):
             self.parse(name, arguments.real)
-
-    @property
-    def all_passes(self) -> tuple[str, ...]:
-        return ("forward", "data")
 
     def problem(self, which: str) -> Problem:
         return Lrn(
@@ -53,6 +50,7 @@ class LrnLayer(AnyRankLayer):
 @dataclass(frozen=True, kw_only=True)
 class ReorderLayer(AnyRankLayer):
     ops = ("reorder",)
+    all_passes = ("forward",)
 
     out_layout: str
 
@@ -66,10 +64,6 @@ class ReorderLayer(AnyRankLayer):
             super().normalise_types()
         else:
             self.parse("out_dtype", arguments.dtype_of, (self.dtype,))
-
-    @property
-    def all_passes(self) -> tuple[str, ...]:
-        return ("forward",)
 
     def problem(self, which: str) -> Problem:
         source, target = (

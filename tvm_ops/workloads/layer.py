@@ -95,6 +95,7 @@ class KernelLayer(Layer):
     """A Problem that no public function describes, such as a fused kernel of a PyTorch model."""
 
     ops = ("kernel",)
+    all_passes = ("run",)
 
     op: str = "kernel"
     computes: Problem
@@ -102,10 +103,6 @@ class KernelLayer(Layer):
     def normalise(self) -> None:
         if not isinstance(self.computes, Problem):
             self.assign("computes", problem_of("computes", self.computes))
-
-    @property
-    def all_passes(self) -> tuple[str, ...]:
-        return ("run",)
 
     def problem(self, which: str) -> Problem:
         return self.computes

@@ -39,10 +39,6 @@ class PoolLayer(WindowLayer):
     def out_size(self) -> tuple[int, ...]:
         return tuple(axis.out for axis in self.windows[0])
 
-    @property
-    def all_passes(self) -> tuple[str, ...]:
-        return ("forward", "data")
-
     def pool(self, kind: Any, which: str, **fields: Any) -> Pool:
         return Pool(
             kind, self.batch, self.stored_channels, in_3d(self.windows[0], Axis()),
@@ -56,10 +52,7 @@ class MaxPoolLayer(PoolLayer):
     """Pass "argmax" is "forward" with indices. "data" reads those, and "data_from_x" finds them again."""
 
     ops = in_every_rank("max_pool")
-
-    @property
-    def all_passes(self) -> tuple[str, ...]:
-        return ("forward", "argmax", "data", "data_from_x")
+    all_passes = ("forward", "argmax", "data", "data_from_x")
 
     def problem(self, which: str) -> Problem:
         return self.pool("max", which, indices=which in ("argmax", "data"))
@@ -68,6 +61,7 @@ class MaxPoolLayer(PoolLayer):
 @dataclass(frozen=True, kw_only=True)
 class AvgPoolLayer(PoolLayer):
     ops = in_every_rank("avg_pool")
+    all_passes = ("forward", "data")
 
     count_include_pad: bool = True
     divisor_override: int | None = None
@@ -88,6 +82,7 @@ class AvgPoolLayer(PoolLayer):
 @dataclass(frozen=True, kw_only=True)
 class LpPoolLayer(PoolLayer):
     ops = in_every_rank("lp_pool")
+    all_passes = ("forward", "data")
 
     p: float
 
