@@ -19,6 +19,6 @@ def partition(mod: "IRModule") -> "IRModule":
 
     Follow it with `relax.transform.RunCodegen()` and `tvm.compile`. Every other operator stays with TVM.
     """
-    from tvm_ops.dnnl.patterns import offload
+    from tvm_ops.dnnl.byoc import offload
 
     return offload(mod)

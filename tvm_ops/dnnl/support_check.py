@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm_ops.dnnl import library
 from tvm_ops.dnnl.descriptor import DTYPES, trailing_padding
@@ -23,22 +22,27 @@ _EXACT_IN_FLOAT32 = 2**24
 _MOST_STRIDED_TAPS = 64  # compiled in 2 s, and 256 in 17 s
 _LONGEST_ROW_PAST_X = 2**14  # planned in a tenth of a second
 
-
-class _Primitive(NamedTuple):
-    fields: str  # those that its descriptor expresses; any other must be at its default
-    objection: Callable[[Any], str | None]
+# The fields that a descriptor expresses. Any other must be at its default.
+_CONV_FIELDS = (
+    "contraction batch channels filters axes groups x_layout y_layout weight_layout"
+    " x_dtype y_dtype weight_dtype epilogue"
+)
+_POOL_FIELDS = "kind batch channels axes counted_after backward layout x_dtype y_dtype"
+_LRN_FIELDS = "batch channels size before after alpha beta bias backward layout dtype out_dtype"
 
 
 def objection(problem: Problem) -> str | None:
     """Why oneDNN must not be given this problem, or None if it may be asked for a primitive."""
-    primitive = _PRIMITIVES.get(problem.op)
-    if primitive is None:
-        return f"oneDNN is used for conv, deconv, max and average pooling and LRN, not for {problem.op}"
-    return (
-        primitive.objection(problem)
-        or _unknown_field(problem, primitive.fields)
-        or next(filter(None, map(_operand, (*problem.inputs, *problem.outputs))), None)
-    )
+    match problem:
+        case Conv():
+            reason = _conv(problem) or _unknown_field(problem, _CONV_FIELDS)
+        case Pool():
+            reason = _pool(problem) or _unknown_field(problem, _POOL_FIELDS)
+        case Lrn():
+            reason = _lrn(problem) or _unknown_field(problem, _LRN_FIELDS)
+        case _:
+            return f"oneDNN is used for conv, deconv, max and average pooling and LRN, not for {problem.op}"
+    return reason or next(filter(None, map(_operand, (*problem.inputs, *problem.outputs))), None)
 
 
 def _unknown_field(described: Any, known: str) -> str | None:
@@ -148,16 +152,3 @@ def _has_empty_window(axis: Axis) -> bool:
     return (axis.out - 1) * axis.stride - axis.before >= axis.size or any(
         start + axis.reach <= 0 or start % axis.dilation >= axis.size for start in leading
     )
-
-
-_PRIMITIVES = {
-    Conv.op: _Primitive(
-        "contraction batch channels filters axes groups x_layout y_layout weight_layout"
-        " x_dtype y_dtype weight_dtype epilogue",
-        _conv,
-    ),
-    Pool.op: _Primitive("kind batch channels axes counted_after backward layout x_dtype y_dtype", _pool),
-    Lrn.op: _Primitive(
-        "batch channels size before after alpha beta bias backward layout dtype out_dtype", _lrn
-    ),
-}
