@@ -41,8 +41,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tvm-ops", description="Fast 3D convolution and pooling for x86 CPUs."
     )
-    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, default=argparse.SUPPRESS, help="show the version and exit"
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    if [*argv[:1]] == ["networks"]:  # short for `bench networks`
+        argv = ["bench", *argv]
     chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary)
@@ -61,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *where: print(
                 f"tvm-ops: warning: {message}", file=sys.stderr
             )  # type: ignore[assignment]
-            args.run(args)
+            vars(args).pop("run")(args)  # which leaves only the command's own arguments
     except KeyboardInterrupt:
         print("tvm-ops: interrupted", file=sys.stderr)
         return _INTERRUPTED

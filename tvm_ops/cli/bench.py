@@ -8,8 +8,16 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
+from tvm_ops import dispatch, dnnl, get_num_threads, set_num_threads
+from tvm_ops.bench import cores, report
+from tvm_ops.bench.layers import measure, passes_of
+from tvm_ops.bench.peak import measure_peak
 from tvm_ops.cli.layers import add_layer_arguments, chosen_layers
+from tvm_ops.compiler.worker import in_parallel
+from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.problem import arguments
+from tvm_ops.tuning.jobs import label
+from tvm_ops.tuning.test_inputs import check_room
 from tvm_ops.workloads.files import layers_of
 from tvm_ops.workloads.layer import Layer
 
@@ -57,14 +65,6 @@ def _layers_parser() -> argparse.ArgumentParser:
 
 
 def _time_layers(args: argparse.Namespace) -> None:
-    from tvm_ops import dispatch, dnnl, get_num_threads, set_num_threads
-    from tvm_ops.bench import report
-    from tvm_ops.bench.layers import measure, passes_of
-    from tvm_ops.bench.peak import measure_peak
-    from tvm_ops.machine.detection import cpu_name, host_machine
-    from tvm_ops.tuning.jobs import label
-    from tvm_ops.tuning.test_inputs import check_room
-
     passes = [(layer, which) for layer in chosen_layers(args) for which in passes_of(layer)]
     _check_outputs(args)
     table = sys.stderr if args.json == "-" else sys.stdout
@@ -98,10 +98,6 @@ def _time_layers(args: argparse.Namespace) -> None:
 
 
 def _count(args: argparse.Namespace, passes: list[tuple[Layer, str]], table: TextIO) -> None:
-    from tvm_ops.bench import cores
-    from tvm_ops.compiler.worker import in_parallel
-    from tvm_ops.machine.detection import host_machine
-
     if args.plot or args.threads is not None:
         raise ValueError("--cores times nothing, so it takes neither --plot nor --threads")
     machine, threads = host_machine(), arguments.integer("--cores", args.cores, 1, _MOST_CORES)

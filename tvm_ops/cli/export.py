@@ -5,10 +5,14 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Each argument is stored under the name that `export` has for it."""
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="an ONNX model, an nnU-Net model folder or a workload file"
+        "workloads",
+        type=Path,
+        metavar="FILE",
+        help="an ONNX model, an nnU-Net model folder or a workload file",
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="libNAME.so")
+    parser.add_argument("-o", "--output", dest="path", type=Path, required=True, metavar="libNAME.so")
     parser.add_argument(
         "--isa", nargs="+", action="extend", help="only these of avx512, avx2 and generic (default: all)"
     )
@@ -33,15 +37,6 @@ def run(args: argparse.Namespace) -> None:
     from tvm_ops.export.linking import header_path
     from tvm_ops.exporting import export
 
-    path = export(
-        args.file,
-        args.output,
-        isa=args.isa and ",".join(args.isa),
-        threads=args.threads,
-        any_size=args.any_size,
-        size=args.size,
-        algorithm=args.algorithm,
-        folds=args.folds,
-        checkpoint=args.checkpoint,
-    )
+    args.isa = args.isa and ",".join(args.isa)
+    path = export(**vars(args))
     print(f"Wrote {path} ({path.stat().st_size / 2**20:.2f} MB) and {header_path(path)}")

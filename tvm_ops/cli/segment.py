@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Each argument is stored under the name that `segment` has for it."""
     add = parser.add_argument
     add("-m", dest="model", type=Path, required=True, help="an nnU-Net model folder, or libNAME.so")
     add("-i", dest="scans", type=Path, required=True, help="a folder of scans, or one scan")
@@ -19,35 +20,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-prev_stage_predictions", type=Path, metavar="FOLDER", help="the masks of a cascade's last stage")
     add("--preview", action="store_true", help="write a PNG of three planes beside each mask")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to spread the scans over")
-    add("--disable_progress_bar", action="store_true")
+    add("--disable_progress_bar", dest="progress", action="store_false")
     unused = parser.add_argument_group("accepted for nnU-Net's sake, with no effect").add_argument
-    unused("-device", choices=["cpu"])
-    unused("-npp", type=int, metavar="N")
-    unused("-nps", type=int, metavar="N")
-    unused("--verbose", action="store_true")
-    unused("--not_on_device", action="store_true")
+    unused("-device", dest="unused", choices=["cpu"])
+    unused("-npp", dest="unused", type=int, metavar="N")
+    unused("-nps", dest="unused", type=int, metavar="N")
+    unused("--verbose", dest="unused", action="store_true")
+    unused("--not_on_device", dest="unused", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:
     from tvm_ops.predict.segmenting import ScansFailed, segment
 
     start = "\r\x1b[K" if sys.stderr.isatty() else ""  # over the progress bar
+    del args.unused
     try:
         masks = segment(
-            args.model,
-            args.scans,
-            args.masks,
-            folds=args.folds,
-            step_size=args.step_size,
-            disable_tta=args.disable_tta,
-            checkpoint=args.checkpoint,
-            save_probabilities=args.save_probabilities,
-            continue_prediction=args.continue_prediction,
-            prev_stage_predictions=args.prev_stage_predictions,
-            preview=args.preview,
-            scheduler=args.scheduler,
-            progress=not args.disable_progress_bar,
-            on_failure=lambda message: print(f"{start}tvm-ops: error: {message}", file=sys.stderr),
+            **vars(args), on_failure=lambda why: print(f"{start}tvm-ops: error: {why}", file=sys.stderr)
         )
     except ScansFailed as error:
         raise ValueError(error.summary) from None
