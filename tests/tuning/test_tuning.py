@@ -29,13 +29,12 @@ from tvm_ops.tuning import (
     learning,
     measurement_server,
     measurer,
-    selection,
     test_inputs,
 )
 from tvm_ops.tuning.budget_scheduler import PassProfile, divide_budget, headroom_of
 from tvm_ops.tuning.learning import ResidualModel, pretrained
 from tvm_ops.tuning.runner import CandidateError, LocalRunner
-from tvm_ops.tuning.search import search
+from tvm_ops.tuning.search import choose, search
 from tvm_ops.tuning.space import SearchSpace
 from tvm_ops.tuning.timing import time_interleaved
 from tvm_ops.tuning.trials import SearchOptions, Trials
@@ -374,6 +373,18 @@ def test_a_busy_machine_is_reported_and_stores_nothing(
     assert (tmp_path / "records").read_text() == (tmp_path / "trials").read_text() == ""
 
 
+def test_a_pass_that_fails_to_build_on_a_busy_machine_is_reported_once(monkeypatch, tmp_path, capsys):
+    def busy(*arguments):
+        raise measurer.MachineBusy
+
+    monkeypatch.setattr(measurer.Measurer, "time", busy)
+    monkeypatch.setattr(LocalRunner, "call", lambda *arguments: measurement_server.describe([]))
+    monkeypatch.setattr(building, "build_all", lambda *arguments: [tmp_path / "built.so", "no such luck"])
+    with pytest.warns(RuntimeWarning, match="1 of 2 passes"), pytest.raises(RuntimeError, match="such luck"):
+        tvm_ops.tune([LAYER, LAYER | {"name": "less", "size": 8}], budget=300, records=tmp_path / "records")
+    assert capsys.readouterr().out.count("less forward") == 1
+
+
 def test_one_lucky_turn_or_a_slow_spell_does_not_decide_a_comparison():
     now, turns = [0.0], itertools.count()
 
@@ -391,7 +402,7 @@ def test_a_close_rival_algorithm_is_tried_before_a_near_copy():
         Plan.of(name, {"tile": tile}) for name, tile in zip("aabc", (1, 2, 1, 1), strict=True)
     )
     expected = {best: 0.0, copy: math.log(1.02), rival: math.log(1.2), hopeless: math.log(2.5)}
-    assert selection.choose(expected, {}, [best], 3, lambda plan: True, lambda *knob: 0.1) == [
+    assert choose(expected, {}, [best], 3, lambda plan: True, lambda *knob: 0.1) == [
         best,
         rival,
         copy,

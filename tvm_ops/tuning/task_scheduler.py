@@ -117,21 +117,22 @@ class TaskScheduler:
         assert self.budget
         end = self._deadline - (1 - _PROFILE_SHARE) * self.budget
         batch = 4 * worker_count(self.options.compilers)
-        waiting = sorted(jobs, key=lambda job: job.calls * job.problem.work, reverse=True)
-        settled, profiles, busy = [], {}, False
-        while waiting and time.monotonic() < end and not busy:
+        jobs = sorted(jobs, key=lambda job: job.calls * job.problem.work, reverse=True)
+        settled, profiles, busy = {}, {}, False
+        for first in range(0, len(jobs), batch):
+            if busy or time.monotonic() >= end:
+                break
             untuned = {}
-            for job in waiting[:batch]:
+            for job in jobs[first : first + batch]:
                 try:
                     current = self._current_of(job, runner)
                 except ValueError as refusal:
-                    settled.append(_failed(job, refusal))
+                    settled[job] = _failed(job, refusal)
                     continue
                 if current.done:
-                    settled.append(_result_of(current.record, job))
+                    settled[job] = _result_of(current.record, job)
                 else:
                     untuned[job] = current
-            del waiting[:batch]
             with tempfile.TemporaryDirectory(prefix="tvm-ops-") as name:
                 kernels = [each.kernel for each in untuned.values()]
                 libraries = building.build_all(kernels, Path(name), self.options.compilers)
@@ -141,11 +142,10 @@ class TaskScheduler:
                     except MachineBusy:
                         busy = True
                     except CandidateError as error:
-                        settled.append(_failed(job, error))
-                    if busy:
-                        waiting.append(job)
+                        settled[job] = _failed(job, error)
         self._profiles = dict(sorted(profiles.items(), key=lambda entry: entry[1].weight, reverse=True))
-        return settled + [TuneResult(job.name, busy=busy, calls=job.calls) for job in waiting]
+        untimed = [job for job in jobs if job not in settled and job not in profiles]
+        return [*settled.values(), *(TuneResult(job.name, busy=busy, calls=job.calls) for job in untimed)]
 
     def _tune(self, job: Job, runner: Runner) -> _Outcome:
         options = self.options
