@@ -2,11 +2,17 @@
 
 import contextlib
 import errno
+import math
+import os
 import pickle
+import tempfile
+import zipfile
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from tvm_ops.predict.cases import Case, ending_of
 from tvm_ops.predict.formats import encoded
@@ -14,11 +20,10 @@ from tvm_ops.predict.nnunet.inference import Inference
 from tvm_ops.predict.nnunet.model import Folds, TrainedModel
 from tvm_ops.predict.nnunet.plans import Recipe
 from tvm_ops.predict.preview import preview
-from tvm_ops.predict.probabilities import save_npz, zeros_on_disk
 from tvm_ops.predict.progress import progress_bar
 from tvm_ops.predict.scans import Scan, read_scan
 from tvm_ops.predict.windows import Network
-from tvm_ops.runtime.folders import write_atomically
+from tvm_ops.runtime.folders import replacing, write_atomically
 
 Outcomes = Generator[tuple[Case, str | None], None, None]  # each case, with the reason if it got no mask
 
@@ -66,13 +71,13 @@ class Pipeline(NamedTuple):
         try:
             inference = Inference(scan, recipe, networks, self.step, self.mirrored)
             shape = (recipe.classes, *first.voxels.shape)
-            probabilities = zeros_on_disk(shape, case.mask.parent) if self.probabilities else None
+            probabilities = _zeros_on_disk(shape, case.mask.parent) if self.probabilities else None
             with progress_bar(
                 progress, desc=case.mask.name, total=inference.calls, unit="window", leave=None
             ) as bar:
                 mask = inference.mask(bar.update, probabilities)
             if probabilities is not None:
-                save_npz(case.beside_mask(".npz"), probabilities)
+                _save_npz(case.beside_mask(".npz"), probabilities)
                 write_atomically(case.beside_mask(".pkl"), pickle.dumps(inference.properties()))
             if self.preview:
                 write_atomically(case.beside_mask(".png"), preview(first, mask))
@@ -106,3 +111,20 @@ def segment_here(
                 loaded = loaded or pipeline.load(trained, progress)
                 yield case, pipeline.run(case, reading.result(), *loaded, progress)
             bar.update()
+
+
+def _zeros_on_disk(shape: Sequence[int], folder: Path) -> np.ndarray:
+    """For probabilities, which may be more than memory holds. Its nameless file ends with the array."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, 4 * math.prod(shape))  # else a full disk would be a SIGBUS
+        return np.asarray(np.memmap(file, np.float32, "r+", shape=tuple(shape)))
+
+
+def _save_npz(path: Path, probabilities: np.ndarray) -> None:
+    """As `np.savez_compressed`, whose level takes several times as long."""
+    with (
+        replacing(path) as file,
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("probabilities.npy", "w", force_zip64=True) as entry,
+    ):
+        np.lib.format.write_array(entry, probabilities)

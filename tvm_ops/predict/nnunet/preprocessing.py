@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_ops.predict.formats import library
 from tvm_ops.predict.nnunet.labels import resampled_labels
-from tvm_ops.predict.nnunet.plans import Normalization, Recipe, Resampler
+from tvm_ops.predict.nnunet.plans import Normalization, Recipe
 from tvm_ops.predict.resampling import resampled
 from tvm_ops.predict.scans import Scan
 from tvm_ops.predict.volume import LazyVolume, Volume, slabs
@@ -49,7 +49,8 @@ class Preprocessed:
                 step(values, planes)
 
         normalized = LazyVolume((len(channels), *self.cropped), np.float32, normalize)
-        self.volume = self._resampled(normalized, recipe.data)
+        apart = recipe.data.apart(self.spacing, self.new_spacing)
+        self.volume = resampled(normalized, self._size, recipe.data.order, apart, recipe.data.order_apart)
         if scan.previous and recipe.previous:
             if self._size != self.cropped:
                 apart = recipe.previous.apart(self.spacing, self.new_spacing)
@@ -66,12 +67,6 @@ class Preprocessed:
         # It is never held whole, but one that could not be would run for days.
         limits.check_fits(4 * math.prod(size), f"{cause}, which")
         return size
-
-    def _resampled(self, volume: Volume, resampler: Resampler) -> Volume:
-        if self._size == self.cropped:
-            return volume
-        apart = resampler.apart(self.spacing, self.new_spacing)
-        return resampled(volume, self._size, resampler.order, apart, resampler.order_apart)
 
 
 def gathered(volume: Volume) -> np.ndarray:
