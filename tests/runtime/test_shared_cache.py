@@ -12,7 +12,7 @@ import tvm_ops
 from support.paths import ROOT
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
-from tvm_ops.dispatch import choice, remembered
+from tvm_ops.dispatch import choice, disk_cache
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.runtime import cache
@@ -49,7 +49,7 @@ def test_it_serves_on_another_cpu_and_what_it_lacks_still_works(home, as_another
     exec(AVERAGES)
     as_another_user("a=rX")
     before = contents(home)
-    monkeypatch.setattr(remembered, "cpu_name", lambda: "an older model")
+    monkeypatch.setattr(disk_cache, "cpu_name", lambda: "an older model")
     monkeypatch.setattr(choice, "host_machine", lambda: MACHINES[host_machine().isa])
     # The temporary folder is really ours, whoever we pretend to be.
     monkeypatch.setattr(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_ops.dispatch import compilation, fingerprint
-from tvm_ops.dispatch.remembered import remembered
+from tvm_ops.dispatch.disk_cache import disk_cache
 from tvm_ops.machine.detection import cpu_name, host_machine
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem import sizes
@@ -106,7 +106,7 @@ def _class_of(problem: Problem) -> Problem:
     return class_of(problem)
 
 
-@remembered
+@disk_cache
 def _recorded_extents(machine: Machine) -> list[tuple[object, ...]]:
     from tvm_ops.planning import records
 
@@ -126,7 +126,7 @@ def choose_for_class(kind: Problem, machine: Machine, threads: int, algorithm: s
     return Choice("tvm", Plan.of(*plan), source, kind.with_extents([*map(sizes.from_json, extents)]))
 
 
-@remembered
+@disk_cache
 def _code_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str) -> tuple[Any, str, Any]:
     """The plan, its source, and the extents of the problem that it is compiled for."""
     from tvm_ops.planning import planner

@@ -23,8 +23,8 @@ def _circumstances() -> str:
     return repr((fingerprint.of(*fingerprint.PLANNER, "dispatch", "autotune_logs"), cpu_name(), records))
 
 
-def remembered(answer: Callable[..., Any]) -> Any:
-    """For a function of machines and of values with a full repr. Its result comes back through JSON."""
+def disk_cache(answer: Callable[..., Any]) -> Any:
+    """As functools.cache, for a function of machines and of values with a full repr, whose result is JSON."""
 
     @functools.lru_cache(4096)
     def recall(circumstances: str, *question: Any) -> Any:
