@@ -222,7 +222,7 @@ def test_a_record_guides_the_other_sizes_of_its_class(shipped):
         assert (choice.plan.knobs["rows"], choice.plan.knobs["columns"]) == (2, 3)
     assert choose_for(PROBLEM, AVX2, 2, "auto").plan == tuned
     for stranger in (
-        PROBLEM.with_extents([1, *[1, 5, 5] * 2, 64]),
+        PROBLEM.with_extents([1, *[1, 40, 40] * 2, 64]),
         dataclasses.replace(OTHER_SIZE, channels=48),
     ):
         assert choose_for(stranger, AVX2, 2, "auto").source == "the cost model"
