@@ -49,8 +49,8 @@ class Moments:
         self.cleared = stage("cleared", {"power": 2, "filter": count}, clear)
 
         # The later launches know none of the counts, so that kernels share them.
-        counts = (channels, groups, channels // groups, math.prod(problem.target.shape[2:]))
-        *counts, items, blocks, vectors = opaque(*counts, problem.batch, blocks, ceil_div(channels, lanes))
+        known = (channels, groups, channels // groups, math.prod(problem.target.shape[2:]))
+        *counts, items, blocks, vectors = opaque(*known, problem.batch, blocks, ceil_div(channels, lanes))
         self._channels, self._groups, self._members, self._cells = counts
         task, own = Task(item=items), {"power": 2, "channel": vectors * lanes}
         sums = memory(self._sums.name, {"item": items, "block": blocks} | own, WIDE)

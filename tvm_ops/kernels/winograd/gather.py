@@ -13,7 +13,7 @@ from tvm_ops.kernels.stages.launch import Overlay
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, only_if, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
-from tvm_ops.kernels.stages.prefetch import prefetch
+from tvm_ops.kernels.stages.prefetch import prefetch_stage
 from tvm_ops.kernels.winograd.domain import Runs, transformed
 from tvm_ops.kernels.winograd.guard import Guard
 from tvm_ops.kernels.winograd.separable import separable
@@ -23,7 +23,7 @@ from tvm_ops.kernels.winograd.weights import PackedWeights
 from tvm_ops.machine.table import LINE_BYTES, lanes_for
 from tvm_ops.problem.sizes import ceil_div, divides, is_open, larger, round_up
 
-_WEIGHTS_AHEAD_BYTES = 4096  # at the least: about the latency of memory
+_WEIGHT_PREFETCH_BYTES = 4096  # at the least: about the latency of memory
 
 
 class WinogradGather:
@@ -235,16 +235,16 @@ class WinogradGather:
         tiling, line = self.tiling, LINE_BYTES // self.tiling.item_bytes
         share = ceil_div(tiling.tile_filters, tiling.row_tiles)
         panel = math.prod(self.weights.panel)
-        distance = larger(panel, _WEIGHTS_AHEAD_BYTES // tiling.item_bytes)
+        distance = larger(panel, _WEIGHT_PREFETCH_BYTES // tiling.item_bytes)
 
-        def fetch(at: At) -> Expr:
+        def fetch(at: At) -> tuple[Expr, Expr]:
             step = flatten([at.row_tile, *(at[axis] for axis in steps)], [tiling.row_tiles, *steps.values()])
             offset = lowered(distance) + step * lowered(share) + at.piece_line * line
             if tiling.is_derived:  # other tasks' panels lie between this point's and the next's
                 others = index((tiling.filter_tiles - tiling.pass_tiles) * panel)
                 offset += (at.filter_tile >= index(tiling.pass_tiles - 1)).astype("int64") * others
-            return prefetch(self._weight(at, (0, 0, 0, 0, offset)))
+            return self._weight(at, (0, 0, 0, 0, offset)), True
 
         lines = 1 if is_open(share) else ceil_div(share, line)
         axes = register_tiles | steps | {"piece": 1, "piece_line": lines}
-        return stage("weights_prefetch", axes, fetch, whole_from="piece")
+        return prefetch_stage(self.weights.packed, axes, fetch)

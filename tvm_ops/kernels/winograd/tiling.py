@@ -16,7 +16,8 @@ from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open, la
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 MOST_BLOCK_TILES = 32  # where the kernel derives them
-_WEIGHTS_PER_ROW_TILE, _MOST_BLOCK_BYTES = 1024, 8 << 20
+_MOST_BLOCK_BYTES = 8 << 20
+_ROW_TILE_WEIGHTS = (32 * 32, 128 * 128)  # of a point, that earn a second row tile and each further one
 _LEAST_TASK_FILTERS = 64
 _FEW_ROUNDS = 4  # of a task on each thread. With no more, a last round that is not full shows.
 
@@ -148,7 +149,8 @@ class WinogradTiling(TileBlocks):
             known(self.items) * self.geometry.groups,
         )
         # A block reads all its weights once, so the more they are, the larger it must be.
-        most = smaller(1 + self.words * self.filters // _WEIGHTS_PER_ROW_TILE, MOST_BLOCK_TILES // rows)
+        weights, (second, further) = self.words * self.filters, _ROW_TILE_WEIGHTS
+        most = smaller(smaller(1 + weights // second, 2 + weights // further), MOST_BLOCK_TILES // rows)
         held = larger(self.words * math.prod(self.folds), self.filters) * math.prod(self.points) * rows
         most = smaller(most, larger(_MOST_BLOCK_BYTES // (held * self.item_bytes), 1))
         # Tasks that share a block each transform it, which only many filters make up for.
