@@ -88,6 +88,19 @@ def test_nor_is_one_that_its_owner_can_write_to_or_could_have_planted(home):
     assert cache.read("key", ".so") is None
 
 
+def test_nor_is_one_that_the_user_did_not_name(home, as_another_user, monkeypatch):
+    """As when sudo keeps HOME."""
+    monkeypatch.delenv("TVM_OPS_HOME")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    entry = cache.write("key", ".so", b"code")
+    if not os.geteuid():
+        subprocess.run(["chown", "-R", str(BUILDER), home], check=True)
+    as_another_user("a=rX")
+    assert cache.read("key", ".so") is None
+    monkeypatch.setenv("TVM_OPS_HOME", str(entry.parent.parent))
+    assert cache.read("key", ".so")
+
+
 def test_reading_our_own_leaves_it_readable_to_others(home):
     entry = cache.write("key", ".so", b"code")
     publish(home, "a+rX")

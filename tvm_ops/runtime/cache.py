@@ -161,7 +161,8 @@ def _digest(key: str, content: bytes) -> bytes:
 def _owner(place: Path) -> int:
     """The cache holds code that we run, so this raises PermissionError if others can write to it.
 
-    Our own is closed to them. Another user's serves if it is read-only, or root's and open to be read.
+    Our own is closed to them. Another user's serves if it is read-only and TVM_OPS_HOME names it, or if it
+    is root's and open to be read.
     """
     status = place.stat()
     if status.st_uid == os.geteuid():
@@ -169,6 +170,8 @@ def _owner(place: Path) -> int:
             place.chmod(status.st_mode & 0o700)
     elif status.st_mode & 0o222 and (status.st_uid or status.st_mode & 0o022 or not status.st_mode & 0o055):
         raise PermissionError(errno.EACCES, "it belongs to another user, and is not read-only")
+    elif status.st_uid and not folders.named_home():  # as when sudo keeps HOME
+        raise PermissionError(errno.EACCES, "it belongs to another user")
     elif status.st_uid and _could_be_planted(place):
         raise PermissionError(errno.EACCES, "another user put it in a folder that anyone can write to")
     return status.st_uid

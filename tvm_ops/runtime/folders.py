@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def _home() -> Path | None:
+def named_home() -> Path | None:
     home = os.environ.get("TVM_OPS_HOME")
     return Path(home).expanduser().absolute() if home else None
 
@@ -16,7 +16,7 @@ def data_folder() -> Path:
     """For what the user would miss: tuning records. It may not exist yet."""
     import platformdirs  # late, since a process that runs a bundle needs no folder
 
-    return _home() or platformdirs.user_data_path("tvm-ops")
+    return named_home() or platformdirs.user_data_path("tvm-ops")
 
 
 def records_file() -> Path:
@@ -26,7 +26,7 @@ def records_file() -> Path:
 def cache_folder() -> Path:
     import platformdirs
 
-    home = _home()
+    home = named_home()
     return home / "kernels" if home else platformdirs.user_cache_path("tvm-ops") / "kernels"
 
 
