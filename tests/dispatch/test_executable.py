@@ -9,8 +9,10 @@ import tvm_ops
 from support.onnx_models import assert_close, expected, saved, unet, volume
 from tvm_ops import dispatch
 from tvm_ops.dispatch import choice, executable
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.planning import records
+from tvm_ops.planning.planner import default_plan
 from tvm_ops.runtime import executor
 
 X, OTHER = volume(1, 1, 6, 8, 10), volume(1, 1, 8, 6, 8)
@@ -51,6 +53,50 @@ def test_a_record_takes_one_size_from_a_loaded_class_and_may_prefer_onednn(path,
             assert [row.kernel for row in model.report()].count("oneDNN") == (x is X)
     finally:
         dispatch.forget()
+
+
+def pooling_of_rows(sketch):
+    return [sketch.MaxPool(sketch.input("x", (1, 4, "n")), kernel_shape=[3], strides=[2], pads=[1, 1])]
+
+
+def check_rows(model, path, *lengths):
+    for x in (volume(1, 4, length) for length in lengths):
+        np.testing.assert_array_equal(model(x), *expected(path, x))
+
+
+def test_a_bundles_kernel_of_the_other_layout_serves_only_a_single_voxel(tmp_path):
+    path = saved(pooling_of_rows, tmp_path)
+    layer = {"op": "max_pool1d", "in_channels": 4, "size": 9, "kernel": 3, "stride": 2, "padding": 1}
+    layer |= {"layout": "NWC", "passes": "forward"}
+    with tvm_ops.load_bundle(tvm_ops.export([layer], tmp_path / "librows.so", isa="generic", any_size=True)):
+        check_rows(tvm_ops.load_model(path), path, 1, 2)
+
+
+def test_a_records_kernel_serves_only_its_size_after_the_record_is_gone(tmp_path, monkeypatch):
+    path = saved(pooling_of_rows, tmp_path)
+    (step,) = read_model(path).at([(1, 4, 9)])[0].steps
+    match = SimpleNamespace(prefers_dnnl=False, plan=default_plan(step.problem, host_machine(), 1), source="")
+    dispatch.forget()
+    with monkeypatch.context() as patch:
+        patch.setattr(choice, "_recorded_extents", lambda machine: [list(step.problem.extents)])
+        patch.setattr(records, "find", lambda *_: match)
+        check_rows(tvm_ops.load_model(path), path, 9)
+    try:
+        check_rows(tvm_ops.load_model(path), path, 9, 11)
+    finally:
+        dispatch.forget()
+
+
+def test_a_call_keeps_its_kernels_while_another_thread_starts_the_variants_afresh(tmp_path, monkeypatch):
+    path, add = saved(pooling_of_rows, tmp_path), executable.Executable._add_variants
+
+    def overtaken(self, *arguments):
+        added = add(self, *arguments)
+        self._start()
+        return added
+
+    monkeypatch.setattr(executable.Executable, "_add_variants", overtaken)
+    check_rows(tvm_ops.load_model(path), path, 9)
 
 
 def test_with_no_executor_the_steps_run_one_by_one(path, monkeypatch):

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+import tvm_ops
 from support.paths import FROZEN
 from support.torch_models import agrees, kernels
+from tvm_ops.runtime.kernel import SizedCode
 
 FROM_THE_BUNDLE = f"""
 import sys, warnings, pytest, torch
@@ -44,8 +46,30 @@ def test_a_pickled_model_opens_and_runs(name):
     assert " + ".join(kernels(fast)).count("conv") == 2
 
 
-def test_a_bundle_runs_its_model_with_no_compiler_and_pytorch_does_the_rest(python, home, tmp_path):
-    (tmp_path / "libmodel.so").write_bytes(
-        lzma.decompress((FROZEN / "optimized_model_bundle.so.xz").read_bytes())
-    )
+@pytest.fixture
+def bundle(tmp_path):
+    path = tmp_path / "libmodel.so"
+    path.write_bytes(lzma.decompress((FROZEN / "optimized_model_bundle.so.xz").read_bytes()))
+    return path
+
+
+def test_a_bundle_runs_its_model_with_no_compiler_and_pytorch_does_the_rest(python, home, bundle):
     python(FROM_THE_BUNDLE, CC="no-such-compiler")
+
+
+@pytest.mark.filterwarnings("ignore:PyTorch runs the layers")
+def test_a_bundles_packed_weights_are_reused_and_never_stale(bundle, monkeypatch):
+    fast = torch.load(FROZEN / "optimized_module.pt", weights_only=False)
+    plain, x = nn.Sequential(*fast), torch.randn(1, 4, 4, 6, 6)
+    packings, pack = [], SizedCode.pack
+    monkeypatch.setattr(SizedCode, "pack", lambda *arguments: packings.append(1) or pack(*arguments))
+    with tvm_ops.load_bundle(bundle, strict=True):
+        for _ in range(2):
+            agrees(fast, plain, x)
+        packings.clear()
+        agrees(fast, plain, x)
+        assert not packings
+        fast[0].weight.data[-1, -1].add_(1)
+        for _ in range(2):
+            agrees(fast, plain, x)
+        assert len(packings) == 1

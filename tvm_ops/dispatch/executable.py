@@ -13,7 +13,7 @@ from tvm_ops.dispatch.precompile import compile_ahead, expect_compiling
 from tvm_ops.dispatch.recorder import note, recording
 from tvm_ops.dispatch.solver import Solver, kernel_for
 from tvm_ops.problem.base import Problem
-from tvm_ops.problem.sizes import Extent, evaluator
+from tvm_ops.problem.sizes import Extent, evaluator, is_open
 from tvm_ops.runtime import executor, memory
 from tvm_ops.runtime.arrays import address_of
 from tvm_ops.runtime.encoding import EncodedProgram
@@ -53,19 +53,20 @@ class Executable:
 
     def at(self, arguments: Sequence[int] = ()) -> "SizedProgram":
         """Compiles the kernels that are missing, in parallel. Raises RefusedError."""
-        value, lacked = functools.cache(evaluator(arguments)), None
+        value, current, lacked = functools.cache(evaluator(arguments)), self._current, None
         if not self._kernels or not executor.is_available():  # which is then built beside the kernels
             check(self._requirements, value)
-            self._add_variants(range(len(self.program.steps)), value)
+            current = self._add_variants(range(len(self.program.steps)), value)
         if not executor.is_available():
             return SizedProgram(self, value, None)
-        while (plan := MemoryPlan(self.program, *self._current, arguments, self.threads)).lacking:
+        while (plan := MemoryPlan(self.program, *current, arguments, self.threads)).lacking:
             if plan.lacking == lacked:
                 raise RefusedError("no kernel takes these sizes")
-            self._add_variants(lacked := plan.lacking, value)
+            current = self._add_variants(lacked := plan.lacking, value)
         return SizedProgram(self, value, plan)
 
-    def _add_variants(self, numbers: Sequence[int], value: Callable[[Extent], int]) -> None:
+    def _add_variants(self, numbers: Sequence[int], value: Callable[[Extent], int]) -> tuple[bytes, Kernels]:
+        """Returns the program with them, since another thread may start afresh at once."""
         steps = [self.program.steps[number] for number in numbers]
         problems = [sized(step.problem, value) for step in steps]
         any_open = any(problem is not step.problem for problem, step in zip(problems, steps, strict=True))
@@ -83,6 +84,7 @@ class Executable:
                 kernel = self._kernels.setdefault(kernels[choice], len(self._kernels))
                 self._encoded.add_variant(number, kernel, conditions, exact=exact)
             self._current = bytes(self._encoded), Kernels(list(self._kernels))
+            return self._current
 
 
 def _kernel_of(choice: Choice) -> tuple[str, Code | None]:
@@ -98,10 +100,11 @@ def _guards(
     from tvm_ops.planning.class_guards import guards  # late, since only a model with open sizes needs them
     from tvm_ops.planning.classes import class_of
 
-    call = sized(problem, value)
-    return guards(
-        problem, call if exact else choice.compiled_for if choice.bundled else class_of(call), value
-    )
+    call, kind = sized(problem, value), choice.compiled_for
+    # A kernel for one size may outlive its record, and one of the other layout holds only a single cell.
+    if exact or not any(map(is_open, kind.extents)) or kind.with_extents(call.extents) != call:
+        return guards(problem, call, value)
+    return guards(problem, kind if choice.bundled else class_of(call), value)
 
 
 class SizedProgram:
@@ -139,8 +142,10 @@ class SizedProgram:
         else:
             left = self._in_new_arrays(inputs, outputs)
         for number, operands in left:
-            start, weight = time.perf_counter(), kept[number]
-            self._solver(number).run(operands, weight.forms if weight else None)
+            start, solver, weight = time.perf_counter(), self._solver(number), kept[number]
+            solver.run(
+                operands, weight.forms(solver.weight_in(operands), solver.packed_bytes) if weight else None
+            )
             seconds[number] = time.perf_counter() - start
         for step, problem in zip(self._program.steps, self.problems, strict=True) if recording() else ():
             note(KernelLayer(computes=problem, algorithm=step.algorithm), "run")

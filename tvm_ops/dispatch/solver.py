@@ -1,5 +1,6 @@
 """A single call of a problem's kernel, on raw addresses. It needs no executor, which an old bundle lacks."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 
@@ -36,7 +37,7 @@ class Solver:
     def run(self, addresses: Sequence[int], packed: PackedForms | None = None) -> None:
         """Takes the problem's inputs, its weight unpacked, and then its outputs.
 
-        `packed` keeps the forms of a weight that never changes. Without it the weight is packed into scratch.
+        `packed` keeps the forms of the weight as it now is. Without it the weight is packed into scratch.
         """
         kernel, threads, at = self.kernel, self._launched, self._weight
         if at is None:
@@ -52,6 +53,13 @@ class Solver:
             status = status or kernel.run(scratch, threads, *addresses, weight)
         if status:
             self._handle(status, addresses, packed)
+
+    def weight_in(self, addresses: Sequence[int]) -> "ctypes.Array[ctypes.c_char]":
+        """A view of its bytes."""
+        assert self._weight is not None
+        return (ctypes.c_char * self.problem.inputs[self._weight].nbytes).from_address(
+            addresses[self._weight]
+        )
 
     def _keep(self, scratch: int, weight: int, packed: PackedForms) -> tuple[np.ndarray, int, int]:
         buffer = memory.allocate(self.packed_bytes)

@@ -14,6 +14,7 @@ from tvm_ops.runtime.program import Program, RefusedError
 _FORMAT = 1
 _REFUSED = 1
 _MESSAGE_BYTES = 1024
+_MOST_KEPT_IF_IT_MAY_CHANGE = 4 << 20  # bytes, as in executor.c
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -83,9 +84,19 @@ class Kept:
 
     def __init__(self, may_change: bool) -> None:
         state = _Kept(may_change=may_change)
-        self.address = ctypes.addressof(state)
-        self.forms: PackedForms | None = None if may_change else {}  # of kernels that Python runs
+        self.address, self._may_change = ctypes.addressof(state), may_change
+        self._copy_and_forms: tuple[bytearray, PackedForms] = bytearray(), {}
         weakref.finalize(self, _free, state).atexit = False
+
+    def forms(self, weight: "ctypes.Array[ctypes.c_char]", packed_bytes: int) -> PackedForms | None:
+        """For a kernel that Python runs. None if its form is not worth keeping."""
+        copy, forms = self._copy_and_forms
+        if self._may_change:
+            if packed_bytes > _MOST_KEPT_IF_IT_MAY_CHANGE:
+                return None
+            if copy != weight:
+                self._copy_and_forms = bytearray(weight), (forms := {})
+        return forms
 
 
 def _free(state: _Kept) -> None:
