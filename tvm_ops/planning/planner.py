@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from tvm_ops.kernels.algorithm import Algorithm, Estimate
+from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Estimate
 from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 from tvm_ops.machine.detection import cpu_name
 from tvm_ops.machine.table import Machine
@@ -121,6 +121,8 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
     if algorithm.declines(kind, machine):
         return default_plan(kind, machine, threads, family)
     search, wanted = _search(algorithm, kind, machine, threads), tuned.knobs
+    if any(wanted[knob] == DERIVED and DERIVED not in values for knob, values in search.choices.items()):
+        return default_plan(kind, machine, threads, family)  # a menu's plan has no count to start from
     nearest = {
         knob: min(values, key=lambda value: abs(value - wanted[knob]))
         for knob, values in search.choices.items()

@@ -1,10 +1,9 @@
 """Winograd's algorithm: fewer multiplications, for some additions and some rounding error."""
 
-from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
-from tvm_ops.kernels.conv.sharing import is_plain
 from tvm_ops.kernels.winograd import menu
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradGradientTiling, WinogradTiling
@@ -66,9 +65,8 @@ class Winograd(Algorithm[Conv]):
                 "parts": costs.part_counts(threads),
             }
 
-        derived = (DERIVED,) if is_plain(problem) and not self.phased else ()
         return found | {
-            "row_tiles": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16, *derived),
+            "row_tiles": (2, 1, 3, 4, 5, 6, 7, 8, 12, 16),
             "rows": shapes["rows"],
             "columns": shapes["columns"],
             "pass_tiles": (1, 2, 3, 4, 6, 8),
