@@ -7,8 +7,8 @@ import pytest
 
 from support.convolutions import conv
 from support.guarded import check
-from tvm_ops.compiler.build import build_program
-from tvm_ops.kernels.algorithm import Program
+from tvm_ops.compiler.build import build_launches
+from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import put
@@ -39,8 +39,8 @@ def test_an_index_keeps_each_offset(name, tmp_path):
         return put(target(offset=cell), source(offset=place(cell)))
 
     problem = SimpleNamespace(inputs=operands[:1], outputs=operands[1:], extents=(), work=1)
-    program = Program([Launch(task, stage("copy", {"cell": BLOCK}, copied))])
-    build_program(problem, program, host_machine(), tmp_path / "copy.so")
+    program = Launches([Launch(task, stage("copy", {"cell": BLOCK}, copied))])
+    build_launches(problem, program, host_machine(), tmp_path / "copy.so")
     assert code_at(tmp_path / "copy.so").at(()).run(0, 1, x.ctypes.data, y.ctypes.data) == 0
     assert y.tolist() == [place(cell) for cell in range(y.size)]
 

@@ -10,8 +10,8 @@ import pytest
 from tvm import te, tirx
 
 from support.guarded import Guarded, in_child
-from tvm_ops.compiler.build import assembly_of_program, build_program
-from tvm_ops.kernels.algorithm import Program
+from tvm_ops.compiler.build import assembly_of_launches, build_launches
+from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import all_of, index, only_if, put
@@ -70,11 +70,11 @@ def program_for(machine, dtype, tails, lanes, compute=None):
     for each in stages:
         registers(launch.schedule, loops_of(launch.schedule, each).lane)
     problem = SimpleNamespace(inputs=[x], outputs=[y], extents=(COUNT, FORM), work=1)
-    return problem, Program([launch]), machine
+    return problem, Launches([launch]), machine
 
 
 def loaded(program, folder):
-    build_program(*program, folder / "tails.so")
+    build_launches(*program, folder / "tails.so")
     return code_at(folder / "tails.so")
 
 
@@ -145,7 +145,7 @@ def test_the_assembly_of_a_tail_is_no_wider_than_its_live_bytes(isa, dtype):
     lanes = machine.lanes(max(4, ITEM_BYTES[dtype]))
     for count in (1, lanes - 1) if machine.cpu_flags <= host_machine().cpu_flags else range(1, lanes):
         known = [tail for tail in tails(lanes) if tail.count == count]
-        assembly = assembly_of_program(*program_for(machine, dtype, known, lanes))
+        assembly = assembly_of_launches(*program_for(machine, dtype, known, lanes))
         for line, covered in unmasked_accesses(assembly):
             assert covered.start >= 0 and covered.stop <= count * ITEM_BYTES[dtype], f"{line}, {count} live"
             checked += 1

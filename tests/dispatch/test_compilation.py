@@ -7,7 +7,7 @@ import pytest
 
 import tvm_ops
 from support.convolutions import conv
-from support.peers import normal
+from support.torch_reference import normal
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
 from tvm_ops.dispatch import compilation

@@ -10,7 +10,7 @@ import pytest
 
 import tvm_ops
 from support.paths import ROOT
-from support.peers import channels_last, integers
+from support.torch_reference import channels_last, integers
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine import detection as cpu

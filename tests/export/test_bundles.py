@@ -23,7 +23,7 @@ import tvm_ops
 from support.libraries import assert_needs_only_glibc_2_17, run
 from support.malformed import mutations
 from support.paths import ROOT
-from support.peers import integers, normal
+from support.torch_reference import integers, normal
 from tvm_ops import cli
 from tvm_ops.export import reading
 from tvm_ops.export.manifest import BundleManifest
@@ -185,7 +185,7 @@ def test_layers_share_a_kernel_and_a_library_may_have_any_name(tmp_path):
     twins = [OTHER[0] | {"name": name} for name in ("first", "second")]
     path = tvm_ops.export(twins, tmp_path / "libbundle.so", isa="generic")
     exported = run("readelf", "--dyn-syms", "--wide", path)
-    assert len(re.findall(r"tvm_ops_[0-9a-f]{16}_run", exported)) == 1
+    assert len(re.findall(r"tvm_ops_[0-9a-f]{32}_run", exported)) == 1
     assert {"bundle_first_forward", "bundle_second_forward", "bundle_isa"} <= set(exported.split())
 
 

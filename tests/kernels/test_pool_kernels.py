@@ -82,7 +82,7 @@ def test_an_index_outside_the_volume_is_reported_and_touches_nothing(name, knobs
     for index in (-1, 5 * 6 * 19, 2**32 + indices[0, -1, -1, -1, -1], -(2**63)):
         wrong = indices.copy()
         wrong[0, -1, -1, -1, -1] = index
-        assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == Status.STRAY_INDEX
+        assert run_guarded(kernel, problem, [grad, wrong], True, 2)[0] == Status.INDEX_OUT_OF_RANGE
 
 
 def scattered(problem, grad, indices, empty):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
 import tvm_ops
-from support.peers import torch_function
+from support.torch_reference import torch_function
 from tvm_ops.ops.call import operators, resolved
 
 

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import tvm_ops
-from support.peers import channels_last, expected, integers
+from support.torch_reference import channels_last, expected, integers
 from tvm_ops.ops.call import resolved
 from tvm_ops.runtime.arrays import as_array
 

@@ -8,7 +8,15 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tvm_ops
-from support.peers import assert_close, blocked, channels_last, expected, expected_gradients, integers, normal
+from support.torch_reference import (
+    assert_close,
+    blocked,
+    channels_last,
+    expected,
+    expected_gradients,
+    integers,
+    normal,
+)
 from tvm_ops.workloads.files import layers_of
 
 

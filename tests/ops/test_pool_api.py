@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import tvm_ops
-from support.peers import (
+from support.torch_reference import (
     assert_close,
     blocked,
     channels_last,

@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import tvm_ops
 from support.paths import ROOT
-from support.peers import normal
+from support.torch_reference import normal
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
 from tvm_ops.dispatch import choice, compilation, fingerprint

@@ -24,7 +24,7 @@ import tvm
 from tvm_ops.compiler.entries import Entries
 from tvm_ops.compiler.linking import CompiledKernel, link
 from tvm_ops.compiler.module import launch_module
-from tvm_ops.kernels.algorithm import Program
+from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
@@ -33,16 +33,16 @@ from tvm_ops.problem.plan import Plan
 Outline = tuple[CompiledKernel, dict[str, str]]  # a kernel without its launches, and their text by symbol
 
 
-def _program(problem: Problem, plan: Plan, machine: Machine) -> Program:
+def _launches(problem: Problem, plan: Plan, machine: Machine) -> Launches:
     return ALGORITHMS[plan.algorithm].build(problem, machine, plan.knobs)
 
 
 def outline(problem: Problem, plan: Plan, machine: Machine) -> Outline:
-    return outline_of_program(problem, _program(problem, plan, machine), machine)
+    return outline_of_launches(problem, _launches(problem, plan, machine), machine)
 
 
-def outline_of_program(problem: Problem, program: Program, machine: Machine) -> Outline:
-    entries = Entries(problem, program, machine)
+def outline_of_launches(problem: Problem, launches: Launches, machine: Machine) -> Outline:
+    entries = Entries(problem, launches, machine)
     with tempfile.NamedTemporaryFile("w", suffix=".ll") as file:
         print(entries.source, file=file, flush=True)
         objects = {entries.symbol: _object_code(tvm.runtime.load_module(file.name))}
@@ -60,20 +60,19 @@ def _object_code(module: Any) -> bytes:
 
 
 def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
-    return assembly_of_program(problem, _program(problem, plan, machine), machine)
+    return assembly_of_launches(problem, _launches(problem, plan, machine), machine)
 
 
-def assembly_of_program(problem: Problem, program: Program, machine: Machine) -> str:
-    """Of its launches."""
-    texts = Entries(problem, program, machine).launches.values()
+def assembly_of_launches(problem: Problem, launches: Launches, machine: Machine) -> str:
+    texts = Entries(problem, launches, machine).launches.values()
     return "".join(str(launch_module(text, machine).inspect_source("asm")) for text in texts)
 
 
 def build_library(problem: Problem, plan: Plan, machine: Machine, path: Path) -> None:
     """All in this process, and past the cache."""
-    build_program(problem, _program(problem, plan, machine), machine, path)
+    build_launches(problem, _launches(problem, plan, machine), machine, path)
 
 
-def build_program(problem: Problem, program: Program, machine: Machine, path: Path) -> None:
-    kernel, launches = outline_of_program(problem, program, machine)
-    link(kernel.with_objects({name: launch_object(text, machine) for name, text in launches.items()}), path)
+def build_launches(problem: Problem, launches: Launches, machine: Machine, path: Path) -> None:
+    kernel, texts = outline_of_launches(problem, launches, machine)
+    link(kernel.with_objects({name: launch_object(text, machine) for name, text in texts.items()}), path)

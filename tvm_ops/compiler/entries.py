@@ -14,7 +14,7 @@ from tvm import ir, tirx
 
 from tvm_ops.compiler.ir import Node
 from tvm_ops.compiler.source import LaunchSource, symbol_of
-from tvm_ops.kernels.algorithm import Program
+from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.stages.findings import FINDINGS, FINDINGS_BYTES
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import SIZE_OF_VARIABLE
@@ -142,13 +142,13 @@ class Entries:
     """`source` defines them for LLVM, and `declarations` declares them for C. Their names begin with
     `symbol`. `launches` holds the text of what they call, by symbol."""
 
-    def __init__(self, problem: Problem, program: Program, machine: Machine) -> None:
+    def __init__(self, problem: Problem, launches: Launches, machine: Machine) -> None:
         run = [operand.name for operand in (*problem.inputs, *problem.outputs)]
         self._operands = (
-            {"run": [*run, "packed"], "pack": ["weight", "packed"]} if program.pack else {"run": run}
+            {"run": [*run, "packed"], "pack": ["weight", "packed"]} if launches.pack else {"run": run}
         )
         self._calls = {
-            role: [_LaunchCall.of(launch, machine) for launch in getattr(program, role)]
+            role: [_LaunchCall.of(launch, machine) for launch in getattr(launches, role)]
             for role in self._operands
         }
         self._extents, calls = len(problem.extents), [call for each in self._calls.values() for call in each]

@@ -14,7 +14,7 @@ from tvm_ops.problem.sizes import round_up
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.arrays import Form, numpy_dtype
 from tvm_ops.runtime.encoding import PARALLEL_FROM_WORK
-from tvm_ops.runtime.kernel import Kernel, PackedForms, forms, raise_if_stray
+from tvm_ops.runtime.kernel import Kernel, PackedForms, forms, raise_if_out_of_range
 from tvm_ops.runtime.program import weight_place
 from tvm_ops.runtime.threads import get_num_threads
 from tvm_ops.workloads.layer import KernelLayer
@@ -71,7 +71,7 @@ class Solver:
 
     def _handle(self, status: int, addresses: Sequence[int], packed: PackedForms | None) -> None:
         """Our own kernel takes a call that oneDNN declines for its values."""
-        raise_if_stray(status)
+        raise_if_out_of_range(status)
         if self.backend == "dnnl":
             from tvm_ops import dnnl
 

@@ -6,7 +6,7 @@
 #include "launch.h"
 
 enum { ALIGNMENT = 64, BUNDLE_RANK = 6 };
-enum { STRAY_INDEX = 2 }; /* as in problem/status.py */
+enum { INDEX_OUT_OF_RANGE = 2 }; /* as in problem/status.py */
 
 static size_t rounded(size_t value) { return (value + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 static char *aligned(const void *pointer) { return (char *)rounded((size_t)pointer); }
@@ -129,7 +129,7 @@ static int run_plan(const Entry *entry, const Plan *plan, void **operands, void 
 
     for (int i = entry->input_count; i < count; i++)
         if (entry->ports[i].fill) zero_fill_lanes(&entry->ports[i], shape_of(plan, i), spans[i].bytes, operands[i]);
-    if (tvm_ops_executor_run(plan, &memory, 0, 1, NULL) == STRAY_INDEX)
+    if (tvm_ops_executor_run(plan, &memory, 0, 1, NULL) == INDEX_OUT_OF_RANGE)
         error = FAIL(entry, BAD_ARGUMENT, "indices are out of range: pass those of the forward pass");
     if (!scratch) free(memory.workspace);
     return error;

@@ -57,7 +57,7 @@ class _Pair:
         if not (status or self._kernels[0].run(scratch, threads, *operands)):
             return Status.DONE
         if len(self._kernels) == 1:  # format 1 had no status of its own for this
-            return Status.STRAY_INDEX
+            return Status.INDEX_OUT_OF_RANGE
         if at is not None:
             self._kernels[1].pack(scratch + self._room, threads, addresses[at], scratch)
             operands[at] = scratch

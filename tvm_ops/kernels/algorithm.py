@@ -41,7 +41,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Program:
+class Launches:
     """Scheduled launches, in order. `pack` turns the operand "weight" into "packed", which `run` reads."""
 
     run: Sequence["Launch"]
@@ -81,5 +81,5 @@ class Algorithm(ABC, Generic[P]):
         """The plan's work, or None for a plan that must not be used: too inexact, or too large."""
 
     @abstractmethod
-    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Launches:
         """Writes the compute and schedules it."""

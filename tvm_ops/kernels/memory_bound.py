@@ -5,7 +5,7 @@ import pkgutil
 from typing import Any
 
 from tvm_ops.kernels.across_channels.tiling import tile_width
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, P, Program, streamed_if_over
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches, P, streamed_if_over
 from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.kernels.normalize.tiling import Rows
 from tvm_ops.kernels.tiled.fitting import ENOUGH_TASKS
@@ -47,8 +47,8 @@ class MemoryBound(Algorithm[P]):
     def estimate(self, problem: P, machine: Machine, knobs: Knobs) -> Estimate | None:
         return Estimate(self.tasks(problem, machine, knobs), {"memory": problem.nbytes / 8})
 
-    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Program:
-        return Program(pkgutil.resolve_name(f"{__package__}.{self._builder}")(problem, machine, knobs))
+    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Launches:
+        return Launches(pkgutil.resolve_name(f"{__package__}.{self._builder}")(problem, machine, knobs))
 
 
 def _streamed_if_large(result: Operand, machine: Machine, usually: bool = False) -> tuple[int, ...]:

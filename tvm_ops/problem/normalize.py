@@ -44,7 +44,7 @@ class Normalize(Channelwise):
 
     @property
     def gated_by_y(self) -> bool:
-        """Whether x alone does not tell where the activation bent. Else the residual's gradient is grad_y."""
+        """Whether the activation's side needs y as well as x. Else the residual's gradient is grad_y."""
         return self.residual == "before" and self.slope is not None
 
     @property

@@ -6,4 +6,4 @@ import enum
 class Status(enum.IntEnum):
     DONE = 0
     NON_FINITE = 1  # oneDNN would misplace a NaN or an infinity among the inputs
-    STRAY_INDEX = 2  # an index lies outside the volume
+    INDEX_OUT_OF_RANGE = 2  # an index lies outside the volume

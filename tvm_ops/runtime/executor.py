@@ -8,7 +8,7 @@ from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_voi
 from typing import Any
 
 from tvm_ops.runtime import launcher
-from tvm_ops.runtime.kernel import Code, PackedForms, raise_if_stray, unless_interrupted
+from tvm_ops.runtime.kernel import Code, PackedForms, raise_if_out_of_range, unless_interrupted
 from tvm_ops.runtime.program import Program, RefusedError
 
 _FORMAT = 1
@@ -144,7 +144,7 @@ class MemoryPlan:
         call = ctypes.addressof(self._plan), memory.buffer_info()[0]
         for stop in (*self._stops, len(kept)):
             if status := library.tvm_ops_executor_run(*call, first, stop, seconds.buffer_info()[0]):
-                raise_if_stray(unless_interrupted(status))
+                raise_if_out_of_range(unless_interrupted(status))
             if stop < len(kept):
                 operands = (c_size_t * (len(self._steps[stop].reads) + len(self._steps[stop].writes)))()
                 library.tvm_ops_executor_operands(*call, stop, operands)

@@ -85,8 +85,8 @@ def unless_interrupted(status: int) -> int:
     return status
 
 
-def raise_if_stray(status: int) -> None:
-    if status == Status.STRAY_INDEX:
+def raise_if_out_of_range(status: int) -> None:
+    if status == Status.INDEX_OUT_OF_RANGE:
         raise ValueError("indices are out of range: expected those that the forward pass returned")
 
 

@@ -1,6 +1,6 @@
 """The direct algorithms: every product of the definition, in a register tile."""
 
-from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.instructions import pairs_bfloat16, word_of
@@ -93,7 +93,7 @@ class Direct(Algorithm[Conv]):
             return estimate_gradient(GradientTiling(problem, machine, self.across, knobs), machine)
         return estimate_gather(DirectTiling(problem, machine, self.across, knobs), machine)
 
-    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.direct.gather import DirectGather
         from tvm_ops.kernels.direct.gradient import DirectGradient
         from tvm_ops.schedules.direct import schedule_gather, schedule_gradient, schedule_pack
@@ -101,11 +101,11 @@ class Direct(Algorithm[Conv]):
         if problem.contraction == "weights":
             gradient = DirectGradient(GradientTiling(problem, machine, self.across, knobs))
             schedule_gradient(gradient)
-            return Program(gradient.collection.launches)
+            return Launches(gradient.collection.launches)
         gather = DirectGather(DirectTiling(problem, machine, self.across, knobs))
         schedule_gather(gather)
         schedule_pack(gather)
-        return Program(
+        return Launches(
             gather.operands.around(gather.launch, gather.borders.launch if gather.borders else None),
             [gather.packing],
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.tiled.fitting import (
     TILE_KNOBS,
     Work,
@@ -29,7 +29,7 @@ class TiledLrn(Algorithm[Lrn]):
         tiling = self._tiling(problem, machine, knobs)
         return estimate_tiles(problem, tiling, self._stages(problem, tiling))
 
-    def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.lrn.compute import write_lrn
         from tvm_ops.kernels.tiled.fields import TileStages
         from tvm_ops.schedules.tiled import schedule_tile
@@ -38,7 +38,7 @@ class TiledLrn(Algorithm[Lrn]):
         tile = TileStages(self._tiling(problem, machine, knobs), streamed)
         write_lrn(replace(problem, size=(1, 1, problem.positions)), tile)
         schedule_tile(tile)
-        return Program([tile.launch])
+        return Launches([tile.launch])
 
     def _tiling(self, problem: Lrn, machine: Machine, knobs: Knobs) -> Tiling:
         result = in_one_row(problem.outputs[0])

@@ -168,8 +168,8 @@ class NormalizeStages:
             grad = cell.read(operands["grad_y"])
             if problem.slope is None:
                 return grad
-            bent = cell.read(operands["y"]) if problem.gated_by_y else self._normalised(cell)
-            return tirx.Select(bent <= self.zero, self._leaked(grad), grad)
+            activated = cell.read(operands["y"]) if problem.gated_by_y else self._normalised(cell)
+            return tirx.Select(activated <= self.zero, self._leaked(grad), grad)
 
         totals = self._sum(
             lambda cell, which: chosen(which, [gated(cell), gated(cell) * self._centred(cell)])

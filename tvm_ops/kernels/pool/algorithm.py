@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.tiled.fitting import (
     TILE_KNOBS,
     Work,
@@ -63,7 +63,7 @@ class TiledPool(Algorithm[Pooling]):
         }
         return Estimate(found.tasks, found.cycles | extra)
 
-    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.pool.compute import PoolStages
         from tvm_ops.kernels.pool.out_of_window import with_scatter_fallback
         from tvm_ops.kernels.tiled.fields import TileStages
@@ -80,7 +80,7 @@ class TiledPool(Algorithm[Pooling]):
         for tile in tiles:
             schedule_tile(tile)
         launches = [tile.launch for tile in tiles]
-        return Program(
+        return Launches(
             with_scatter_fallback(problem, launches) if problem.backward and problem.indices else launches
         )
 

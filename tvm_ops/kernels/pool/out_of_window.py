@@ -66,7 +66,7 @@ def _scatter(problem: Pooling) -> Launch:
             + put(
                 total(named), total(named) + grad_y.read(place(window), dtype), all_of(adds, in_block(named))
             )
-            + report(Status.STRAY_INDEX, all_of(adds, outside))
+            + report(Status.INDEX_OUT_OF_RANGE, all_of(adds, outside))
         )
         if not in_place:
             puts += grad_x.write(

@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.pool_strips.cost import estimate_strips
 from tvm_ops.kernels.pool_strips.tiling import PoolStripTiling
 from tvm_ops.kernels.tiled.fitting import cached_traffic, stream_choices
@@ -68,7 +68,7 @@ class StripPool(Algorithm[Pooling]):
     def estimate(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Estimate | None:
         return estimate_strips(PoolStripTiling(problem, machine, knobs))
 
-    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.pool.out_of_window import with_scatter_fallback
         from tvm_ops.kernels.pool_strips.forward import PoolStrips
         from tvm_ops.kernels.pool_strips.gradient import GradientOfMaxima
@@ -82,6 +82,6 @@ class StripPool(Algorithm[Pooling]):
         places = Places(PoolStripTiling(problem, machine, knobs), streamed)
         if problem.backward:
             schedule_gradient(gradient := GradientOfMaxima(places))
-            return Program(with_scatter_fallback(problem, [gradient.launch]))
+            return Launches(with_scatter_fallback(problem, [gradient.launch]))
         schedule_forward(pool := PoolStrips(places))
-        return Program([pool.launch])
+        return Launches([pool.launch])

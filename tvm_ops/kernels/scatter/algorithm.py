@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.tiled.fitting import item_bytes, stream_choices, streaming
 from tvm_ops.kernels.tiled.windows import forward_windows
 from tvm_ops.machine.table import LINE_BYTES, Machine
@@ -56,7 +56,7 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
             parts * ceil_div(int(memory), int(4 * adding) + 1), {"arithmetic": adding, "memory": memory}
         )
 
-    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.scatter.compute import Scatter
         from tvm_ops.schedules.scatter import schedule_scatter
 
@@ -65,7 +65,7 @@ class ScatteredMaxGradient(Algorithm[Pooling]):
         streamed = streaming(problem, machine, knobs, row_axes=3)
         scatter = Scatter(problem, channels, register, bool(knobs["in_place"]), streamed)
         schedule_scatter(scatter)
-        return Program(scatter.launches)
+        return Launches(scatter.launches)
 
 
 def _can_sum_in_place(problem: Pooling) -> bool:

@@ -57,7 +57,7 @@ class Scatter:
             where, grad = indices.cell(window), after(self.fetches, at, grad_y.read(window, dtype))
             inside = tirx.reinterpret("uint64", where) < index(cells).astype("uint64")
             total = grad_x.cell(place(at, where)) if in_place else sums(at, row=where)
-            puts = put(total, total + grad, inside) + report(Status.STRAY_INDEX, tirx.Not(inside))
+            puts = put(total, total + grad, inside) + report(Status.INDEX_OUT_OF_RANGE, tirx.Not(inside))
             return only_if(window[1] < lowered(problem.channels), puts)
 
         def write(at: At) -> Expr:

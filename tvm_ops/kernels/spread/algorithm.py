@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.tiled.fitting import item_bytes
 from tvm_ops.kernels.tiled.tiling import W
 from tvm_ops.kernels.tiled.windows import Adaptive, forward_windows
@@ -41,10 +41,10 @@ class SpreadAverageGradient(Algorithm[Pooling]):
         arithmetic = float(planes * height) * row + float(tasks) * (_TASK_CYCLES + width.out * _WINDOW_CYCLES)
         return Estimate(tasks, {"arithmetic": arithmetic, "memory": problem.nbytes / 8})
 
-    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Pooling, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.spread.compute import Spread
         from tvm_ops.schedules.spread import schedule_spread
 
         lines = capped(knobs["lines"], problem.x.shape[3])
         schedule_spread(spread := Spread(problem, lines, machine.lanes(item_bytes(problem.x))))
-        return Program([spread.launch])
+        return Launches([spread.launch])

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
@@ -82,7 +82,7 @@ class DepthwiseStrips(Algorithm[Conv]):
             return estimate_gradient(GradientStrips(problem, machine, knobs))
         return estimate_gather(GatherStrips(problem, machine, knobs))
 
-    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.strips.gather import StripGather
         from tvm_ops.kernels.strips.gradient import StripGradient
         from tvm_ops.schedules.strips import schedule_gather, schedule_gradient
@@ -90,10 +90,10 @@ class DepthwiseStrips(Algorithm[Conv]):
         if problem.contraction == "weights":
             gradient = StripGradient(GradientStrips(problem, machine, knobs))
             schedule_gradient(gradient)
-            return Program(gradient.collection.launches)
+            return Launches(gradient.collection.launches)
         gather = StripGather(GatherStrips(problem, machine, knobs))
         schedule_gather(gather)
-        return Program(
+        return Launches(
             gather.operands.around(gather.launch, gather.borders.launch if gather.borders else None),
             [gather.packing],
         )

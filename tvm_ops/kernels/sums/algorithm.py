@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import replace
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, P, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches, P
 from tvm_ops.kernels.sums.tiling import Summation
 from tvm_ops.kernels.tiled.tiling import in_one_row
 from tvm_ops.kernels.tiled.windows import forward_windows
@@ -30,13 +30,13 @@ class _Sum(Algorithm[P]):
         pieces = x.layout == "NDHWC" and float(cut.channel_tiles) > 1
         return Estimate(cut.tasks, {"memory": x.nbytes / 8 * (1 + pieces / 2 / knobs["row_kib"])})
 
-    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: P, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.sums.compute import BlockSums
         from tvm_ops.schedules.sums import schedule_sums
 
         x, result, divisor = self.operands(problem)
         schedule_sums(sums := BlockSums(x, result, Summation(x, result.shape[0], machine, knobs), divisor))
-        return Program(sums.launches)
+        return Launches(sums.launches)
 
 
 class BlockedSum(_Sum[ChannelSum]):

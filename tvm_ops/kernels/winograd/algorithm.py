@@ -1,6 +1,6 @@
 """Winograd's algorithm: fewer multiplications, for some additions and some rounding error."""
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Program
+from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
@@ -85,7 +85,7 @@ class Winograd(Algorithm[Conv]):
             return estimate_gradient(WinogradGradientTiling(problem, machine, knobs, self.phased), machine)
         return estimate_gather(WinogradTiling(problem, machine, knobs, self.phased), machine)
 
-    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Program:
+    def build(self, problem: Conv, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.winograd.gather import WinogradGather
         from tvm_ops.kernels.winograd.gradient import WinogradGradient
         from tvm_ops.schedules.winograd import schedule_gather, schedule_gradient, schedule_pack
@@ -94,11 +94,11 @@ class Winograd(Algorithm[Conv]):
             schedule_gradient(
                 gradient := WinogradGradient(WinogradGradientTiling(problem, machine, knobs, self.phased))
             )
-            return Program(gradient.collection.launches)
+            return Launches(gradient.collection.launches)
         schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs, self.phased)))
         schedule_pack(gather.weights)
         correction = gather.term_by_term.launch if gather.term_by_term else None
-        return Program(gather.operands.around(gather.launch, correction), gather.weights.launches)
+        return Launches(gather.operands.around(gather.launch, correction), gather.weights.launches)
 
 
 class PhasedWinograd(Winograd):
