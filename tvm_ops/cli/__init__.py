@@ -15,7 +15,7 @@ _COMMANDS = {
     "segment": "segment scans with an nnU-Net model",
     "run": "run a command with its PyTorch models on our kernels",
     "tune": "search for the fastest kernels of a workload",
-    "bench": "time a workload's layers",
+    "bench": "time layers, networks or whole commands",
     "networks": "time whole networks",
     "export": "build a model or a workload's kernels into a shared library",
     "inspect": "describe a bundle, a library or an ONNX model",

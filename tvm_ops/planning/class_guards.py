@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from tvm_ops.planning.classes import _FEW_CHANNELS, _SHORT_RUN, MANY_ITEMS, VOLUMES
+from tvm_ops.planning.classes import FEW_CHANNELS, MANY_ITEMS, SHORT_RUN, VOLUMES
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
@@ -73,14 +73,14 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
         for size, out, scale in zip(problem.size, problem.out, problem.scales, strict=True):
             yield from [(size - out, _IS_ZERO), *[(size, (2,))] * (scale not in (0, 1))]
     elif isinstance(problem, StridedCopy):
-        yield problem.shape[-1], (_SHORT_RUN + 1,)
-        yield from ((stride, (-_SHORT_RUN, -1, 2, _SHORT_RUN + 1)) for stride in problem.strides)
+        yield problem.shape[-1], (SHORT_RUN + 1,)
+        yield from ((stride, (-SHORT_RUN, -1, 2, SHORT_RUN + 1)) for stride in problem.strides)
     elif isinstance(problem, Pad):
-        yield problem.shape[-1], (_SHORT_RUN + 1,)
+        yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((out - size, _IS_ZERO) for size, out in zip(problem.shape, problem.out, strict=True))
         yield from ((before, _IS_ZERO) for before in problem.before)
     else:
-        yield from ((channels, (_FEW_CHANNELS + 1,)) for channels in problem.extents[4:])
+        yield from ((channels, (FEW_CHANNELS + 1,)) for channels in problem.extents[4:])
 
 
 def _is_unusual(problem: Pooling, value: Callable[[Extent], int]) -> bool:

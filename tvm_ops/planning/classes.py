@@ -36,12 +36,10 @@ MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MANY_WEIGHTS, _NARROW, _DEEP_VOLUME = 64 * 64 * 27, 32, 200
 _MIDDLING_EDGE = 24.0
 _Windowed = TypeVar("_Windowed", Conv, Pool)
-_SHORT_RUN, _MOST_CELLS = 4, 2**47
+SHORT_RUN, _MOST_CELLS = 4, 2**47
 _FEW, _MANY = 1.25, 24.0  # typical batches
-_CHANNEL_STEP, _FEW_CHANNELS = (
-    16,
-    64,
-)  # more channels than few, in whole steps, are left open where they can be
+_CHANNEL_STEP = 16
+FEW_CHANNELS = 64  # more than these, in whole steps, are left open where they can be
 
 
 def _typical(batch: int, edges: Sequence[int], volume: int = 0) -> tuple[Extent, float]:
@@ -52,14 +50,14 @@ def _typical(batch: int, edges: Sequence[int], volume: int = 0) -> tuple[Extent,
 
 
 def _open_channels(slot: int, channels: int, typical: float) -> Extent:
-    if channels <= _FEW_CHANNELS or channels % _CHANNEL_STEP:
+    if channels <= FEW_CHANNELS or channels % _CHANNEL_STEP:
         return channels
-    return argument(slot, typical, _FEW_CHANNELS) // _CHANNEL_STEP * _CHANNEL_STEP
+    return argument(slot, typical, FEW_CHANNELS) // _CHANNEL_STEP * _CHANNEL_STEP
 
 
 def _in_steps(slot: int, channels: int, step: int = _CHANNEL_STEP) -> Extent:
     """Any whole number of steps, if these channels are one."""
-    steps = assumed(argument(slot, 1) // step, max(_FEW_CHANNELS // step, 1), 1, MAX_EXTENT // step)
+    steps = assumed(argument(slot, 1) // step, max(FEW_CHANNELS // step, 1), 1, MAX_EXTENT // step)
     return channels if channels % step else steps * step
 
 
@@ -173,7 +171,7 @@ def _conv_class(problem: Conv, volume: int) -> Problem:
     channels = problem.channels
     if _is_matrix_product(problem):  # in classes of four times the channels
         channels = _open_channels(
-            7, channels, _FEW_CHANNELS * 4 ** math.ceil(math.log(channels / _FEW_CHANNELS, 4)) / 2
+            7, channels, FEW_CHANNELS * 4 ** math.ceil(math.log(channels / FEW_CHANNELS, 4)) / 2
         )
     return problem.with_extents([batch, *_open_axes(problem.axes, edge, MAX_EXTENT, exact), channels])
 
@@ -282,7 +280,7 @@ def _of_adaptive_pool(problem: AdaptivePool) -> Problem:
 
 def _open_run(slot: int, count: int) -> Extent:
     """The length of a contiguous run. A short one stays fixed, and is then a vector of its own."""
-    return count if count <= _SHORT_RUN else argument(slot, 64, 1, _MOST_CELLS)
+    return count if count <= SHORT_RUN else argument(slot, 64, 1, _MOST_CELLS)
 
 
 @class_of.register
@@ -318,7 +316,7 @@ def _of_strided_copy(problem: StridedCopy) -> Problem:
     shape = [argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(rank - 1)]
     strides = [_any_offset(slot) for slot in range(rank, 2 * rank)]
     for axis in reversed(range(rank)):
-        if abs(problem.strides[axis]) <= (_SHORT_RUN if axis == rank - 1 else 1):
+        if abs(problem.strides[axis]) <= (SHORT_RUN if axis == rank - 1 else 1):
             strides[axis] = problem.strides[axis]
             break
     rest = [_any_offset(2 * rank), argument(2 * rank + 1, TYPICAL_VOLUMES[-1], 1, _MOST_CELLS)]

@@ -20,6 +20,7 @@ from tvm_ops.runtime.folders import cache_folder, write_atomically
 
 DEFAULT_LIMIT_MB = 512
 LAUNCHER = ".launcher"  # the suffix of an entry that every kernel needs, and so is never evicted
+_SUFFIXES = (".so", ".o", ".symbol", ".plan", ".answer", ".objects", ".ubj", LAUNCHER)
 _DIGEST_BYTES = 32
 _ABANDONED_SECONDS = 3600  # after which a half-written file has no writer left
 _SPARED_SHARE = 64  # of the limit. Trimming reads the whole folder, so it leaves room for many entries
@@ -151,6 +152,7 @@ def cached_library(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
 
 
 def _name(key: str, suffix: str) -> str:
+    assert suffix in _SUFFIXES, "no other entry would be counted, evicted or cleared"
     return hashlib.sha256(key.encode()).hexdigest()[:40] + suffix
 
 
@@ -198,8 +200,7 @@ def _spare_folder(instead_of: Path) -> Path:
 
 
 def _entries(place: Path) -> list[tuple[str, os.stat_result]]:
-    suffixes = (".so", ".o", ".symbol", ".plan", ".answer", ".objects", ".partial", LAUNCHER)
-    return folders.files_in(place, lambda name: name.endswith(suffixes))
+    return folders.files_in(place, lambda name: name.endswith((*_SUFFIXES, ".partial")))
 
 
 def _trim(place: Path, room: int) -> None:
