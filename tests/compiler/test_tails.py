@@ -50,7 +50,7 @@ def tails(lanes):
     return [*known, Tail(COUNT), Tail(COUNT, last=True)]
 
 
-def program_for(machine, dtype, tails, lanes, compute=None):
+def launches_for(machine, dtype, tails, lanes, compute=None):
     """y = x + 1 in a wider type, by the tail that the kernel's second extent picks."""
     x, y = (Operand(name, (lanes,), dtype) for name in "xy")
     source, target = flat(x), flat(y)
@@ -73,8 +73,8 @@ def program_for(machine, dtype, tails, lanes, compute=None):
     return problem, Launches([launch]), machine
 
 
-def loaded(program, folder):
-    build_launches(*program, folder / "tails.so")
+def loaded(launches, folder):
+    build_launches(*launches, folder / "tails.so")
     return code_at(folder / "tails.so")
 
 
@@ -89,7 +89,7 @@ def runnable(isa):
 def test_a_tail_touches_only_its_live_lanes(isa, dtype, tmp_path):
     machine = runnable(isa)
     lanes = machine.lanes(max(4, ITEM_BYTES[dtype]))
-    code, calls = loaded(program_for(machine, dtype, tails(lanes), lanes), tmp_path), []
+    code, calls = loaded(launches_for(machine, dtype, tails(lanes), lanes), tmp_path), []
     for number, tail in enumerate(tails(lanes)):
         for count in range(1, lanes + 1) if tail.count is COUNT else [tail.count]:
             x = np.arange(3, 3 + count).astype(dtype)
@@ -129,9 +129,9 @@ def accessed_bytes(mnemonic, operands):
 
 def unmasked_accesses(assembly):
     """Each instruction that reaches x or y with no mask, and the bytes of the operand that it covers."""
-    for line in assembly.partition("tvm_ops_run_body:")[2].partition(".Lfunc_end")[0].splitlines():
+    for line in assembly.partition(".Lfunc_begin0:")[2].partition(".Lfunc_end")[0].splitlines():
         mnemonic, _, operands = line.split("#")[0].strip().partition("\t")
-        place = re.search(r"(-?\d*)\(%(rsi|rdx)\)", operands)
+        place = re.search(r"(-?\d*)\(%(rdi|rsi)\)", operands)
         if place and "{%k" not in operands and not re.search("maskmov|^lea", mnemonic):
             start = int(place[1] or 0)
             yield line, range(start, start + accessed_bytes(mnemonic, operands))
@@ -145,7 +145,7 @@ def test_the_assembly_of_a_tail_is_no_wider_than_its_live_bytes(isa, dtype):
     lanes = machine.lanes(max(4, ITEM_BYTES[dtype]))
     for count in (1, lanes - 1) if machine.cpu_flags <= host_machine().cpu_flags else range(1, lanes):
         known = [tail for tail in tails(lanes) if tail.count == count]
-        assembly = assembly_of_launches(*program_for(machine, dtype, known, lanes))
+        assembly = assembly_of_launches(*launches_for(machine, dtype, known, lanes))
         for line, covered in unmasked_accesses(assembly):
             assert covered.start >= 0 and covered.stop <= count * ITEM_BYTES[dtype], f"{line}, {count} live"
             checked += 1
@@ -164,6 +164,6 @@ def test_unsigned_integers_wrap_in_a_tail_of_one_lane(isa, tmp_path):
         return tirx.reinterpret("int32", result)
 
     x, y = np.array([0x72345677], np.uint32), np.zeros(1, np.uint32)
-    code = loaded(program_for(runnable(isa), "int32", [Tail(1)], 4, on_bits), tmp_path)
+    code = loaded(launches_for(runnable(isa), "int32", [Tail(1)], 4, on_bits), tmp_path)
     code.at((1, 0)).run(0, 1, x.ctypes.data, y.ctypes.data)
     assert y == hashed(x, np.uint32)
