@@ -61,7 +61,8 @@ def test_fusions(body, passes, x):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_an_operator_and_its_gradient(name, x):
     model = Custom(lambda m, x: DIFFERENTIABLE[name](m.norm(m.a(x))) * 8)
-    fast = optimize(copy.deepcopy(model))
+    # Normalising four channels magnifies the convolution's rounding 300 times, and Winograd's is larger.
+    fast = optimize(copy.deepcopy(model), algorithm="direct")
     trains_alike(fast, model, x)
     assert name in kernels(fast)
     agrees(fast, model, x)
