@@ -88,3 +88,12 @@ def test_mismatch_sees_errors_and_misplaced_non_finite_values(got):
     want = np.array([100, 1, np.inf])
     assert reference.mismatch(np.array(got), want, 2e-5)
     assert reference.mismatch(want + 1e-3, want, 2e-5) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_seeded_inputs_do_not_saturate_a_bounded_activation(dtype):
+    epilogue = Epilogue(activation=Activation("tanh"))
+    problem = Conv("forward", 1, 64, 8, (Axis(5, 3, 3),) * 3, weight_dtype=dtype, epilogue=epilogue)
+    inputs = reference.make_inputs(problem)
+    assert inputs[1].dtype.name == dtype
+    assert 0.2 < np.median(np.abs(reference.evaluate(problem, inputs)[0])) < 0.9

@@ -44,10 +44,14 @@ def _sample(problem: Conv, inputs: Arrays) -> tuple[Sample, ...]:
 def _make_inputs(problem: Conv, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     arrays = {operand.name: random_array(operand, rng, small_integers) for operand in problem.inputs}
+    terms, activation = problem.weight.elements // problem.outputs[0].shape[1], problem.epilogue.activation
+    is_bounded = activation is not None and activation.kind in ("sigmoid", "tanh")
+    if is_bounded and problem.sum_dtype != "int32" and not small_integers:
+        # Sums near one, as a network has them. Large ones would saturate, and the rest keep their rounding.
+        arrays["weight"] *= 2.0 ** -round(math.log2(terms) / 2)
     if problem.sum_dtype == "int32" and problem.epilogue.scaled:
         # Powers of two and quarters are exact in float32, so a tie rounds alike in any precision.
         # The scale brings most sums into the range of a byte and leaves some to saturate.
-        terms = problem.weight.elements // problem.outputs[0].shape[1]
         exponent = 1 if small_integers else 7 + round(math.log2(terms) / 2)
         arrays["scale"] = np.exp2(-exponent - rng.integers(0, 3, arrays["scale"].shape)).astype(np.float32)
         if problem.epilogue.bias_dtype:
