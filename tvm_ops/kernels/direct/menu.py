@@ -59,9 +59,14 @@ def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_K
         narrow = kind.source if across == "filters" else kind.target
         is_end = surely(narrow.shape[1], _FEW_CHANNELS) and all(axis.stride == 1 for axis in kind.axes)
         return [usual | _stem_or_head(kind, machine, across)] if is_end and not is_gradient else []
-    if across != "filters" or not (all(in_lines) or (max(geometry.kernel) == 1 and not is_gradient)):
+    is_pointwise, filters = max(geometry.kernel) == 1, geometry.target_channels
+    if across != "filters" or not (all(in_lines) or is_pointwise):
         return []
-    return [_gradient(geometry, machine, threads) if is_gradient else usual | _gather(kind, machine)]
+    if is_gradient:  # a search fits a pointwise one's tile to its channels, which halves its time
+        return [] if is_pointwise else [_gradient(geometry, machine, threads)]
+    # Half of the last register tile would be empty.
+    is_odd = in_lines[1] and not (surely(filters, LINE_CHANNELS) or divides(2 * LINE_CHANNELS, filters))
+    return [] if is_odd else [usual | _gather(kind, machine)]
 
 
 def _block(depth: int, height: int, width: int) -> _Knobs:

@@ -47,7 +47,8 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
         return []
     usual = {knob: values[0] for knob, values in choices.items()}
     vectors, tiles = kind.target.shape[1] // machine.lanes(_FLOAT_BYTES), _tiles(choices)
-    if _is_wide(kind) and (vectors % 2 == 0 or kind.contraction == "weights"):
+    fills_tasks = kind.filters % _WIDE == 0 if kind.contraction == "weights" else vectors % 2 == 0
+    if _is_wide(kind) and fills_tasks:
         tiles = (
             tiles[-1:]
             if float(kind.volume) <= _FEW_POSITIONS
@@ -96,11 +97,10 @@ def _gather(machine: Machine, threads: int, choices: Choices, columns: int) -> d
 
 
 def _gradient(kind: Conv, machine: Machine, threads: int, choices: Choices, tile: Knobs) -> dict[str, int]:
-    """A task has 32 channels and 64 filters, or else 32. Its sum is cut into parts only if tasks are few."""
-    filters = _WIDE if kind.filters % _WIDE == 0 else _GRADIENT_CHANNELS
-    vectors = filters // machine.lanes(_FLOAT_BYTES)
+    """A task has 32 channels and 64 filters. Its sum is cut into parts only if tasks are few."""
+    vectors = _WIDE // machine.lanes(_FLOAT_BYTES)
     columns = min(vectors, machine.registers // 8)
-    tasks = kind.channels // _GRADIENT_CHANNELS * ceil_div(kind.filters, filters)
+    tasks = kind.channels // _GRADIENT_CHANNELS * (kind.filters // _WIDE)
     is_even = tasks % threads == 0 or tasks >= 4 * threads
     return {
         "rows": machine.registers // 2 // columns,
