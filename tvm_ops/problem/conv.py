@@ -13,6 +13,9 @@ Contraction = Literal["forward", "data", "weights"]
 # A convolution's error, as a share of its weights' magnitudes times the largest value in its window.
 WINDOW_BOUND = 1e-3
 SIZE_EXTENTS = 7  # the batch, the sizes and the outs. Counts of channels follow them.
+PRECISIONS = ("single", "half")
+# In half precision, a layer's RMS error as a share of its result's RMS.
+HALF_RMS_BOUND = 1e-3
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Conv(Problem):
     deconvolution's input is y. 1D and 2D problems have leading unit axes.
 
     "forward" and "data" gather a target from a source, and may have a prologue and an epilogue.
+
+    The precision "half" allows products of 16-bit values, within HALF_RMS_BOUND and with float32's range.
+    It changes no operand, and a plan in float32 serves it too.
     """
 
     op: ClassVar[str] = "conv"
@@ -42,6 +48,7 @@ class Conv(Problem):
     weight_dtype: str = "float32"
     prologue: Prologue = Prologue()  # noqa: RUF009
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
+    precision: str = "single"
 
     @property
     def x(self) -> Operand:
