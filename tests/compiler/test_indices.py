@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from support.convolutions import conv
-from support.guarded import check
-from tvm_ops.compiler.build import build_launches
+from support.guarded import build_launches, check
 from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tvm import te, tirx
 
-from support.guarded import Guarded, in_child
-from tvm_ops.compiler.build import assembly_of_launches, build_launches
+from support.guarded import Guarded, build_launches, in_child
+from tvm_ops.compiler.build import assembly_of_launches
 from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.stages.axes import Task, stage
 from tvm_ops.kernels.stages.launch import Launch

@@ -13,7 +13,9 @@ import numpy as np
 
 from support import uneven
 from tvm_ops import reference
-from tvm_ops.compiler.build import build_library
+from tvm_ops.compiler.build import launch_object, outline_of_launches
+from tvm_ops.compiler.linking import link
+from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.conv import Conv
@@ -72,9 +74,16 @@ def in_child(function):
     return status
 
 
+def build_launches(problem, launches, machine, path):
+    """All in this process, and past the cache."""
+    kernel, texts = outline_of_launches(problem, launches, machine)
+    link(kernel.with_objects({name: launch_object(text, machine) for name, text in texts.items()}), path)
+
+
 def compiled(problem, plan, machine):
+    launches = ALGORITHMS[plan.algorithm].build(problem, machine, plan.knobs)
     with tempfile.TemporaryDirectory() as folder:
-        build_library(problem, plan, machine, path := Path(folder, "kernel.so"))
+        build_launches(problem, launches, machine, path := Path(folder, "kernel.so"))
         return code_at(path)
 
 

@@ -16,13 +16,12 @@ dispatch/compilation.py shares out the steps of a build among workers: a kernel'
 """
 
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import tvm
 
 from tvm_ops.compiler.entries import Entries
-from tvm_ops.compiler.linking import CompiledKernel, link
+from tvm_ops.compiler.linking import CompiledKernel
 from tvm_ops.compiler.module import launch_module
 from tvm_ops.kernels.algorithm import Launches
 from tvm_ops.kernels.registry import ALGORITHMS
@@ -66,13 +65,3 @@ def assembly(problem: Problem, plan: Plan, machine: Machine) -> str:
 def assembly_of_launches(problem: Problem, launches: Launches, machine: Machine) -> str:
     texts = Entries(problem, launches, machine).launches.values()
     return "".join(str(launch_module(text, machine).inspect_source("asm")) for text in texts)
-
-
-def build_library(problem: Problem, plan: Plan, machine: Machine, path: Path) -> None:
-    """All in this process, and past the cache."""
-    build_launches(problem, _launches(problem, plan, machine), machine, path)
-
-
-def build_launches(problem: Problem, launches: Launches, machine: Machine, path: Path) -> None:
-    kernel, texts = outline_of_launches(problem, launches, machine)
-    link(kernel.with_objects({name: launch_object(text, machine) for name, text in texts.items()}), path)

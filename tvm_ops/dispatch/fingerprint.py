@@ -49,10 +49,3 @@ def of_tvm() -> str:
     """Its file of version numbers, which is quicker to find than its metadata."""
     package = importlib.util.find_spec("tvm")
     return Path(package.origin).with_name("_version.py").read_text() if package and package.origin else ""
-
-
-@functools.cache
-def version_of(distribution: str) -> str:
-    from importlib import metadata  # slow to import, and a bundle does not need it
-
-    return next((found.version for found in metadata.distributions(name=distribution)), "none")

@@ -5,11 +5,10 @@
 #include "interface.h"
 #include "launch.h"
 
-enum { ALIGNMENT = 64, BUNDLE_RANK = 6 };
+enum { BUNDLE_RANK = 6 };
 enum { INDEX_OUT_OF_RANGE = 2 }; /* as in problem/status.py */
 
-static size_t rounded(size_t value) { return (value + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
-static char *aligned(const void *pointer) { return (char *)rounded((size_t)pointer); }
+static char *aligned(const void *pointer) { return (char *)rounded((int64_t)pointer, ALIGNMENT); }
 static const Step *step_of(const Entry *entry) { return ITEMS(Step, entry->program, entry->program->steps); }
 
 /* The one step's buffers are the ports, in order. */
@@ -67,7 +66,7 @@ typedef struct { const Kernel *kernel; size_t form_bytes; } PackedHeader;
 
 static Span packed_span(const Entry *entry, const Plan *plan, const void *packed, size_t form_bytes) {
     size_t plain_bytes = span_of(entry, plan, step_of(entry)->weight, NULL).bytes;
-    return (Span){"packed", packed, 2 * ALIGNMENT + rounded(form_bytes) + plain_bytes, 1};
+    return (Span){"packed", packed, 2 * ALIGNMENT + rounded(form_bytes, ALIGNMENT) + plain_bytes, 1};
 }
 
 size_t packed_bytes_of(const Entry *entry, const int64_t *size) {
@@ -95,7 +94,7 @@ int pack_weight(const Entry *entry, const int64_t *size, const void *weight, voi
     if ((error = provide(entry, &plan, spans, 2, 1, scratch, scratch_bytes, &memory))) return error;
     char *form = aligned(packed) + ALIGNMENT;
     tvm_ops_executor_pack(&plan, &memory, 0, weight, form);
-    memcpy(form + rounded(header.form_bytes), weight, spans[0].bytes);
+    memcpy(form + rounded(header.form_bytes, ALIGNMENT), weight, spans[0].bytes);
     *(PackedHeader *)aligned(packed) = header;
     if (!scratch) free(memory.workspace);
     return OK;
@@ -122,7 +121,7 @@ static int run_plan(const Entry *entry, const Plan *plan, void **operands, void 
         spans[weight] = packed_span(entry, plan, operands[weight], header->form_bytes);
         form.form = header->kernel->form;
         form.packed = (char *)header + ALIGNMENT;
-        operands[weight] = form.packed + rounded(header->form_bytes);
+        operands[weight] = form.packed + rounded(header->form_bytes, ALIGNMENT);
     }
     Memory memory = {(const void **)operands, operands + entry->input_count, NULL, &kept};
     if ((error = provide(entry, plan, spans, count, entry->input_count, scratch, scratch_bytes, &memory))) return error;

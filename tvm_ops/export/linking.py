@@ -6,10 +6,10 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tvm_ops.dispatch import fingerprint
 from tvm_ops.export.building import Kernels
 from tvm_ops.export.manifest import Manifest
 from tvm_ops.machine.table import ISAS
@@ -65,7 +65,7 @@ const char *{name}_isa(void) {{ return isa_of(&{entry}); }}
 
     def heading(self, kind: type[Manifest]) -> dict[str, Any]:
         """The fields that every manifest begins with."""
-        made_by = f"tvm-ops {fingerprint.version_of('tvm-ops')}, TVM {fingerprint.version_of('apache-tvm')}"
+        made_by = f"tvm-ops {_version_of('tvm-ops')}, TVM {_version_of('apache-tvm')}"
         about = {"name": self.name, "made_by": made_by, "threads": self.threads, "isas": self.isas}
         return {"format": kind.KIND.format, **about}
 
@@ -154,3 +154,7 @@ def _isas_of(isa: str | Iterable[str] | None) -> tuple[str, ...]:
     if not wanted:
         raise ValueError(f"isa must name at least one of {', '.join(ISAS)}")
     return tuple(each for each in ISAS if each in wanted)
+
+
+def _version_of(distribution: str) -> str:
+    return next((found.version for found in metadata.distributions(name=distribution)), "none")

@@ -9,14 +9,12 @@
 
 #include "launch.h"
 
-enum { ALIGNMENT = 64, LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 16 << 20 };
+enum { LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 16 << 20 };
 static const int64_t OVERFLOWED = INT64_MIN; /* and so is whatever follows from it */
 
 #define TABLE(type, plan, name) ITEMS(type, (plan)->program, (plan)->program->name)
 
 int tvm_ops_executor_format(void) { return EXECUTOR_FORMAT; }
-
-static int64_t rounded(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
 
 /* Sizes */
 

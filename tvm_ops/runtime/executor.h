@@ -5,6 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { ALIGNMENT = 64 };
+static inline int64_t rounded(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
 /* A program is one block of memory without pointers, which encoding.py writes. Offsets count from its start. */
 typedef struct { int64_t offset, count; } List;
 #define ITEMS(type, program, list) ((const type *)((const char *)(program) + (list).offset))
