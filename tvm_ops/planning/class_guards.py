@@ -14,6 +14,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
 
@@ -79,6 +80,8 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
         yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((out - size, _IS_ZERO) for size, out in zip(problem.shape, problem.out, strict=True))
         yield from ((before, _IS_ZERO) for before in problem.before)
+    elif isinstance(problem, BatchedProduct | Attention):
+        yield from ((stride, (2,)) for name in problem.placements for stride in getattr(problem, name)[-2:])
     else:
         yield from ((channels, (FEW_CHANNELS + 1,)) for channels in problem.extents[4:])
 

@@ -21,6 +21,7 @@ from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
+from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
@@ -331,6 +332,22 @@ def _of_pad(problem: Pad) -> Problem:
         shape[-1] = _open_run(rank - 1, problem.shape[-1])
     before = [_any_offset(2 * rank + axis) if axis < changed else 0 for axis in range(rank)]
     return problem.with_extents([*shape, *out[:changed], *shape[changed:], *before])
+
+
+@class_of.register
+def _of_product(problem: BatchedProduct | Attention) -> Problem:
+    """Of each matrix it keeps a stride of zero or one, which says along which axis that is best read."""
+    extents: list[Extent] = []
+    for name in problem.extent_fields:
+        value = getattr(problem, name)
+        given = value if isinstance(value, tuple) else (value,)
+        for slot, (place, extent) in enumerate(enumerate(given, -len(given)), len(extents)):
+            if name in problem.placements:
+                kept = place >= -2 and extent <= 1
+                extents.append(extent if kept else argument(slot, 64, 0, _MOST_CELLS))
+            else:
+                extents.append(_any_offset(slot) if name == "band" else argument(slot, _MIDDLING_EDGE))
+    return problem.with_extents(extents)
 
 
 @class_of.register

@@ -11,6 +11,7 @@ from tvm_ops.reference import (  # each registers its problems
     elementwise,
     normalize,
     pool,
+    products,
     resample,
     resize,
     window_mean,
