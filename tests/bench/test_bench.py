@@ -9,8 +9,14 @@ import pytest
 
 from tvm_ops import dnnl
 from tvm_ops.bench import SUITE, engines, onednn_peer, segment
+from tvm_ops.bench.multiplications import float32_flops
+from tvm_ops.bench.peak import traffic_calls
 from tvm_ops.bench.processes import run_timed
 from tvm_ops.cli import main
+from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.machine.detection import host_machine
+from tvm_ops.machine.table import MACHINES
+from tvm_ops.problem.plan import Plan
 from tvm_ops.tuning import test_inputs
 from tvm_ops.workloads.files import layers_of
 
@@ -42,8 +48,34 @@ def test_bench_reports_each_pass_beside_its_peers(workload, tmp_path, capsys):
         assert row["over_onednn"] > 0 and row["over_torch"] > 0
         shares = (row[rate] / figures["peak"][rate] for rate in ("gflops", "gbytes"))
         assert row["share_of_peak"] == pytest.approx(max(shares))
+        assert row["share_of_limit"] * row["ms"] == pytest.approx(row["limit_ms"])
+        assert row["limit_ms"] * figures["peak"]["gflops"] >= 0.999 * row["ms"] * row["gflops"]
     assert "mean of pool forward NCDHW" in printed.err and f"oneDNN {dnnl.version()}" in printed.err
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("options", "which", "tile", "share"),
+    [
+        ({}, "forward", 4, (6 / 12) ** 3),
+        ({}, "weights", 2, (4 / 6) ** 3),
+        ({"stride": 2}, "forward", 2, (5 / 6) ** 3),
+        ({"stride": 2}, "data", 2, (5 / 6) ** 3),
+        ({"dtype": "float64"}, "data", 1, 2),
+    ],
+)
+def test_winograd_is_limited_by_the_products_in_its_domain(options, which, tile, share):
+    entry = {"op": "conv3d", "in_channels": 16, "out_channels": 32, "size": 18, "kernel": 3, "padding": 1}
+    problem, machine = layers_of(entry | options)[0].problem(which), MACHINES["avx2"]
+    knobs = {knob: values[0] for knob, values in ALGORITHMS["winograd"].choices(problem, machine, 1).items()}
+    plan = Plan.of("winograd", knobs | dict.fromkeys(("tile_d", "tile_h", "tile_w"), tile))
+    assert float32_flops(problem, plan, machine) == pytest.approx(problem.flops * share)
+
+
+@pytest.mark.parametrize(("read", "written"), [(1 << 20, 0), (0, 1 << 16), (3 << 16, 5 << 18), (100, 100)])
+def test_the_traffic_of_a_limit_is_that_of_the_row(read, written):
+    for call in traffic_calls(host_machine(), 2, read, written):
+        assert read + written - 4096 <= call() <= read + written
 
 
 def test_bench_counts_tasks_and_bytes_for_many_cores(tmp_path, capsys):

@@ -1,10 +1,12 @@
-/* Two probes of the machine's limits. VECTOR_BYTES comes from the command line. */
+/* Two probes of the machine's limits. VECTOR_BYTES and STREAM come from the command line. */
+#include <immintrin.h>
+
 #include "launch.h"
 
 typedef float vector __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Enough independent sums to cover the latency of two FMA units, and few enough for 16 registers. */
-enum { CHAINS = 12, READ_STREAMS = 4 };
+enum { CHAINS = 12, STREAMS = 4, RUN = 256 / VECTOR_BYTES };
 
 /* Volatile, or a compiler would leave out the work. */
 static volatile float seed;
@@ -25,22 +27,37 @@ int64_t multiply_and_add(int threads, int64_t steps) {
     return 2 * threads * steps * CHAINS * (int64_t)(sizeof(vector) / sizeof(float));
 }
 
-typedef struct { const vector *memory; int64_t length; } Streams;
+typedef struct { const vector *source; vector *target; int64_t reads, writes; int streamed; } Traffic;
 
-/* One core needs several streams at once to keep the memory busy. */
-static void read_share(void *streams) {
-    int64_t length = ((Streams *)streams)->length;
-    const vector *share = ((Streams *)streams)->memory + omp_get_thread_num() * READ_STREAMS * length;
-    vector sums[READ_STREAMS] = {0};
-    for (int64_t at = 0; at < length; at++)
-#pragma GCC unroll 4
-        for (int stream = 0; stream < READ_STREAMS; stream++) sums[stream] += share[stream * length + at];
-    for (int stream = 0; stream < READ_STREAMS; stream++) sink = sums[stream];
+/* One core needs several streams at once to keep the memory busy. Reads and writes advance together. */
+static void move_share(void *argument) {
+    Traffic traffic = *(Traffic *)argument;
+    int64_t reads = traffic.reads, writes = traffic.writes, read = 0, written = 0;
+    const vector *source = traffic.source + omp_get_thread_num() * STREAMS * reads;
+    vector *target = traffic.target + omp_get_thread_num() * STREAMS * writes;
+    vector sums[STREAMS] = {0}, value = sink;
+    for (int64_t lead = 0; read < reads || written < writes;)
+        if (read < reads && lead <= 0) {
+#pragma GCC unroll 16
+            for (int at = 0; at < STREAMS * RUN; at++) sums[at / RUN] += source[at / RUN * reads + read + at % RUN];
+            read += RUN, lead += writes;
+        } else {
+            for (vector *run = target + written; run < target + STREAMS * writes; run += writes)
+#pragma GCC unroll 16
+                for (int at = 0; at < RUN; at++)
+                    if (traffic.streamed) STREAM((float *)(run + at), value);
+                    else run[at] = value;
+            written += RUN, lead -= reads;
+        }
+    fence_stores();
+    sink = sums[0] + sums[1] + sums[2] + sums[3];
 }
 
-/* Returns the bytes read. */
-int64_t read_memory(int threads, const vector *memory, int64_t bytes) {
-    Streams streams = {memory, bytes / sizeof(vector) / READ_STREAMS / threads};
-    GOMP_parallel(read_share, &streams, threads, 0);
-    return threads * streams.length * READ_STREAMS * sizeof(vector);
+/* Reads the source and writes the target, `streamed` past the caches. Returns the bytes moved, in whole runs. */
+int64_t move_memory(int threads, const vector *source, int64_t source_bytes, vector *target, int64_t target_bytes,
+                    int streamed) {
+    int64_t step = threads * STREAMS * sizeof(vector);
+    Traffic traffic = {source, target, source_bytes / step / RUN * RUN, target_bytes / step / RUN * RUN, streamed};
+    GOMP_parallel(move_share, &traffic, threads, 0);
+    return (traffic.reads + traffic.writes) * step;
 }

@@ -23,8 +23,10 @@ class Row:
     plain_ms: float  # packing the weight and allocating the output too
     gflops: float
     gbytes: float
-    bound: str  # "arithmetic" or "memory", whichever would take longer at the machine's peak
-    share_of_peak: float
+    bound: str  # "arithmetic" or "memory", whichever would take longer by itself
+    limit_ms: float  # that time
+    share_of_limit: float
+    share_of_peak: float  # by the direct definition and main memory
     over_onednn: float | None
     over_torch: float | None
 
@@ -38,12 +40,12 @@ def machine_line(threads: int) -> str:
 
 
 def heading(width: int) -> str:
-    return f"{'':{width}}{'ms':>10}{'rate':>16}{'of peak':>9}{'oneDNN':>9}{'PyTorch':>9}  algorithm"
+    return f"{'':{width}}{'ms':>10}{'rate':>16}{'of limit':>9}{'oneDNN':>9}{'PyTorch':>9}  algorithm"
 
 
 def line(row: Row, width: int) -> str:
     rate = f"{row.gflops:.1f} GFLOP/s" if row.bound == "arithmetic" else f"{row.gbytes:.1f} GB/s   "
-    figures = f"{row.ms:10.3f}{rate:>16}{row.share_of_peak:9.0%}{_ratios([row])}"
+    figures = f"{row.ms:10.3f}{rate:>16}{row.share_of_limit:9.0%}{_ratios([row])}"
     return f"{row.title:{width}}{figures}  {row.algorithm}"
 
 
@@ -63,13 +65,13 @@ def _ratios(rows: list[Row]) -> str:
 
 
 def plot(rows: list[Row], caption: str, path: Path) -> None:
-    """The speed over each peer, or the share of peak where there is no peer."""
+    """The speed over each peer, or the share of its limit where there is no peer."""
     from matplotlib.figure import Figure
 
     series = {field: name for field, name in PEERS.items() if any(getattr(row, field) for row in rows)}
     figure = Figure(figsize=(9, 1.5 + 0.2 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for field, name in (series or {"share_of_peak": "the machine's peak"}).items():
+    for field, name in (series or {"share_of_limit": "its limit"}).items():
         axes.plot([getattr(row, field) for row in rows], range(len(rows)), "o", label=f"speed over {name}")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")

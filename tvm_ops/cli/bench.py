@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 def _layers_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tvm-ops bench",
-        description="Time single layers beside the machine's peak, oneDNN and PyTorch.",
+        description="Time single layers beside their limits, oneDNN and PyTorch.",
         epilog=f"Other benchmarks, named in place of FILE: {', '.join(_BENCHMARKS)}",
     )
     add_layer_arguments(parser)
