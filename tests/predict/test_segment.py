@@ -22,6 +22,7 @@ from scipy import ndimage
 import tvm_ops
 from support.nnunet_features import CASCADE, FEATURES, FROZEN, SAMPLED, Case, network, read, resamplers, save
 from tvm_ops.cli import main
+from tvm_ops.graph.options import Options
 from tvm_ops.predict import pipeline
 from tvm_ops.predict.nnunet import preprocessing
 from tvm_ops.predict.nnunet.folder import ModelFolder
@@ -107,7 +108,7 @@ def test_only_the_scan_and_its_mask_grow_with_its_length(make, monkeypatch, tran
         plans={"transpose_forward": transpose, "transpose_backward": transpose}, dataset={"labels": labels}
     )
     recipe, logits = (
-        ModelFolder(case.model, None, None).plans.recipe("own", ()),
+        ModelFolder(case.model, None, None, Options()).plans.recipe("own", ()),
         np.ones((1, 100, 8, 16, 12), "f4"),
     )
     monkeypatch.setattr(ModelFolder, "load", lambda *_: (recipe, [lambda window: logits]))

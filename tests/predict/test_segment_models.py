@@ -17,6 +17,7 @@ import tvm_ops
 from support.nnunet_features import FROZEN, Case, read
 from tvm_ops.cli import main
 from tvm_ops.dispatch.choice import bundles
+from tvm_ops.graph.options import Options
 from tvm_ops.predict.nnunet import cache, conversion, folder
 from tvm_ops.predict.nnunet.library import FolderManifest
 
@@ -163,12 +164,12 @@ def test_a_bad_checkpoint_is_named(case, tmp_path, monkeypatch, changes, message
     path = save_fold(tmp_path, 0, **changes or {})
     if not changes:
         os.truncate(path, 700)
-    refusal = conversion.convert(folder.ModelFolder(case.model, None, None).plans, path)
+    refusal = conversion.convert(folder.ModelFolder(case.model, None, None, Options()).plans, path)
     assert str(path) in refusal and message in refusal and not Path("ran").exists()
 
 
 def test_plans_may_name_only_modules(case):
-    plans = folder.ModelFolder(case.model, None, None).plans
+    plans = folder.ModelFolder(case.model, None, None, Options()).plans
     plans.plans["configurations"]["parent"]["architecture"]["network_class_name"] = "builtins.dict"
     refusal = conversion.convert(plans, case.model / "fold_0/checkpoint_final.pth")
     assert "builtins.dict, which is no torch.nn.Module" in refusal

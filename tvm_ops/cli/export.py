@@ -27,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="direct: no layer of a model takes Winograd's",
     )
     parser.add_argument(
+        "--precision", choices=("single", "half"), help="half: convolutions may multiply in 16 bits"
+    )
+    parser.add_argument(
         "-f", dest="folds", nargs="+", metavar="FOLD", help="of a model folder, as for segment"
     )
     parser.add_argument("-chk", dest="checkpoint", help="of a model folder, as for segment")

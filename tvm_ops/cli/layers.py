@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tvm_ops.bench import SUITE
 from tvm_ops.problem.arguments import one_of
+from tvm_ops.problem.conv import PRECISIONS
 from tvm_ops.tuning.jobs import in_layouts
 from tvm_ops.workloads.files import layers_of
 from tvm_ops.workloads.layer import Layer
@@ -32,6 +33,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layouts", nargs="+", metavar="LAYOUT", help="each layer in these layouts, not its own"
     )
+    parser.add_argument("--precision", choices=PRECISIONS, help="each convolution in this, not its own")
     parser.add_argument("--threads", type=int, help="default: as many as a call would use")
 
 
@@ -60,4 +62,6 @@ def chosen_layers(args: argparse.Namespace) -> list[Layer]:
             for layer in layers
             if (kept := (*passes & {*layer.problems},))
         ]
+    if args.precision:
+        layers = [layer.in_precision(args.precision) for layer in layers]
     return in_layouts(layers, args.layouts)

@@ -18,6 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report", action="store_true", help="at exit, say what ran on our kernels and what on PyTorch's"
     )
+    parser.add_argument(
+        "--precision", choices=("single", "half"), help="half: convolutions may multiply in 16 bits"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND [ARG ...]")
 
 
@@ -27,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
     if not command:
         raise ValueError("run needs a command, as in: tvm-ops run python predict.py")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    if args.precision:
+        os.environ["TVM_OPS_RUN_PRECISION"] = args.precision  # which startup/sitecustomize.py reads
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     if args.report:

@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--save_probabilities", action="store_true", help="write CASE.npz and CASE.pkl too")
     add("--continue_prediction", "--c", action="store_true", help="skip the scans that have their results")
     add("-prev_stage_predictions", type=Path, metavar="FOLDER", help="the masks of a cascade's last stage")
+    add("--precision", choices=("single", "half"), help="half is faster (default: single, or a library's)")
     add("--preview", action="store_true", help="write a PNG of three planes beside each mask")
     add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to spread the scans over")
     add("--disable_progress_bar", dest="progress", action="store_false")

@@ -19,6 +19,7 @@ from tvm_ops.machine.table import Machine
 from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
+from tvm_ops.problem.conv import in_precision
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import background, cache, progress
 from tvm_ops.runtime.kernel import Code, cached_code
@@ -67,9 +68,10 @@ bundles: list[LoadedBundle] = []
 def choose(problem: Problem, threads: int, algorithm: str, backend: str) -> Choice:
     if isinstance(problem, ChannelSum):
         backend = "tvm"  # oneDNN would keep one running float32 sum of a bias gradient
-    for bundle in bundles if backend != "dnnl" else ():
-        if found := bundle.find(problem, algorithm):
-            return found
+    for served in dict.fromkeys([problem, in_precision(problem, "single")]):  # half is only a permission
+        for bundle in bundles if backend != "dnnl" else ():
+            if found := bundle.find(served, algorithm):
+                return found
     if any(bundle.strict for bundle in bundles):
         raise RuntimeError(
             "no loaded bundle holds this kernel, and strict=True forbids compiling it: "

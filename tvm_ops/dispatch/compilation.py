@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.problem.base import ITEM_BYTES, Problem
+from tvm_ops.problem.conv import is_half
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import background, cache, progress
 
@@ -26,7 +27,7 @@ _BUILD = "tvm_ops.compiler.build"
 def target_of(problem: Problem, machine: Machine) -> Machine:
     """Without the extensions that only narrow types use, so that more CPUs can share a cache."""
     is_narrow = any(ITEM_BYTES[operand.dtype] < 4 for operand in (*problem.inputs, *problem.outputs))
-    return machine if is_narrow else MACHINES[machine.isa]
+    return machine if is_narrow or is_half(problem) else MACHINES[machine.isa]
 
 
 def _plan_key(problem: Problem, plan: Plan, machine: Machine) -> str:

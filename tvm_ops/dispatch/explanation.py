@@ -20,11 +20,13 @@ class Explanation:
     packed_bytes: int
     declined: dict[str, str]
     following: tuple["Explanation", ...] = ()
+    precision: str = "single"  # of the kernel, whatever the call allows
 
     def __str__(self) -> str:
         rows = {
             "backend": self.backend,
             "algorithm": self.algorithm,
+            "precision": self.precision,
             "knobs": " ".join(f"{knob}={value}" for knob, value in self.knobs.items()) or "none",
             "chosen by": self.source,
             "scratch": f"{self.scratch_bytes:,} bytes, and {self.packed_bytes:,} of packed weights",
@@ -36,7 +38,7 @@ class Explanation:
 
 
 def explanation(title: str, solver: Solver) -> Explanation:
-    from tvm_ops.kernels.registry import algorithms_for
+    from tvm_ops.kernels.registry import ALGORITHMS, algorithms_for
 
     problem, choice, machine = solver.problem, solver.choice, host_machine()
     algorithm = solver.algorithm
@@ -54,4 +56,7 @@ def explanation(title: str, solver: Solver) -> Explanation:
         declined["dnnl"] = why_not_dnnl(problem, algorithm) or "could serve, but has won no tuning race"
     title = f"{title} on {machine.name}, {solver.threads} thread{'s' * (solver.threads > 1)}"
     plan, sizes = choice.plan, (solver.scratch_bytes, solver.packed_bytes)
-    return Explanation(title, choice.backend, plan.algorithm, plan.knobs, choice.source, *sizes, declined)
+    precision = ALGORITHMS[plan.algorithm].precision if plan.algorithm in ALGORITHMS else "single"
+    return Explanation(
+        title, choice.backend, plan.algorithm, plan.knobs, choice.source, *sizes, declined, (), precision
+    )

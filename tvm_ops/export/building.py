@@ -1,6 +1,6 @@
 """Compiles the kernels of a library to object files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tvm_ops.compiler import worker
 from tvm_ops.compiler.linking import CompiledKernel
@@ -9,12 +9,26 @@ from tvm_ops.dispatch.choice import Choice, choose_for, choose_for_class
 from tvm_ops.export.manifest import Variant
 from tvm_ops.export.size_classes import SizeClass
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.machine.table import Machine
+from tvm_ops.machine.table import ISAS, MACHINES, Machine
 from tvm_ops.problem.base import Problem
+from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import is_open
 from tvm_ops.runtime.progress import waiting
 
 Wanted = tuple[str, Mapping[Machine, Sequence[SizeClass]]]  # a step's `algorithm=` and its classes
+# The machines whose extra instructions a convolution in that type or precision can use.
+_VNNI = ("avx512_vnni", "avx2_vnni")
+_EXTRA_MACHINES = {"int8": _VNNI, "half": _VNNI, "bfloat16": ("avx512_bf16",)}
+
+
+def machines_for(problems: Iterable[Problem], isas: Sequence[str]) -> list[Machine]:
+    """Those that a program of these problems is built for, best first."""
+    names = set(ISAS)
+    for problem in problems:
+        if isinstance(problem, Conv):
+            for kind in (problem.precision, *(operand.dtype for operand in problem.inputs)):
+                names.update(_EXTRA_MACHINES.get(kind, ()))
+    return [machine for machine in MACHINES.values() if machine.name in names and machine.isa in isas]
 
 
 class Kernels:
@@ -58,5 +72,7 @@ def _is_class(problem: Problem) -> bool:
 
 def _variant(problem: Problem, machine: Machine, choice: Choice, symbol: str) -> Variant:
     source = choice.source.partition(",")[0]  # a record's path means nothing on another machine
-    family = ALGORITHMS[choice.plan.algorithm].family
-    return Variant(machine.name, symbol, choice.plan, family, source, problem if _is_class(problem) else None)
+    algorithm, kind = ALGORITHMS[choice.plan.algorithm], problem if _is_class(problem) else None
+    return Variant(
+        machine.name, symbol, choice.plan, algorithm.family, source, kind, precision=algorithm.precision
+    )

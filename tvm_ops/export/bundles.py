@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+from tvm_ops.export.building import machines_for
 from tvm_ops.export.bundle_functions import SUFFIXES, BundleFunction
 from tvm_ops.export.linking import Library, identifier
 from tvm_ops.export.manifest import BundleManifest, Function
 from tvm_ops.export.size_classes import SizeClass, classes_of_layer
-from tvm_ops.machine.table import ISAS, MACHINES, Machine
-from tvm_ops.problem.conv import Conv
+from tvm_ops.machine.table import Machine
 from tvm_ops.workloads.layer import Layer
 
-# The machines whose extra instructions a convolution in that type can use.
-_EXTRA_MACHINES = {"int8": ("avx512_vnni", "avx2_vnni"), "bfloat16": ("avx512_bf16",)}
 _FOLDER = Path(__file__).parent
 
 
@@ -56,9 +54,7 @@ def functions_of(library: str, layers: Sequence[Layer], any_size: bool) -> list[
 
 def classes_by_machine(function: BundleFunction, isas: Sequence[str]) -> dict[Machine, list[SizeClass]]:
     layer, problem = function.layer, function.layer.problem(function.which)
-    dtypes = {operand.dtype for operand in problem.inputs} if isinstance(problem, Conv) else set()
-    names = {*ISAS, *(name for dtype in dtypes for name in _EXTRA_MACHINES.get(dtype, ()))}
-    machines = [machine for machine in MACHINES.values() if machine.name in names and machine.isa in isas]
+    machines = machines_for([problem], isas)
     if not function.size_count:
         return {machine: [SizeClass(problem)] for machine in machines}
     try:

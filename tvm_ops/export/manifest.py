@@ -1,12 +1,16 @@
 """What an exported library says about itself. Its keys and the library's C header are the stored format."""
 
-from typing import Any, ClassVar, NamedTuple
+import os
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tvm_ops.export.checksummed import Kind
 from tvm_ops.problem import arguments, sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.workloads.layer import problem_of
+
+if TYPE_CHECKING:
+    from tvm_ops.graph.options import Options
 
 
 class Variant(NamedTuple):
@@ -25,10 +29,13 @@ class Variant(NamedTuple):
     least: int = 0
     literal: str | None = None
     conditions: tuple[sizes.Extent, ...] = ()
+    precision: str = "single"
 
     def to_json(self) -> dict[str, Any]:
         found = {key: getattr(self, key) for key in ("machine", "symbol", "family", "source", "least")}
         found |= {"algorithm": self.plan.algorithm, "knobs": self.plan.knobs}
+        if self.precision != "single":
+            found["precision"] = self.precision
         if self.kind:
             found["problem"] = self.kind.with_extents([*map(sizes.usual, self.kind.extents)]).to_json()
             found["extents"] = [*map(sizes.to_json, self.kind.extents)]
@@ -45,7 +52,8 @@ class Variant(NamedTuple):
             extents = [*map(sizes.from_json, fields["extents"])]
             kind = problem_of("problem", fields["problem"]).with_extents(extents)
         literal = fields.get("literal") and fields["literal"]["symbol"]
-        return Variant(machine, symbol, plan, family, source, kind, least, literal)
+        precision = arguments.text("precision", fields.get("precision", "single"))
+        return Variant(machine, symbol, plan, family, source, kind, least, literal, precision=precision)
 
 
 class Function(NamedTuple):
@@ -115,6 +123,14 @@ class ModelManifest(Manifest):
             is_winograd = kernel["algorithm"] in ("winograd", "winograd_phases")
             kernel |= {"machine": kernel["isa"], "family": "winograd" if is_winograd else "direct"}
         self.families = {kernel["family"] for kernel in kernels}  # as `algorithm=` calls them
+        self.has_half = any(kernel.get("precision") == "half" for kernel in kernels)
+
+    def check(self, path: str | os.PathLike[str], options: "Options") -> None:
+        """Raises ValueError if the model holds a kernel that the options exclude."""
+        if options.algorithm == "direct" and "winograd" in self.families:
+            raise ValueError(f"{path} holds Winograd's kernels: export it again with algorithm='direct'")
+        if options.precision == "single" and self.has_half:
+            raise ValueError(f"{path} holds half-precision kernels: export it again with precision='single'")
 
 
 def _texts(fields: dict[str, Any], *keys: str) -> list[str]:

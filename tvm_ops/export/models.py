@@ -8,11 +8,11 @@ from string import Template
 from typing import Any
 
 from tvm_ops.export import tables
+from tvm_ops.export.building import machines_for
 from tvm_ops.export.linking import Library
 from tvm_ops.export.manifest import ModelManifest, Variant
 from tvm_ops.export.size_classes import classes_of_steps
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.machine.table import MACHINES
 from tvm_ops.problem.sizes import argument
 from tvm_ops.runtime.encoding import EncodedProgram
 
@@ -53,7 +53,8 @@ def add_model(
 ) -> dict[str, Any]:
     """Its C functions begin with `name`. Returns its manifest's fields."""
     rows = [[size for shape in shapes for size in shape] for shapes in asked]
-    classes = classes_of_steps(source, [MACHINES[isa] for isa in library.isas], rows)
+    machines = machines_for((step.problem for step in source.program.steps), library.isas)
+    classes = classes_of_steps(source, machines, rows)
     variants = library.kernels.variants(
         [(step.algorithm, each) for step, each in zip(source.program.steps, classes, strict=True)]
     )

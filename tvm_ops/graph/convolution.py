@@ -8,7 +8,7 @@ from typing import Any
 from tvm_ops.graph.lowering import Lowering, Operator
 from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple, check_per_channel
 from tvm_ops.problem.base import Axis, Operand
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import Conv, in_precision
 from tvm_ops.problem.fusion import Epilogue, Prologue
 from tvm_ops.problem.sizes import surely
 from tvm_ops.runtime.program import Buffer
@@ -30,6 +30,7 @@ class Convolution(Operator):
     groups: int = 1
     transposed: bool = False
     algorithm: str = "auto"
+    precision: str = "single"
     changes_layout = True
 
     def shape(self, x: Shape, weight: Shape, bias: Shape | None = None) -> Shape:
@@ -58,11 +59,12 @@ class Convolution(Operator):
             x, y = y, x
         columns = (x.shape[2:], y.shape[2:], weight.shape[2:], self.stride, self.dilation, self.before)
         axes: Any = tuple(map(Axis, *columns))
-        return Conv(
+        problem = Conv(
             "data" if self.transposed else "forward", x.shape[0], x.shape[1], y.shape[1], axes, self.groups,
             x_layout=x.layout, y_layout=y.layout, weight_layout=_first_order(weight.layout, weight.shape),
             x_dtype=x.dtype, y_dtype=y.dtype, weight_dtype=weight.dtype, **fused,
         )  # fmt: skip
+        return in_precision(problem, self.precision)
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         node = fusion.head

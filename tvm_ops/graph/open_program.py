@@ -7,12 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_ops.problem.arguments import one_of
-from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, evaluator
 from tvm_ops.runtime.program import Program, RefusedError, Requirement, check, sized
-
-ALGORITHMS = ("auto", "direct")  # that can be asked of a whole model
 
 
 def stored_as(dtype: str) -> str:
@@ -79,14 +75,3 @@ class OpenProgram:
             for port, shape in zip(self.inputs, shapes, strict=True)
         )
         return ValueError(f"the model cannot take {' and '.join(given)}: {cause}")
-
-
-def with_algorithm(source: OpenProgram, algorithm: str) -> OpenProgram:
-    """With "direct", none of the model's convolutions takes Winograd's algorithm."""
-    if one_of("algorithm", algorithm, ALGORITHMS) == "auto":
-        return source
-    steps = [
-        step._replace(algorithm=algorithm) if isinstance(step.problem, Conv) else step
-        for step in source.program.steps
-    ]
-    return replace(source, program=replace(source.program, steps=steps))

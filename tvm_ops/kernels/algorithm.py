@@ -54,6 +54,7 @@ class Algorithm(ABC, Generic[P]):
     name: str
     solves: type[Problem]
     family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
+    precision: ClassVar[str] = "single"  # one in "half" serves only the problems that allow it
     fitted: ClassVar[tuple[str, ...]] = ()  # knobs whose best value follows the exact size
     timed: ClassVar[
         tuple[str, ...]

@@ -3,23 +3,25 @@
 import os
 
 from tvm_ops.export.reading import is_library
-from tvm_ops.graph.open_program import ALGORITHMS, with_algorithm
+from tvm_ops.graph.options import Options
 from tvm_ops.models.model import Model
-from tvm_ops.problem.arguments import one_of
 
 
-def load_model(path: str | os.PathLike[str], *, algorithm: str = "auto") -> Model:
+def load_model(
+    path: str | os.PathLike[str], *, algorithm: str = "auto", precision: str | None = None
+) -> Model:
     """An ONNX file or an exported model as a function of arrays. Raises ValueError if it cannot be run.
 
-    With `algorithm="direct"` no layer takes Winograd's. A library must have been exported so.
+    With `algorithm="direct"` no layer takes Winograd's. With `precision="half"` convolutions may multiply in
+    16 bits, as those of a float16 model do unless it is "single". A library runs as it was exported, and is
+    refused if it holds a kernel that these options exclude.
     """
-    one_of("algorithm", algorithm, ALGORITHMS)
+    options = Options.checked(algorithm, precision)
     if is_library(path):
         from tvm_ops.models.library import LibraryModel
 
         model = LibraryModel(path)
-        if algorithm == "direct" and "winograd" in model.manifest.families:
-            raise ValueError(f"{path} holds Winograd's kernels: export it again with algorithm='direct'")
+        model.manifest.check(path, options)
         return model
     from tvm_ops.dispatch import expect_compiling
 
@@ -27,4 +29,4 @@ def load_model(path: str | os.PathLike[str], *, algorithm: str = "auto") -> Mode
     from tvm_ops.models.compiled import CompiledModel
     from tvm_ops.onnx.reading import read_model
 
-    return CompiledModel(with_algorithm(read_model(path), algorithm))
+    return CompiledModel(options.applied_to(read_model(path)))

@@ -26,7 +26,7 @@ def forward_arrays(x: Any, weight: Any, bias: Any, scale: Any, out: Any) -> dict
 def resolve(
     arrays: Arrays, op: str, passes: tuple[str, ...], shape: Any, stride: Any, padding: Any,
     output_padding: Any, groups: Any, dilation: Any, layout: Any, weight_layout: Any, algorithm: Any,
-    out_dtype: Any, activation: Any = None,
+    precision: Any, out_dtype: Any = None, activation: Any = None,
 ) -> list[Request]:  # fmt: skip
     """`shape` stands for whichever of x and the weight is not among the arrays."""
     rank, transposed = int(op[-2]), op.startswith("deconv")
@@ -55,7 +55,7 @@ def resolve(
         )
     x = replace(x, channels=in_channels, dtype=dtypes["x"])
     layer = ConvLayer(
-        op=op, **x.fields, out_channels=out_channels, groups=groups, algorithm=algorithm,
+        op=op, **x.fields, out_channels=out_channels, groups=groups, algorithm=algorithm, precision=precision,
         kernel=tuple(extents[letter] for letter in arguments.axis_letters(rank)),
         stride=stride, padding=padding, output_padding=output_padding, dilation=dilation,
         weight_dtype=weight.dtype, out_dtype=dtypes.get("grad_output", out_dtype),

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_ops.graph.options import Options
 from tvm_ops.predict.cases import Case, ending_of
 from tvm_ops.predict.formats import encoded
 from tvm_ops.predict.nnunet.inference import Inference
@@ -34,6 +35,7 @@ class Pipeline(NamedTuple):
     model: Path
     folds: Folds
     checkpoint: str | None
+    options: Options
     step: float
     mirrored: bool
     probabilities: bool
@@ -46,10 +48,10 @@ class Pipeline(NamedTuple):
         if self.model.is_dir():
             from tvm_ops.predict.nnunet.folder import ModelFolder
 
-            return ModelFolder(self.model, self.folds, self.checkpoint)
+            return ModelFolder(self.model, self.folds, self.checkpoint, self.options)
         from tvm_ops.predict.nnunet.library import ExportedFolder
 
-        return ExportedFolder(self.model, self.folds, self.checkpoint)
+        return ExportedFolder(self.model, self.folds, self.checkpoint, self.options)
 
     def load(self, trained: TrainedModel, progress: bool) -> tuple[Recipe, Sequence[Network]]:
         recipe, networks = trained.load(self.probabilities, progress)

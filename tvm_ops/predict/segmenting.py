@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from tvm_ops.graph.options import Options
 from tvm_ops.predict.cases import Case, find_cases
 from tvm_ops.predict.nnunet.model import Folds
 from tvm_ops.predict.pipeline import Pipeline, segment_here
@@ -41,6 +42,7 @@ def segment(
     save_probabilities: bool = False,
     continue_prediction: bool = False,
     prev_stage_predictions: AnyPath | None = None,
+    precision: str | None = None,
     preview: bool = False,
     scheduler: str | None = None,
     progress: bool = True,
@@ -59,6 +61,7 @@ def segment(
         Path(model),
         folds,
         checkpoint,
+        Options.checked(precision=precision),
         float(step_size),
         mirrored=not arguments.flag("disable_tta", disable_tta),
         probabilities=arguments.flag("save_probabilities", save_probabilities),

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from tvm_ops.problem.base import Axis, Operand, Problem, axis_extents, resized
 from tvm_ops.problem.fusion import Activation, Epilogue, Prologue
 from tvm_ops.problem.sizes import Extent
 
+P = TypeVar("P", bound=Problem)
 Contraction = Literal["forward", "data", "weights"]
 # A convolution's error, as a share of its weights' magnitudes times the largest value in its window.
 WINDOW_BOUND = 1e-3
@@ -174,6 +175,8 @@ class Conv(Problem):
         given, straight = ending.pop("activation", None), Activation.of_slope(values.pop("slope", None))
         epilogue = Epilogue(activation=Activation(**given) if given else straight, **ending)
         prologue = Prologue.from_json(values.pop("prologue", {"parts": []}))
+        if values.get("precision", "single") not in PRECISIONS:
+            raise ValueError(f"precision must be one of {PRECISIONS}")
         return cls(**values, prologue=prologue, epilogue=epilogue)
 
     @property
@@ -184,3 +187,17 @@ class Conv(Problem):
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.weight.elements * math.prod(axis.out for axis in self.axes)
+
+
+def in_precision(problem: P, precision: str) -> P:
+    """What no 16-bit kernel serves stays single, and so keeps its records and its compiled kernels."""
+    if not isinstance(problem, Conv):
+        return problem
+    overlaps = any(axis.kernel > axis.stride for axis in problem.axes)
+    gathers = problem.contraction != "weights" and problem.sum_dtype == "float32"
+    precision = precision if overlaps and gathers and not problem.is_depthwise else "single"
+    return problem if precision == problem.precision else replace(problem, precision=precision)
+
+
+def is_half(problem: Problem) -> bool:
+    return isinstance(problem, Conv) and problem.precision == "half"

@@ -17,5 +17,5 @@ from tvm_ops.reference import (  # each registers its problems
     window_mean,
 )
 from tvm_ops.reference.base import evaluate, make_inputs, sample
-from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch
+from tvm_ops.reference.bounds import assert_matches, error_bound, mismatch, rms_mismatch
 from tvm_ops.reference.layouts import blank, from_memory, to_memory

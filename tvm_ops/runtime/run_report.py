@@ -14,6 +14,7 @@ from typing import Any
 
 FOLDER_VARIABLE = "TVM_OPS_REPORT_FOLDER"
 _MOST_REASONS = 6
+_COUNTED = ("calls", "seconds", "kernels", "half")
 
 
 class ProcessTotals:
@@ -32,12 +33,13 @@ class ProcessTotals:
 
     def add(self, model: str, seconds: float, events: Iterable[Any]) -> None:
         with self._lock:
-            totals = self._models.setdefault(model, {"calls": 0, "seconds": 0, "kernels": 0, "left": {}})
+            totals = self._models.setdefault(model, dict.fromkeys(_COUNTED, 0) | {"left": {}})
             totals["calls"] += 1
             totals["seconds"] += seconds
             for event in events:
                 if event.algorithms:
                     totals["kernels"] += event.seconds
+                    totals["half"] += event.seconds * any(each.endswith("_half") for each in event.algorithms)
                 elif event.operation != "reorder":  # which is no layer of the model's
                     left = totals["left"].setdefault(event.reason, {})
                     left[event.operation] = left.get(event.operation, 0) + event.seconds
@@ -68,11 +70,10 @@ def summary(folder: str) -> str:
 
 
 def _model_lines(name: str, processes: list[dict[str, Any]]) -> list[str]:
-    calls, seconds, kernels = (
-        sum(each[key] for each in processes) for key in ("calls", "seconds", "kernels")
-    )
+    calls, seconds, kernels, half = (sum(each[key] for each in processes) for key in _COUNTED)
     where = f" in {len(processes)} processes" if len(processes) > 1 else ""
     ours = f"{_time(kernels)} in our kernels" if kernels else "all in PyTorch"
+    ours += f", {_time(half)} of that in half precision" if half else ""
     lines = [f"  {name}: {_counted(calls, 'call')}{where}, {_time(seconds)}, {ours}"]
     left: dict[str, Any] = collections.defaultdict(collections.Counter)
     for each in processes:

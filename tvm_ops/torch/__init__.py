@@ -14,10 +14,10 @@ with collector_paused():
         raise ImportError(f"tvm_ops.torch needs PyTorch 2.4 or later, not {torch.__version__}")
 
     from tvm_ops.torch import operators  # noqa: F401  (it defines the operators)
-    from tvm_ops.torch.algorithms import algorithm
     from tvm_ops.torch.all_models import disable, enable
     from tvm_ops.torch.exporting import export
     from tvm_ops.torch.model import backend, optimize
+    from tvm_ops.torch.options import algorithm, precision
     from tvm_ops.torch.reporting import report
 
-__all__ = ["algorithm", "backend", "disable", "enable", "export", "optimize", "report"]
+__all__ = ["algorithm", "backend", "disable", "enable", "export", "optimize", "precision", "report"]

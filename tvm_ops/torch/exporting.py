@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from tvm_ops.graph.open_program import ALGORITHMS, with_algorithm
+from tvm_ops.graph.options import Options
 from tvm_ops.machine.detection import usable_machines
-from tvm_ops.problem.arguments import one_of
-from tvm_ops.torch import algorithms
+from tvm_ops.problem.conv import is_half
 from tvm_ops.torch.model import Optimized
+from tvm_ops.torch.options import requested
 
 
 def export(
@@ -21,6 +21,7 @@ def export(
     isa: str | Iterable[str] | None = None,
     threads: int | None = None,
     algorithm: str = "auto",
+    precision: str | None = None,
     progress: bool = True,
 ) -> Path:
     """Builds the model, as it runs in evaluation, into `path` (libNAME.so) and NAME.h.
@@ -42,19 +43,24 @@ def export(
     tensors = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not tensors or not all(isinstance(each, Tensor) for each in tensors):
         raise TypeError(f"example must be a tensor or a tuple of tensors, not {example!r:.60}")
-    algorithm = _algorithm_of(model, one_of("algorithm", algorithm, ALGORITHMS))
+    options = _options_of(model, Options.checked(algorithm, precision))
     library = Library(path, isa, threads, progress)
-    source = with_algorithm(traced(model, tensors), algorithm)
+    source = options.applied_to(traced(model, tensors))
+    half = any(is_half(step.problem) for step in source.program.steps)
 
     def check(draft: Path) -> None:
         if any(machine.isa in library.isas for machine in usable_machines()):
-            check_on_example(LibraryModel(draft), model, tensors)
+            check_on_example(LibraryModel(draft), model, tensors, half)
 
     write_library(source, library, [[tuple(each.shape) for each in tensors]], check)
     return library.path
 
 
-def _algorithm_of(model: nn.Module, given: str) -> str:
-    """Direct if it was asked for in any way, for any part of the model."""
-    of_parts = (each._tvm_ops_algorithm for each in model.modules() if isinstance(each, Optimized))
-    return "direct" if "direct" in (given, algorithms.requested_algorithm.get(), *of_parts) else "auto"
+def _options_of(model: nn.Module, given: Options) -> Options:
+    """A library has one set of options. What any part of the model rules out is ruled out for all of it."""
+    own = model._tvm_ops_options if isinstance(model, Optimized) else Options()
+    whole = own.within(requested.get())
+    asked = [whole, *(each._tvm_ops_options for each in model.modules() if isinstance(each, Optimized))]
+    algorithm = "direct" if any(each.algorithm == "direct" for each in asked) else "auto"
+    precision = "single" if any(each.precision == "single" for each in asked) else whole.precision
+    return given.within(Options(algorithm, precision))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,9 +15,9 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.torch import internals
-from tvm_ops.torch.algorithms import requested_algorithm
 from tvm_ops.torch.autograd.convolution import ConvolutionCall
 from tvm_ops.torch.autograd.rules import rule_for
+from tvm_ops.torch.options import as_requested
 from tvm_ops.torch.reference import activated, in_pytorch
 from tvm_ops.torch.runtime.tensors import dtype_name, layout_of, needs_grad
 
@@ -63,7 +62,7 @@ def _conv(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, slope: Any, *
     if internals.is_transformed():
         return activated(in_pytorch(operator, x, weight, bias), slope)
     fused = None if needs_grad(x, weight, bias) else Activation.of_slope(slope)
-    inputs, operator = (x, weight, bias), replace(operator, algorithm=requested_algorithm.get())
+    inputs, operator = (x, weight, bias), as_requested(operator)
     (y,) = ConvolutionCall(operator, inputs, x.dtype, layout_of(x) or PLANAR, fused).run(inputs)
     return y if fused else activated(y, slope)
 

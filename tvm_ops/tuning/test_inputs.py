@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_ops import reference
 from tvm_ops.problem.base import Operand, Problem
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import Conv, is_half
 from tvm_ops.reference.base import Sample
 from tvm_ops.runtime import limits, memory
 
@@ -54,14 +54,17 @@ class TestInputs:
 
         The reference covers a sample. The rest must have been written, and agree with other kernels' results.
         """
+        half = is_half(self.problem)
         for operand, (index, want), got, *others in zip(
             self.problem.outputs, self._samples, results, *baselines, strict=False
         ):
-            bound = reference.error_bound(operand)
+            bound = reference.error_bound(operand, half)
             # A kernel that updates part of an array leaves the rest blank, as its reference says.
             if not np.isfinite(got).all() and np.isfinite(want).all():
                 return f"part of {operand.name} is unwritten or not finite"
             if wrong := reference.mismatch(got[index], want, bound):
+                return wrong
+            if half and (wrong := reference.rms_mismatch(operand, got[index], want)):
                 return wrong
             limit = 2 * bound * float(np.abs(got).max(where=np.isfinite(got), initial=0))
             if any(_largest_difference(got, other) > limit for other in others):

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from tvm_ops.problem import arguments
 from tvm_ops.problem.arguments import FLOATS, axis_letters
 from tvm_ops.problem.axes import in_3d, simplest_layout, sliding_axes, transposed_axes
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.channelwise import ChannelSum
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import PRECISIONS, Conv, in_precision
 from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.workloads.volume import WindowLayer, in_every_rank
 
@@ -34,6 +34,7 @@ class ConvLayer(WindowLayer):
     bias: bool = False
     scale: bool = False
     activation: Any = None
+    precision: str = "single"
 
     def normalise(self) -> None:
         self.parse("bias", arguments.flag)
@@ -45,6 +46,7 @@ class ConvLayer(WindowLayer):
         self.parse("output_padding", arguments.per_axis, self.rank, 0)
         self.parse("out_layout", arguments.layout_of, self.rank)
         self.parse("activation", _activation_of)
+        self.parse("precision", arguments.one_of, PRECISIONS)
         if self.weight_layout is not None:
             self.assign("weight_layout", arguments.weight_layout_of(self.weight_layout, self.rank))
         if any(self.output_padding or ()) and not self.transposed:
@@ -139,11 +141,15 @@ class ConvLayer(WindowLayer):
             epilogue = Epilogue(
                 self.bias_dtype if self.bias else None, self.scale, Activation.of_slope(slope)
             )
-        return Conv(
+        problem = Conv(
             contraction, self.batch, x[0], y[0], in_3d(self.axes, Axis()), self.groups,
             x_layout=x[1], y_layout=y[1], weight_layout=self._weight_order(x[0], y[0]),
             x_dtype=x[2], y_dtype=y[2], weight_dtype=weight_dtype, epilogue=epilogue,
         )  # fmt: skip
+        return in_precision(problem, self.precision)
+
+    def in_precision(self, precision: str) -> Self:
+        return replace(self, precision=precision)
 
     def algorithm_of(self, which: str) -> str:
         return "auto" if which == "bias" else self.algorithm

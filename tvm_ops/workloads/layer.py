@@ -8,10 +8,11 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tvm_ops.problem import arguments
 from tvm_ops.problem.base import Problem
+from tvm_ops.problem.conv import in_precision
 
 ALGORITHM_FAMILIES = ("auto", "direct", "winograd")
 
@@ -65,6 +66,10 @@ class Layer(ABC):
         """The family that a pass must run."""
         return self.algorithm
 
+    def in_precision(self, precision: str) -> Self:
+        """Only a convolution has one."""
+        return self
+
     def operand_names(self, which: str) -> list[str]:
         """What a user would call the inputs and outputs of a pass's problem, in that order."""
         problem = self.problem(which)
@@ -106,6 +111,9 @@ class KernelLayer(Layer):
 
     def problem(self, which: str) -> Problem:
         return self.computes
+
+    def in_precision(self, precision: str) -> Self:
+        return dataclasses.replace(self, computes=in_precision(self.computes, precision))
 
     def to_json(self) -> dict[str, Any]:
         return {"op": self.op, **super().to_json(), "computes": self.computes.to_json()}

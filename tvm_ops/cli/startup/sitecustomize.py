@@ -10,10 +10,10 @@ import sys
 def _enable() -> None:
     try:
         from tvm_ops.torch.all_models import enable
+
+        enable(precision=os.environ.get("TVM_OPS_RUN_PRECISION"))
     except Exception as error:  # the command must still work
         print(f"tvm-ops: warning: {sys.executable} runs on PyTorch alone: {error!r}", file=sys.stderr)
-    else:
-        enable()
 
 
 class _TorchFinder:

@@ -85,6 +85,10 @@ def _weight(builder: Builder, weight: Value, x: Value, kernel_shape: list[int] |
     return builder.stored(array, (*array.shape[:2], *in_3d(array.shape[2:], 1)), "OIDHW")
 
 
+def _precision(builder: Builder) -> str:
+    return "half" if builder.types[0] == "float16" else "single"
+
+
 @reads("Conv")
 def _conv(
     builder: Builder, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: AutoPad = "NOTSET",
@@ -94,7 +98,8 @@ def _conv(
     stored = _weight(builder, weight, x, kernel_shape, group)
     window = _Window(builder, x, weight.shape[2:], strides, dilations, pads)
     window.pad_as(auto_pad, 0.0)
-    operator = Convolution(window.stride, window.before, window.after, window.dilation, group)
+    options = (window.stride, window.before, window.after, window.dilation, group)
+    operator = Convolution(*options, precision=_precision(builder))
     return window.result(operator, stored, builder.vector(bias, "a bias"))
 
 
@@ -119,7 +124,8 @@ def _conv_transpose(
             before[axis] = _before(auto_pad, max(total, 0))
             after[axis] = total - before[axis]
     dropped: Any = tuple(before), tuple(cells - kept for cells, kept in zip(after, extra, strict=True))
-    operator = Convolution(window.stride, dropped[0], dropped[1], window.dilation, group, transposed=True)
+    options = (window.stride, dropped[0], dropped[1], window.dilation, group)
+    operator = Convolution(*options, transposed=True, precision=_precision(builder))
     return window.result(operator, stored, builder.vector(bias, "a bias"))
 
 

@@ -6,7 +6,7 @@ from tvm_ops.export import models
 from tvm_ops.export.linking import Library
 from tvm_ops.export.manifest import Function
 from tvm_ops.export.size_classes import SizeClass
-from tvm_ops.graph.open_program import with_algorithm
+from tvm_ops.graph.options import Options
 from tvm_ops.machine.table import MACHINES
 from tvm_ops.planning.classes import class_of
 from tvm_ops.predict import kernels
@@ -16,13 +16,13 @@ from tvm_ops.predict.nnunet.model import CHECKPOINT, Folds
 
 
 def export_folder(
-    path: Path, library: Library, folds: Folds, checkpoint: str | None, algorithm: str, progress: bool
+    path: Path, library: Library, folds: Folds, checkpoint: str | None, options: Options, progress: bool
 ) -> None:
-    folder = ModelFolder(path, folds, checkpoint)
+    folder = ModelFolder(path, folds, checkpoint, options)
     training, programs = folder.programs(progress)
     recipe = folder.plans.recipe(training["configuration"], training["mirror"])
     networks = {
-        fold: models.add_model(library, f"{library.name}_fold_{fold}", with_algorithm(program, algorithm))
+        fold: models.add_model(library, f"{library.name}_fold_{fold}", program)
         for fold, program in dict(zip(folder.folds, programs, strict=True)).items()
     }
     around = kernels.problems(recipe.classes, recipe.regions)

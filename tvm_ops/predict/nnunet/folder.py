@@ -14,6 +14,7 @@ from typing import Any
 from tvm_ops import dispatch
 from tvm_ops.compiler import worker
 from tvm_ops.graph.open_program import OpenProgram
+from tvm_ops.graph.options import Options
 from tvm_ops.models.compiled import CompiledModel
 from tvm_ops.models.model import Model
 from tvm_ops.onnx.reading import read_model
@@ -29,8 +30,8 @@ _CONVERSION = 1  # to raise when conversion.py would write another network for t
 
 
 class ModelFolder(TrainedModel):
-    def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
-        self.path, checkpoint = path, checkpoint or CHECKPOINT
+    def __init__(self, path: Path, folds: Folds, checkpoint: str | None, options: Options) -> None:
+        self.path, self._options, checkpoint = path, options, checkpoint or CHECKPOINT
         self.plans = Plans(str(path), _read_json(path / "plans.json"), _read_json(path / "dataset.json"))
         names = (re.fullmatch(r"fold_([0-9]+|all)", each.name) for each in sorted(path.iterdir()))
         held = [name[1] for name in names if name and (path / name[0] / checkpoint).is_file()]
@@ -82,7 +83,7 @@ class ModelFolder(TrainedModel):
         shapes, wanted = [port.shape for port in program.outputs], (1, recipe.classes, *recipe.patch)
         if shapes != [wanted]:
             raise ValueError(f"the network of {self.path} gives {shapes}, and its plans ask for {wanted}")
-        return program
+        return self._options.applied_to(program)
 
     def _convert(
         self, checkpoints: dict[str, Path], spare: Path, progress: bool

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm_ops.export import checksummed, loading, reading
 from tvm_ops.export.manifest import BundleManifest, ModelManifest
+from tvm_ops.graph.options import Options
 from tvm_ops.models.library import LinkedModel
 from tvm_ops.models.model import Model
 from tvm_ops.predict.nnunet.model import Folds, TrainedModel, chosen_folds
@@ -25,7 +26,7 @@ class FolderManifest(BundleManifest):
 
 
 class ExportedFolder(TrainedModel):
-    def __init__(self, path: Path, folds: Folds, checkpoint: str | None) -> None:
+    def __init__(self, path: Path, folds: Folds, checkpoint: str | None, options: Options) -> None:
         if not reading.is_library(path):
             raise ValueError(f"{path} is neither an nnU-Net model folder nor a library exported from one")
         manifest, _, self._library = reading.load(path, FolderManifest)
@@ -33,6 +34,8 @@ class ExportedFolder(TrainedModel):
             raise ValueError(f"{path} was exported from {manifest.checkpoint}, not {checkpoint}")
         self.plans = Plans(str(path), manifest.plans, manifest.dataset)
         self.folds = chosen_folds(path, folds, list(manifest.folds))
+        for fold in self.folds:
+            manifest.folds[fold].check(path, options)
         self._path, self._manifest = path, manifest
         self._bundle: loading.Bundle | None = None
 

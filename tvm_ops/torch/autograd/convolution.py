@@ -13,7 +13,7 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.network import computed_in
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.channelwise import ChannelSum
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import Conv, in_precision
 from tvm_ops.problem.fusion import Activation, Epilogue
 from tvm_ops.torch import internals
 from tvm_ops.torch.reference import in_full_precision, vjp
@@ -38,7 +38,7 @@ def _conv_problem(
 
 @functools.lru_cache(4096)
 def _sibling(problem: Conv, contraction: Any) -> Conv:
-    return replace(problem, contraction=contraction, epilogue=Epilogue())
+    return in_precision(replace(problem, contraction=contraction, epilogue=Epilogue()), problem.precision)
 
 
 @functools.lru_cache(4096)

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from tvm_ops.dispatch import expect_compiling
+from tvm_ops.graph.options import Options
 from tvm_ops.runtime import run_report
-from tvm_ops.torch import algorithms, internals
+from tvm_ops.torch import internals
 from tvm_ops.torch.capture.session import Session, active_session
+from tvm_ops.torch.options import requested, requesting
 from tvm_ops.torch.runtime.events import Event, event_log
 from tvm_ops.torch.runtime.tensors import tensors_in
 from tvm_ops.torch.torchscript import intercept
@@ -84,13 +86,13 @@ def enter(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    algorithm: str = "auto",
+    options: Options | None = None,
     reason: str | None = None,
 ) -> Any:
     """function(*args, **kwargs) on our kernels, but for a `reason`. Its events are kept for `model`."""
-    if algorithm != "auto":
-        with algorithms.algorithm(algorithm):
-            return enter(model, function, args, kwargs)
+    if options and (combined := options.within(requested.get())) != requested.get():
+        with requesting(combined):
+            return enter(model, function, args, kwargs, reason=reason)
     info = None if model is None else model_info(model)
     start = time.perf_counter()
     if session := active_session():

@@ -12,10 +12,10 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.network import PLANAR, Graph, Node
 from tvm_ops.torch import internals
-from tvm_ops.torch.algorithms import is_flat, must_stay_flat
 from tvm_ops.torch.capture.calls import SupportedCall
 from tvm_ops.torch.capture.execution import Timing, execute
 from tvm_ops.torch.capture.lazy_layout import LazyLayouts
+from tvm_ops.torch.options import is_flat, must_stay_flat
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.packing import note_copy
 from tvm_ops.torch.runtime.tensors import (

@@ -17,9 +17,9 @@ from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.machine import cpu
 from tvm_ops.runtime import limits
 from tvm_ops.torch import internals
-from tvm_ops.torch.algorithms import requested_algorithm
 from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
 from tvm_ops.torch.capture.pending import PendingState
+from tvm_ops.torch.options import as_requested
 from tvm_ops.torch.reference import convolution_options, in_pytorch
 from tvm_ops.torch.runtime.tensors import is_readable, shape_in_3d, strides_in
 
@@ -49,8 +49,8 @@ def check_support(name: str, call: OperatorCall, pending: PendingState) -> Suppo
         raise DeclinedError("its result has another type or shape than the tensor that it overwrites")
     _check_fits(math.prod(shape) * dtype.itemsize)
     layout = CHANNELS_LAST if call.channels_come_last else _result_layout(name, call, shape)
-    if isinstance(call.operator, Convolution) and (family := requested_algorithm.get()) != "auto":
-        call.operator = replace(call.operator, algorithm=family)
+    if isinstance(call.operator, Convolution):
+        call.operator = as_requested(call.operator)
     return SupportedCall(name, call, shape, dtype, layout)
 
 

@@ -19,12 +19,12 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
-from tvm_ops.torch.algorithms import is_flat, must_stay_flat
 from tvm_ops.torch.autograd.convolution import ConvolutionCall
 from tvm_ops.torch.autograd.rules import WITH_RULES, Rule, rule_for, with_slope
 from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall, SupportedCall
 from tvm_ops.torch.capture.lazy_layout import LayoutState
 from tvm_ops.torch.capture.pending import PendingState
+from tvm_ops.torch.options import is_flat, must_stay_flat
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.launch import programs_for
