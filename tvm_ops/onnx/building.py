@@ -17,6 +17,7 @@ from tvm_ops.onnx.values import (
     CHANNELS,
     AxisMap,
     Extents,
+    Origin,
     Slice,
     Tensor,
     Value,
@@ -53,6 +54,7 @@ class Builder:
         self.crops: dict[Tensor, tuple[Tensor, Mapping[int, Slice]]] = {}
         self.expansions: dict[Tensor, Value] = {}
         self.stacks: dict[Tensor, tuple[int, Sequence[Value]]] = {}  # an axis, and each of its cells
+        self.origins: dict[Tensor, Origin] = {}
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._checked: set[Extents] = set()
         self._spare_bytes = spare_bytes
@@ -147,6 +149,10 @@ class Builder:
         if not isinstance(number, int) or number in self.shared:
             return None
         return self.graph.nodes[number] if isinstance(self.graph.nodes[number].operator, kind) else None
+
+    def origin(self, value: Value) -> Origin:
+        """It names no operator for a constant or an input."""
+        return (self.origins.get(value) if isinstance(value, Tensor) else None) or Origin("")
 
     def widened(self, half: np.ndarray) -> np.ndarray:
         """A float16 constant in float32. As a weight it is still stored in 16 bits."""

@@ -21,9 +21,9 @@ from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.folding import folded
 from tvm_ops.onnx.operators.formulas import converted
-from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, check_node
+from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, PATTERNS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
-from tvm_ops.onnx.values import Tensor, Value, channels_at, volume_shape
+from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, volume_shape
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
 
 _TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
@@ -172,7 +172,9 @@ class Importer:
         self._builder.types = types = [self._types.get(name, "") for name in node.inputs]
         self._builder.feeds_layers = self._feeding_layers >= {*node.outputs}
         try:
-            made = function(self._builder, *inputs, **node.attributes)
+            pattern = PATTERNS.get(node.operator) if on_tensors else None
+            made = pattern and pattern(self._builder, *inputs)
+            made = made or function(self._builder, *inputs, **node.attributes)
         except (ArithmeticError, IndexError, TypeError) as error:
             if on_tensors:
                 raise
@@ -181,6 +183,8 @@ class Importer:
             results = self._results_of(made, node)
         else:
             made = folded(self._builder, made) if isinstance(made, Tensor) and not on_tensors else made
+            if isinstance(made, Tensor) and not any(made is each for each in inputs):
+                self._builder.origins.setdefault(made, Origin(node.operator, tuple(inputs), node.attributes))
             values = made if isinstance(made, list) else [made]
             values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
             results = [(each, result_type(node, types, each)) for each in values]

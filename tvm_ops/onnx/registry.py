@@ -20,6 +20,8 @@ from tvm_ops.onnx.values import Integers
 Reader = TypeVar("Reader", bound=Callable[..., Any])
 ON_TENSORS: dict[str, Callable[..., Any]] = {}
 ON_KNOWN: dict[str, Callable[..., Any]] = {}  # these take over when no input is a Tensor
+# By the operator of their last node. Each takes that node's inputs, and gives None if it does not match.
+PATTERNS: dict[str, Callable[..., Any]] = {}
 
 
 def _registering(table: dict[str, Any], *operators: str, **variants: Any) -> Callable[[Reader], Reader]:
@@ -34,6 +36,7 @@ def _registering(table: dict[str, Any], *operators: str, **variants: Any) -> Cal
 
 
 reads, folds = functools.partial(_registering, ON_TENSORS), functools.partial(_registering, ON_KNOWN)
+completes = functools.partial(_registering, PATTERNS)
 _signature = functools.cache(inspect.signature)
 
 

@@ -4,7 +4,7 @@ A known array that depends on the inputs' sizes holds objects: integers and Size
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Tensor:
 
 Value = Tensor | np.ndarray
 Integers = Value | list[int] | None  # an optional input, or the attribute that it was in older opsets
+
+
+class Origin(NamedTuple):
+    """The node that made a tensor. Patterns of several nodes are found by walking back through these."""
+
+    operator: str
+    inputs: tuple[Any, ...] = ()
+    attributes: dict[str, Any] = {}  # noqa: RUF012
 
 
 def channels_at(axis: int, rank: int) -> AxisMap:

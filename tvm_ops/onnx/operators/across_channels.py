@@ -24,12 +24,12 @@ from tvm_ops.problem.sizes import is_open
 _MOST_INDICES = 2**24  # which float32 holds exactly
 
 
-def _fits_kernel(x: Value, axes: list[int]) -> bool:
+def fits_kernel(x: Value, axes: list[int]) -> bool:
     count = math.prod(x.shape[axis] for axis in axes)
     return not is_open(count) and count <= MOST_CHANNELS
 
 
-def _rows(builder: Builder, x: Value, axes: list[int]) -> Tensor:
+def as_rows(builder: Builder, x: Value, axes: list[int]) -> Tensor:
     """With those neighbouring axes as its channels."""
     first, end = axes[0], axes[-1] + 1
     merged = reshaped(x, (*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:]))
@@ -58,9 +58,9 @@ def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) 
         axes = list(range(axis_of(1 if axis is None else axis, x.ndim), x.ndim))
     else:
         axes = [axis_of(-1 if axis is None else axis, x.ndim)]
-    if not _fits_kernel(x, axes):
+    if not fits_kernel(x, axes):
         return replace(_long_softmax(log, builder, builder.tensor(x), axes), shape=x.shape)
-    return replace(builder.applied(ChannelSoftmax(log), _rows(builder, x, axes)), shape=x.shape)
+    return replace(builder.applied(ChannelSoftmax(log), as_rows(builder, x, axes)), shape=x.shape)
 
 
 def _long_layer_norm(builder: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
@@ -79,8 +79,8 @@ def _layer_norm(
         raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
     axes = list(range(axis_of(axis, x.ndim), x.ndim))
     bias = np.zeros((), np.float32) if bias is None else bias
-    if _fits_kernel(x, axes):
-        rows = _rows(builder, x, axes)
+    if fits_kernel(x, axes):
+        rows = as_rows(builder, x, axes)
         gamma, beta = (
             per_channel(builder, rows, each) if rows.shape == x.shape else None for each in (scale, bias)
         )
@@ -111,7 +111,7 @@ def _argmax(
     builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
     axis, last = axis_of(axis, x.ndim), bool(select_last_index)
-    if _fits_kernel(x, [axis]):
+    if fits_kernel(x, [axis]):
         y = builder.applied(ChannelArgMax(last), builder.along_channels(x, axis), dtype="int64")
     else:
         y = _long_argmax(builder, builder.tensor(x), axis, last)
