@@ -25,6 +25,7 @@ from tvm_ops.schedules.staging import stage_in
 from tvm_ops.schedules.winograd_guard import schedule_guard, schedule_limits, schedule_term_by_term
 
 if TYPE_CHECKING:
+    from tvm_ops.kernels.stages.axes import At
     from tvm_ops.kernels.winograd.domain import Transformed
     from tvm_ops.kernels.winograd.gather import WinogradGather
     from tvm_ops.kernels.winograd.gradient import WinogradGradient
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from tvm_ops.kernels.winograd.weights import PackedWeights
 
 
-def _separable(
+def schedule_separable(
     schedule: Schedule, separable: Separable, tile: Loop | None, cells: Sequence[Loop], channel: Loop
 ) -> None:
     """Schedules one tile's transform, given the loops of the stage that does its last axis.
@@ -59,7 +60,7 @@ def _transform_in(schedule: Schedule, transformed: Transformed, under: Loop | No
     stagger(schedule, transformed.points, "cell_w", item_bytes)  # the last axis writes to every point at once
     tiles = (loops.run, loops.line, loops.tile) if transformed.patch else (loops.run, loops.tile, loops.line)
     schedule.reorder(*tiles, *loops.each("cell"), loops.channel)
-    _separable(schedule, transformed.separable, tiles[-1], loops.each("cell"), loops.channel)
+    schedule_separable(schedule, transformed.separable, tiles[-1], loops.each("cell"), loops.channel)
     if transformed.patch:
         stage_in(schedule, transformed.patch, loops.line, item_bytes)
 
@@ -69,7 +70,7 @@ def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
     result = loops_of(schedule, gather.result)
     if not gather.by_cell:
         schedule.reorder(result.tile, result.line)
-        _separable(schedule, gather.output, result.line, result.each("cell"), result.channel)
+        schedule_separable(schedule, gather.output, result.line, result.each("cell"), result.channel)
         return result.filter_pass
     quads, quad = schedule.split(result.channel, [None, 4])
     vectors, lanes = schedule.split(result.cell_w, [None, gather.turn_lanes])
@@ -78,13 +79,13 @@ def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
     in_vectors(schedule, place(schedule, gather.by_cell, result.cell_h).channel, gather.output.lanes)
     run = place(schedule, gather.by_tile, result.line)
     schedule.reorder(run.tile_group, run.phase, *run.each("cell"))
-    _separable(schedule, gather.output, run.phase, run.each("cell"), run.channel)
+    schedule_separable(schedule, gather.output, run.phase, run.each("cell"), run.channel)
     return result.filter_pass
 
 
 def schedule_pack(weights: PackedWeights) -> None:
     loops = loops_of(weights.launch.schedule, weights.launch.results[0])
-    _separable(weights.launch.schedule, weights.separable, None, loops.each("cell"), loops.channel)
+    schedule_separable(weights.launch.schedule, weights.separable, None, loops.each("cell"), loops.channel)
     in_vectors(
         weights.launch.schedule, loops_of(weights.launch.schedule, weights.taps).channel, weights.tiling.lanes
     )
@@ -92,7 +93,8 @@ def schedule_pack(weights: PackedWeights) -> None:
         schedule_limits(weights.launch.schedule, weights.limits)
 
 
-def schedule_gather(gather: WinogradGather) -> None:
+def schedule_products(gather: WinogradGather) -> At:
+    """Returns their loops, with the one over `row_tile` that a register tile goes under."""
     tiling, schedule = gather.tiling, gather.launch.schedule
     products = place(schedule, gather.products, _transform_out(schedule, gather))
     stagger(schedule, gather.products, "point_w", tiling.item_bytes)
@@ -100,11 +102,16 @@ def schedule_gather(gather: WinogradGather) -> None:
     filter_tile, column, lane = schedule.split(products.filter, [None, tiling.columns, tiling.lanes])
     # A point's panel of weights is read once from afar, then from L1 by the other rows.
     schedule.reorder(filter_tile, row_tile, row, column, lane)
-    steps = micro_kernel(schedule, gather.sums, row_tile)
     registers(schedule, row, column, lane)
+    return products.moved(row_tile=row_tile)
+
+
+def schedule_around_sums(gather: WinogradGather, products: At, steps: Sequence[Loop]) -> None:
+    """All that is left once the sums are placed, given the loops over their `steps`."""
+    schedule = gather.launch.schedule
     fetch_under(schedule, [gather.weight_fetch], steps[-1])
     fetch_under(schedule, gather.fetches, products.point_w)
-    _transform_in(schedule, gather.source, None, tiling.item_bytes)
+    _transform_in(schedule, gather.source, None, gather.tiling.item_bytes)
     tabulate(schedule, gather.runs.coordinates, None)
     if gather.operands.moments:
         schedule_moments(schedule, gather.operands.moments)
@@ -114,11 +121,17 @@ def schedule_gather(gather: WinogradGather) -> None:
     zero_before(schedule, gather.sums, steps[0])
 
 
+def schedule_gather(gather: WinogradGather) -> None:
+    products = schedule_products(gather)
+    steps = micro_kernel(gather.launch.schedule, gather.sums, products.row_tile)
+    schedule_around_sums(gather, products, steps)
+
+
 def schedule_gradient(gradient: WinogradGradient) -> None:
     item_bytes, schedule = gradient.tiling.item_bytes, gradient.collection.summing.schedule
     result = schedule_collection(gradient.collection)
     taps = place(schedule, gradient.taps, result.source_channel)
-    _separable(schedule, gradient.weights, result.source_channel, taps.each("cell"), taps.channel)
+    schedule_separable(schedule, gradient.weights, result.source_channel, taps.each("cell"), taps.channel)
     total, first_step = sum_round(schedule, gradient.total, gradient.sums, result.round)
     fetch_under(schedule, gradient.fetches, total.point_w)
     stagger(schedule, gradient.total, "point_w", item_bytes)

@@ -97,8 +97,7 @@ class Winograd(Algorithm[Conv]):
             return Launches(gradient.collection.launches)
         schedule_gather(gather := WinogradGather(WinogradTiling(problem, machine, knobs, self.phased)))
         schedule_pack(gather.weights)
-        correction = gather.term_by_term.launch if gather.term_by_term else None
-        return Launches(gather.operands.around(gather.launch, correction), gather.weights.launches)
+        return Launches(gather.launches, gather.weights.launches)
 
 
 class PhasedWinograd(Winograd):

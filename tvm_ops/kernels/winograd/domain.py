@@ -100,7 +100,7 @@ class Transformed:
 
 def transformed(
     name: str, runs: Runs, view: View, source: bool, first: Expr, channels: Extent, step: int = 1,
-    watch: Watch | None = None,
+    watch: Watch | None = None, stored_point: Callable[[Expr, Expr], Expr] = lambda channel, value: value,
 ) -> Transformed:  # fmt: skip
     """Applies B to the source, or A's transpose to the target, for `channels` from the `first`.
 
@@ -160,7 +160,7 @@ def transformed(
     axes = runs.outer | steps.cells | order | {"channel": line}
 
     def point(at: At) -> Expr:
-        value = settled(word, steps.read(at))
+        value = stored_point(at.line * line + at.channel, settled(word, steps.read(at)))
         value = claiming(value) if lanes * tiling.item_bytes == LINE_BYTES else value
         return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), value)
 

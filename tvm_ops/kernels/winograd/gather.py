@@ -4,13 +4,23 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
-from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, each, flatten, stage
 from tvm_ops.kernels.stages.findings import Finding
-from tvm_ops.kernels.stages.launch import Overlay
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, only_if, with_producers
+from tvm_ops.kernels.stages.launch import Launch, Overlay
+from tvm_ops.kernels.stages.markers import (
+    Expr,
+    all_of,
+    at_most,
+    following,
+    index,
+    lowered,
+    only_if,
+    with_producers,
+)
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import exact_quotient
 from tvm_ops.kernels.stages.prefetch import prefetch_stage
@@ -39,25 +49,19 @@ class WinogradGather:
         self.operands = GatherOperands(
             tiling.problem, tiling.machine, tiling.streamed, self._moments(), tiling.phased
         )
-        self.weights = PackedWeights(tiling, self.operands)
+        self.weights = self._packed_weights()
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
         self.view = self.operands.source_in(tiling.word)
         # Integers are exact.
         self.guard = guard = Guard(tiling, self.operands, task, self.runs) if tiling.word.size == 1 else None
         first, watch = task.group * lowered(channels), guard.seeing if guard else None
-        self.source = transformed("source", self.runs, self.view, True, first, channels, tiling.rows, watch)
+        self.source = transformed(
+            "source", self.runs, self.view, True, first, channels, tiling.rows, watch, self._stored_point
+        )
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
-        register_tiles = passes | points | {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles}
-        line = self.source.points.axes["channel"]
-        self._words = (
-            {"line": tiling.words // line, "word": line} if is_open(tiling.words) else {"word": tiling.words}
-        )
-        steps = each("fold", tiling.folds) | self._words
         self.fetches = self._prefetch_volumes(passes, points) if tiling.prefetched else []
-        self.weight_fetch = self._prefetch_weights(register_tiles, steps)
-        fetches = [self.weight_fetch, *self.fetches]
-        self.sums = micro_kernel(register_tiles, tiling, steps, tiling.word, self._factors, fetches)
+        self._multiply(passes | points, {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles})
         block = {"slot": tiling.row_tiles * tiling.rows, "filter": tiling.pass_filters}
         self.products = stage("products", passes | points | block, self._product, whole_from="point_d")
 
@@ -73,11 +77,35 @@ class WinogradGather:
             self.result = stage("result", tiles | self.output.cells | {"channel": self.line}, self._result)
         results, unless = [self.result], None
         if guard:
-            guard.judge_after(self.source.points)
-            results, unless = [guard.cleared, guard.verdict, self.result], Finding.ALL_TERMS.holds
+            results, unless = self._guarded_results(guard), Finding.ALL_TERMS.holds
             self.term_by_term = TermByTerm(tiling, guard.doubts)
         overlay = self._overlay() if tiling.overlaid else None
         self.launch = self.operands.launch(task, *results, overlay=overlay, unless=unless)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return self.operands.around(self.launch, self.term_by_term.launch if self.term_by_term else None)
+
+    def _packed_weights(self) -> Any:
+        return PackedWeights(self.tiling, self.operands)
+
+    def _stored_point(self, channel: Expr, value: Expr) -> Expr:
+        return value
+
+    def _multiply(self, points: Axes, register_tiles: Axes) -> None:
+        """Makes `sums`, and the `weight_fetch` that goes with its steps."""
+        tiling, line = self.tiling, self.source.points.axes["channel"]
+        self._words = (
+            {"line": tiling.words // line, "word": line} if is_open(tiling.words) else {"word": tiling.words}
+        )
+        outer, steps = points | register_tiles, each("fold", tiling.folds) | self._words
+        self.weight_fetch = self._prefetch_weights(outer, steps)
+        fetches = [self.weight_fetch, *self.fetches]
+        self.sums = micro_kernel(outer, tiling, steps, tiling.word, self._factors, fetches)
+
+    def _guarded_results(self, guard: Guard) -> list[Stage]:
+        guard.judge(lambda _, largest: following(self.source.points, largest))
+        return [guard.cleared, guard.verdict, self.result]
 
     def _overlay(self) -> Overlay:
         tiling, rows = self.tiling, list(self.source.separable.cells.values())
@@ -96,31 +124,39 @@ class WinogradGather:
         """`within` is a place in the panel of the register tile's filters."""
         return self.weights.cell(at.moved(group=self.task.group), self._pass(at), at.filter_tile, within)
 
-    def _factors(self, at: At) -> Factors:
-        tiling, folds = self.tiling, at.each("fold")
-        rows = [
-            point * count + fold
-            for point, count, fold in zip(at.each("point"), tiling.folds, folds, strict=True)
-        ]
+    def _source_word(self, at: At, row: Expr, word: Expr) -> Expr:
+        """Of a row of a register tile, at a point and a fold."""
+        tiling = self.tiling
+        places = zip(at.each("point"), tiling.folds, at.each("fold"), strict=True)
         slot = at_most(
-            at.row_tile * tiling.rows + at.row, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1
+            at.row_tile * tiling.rows + row, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1
         )
-        word = flatten([at[axis] for axis in self._words], list(self._words.values()))
-        weight = self._weight(at, (*folds, word, at.column * tiling.lanes + at.lane))
+        return self.source.read(at, [point * count + fold for point, count, fold in places], slot, word)
+
+    def _is_needed(self, at: At) -> list[Expr]:
+        """Whether a register tile has any filters and any tiles."""
+        tiling = self.tiling
         first_filter = self._first_filter(at) + at.filter_tile * tiling.tile_filters
-        needed = [
+        return [
             with_producers(first_filter < lowered(tiling.filters)),
             self.runs.holds(at, at.row_tile * tiling.rows),
         ]
-        return Factors(self.source.read(at, rows, slot, word), weight, needed)
+
+    def _factors(self, at: At) -> Factors:
+        word = flatten([at[axis] for axis in self._words], list(self._words.values()))
+        weight = self._weight(at, (*at.each("fold"), word, at.column * self.tiling.lanes + at.lane))
+        return Factors(self._source_word(at, at.row, word), weight, self._is_needed(at))
+
+    def _in_registers(self, at: At) -> At:
+        """Where a product's slot and filter lie among the register tiles."""
+        tiling, vector = self.tiling, at.filter // self.tiling.lanes
+        return at.moved(
+            row_tile=at.slot // tiling.rows, row=at.slot % tiling.rows, filter_tile=vector // tiling.columns,
+            column=vector % tiling.columns, lane=at.filter % tiling.lanes,
+        )  # fmt: skip
 
     def _product(self, at: At) -> Expr:
-        tiling, vector = self.tiling, at.filter // self.tiling.lanes
-        return self.sums(
-            at, row_tile=at.slot // tiling.rows, row=at.slot % tiling.rows,
-            filter_tile=vector // tiling.columns, column=vector % tiling.columns,
-            lane=at.filter % tiling.lanes,
-        )  # fmt: skip
+        return self.sums(self._in_registers(at))
 
     def _point(self, at: At) -> Expr:
         slot, filter_ = at.run * self.tiling.run + at.tile, at.line * self.line + at.channel
@@ -151,16 +187,30 @@ class WinogradGather:
     def _has_tile(self, at: At) -> Expr:
         return self.runs.holds(at, at.run * self.tiling.run + at.tile)
 
+    def _sum(self, at: At) -> Expr:
+        """Of a cell of a tile."""
+        return self.output.read(at)
+
+    def _watched(self, at: At, value: Expr) -> Expr:
+        """`value`, the body of the one statement that reads each `_sum`."""
+        return value
+
+    def _line_of(self, at: At) -> tuple[list[tuple[At, Expr]], Expr]:
+        """The cells that are in registers with this one, each with whether it is the target's, and whether
+        this is their first."""
+        axis, cells = list(self.output.cells.items())[self.output.axes[-1]]
+        line = (at.moved(**{axis: cell}) for cell in range(cells))
+        return [(cell, self._target_cell(self._in_run(cell))[1]) for cell in line], at[axis] < 1
+
     def _result(self, at: At) -> Expr:
-        written = only_if(self._has_tile(at), self._finish(self.output.read(at), self._in_run(at)))
+        written = self._watched(at, self._finish(self._sum(at), self._in_run(at)))
+        written = only_if(self._has_tile(at), written)
         if not self.operands.moments:
             return written
-        # The line of cells that is in registers together is added up there, when its first is written.
-        axis, cells = list(self.output.cells.items())[self.output.axes[-1]]
-        line = [at.moved(**{axis: cell}) for cell in range(cells)]
-        places, insides = zip(*(self._target_cell(self._in_run(cell)) for cell in line), strict=True)
-        sums = [(self.output.read(cell), inside) for cell, inside in zip(line, insides, strict=True)]
-        return written + self.operands.moments.added(places[0][1], sums, all_of(at[axis] < 1, insides[0]))
+        # A line is added up in its registers, when its first cell is written.
+        line, is_first = self._line_of(at)
+        sums, channel = [(self._sum(cell), inside) for cell, inside in line], self._target_cell(at)[0][1]
+        return written + self.operands.moments.added(channel, sums, all_of(is_first, line[0][1]))
 
     def _turned_result(self, lines: dict[str, int]) -> Stage:
         """For NCDHW: a run's results are kept by tile, then by cell, and written in vectors along W."""
@@ -171,7 +221,7 @@ class WinogradGather:
 
         def cell_of_tile(at: At) -> Expr:
             at = at.moved(tile=at.tile_group * spread + at.phase)
-            return only_if(self._has_tile(at), self.output.read(at))
+            return only_if(self._has_tile(at), self._watched(at, self._sum(at)))
 
         tiles = {"tile_group": tiling.run // spread, "cell_w": outputs, "phase": spread}
         self.by_tile = stage("by_tile", rows | tiles | channel, cell_of_tile, whole_from="cell_d")

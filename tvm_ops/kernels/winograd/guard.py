@@ -6,7 +6,7 @@ tile's largest, so does every window.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, each, memory, own_memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.magnitudes import bits_type, largest_lane, magnitude, magnitude_of
-from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, following, index, lowered, only_if, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, index, lowered, only_if, put
 from tvm_ops.kernels.winograd.domain import Runs
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.kernels.winograd.transforms import Transform
@@ -117,11 +117,12 @@ class Guard:
         largest = functools.reduce(tirx.max, map(magnitude, cells))
         return also_put(self._seen(at), tirx.max(self._seen(at), largest), is_due, value)
 
-    def judge_after(self, points: Stage) -> None:
-        """Makes `verdict`, to follow the stage that sees the cells."""
+    def judge(self, size_of: Callable[[At, Expr], Expr]) -> None:
+        """Makes `verdict`, which must follow the stage that sees the cells. From a tile's largest magnitude,
+        `size_of` gives the one that its rounding is relative to."""
 
         def verdict(at: At) -> Expr:
-            tile, largest = self._runs.tile(at), self.largest(at, channel=0)
+            tile, largest = self._runs.tile(at), size_of(at, self.largest(at, channel=0))
             passes = is_near_enough(self.smallest(at, lane=0), largest, self._dtype)
             doubt = self.doubts(each("tile", tile), group=self._task.group)
             extents = list(self.doubts.axes.values())[1:]
@@ -129,7 +130,7 @@ class Guard:
             written = put(doubt, tirx.Select(passes, magnitude_of(0, self._dtype), largest), exists)
             written += Finding.SOME_TERMS.note(all_of(exists, tirx.Not(passes)))
             has_tile = self._runs.holds(at, at.run * self.tiling.run + at.tile)
-            return only_if(has_tile, following(points, written))
+            return only_if(has_tile, written)
 
         self.verdict = stage("verdict", self._slots, verdict)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tvm_ops.kernels.conv.operands import GatherOperands
-from tvm_ops.kernels.stages.axes import At, Task, each, flatten, memory, stage, unflatten
+from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, at_most, lowered, put
 from tvm_ops.kernels.stages.packing import settled, word_dtype
@@ -13,6 +13,18 @@ from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div
+
+
+def taps_of(tiling: WinogradTiling, operands: GatherOperands) -> tuple[Task, Stage]:
+    """A task gathers the weights that join one word of channels to a register tile of filters."""
+    task = Task(group=tiling.geometry.groups, filter_tile=tiling.filter_tiles, word=tiling.words)
+
+    def load(at: At) -> Expr:
+        reaches = tiling.filter_tiles * tiling.tile_filters - 1
+        filter_ = at_most(task.filter_tile * tiling.tile_filters + at.channel, tiling.filters - 1, reaches)
+        return operands.read_weight(tiling.word, task.group, task.word, filter_, at.each("cell"), linear=True)
+
+    return task, stage("taps", each("cell", tiling.geometry.kernel) | {"channel": tiling.tile_filters}, load)
 
 
 class PackedWeights:
@@ -31,21 +43,9 @@ class PackedWeights:
         pitch = (ceil_div(together * math.prod(self.panel), line) // 2 * 2 + 1) * line
         axes = {"group": groups, "passes": passes} | each("point", tiling.points) | {"offset": pitch}
         self.packed = memory("packed", axes, word_dtype(tiling.word))
-        task = Task(group=groups, filter_tile=tiling.filter_tiles, word=tiling.words)
-
-        def load(at: At) -> Expr:
-            reaches = tiling.filter_tiles * tiling.tile_filters - 1
-            filter_ = at_most(
-                task.filter_tile * tiling.tile_filters + at.channel, tiling.filters - 1, reaches
-            )
-            return operands.read_weight(
-                tiling.word, task.group, task.word, filter_, at.each("cell"), linear=True
-            )
+        task, self.taps = taps_of(tiling, operands)
 
         matrices = [(t.g * t.denominator).round() if tiling.word.size > 1 else t.g for t in tiling.transforms]
-        self.taps = stage(
-            "taps", each("cell", tiling.geometry.kernel) | {"channel": tiling.tile_filters}, load
-        )
         self.separable = separable(
             "weights", matrices, (2, 1, 0), self.taps, {}, tiling.tile_filters, tiling.lanes
         )
