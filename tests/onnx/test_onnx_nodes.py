@@ -45,6 +45,7 @@ SEVERAL_TENSORS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual",
 KNOWN_RESULTS = {"ConstantOfShape", "Shape", "Size"}
 COMPUTED = {"float32", "float16", "bool"}
 NUMBERS = {*COMPUTED, "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+MEAN = "reduction='mean'"
 # What docs/models.md says is refused: the reason that loading gives, and the tests that it holds for.
 REFUSED = {
     "training_mode": "training_dropout.*|batchnorm_.*_training_mode",
@@ -52,6 +53,7 @@ REFUSED = {
     "antialias=1": "resize_.*_antialias",
     "mode='cubic'": "resize_.*_cubic.*",
     "tf_crop_and_resize": "resize_tf_crop_and_resize.*",
+    MEAN: "scatter.*_mean.*",
     "to float64": "cast(like)?_FLOAT(16)?_to_DOUBLE",
     "an ellipsis, or other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
 }
@@ -201,4 +203,8 @@ def test_operators_on_constants(operator, tmp_path):
     assert cases()[operator]
     for case, inputs, outputs in cases()[operator]:
         path = saved(case, inputs, 0, tmp_path / f"{case.name}.onnx")
-        check(case, outputs, functools.partial(folded, path))
+        if re.fullmatch(f"test_({REFUSED[MEAN]})", case.name):
+            with pytest.raises(ValueError, match=MEAN):
+                folded(path)
+        else:
+            check(case, outputs, functools.partial(folded, path))

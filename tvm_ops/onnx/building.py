@@ -12,6 +12,7 @@ from tvm_ops.graph.lowering import Operator
 from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, memory_order
 from tvm_ops.graph.open_program import Label
 from tvm_ops.graph.rearrangement import Loop, Rearrangement
+from tvm_ops.onnx.budget import Budget
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import (
     CHANNELS,
@@ -39,8 +40,7 @@ _MOST_CHANNELS = 2**24  # a vector of them is made at load
 
 
 class Builder:
-    def __init__(self, opset: int, spare_bytes: int, as_pytorch: bool) -> None:
-        """`spare_bytes` bounds the constants that are made from the file's own."""
+    def __init__(self, opset: int, budget: Budget, as_pytorch: bool) -> None:
         self.opset, self.as_pytorch, self.graph = opset, as_pytorch, Graph()
         self.constants: dict[int, np.ndarray] = {}
         self.requirements: dict[tuple[Extent, Extent, bool], Requirement] = {}
@@ -57,7 +57,7 @@ class Builder:
         self.origins: dict[Tensor, Origin] = {}
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._checked: set[Extents] = set()
-        self._spare_bytes = spare_bytes
+        self.budget, self.spend = budget, budget.spend  # on constants that are made from the file's own
 
     def require(self, left: Extent, right: Extent, failure: str, equal: bool = False) -> None:
         """That left <= right, or that they are equal: now if that can be told, else in each call."""
@@ -79,16 +79,6 @@ class Builder:
         for size in sizes:
             self.require(sizes[0], size, f"the inputs differ on axis {axis}", equal=True)
         return min(sizes, key=lambda extent: is_open(extent) and len(str(extent)))
-
-    def can_spend(self, nbytes: int) -> bool:
-        return nbytes <= self._spare_bytes
-
-    def spend(self, nbytes: int) -> None:
-        self._spare_bytes -= nbytes
-        if self._spare_bytes < 0:
-            raise ValueError(
-                f"it would make a constant of {nbytes:,} bytes, too large for a file of this size"
-            )
 
     def add(
         self,
@@ -169,6 +159,7 @@ class Builder:
             raise ValueError(f"a constant of shape {array.shape} is empty")
         if len(layout) == 5 and "O" in layout:
             array = self._widened.get(id(array), (array, array))[1]
+        self.spend(0 if array.flags.c_contiguous else array.nbytes)
         value = self.graph.input(shape, array.dtype.name, layout)
         self.constants[value] = np.require(array, requirements=["C", "A"])
         return value

@@ -1,6 +1,7 @@
 """From an ONNX file to a program with open sizes."""
 
 import collections
+import contextlib
 import os
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -15,20 +16,20 @@ from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.graph.passes import lower
 from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
+from tvm_ops.onnx.budget import Budget
 from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
 from tvm_ops.onnx.document import Branch, Document, OnnxNode, ValueInfo, read_document
 from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
-from tvm_ops.onnx.folding import folded
+from tvm_ops.onnx.evaluation import EVALUATED, evaluated
+from tvm_ops.onnx.folding import Folding
 from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, PATTERNS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
-from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, volume_shape
+from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, is_constant, volume_shape
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
 
 _TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
-# Constants that are computed at load may take this much, and some times what the file stores.
-_SPARE_BYTES, _SPARE_COPIES = 256 << 20, 8
 _PORT_TYPES = (*FLOATS, *INTEGERS, "bool")
 _READ_ONLY_SHAPES = ("Shape", "Size")
 _TAKE_INTEGERS = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -45,14 +46,23 @@ def read_model(path: str | os.PathLike[str], as_pytorch: bool = False) -> OpenPr
         raise ValueError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
+def _reader(node: OnnxNode, on_tensors: bool) -> Any:
+    tables = (ON_TENSORS, ON_KNOWN) if on_tensors else (ON_KNOWN, ON_TENSORS)
+    if not (function := tables[0].get(node.operator) or tables[1].get(node.operator)):
+        raise Unsupported()
+    check_node(node, function)
+    return function
+
+
 class Importer:
-    """After it is made, `values` holds what each name stands for."""
+    """After it is made, `values` holds what each output's name stands for."""
 
     def __init__(self, document: Document, as_pytorch: bool = False) -> None:
         self._document = document
         arrays = [*document.constants.values(), *(v for n in document.nodes for v in n.attributes.values())]
         stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
-        self._builder = Builder(document.opset, _SPARE_BYTES + _SPARE_COPIES * stored, as_pytorch)
+        self._builder = Builder(document.opset, Budget(stored), as_pytorch)
+        self._folding = Folding(self._builder)
         self._readers: dict[str, list[OnnxNode]] = collections.defaultdict(list)
         self._note_readers(document.nodes)
         self._output_names = {each.name for each in document.outputs}
@@ -67,9 +77,13 @@ class Importer:
         for declared, tensor in zip(document.inputs, self._inputs, strict=True):
             truths = declared.dtype == "bool"
             self._bind(declared.name, converted(self._builder, "x0", tensor, "float32") if truths else tensor)
+        last_readers = {name: node for node in document.nodes for name in (*node.inputs, *node.captured)}
         with np.errstate(all="ignore"), plain_arithmetic():
             for node in document.nodes:
                 self._read(node)
+                for name in (*node.inputs, *node.captured):
+                    if last_readers[name] is node and name not in self._output_names:
+                        self.values.pop(name, None)  # which frees an array that was only a step to another
         if self._refused:
             needs = (
                 f"{need} (node {quoted(names[0])}{f' and {len(names) - 1} more' * (len(names) > 1)})"
@@ -142,27 +156,42 @@ class Importer:
         return bool(readers) and readers[0].operator == "Transpose"
 
     def _read(self, node: OnnxNode) -> None:
-        inputs = [self.values.get(name) for name in node.inputs]
-        # What follows a refused node cannot be read, but may be refused too.
-        blocked = any(name and name not in self.values for name in (*node.inputs, *node.captured))
-        on_tensors = blocked or any(isinstance(each, Tensor) for each in inputs)
-        tables = (ON_TENSORS, ON_KNOWN) if on_tensors else (ON_KNOWN, ON_TENSORS)
-        function = tables[0].get(node.operator) or tables[1].get(node.operator)
-        self._builder.label, self._builder.place = Label(node.name, node.operator), f"at {node}"
+        builder, spent = self._builder, self._builder.budget.spent
+        builder.label, builder.place = Label(node.name, node.operator), f"at {node}"
         try:
-            if not function:
-                raise Unsupported()
-            check_node(node, function)
-            if not blocked:
-                self._apply(node, function, inputs, on_tensors)
+            if any(name and name not in self.values for name in (*node.inputs, *node.captured)):
+                _reader(node, True)  # what follows a refused node cannot be read, but may be refused too
+                return
+            results = self._results(node, [supported(self.values.get(name)) for name in node.inputs])
+            if results and isinstance(results[0][0], np.ndarray) and node.operator != "If":
+                builder.budget.refund_with(results[0][0], builder.budget.spent - spent)
+            if results is not None:
+                self._bind_outputs(node, results)
         except Unsupported as error:
             need = quoted(node.operator)[1:-1] + (f" with {error}" if error.args else "")
             self._refused.setdefault(need, []).append(node.name)
         except ValueError as error:
             raise ValueError(f"{node}: {error}") from None
 
-    def _apply(self, node: OnnxNode, function: Any, inputs: list[Any], on_tensors: bool) -> None:
-        for each in map(supported, inputs):
+    def _results(self, node: OnnxNode, inputs: list[Any]) -> list[tuple[Value, str]] | None:
+        """With their types: by the node's reader, or else by the onnx package if the inputs are constants."""
+        try:
+            return self._applied(node, inputs)
+        except Unsupported:
+            if any(map(self._folding.is_unfolded, inputs)):
+                inputs = self._folding.forced(inputs)
+                with contextlib.suppress(Unsupported):
+                    return self._applied(node, inputs)
+            if node.operator not in EVALUATED or not all(x is None or is_constant(x) for x in inputs):
+                raise
+        arrays = evaluated(node, inputs, self._builder.opset, self._builder.budget)
+        return [(each, each.dtype.name) for each in arrays]
+
+    def _applied(self, node: OnnxNode, inputs: list[Any]) -> list[tuple[Value, str]] | None:
+        operands = self._folding.operands(node.operator, inputs)
+        on_tensors = any(isinstance(each, Tensor) for each in operands)
+        function = _reader(node, on_tensors)
+        for each in operands:
             integral = isinstance(each, Tensor) and self._builder.dtype_of(each.value) in INTEGERS
             if integral and node.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
                 raise Unsupported("a tensor of integers")
@@ -173,23 +202,21 @@ class Importer:
         self._builder.feeds_layers = self._feeding_layers >= {*node.outputs}
         try:
             pattern = PATTERNS.get(node.operator) if on_tensors else None
-            made = pattern and pattern(self._builder, *inputs)
-            made = made or function(self._builder, *inputs, **node.attributes)
+            made = pattern and pattern(self._builder, *operands)
+            made = made or function(self._builder, *operands, **node.attributes)
         except (ArithmeticError, IndexError, TypeError) as error:
             if on_tensors:
                 raise
             raise ValueError(error) from None  # NumPy has checked the constants
         if isinstance(made, Branch):
-            results = self._results_of(made, node)
-        else:
-            made = folded(self._builder, made) if isinstance(made, Tensor) and not on_tensors else made
-            if isinstance(made, Tensor) and not any(made is each for each in inputs):
-                self._builder.origins.setdefault(made, Origin(node.operator, tuple(inputs), node.attributes))
-            values = made if isinstance(made, list) else [made]
-            values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
-            results = [(each, result_type(node, types, each)) for each in values]
-        if results is not None:
-            self._bind_outputs(node, results)
+            return self._results_of(made, node)
+        values = [
+            self._folding.result(each, operands) for each in (made if isinstance(made, list) else [made])
+        ]
+        if values[0] is made and isinstance(made, Tensor) and not any(made is each for each in inputs):
+            self._builder.origins.setdefault(made, Origin(node.operator, tuple(inputs), node.attributes))
+        values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
+        return [(each, result_type(node, types, each)) for each in values]
 
     def _bind_outputs(self, node: OnnxNode, results: list[tuple[Value, str]]) -> None:
         for number, name in enumerate(node.outputs):

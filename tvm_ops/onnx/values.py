@@ -4,7 +4,7 @@ A known array that depends on the inputs' sizes holds objects: integers and Size
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -86,6 +86,10 @@ def with_rank(shape: Extents, rank: int) -> Extents:
 def spliced(shape: Extents, axis: int, *sizes: Extent) -> Extents:
     """With these in the place of that axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def is_constant(value: Any) -> TypeGuard[np.ndarray]:
+    return isinstance(value, np.ndarray) and value.dtype != object
 
 
 def constant(value: Value, role: str) -> np.ndarray:
