@@ -1,6 +1,8 @@
 """What exporters write for the layers of a transformer: its values, and the kernels that it takes."""
 
+import itertools
 import math
+from random import Random
 
 import pytest
 
@@ -37,7 +39,7 @@ def test_a_perceptron_of_an_old_opset_takes_three_kernels(opened, tmp_path):
         return s.Add(x, linear(s, y, 12, 6))
 
     kernels = kernels_of(perceptron, (2, 5, 6), tmp_path, 13, opened)
-    assert [each for each in kernels if each != "strided_copy"] == ["conv", "layer_norm", "conv", "conv"]
+    assert kernels[:4] == ["conv", "layer_norm", "conv", "conv"]
 
 
 def test_a_normalisation_of_the_first_channels_is_one_kernel(tmp_path):
@@ -50,3 +52,102 @@ def test_a_normalisation_of_the_first_channels_is_one_kernel(tmp_path):
 @pytest.mark.parametrize("options", [{"variance_axis": 1}, {"vector": (6, 1)}])
 def test_what_only_resembles_a_normalisation_keeps_its_values(options, tmp_path):
     assert len(kernels_of(lambda s, x: spelt_out_norm(s, x, **options), (2, 6, 6), tmp_path, 13)) > 1
+
+
+def tokens(s, x):
+    """A volume with channels last, which a convolution has made."""
+    return s.Transpose(s.Conv(x, s.weight(8, 1, 1, 1, 2)), perm=[0, 2, 3, 4, 1])
+
+
+def rolled(s, x, shift):
+    for axis in (1, 2, 3):
+        x = s.Concat(s.Slice(x, [shift], [99], [axis]), s.Slice(x, [0], [shift], [axis]), axis=axis)
+    return x
+
+
+def in_windows(s, x, layer):
+    """As Swin runs a layer on shifted windows, here of 3x3x3 in a volume of 4x5x6."""
+    y = rolled(s, s.Pad(x, [0, 0, 0, 0, 0, 0, 2, 1, 0, 0]), 1)
+    y = s.Transpose(s.Reshape(y, [-1, 2, 3, 2, 3, 2, 3, 8]), perm=[0, 1, 3, 5, 2, 4, 6, 7])
+    y = layer(s.Reshape(y, [-1, 27, 8]))
+    y = s.Transpose(s.Reshape(y, [-1, 2, 2, 2, 3, 3, 3, 8]), perm=[0, 1, 4, 2, 5, 3, 6, 7])
+    y = rolled(s, s.Reshape(y, [-1, 6, 6, 6, 8]), -1)
+    return s.Add(x, s.Slice(y, [0, 0], [4, 5], [1, 2]))
+
+
+@pytest.mark.parametrize("opened", [(), (0,)])
+def test_shifted_windows_take_one_copy_each_way(opened, tmp_path):
+    def layers(s, y):
+        y = linear(s, y, 8, 8)
+        return linear(s, s.Mul(y, s.ReduceMean(y, [1])), 8, 8)
+
+    def block(s, x):
+        return in_windows(s, tokens(s, x), lambda y: layers(s, y))
+
+    kernels = kernels_of(block, (2, 1, 4, 5, 7), tmp_path, opened=opened)
+    if not opened:
+        assert kernels[:3] + kernels[-2:] == ["conv", "gather_rows", "conv", "gather_rows", "conv"]
+
+
+def test_merging_patches_takes_one_copy(tmp_path):
+    def merged(s, x):
+        x, corners = tokens(s, x), itertools.product((0, 1), repeat=3)
+        parts = (s.Slice(x, corner, [99] * 3, [1, 2, 3], [2] * 3) for corner in corners)
+        return linear(s, s.Concat(*parts, axis=-1), 64, 16)
+
+    assert kernels_of(merged, (2, 1, 4, 2, 7), tmp_path) == ["conv", "gather_rows", "conv"]
+
+
+@pytest.mark.parametrize("opened", [(), (0, 2, 3, 4)])
+def test_tokens_and_volumes_share_their_memory(opened, tmp_path):
+    def there_and_back(s, x):
+        x = s.Conv(x, s.weight(8, 1, 1, 1, 2))
+        y = s.Abs(s.Transpose(s.Reshape(x, [0, 8, -1]), perm=[0, 2, 1]))
+        y = linear(s, s.LayerNormalization(y, s.weight(8)), 8, 8)
+        y = s.Add(x, s.Reshape(s.Transpose(y, perm=[0, 2, 1]), s.Shape(x)))
+        return s.Conv(y, s.weight(2, 8, 1, 1, 2))
+
+    kernels = kernels_of(there_and_back, (2, 1, 3, 4, 6), tmp_path, opened=opened)
+    assert kernels == ["conv", "elementwise", "layer_norm", "conv", "conv"]
+
+
+def moved_at_random(s, x, shape, random):
+    """With the result's shape. Most steps leave the last axis whole."""
+    rank = len(shape)
+    axis = random.randrange(rank if random.random() < 0.15 else rank - 1)
+    size, step = shape[axis], random.choice(("pad", "slice", "roll", "split", "merge", "transpose", "tile"))
+    if step == "pad" and rank <= 5:
+        ends = random.choice(((0, 1), (2, 1)))
+        x, size = s.Pad(x, ends, random.choice((0.0, 0.0, 1.0)), [axis]), size + sum(ends)
+    elif step == "slice":
+        start, stride = random.randrange(size), random.choice((1, 2, -1))
+        x, size = (
+            s.Slice(x, [start], [99 * stride], [axis], [stride]),
+            len(range(size)[start : 99 * stride : stride]),
+        )
+    elif step == "roll" and size > 1:
+        x = s.Concat(s.Slice(x, [1], [size], [axis]), s.Slice(x, [0], [1], [axis]), axis=axis)
+    elif step == "tile":
+        x, size = s.Tile(x, [1 + (each == axis) for each in range(rank)]), 2 * size
+    elif step == "split" and size % 2 == 0 and rank < 7:
+        shape = [*shape[:axis], *random.sample((2, size // 2), 2), *shape[axis + 1 :]]
+        return s.Reshape(x, shape), shape
+    elif step == "merge" and axis < rank - 1 and rank > 2:
+        shape = [*shape[:axis], size * shape[axis + 1], *shape[axis + 2 :]]
+        return s.Reshape(x, shape), shape
+    elif step == "transpose":
+        moved = max(axis + 1, rank - 1)
+        order = [*random.sample(range(moved), moved), *range(moved, rank)]
+        return s.Transpose(x, perm=order), [shape[each] for each in order]
+    return x, [*shape[:axis], size, *shape[axis + 1 :]]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_chain_of_copies_keeps_its_values(seed, tmp_path):
+    def chain(s, x):
+        random, y, shape = Random(seed), linear(s, tokens(s, x), 8, 8), [2, 4, 2, 6, 8]
+        for _ in range(random.randint(1, 8)):
+            y, shape = moved_at_random(s, y, shape, random)
+        return linear(s, y, shape[-1], 3) if len(shape) <= 5 else y
+
+    assert kernels_of(chain, (2, 1, 4, 2, 7), tmp_path)

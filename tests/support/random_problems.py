@@ -23,6 +23,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.resize import COORDINATES, MODES, Resize
+from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import evaluated, is_open
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 96, 130)
@@ -250,6 +251,12 @@ def pad(random, _):
     return Pad(shape, out, tuple(before for before, _ in ends), mode, random.choice((0.0, 3.0)), dtype)
 
 
+def gather_rows(random, _):
+    batch, count, rows = random.choice((1, 3)), random.choice((1, 7, 400)), random.randint(1, 50)
+    dtype = random.choice((*FLOATS, "uint8", "int64"))
+    return GatherRows(batch, count, rows, random.choice((1, 3, 8, 24, 37, 96)), dtype)
+
+
 GENERATORS = {
     Conv: conv,
     Pooling: pooling,
@@ -265,6 +272,7 @@ GENERATORS = {
     Resize: resize,
     StridedCopy: strided_copy,
     Pad: pad,
+    GatherRows: gather_rows,
     **random_volumes.GENERATORS,
 }
 

@@ -14,7 +14,7 @@ from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, source
 _MOST_PARTS = 4  # of a concatenation that is read in place; each is more code in the convolution's kernel
 
 
-def _users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[int]]:
+def users_of(nodes: Sequence[Node], outputs: Collection[int]) -> dict[int, list[int]]:
     """For each value that the outputs depend on, the nodes that read it."""
     users: dict[int, list[int]] = {value: [] for value in outputs}
     for value in reversed(range(len(nodes))):
@@ -39,7 +39,7 @@ def _is_plain_max(operator: Any) -> bool:
 class _Fuser:
     def __init__(self, nodes: Sequence[Node], outputs: Collection[int]) -> None:
         self.nodes, self.outputs = nodes, outputs
-        self.users = _users_of(nodes, outputs)
+        self.users = users_of(nodes, outputs)
         self.fusion_of: dict[int, Fusion] = {}
 
     def fusions(self) -> list[Fusion]:

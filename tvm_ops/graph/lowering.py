@@ -75,6 +75,7 @@ class Lowering:
         self._sources: dict[int, list[Source]] = {}
         self.moments: dict[int, tuple[int, Buffer, Buffer]] = {}  # by value: groups, mean and variance
         self._converted: dict[tuple[int, str, str], Buffer] = {}
+        self._viewed: dict[Buffer, Buffer] = {}  # whose memory each view is
         self._serving: tuple[int, ...] = ()
         self._outputs = {output.value: output for output in outputs}
         # Only a convolution changes layout for free, so the last one writes the layout that leaves.
@@ -167,6 +168,7 @@ class Lowering:
         loads: Sequence[Source] = (),
     ) -> tuple[Buffer, ...]:
         """Adds a kernel, and returns new buffers for its outputs."""
+        reads = tuple([self._viewed.get(each, each) for each in reads])
         writes = tuple(map(Buffer, problem.outputs))
         values = (*(value for each in loads for value in each.values), *self._serving)
         self.program.steps.append(Step(problem, algorithm, reads, writes, values, in_place))
@@ -177,11 +179,18 @@ class Lowering:
         written.operand = replace(written.operand, shape=fusion.head.shape, layout=layout)
         return written
 
+    def viewed(self, buffer: Buffer, shape: Shape, layout: str) -> Buffer:
+        """The same memory as another volume. Steps that are given the view read the buffer itself."""
+        view = Buffer(replace(buffer.operand, shape=shape, layout=layout))
+        self._viewed[view] = self._viewed.get(buffer, buffer)
+        return view
+
     def _leave(self, output: Output) -> Buffer:
         found = self.volume(*output)
-        if found in self.program.outputs or found is self.program.inputs.get(output.value):
+        memory = self._viewed.get(found, found)
+        if memory in self.program.outputs or memory in self.program.inputs.values():
             return self._copy(found, found.operand.layout, found.operand.dtype)
-        return found
+        return memory
 
     def _copy(self, source: Buffer, layout: str, dtype: str) -> Buffer:
         fields: Any = channelwise_fields(source.operand) | {"out_dtype": dtype}

@@ -1,8 +1,11 @@
 """Nodes that move cells."""
 
+import math
 import operator
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tvm_ops.graph.lowering import Lowering, Operator, Source, Unary
 from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple
@@ -10,6 +13,7 @@ from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad
 from tvm_ops.problem.fusion import Part
 from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import is_open, surely
 from tvm_ops.runtime.program import Buffer
 
@@ -118,3 +122,38 @@ class Padding(Operator):
         size, out, before = (replace(x.operand, shape=shape).memory_shape for shape in shapes)
         problem = Pad(size, out, before, self.mode, self.value, x.operand.dtype)
         return into.as_result(into.step(problem, x)[0], fusion, x.operand.layout)
+
+
+@dataclass(frozen=True)
+class Reshaping(Operator):
+    """The memory of a volume in `layout`, as one of shape `result` with channels last. It has no kernel."""
+
+    result: Shape
+    layout: str
+    changes_layout = True
+
+    def shape(self, x: Shape) -> Shape:
+        return self.result
+
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0], self.layout, fusion.head.dtype)
+        return into.viewed(x, self.result, into.layout(fusion.result, CHANNELS_LAST))
+
+
+@dataclass(frozen=True, eq=False)
+class RowSelection(Operator):
+    """With channels last, the result is the channels of each of these positions in turn, or zeros for -1."""
+
+    result: Shape
+    rows: np.ndarray
+    changes_layout = True
+
+    def shape(self, x: Shape) -> Shape:
+        return self.result
+
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0], CHANNELS_LAST, fusion.head.dtype)
+        batch, channels, *size = x.operand.shape
+        problem = GatherRows(1, len(self.rows), batch * math.prod(size), channels, fusion.head.dtype)
+        (written,) = into.step(problem, x, into.table(len(self.rows), "int32", self.rows.view))
+        return into.as_result(written, fusion, CHANNELS_LAST)

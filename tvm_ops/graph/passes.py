@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tvm_ops.graph.convolution import Convolution
+from tvm_ops.graph.copy_elimination import without_needless_copies
 from tvm_ops.graph.fusion import fuse
 from tvm_ops.graph.lowering import Lowering, Output
 from tvm_ops.graph.movement import Padding
@@ -14,8 +15,14 @@ from tvm_ops.runtime.program import Buffer, Program
 
 def lower(nodes: Sequence[Node], outputs: Sequence[Output]) -> Program:
     """The steps that compute `outputs`, each into a buffer of its own."""
-    nodes = _without_padding(nodes)
-    return _in_place(Lowering(nodes, outputs, fuse(nodes, {output.value for output in outputs})).program)
+    leaving = {output.value for output in outputs}
+    nodes, places = without_needless_copies(_without_padding(nodes), leaving)
+    program = _in_place(Lowering(nodes, outputs, fuse(nodes, leaving)).program)
+    if not places:
+        return program
+    # A step names the nodes that it serves as the caller numbers them.
+    steps = [step._replace(values=tuple(places.get(at, at) for at in step.values)) for step in program.steps]
+    return replace(program, steps=steps)
 
 
 def _without_padding(nodes: Sequence[Node]) -> list[Node]:

@@ -21,6 +21,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Take
 from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open
 from tvm_ops.problem.window_mean import WindowMean
 
@@ -156,6 +157,7 @@ MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
     _Resize("row_resize", Resize, "resize.compute:resize"),
     _Copy("block_copy", StridedCopy, "copies.strided:strided_copy"),
     _Copy("block_pad", Pad, "copies.strided:pad"),
+    MemoryBound("row_gather", GatherRows, "copies.rows:gather_rows"),
     MemoryBound("row_take", Take, "resample.take:take"),
     MemoryBound("separable_resample", Resample, "resample.compute:resample"),
     MemoryBound("separable_labels", ResampleLabels, "resample.compute:resample_labels"),

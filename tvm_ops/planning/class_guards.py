@@ -16,6 +16,7 @@ from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
 
 _Test = tuple[Extent, tuple[int, ...]]  # an extent, and the values at which its class may change
@@ -76,6 +77,8 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
     elif isinstance(problem, StridedCopy):
         yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((stride, (-SHORT_RUN, -1, 2, SHORT_RUN + 1)) for stride in problem.strides)
+    elif isinstance(problem, GatherRows):
+        yield problem.width, (SHORT_RUN + 1,)
     elif isinstance(problem, Pad):
         yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((out - size, _IS_ZERO) for size, out in zip(problem.shape, problem.out, strict=True))

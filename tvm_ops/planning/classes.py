@@ -24,6 +24,7 @@ from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
 from tvm_ops.problem.window_mean import WindowMean
 
@@ -322,6 +323,12 @@ def _of_strided_copy(problem: StridedCopy) -> Problem:
             break
     rest = [_any_offset(2 * rank), argument(2 * rank + 1, TYPICAL_VOLUMES[-1], 1, _MOST_CELLS)]
     return problem.with_extents([*shape, _open_run(rank - 1, problem.shape[-1]), *strides, *rest])
+
+
+@class_of.register
+def _of_gather_rows(problem: GatherRows) -> Problem:
+    counts = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(3))
+    return problem.with_extents([*counts, _open_run(3, problem.width)])
 
 
 @class_of.register

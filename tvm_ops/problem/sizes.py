@@ -7,6 +7,7 @@ with a float it counts as its typical value, which is what the cost model wants.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -226,6 +227,16 @@ def evened(block: int, extent: Extent) -> Extent:
 def divides(divisor: int, extent: Extent) -> bool:
     """Whether it does so in every call."""
     return not any(factor % divisor for factor in _terms(extent).values())
+
+
+def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
+    """If it is one product of atoms in every call, or the divisor is fixed and leaves no remainder."""
+    if not is_open(divisor):
+        return dividend // divisor if divides(divisor, dividend) else None
+    above, below = (max(_terms(each), key=lambda atoms: (len(atoms), atoms)) for each in (dividend, divisor))
+    left = tuple((Counter(above) - Counter(below)).elements())
+    guess = _of_terms({left: _terms(dividend)[above] // divisor.terms[below]})
+    return guess if guess * divisor == dividend else None
 
 
 def usual(extent: Extent) -> int:

@@ -5,7 +5,8 @@ import numpy as np
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad, StridedCopy
-from tvm_ops.reference.base import Arrays, definition
+from tvm_ops.problem.rows import GatherRows
+from tvm_ops.reference.base import Arrays, definition, make_inputs, random_array
 
 
 @definition
@@ -35,3 +36,18 @@ def _pad(problem: Pad, inputs: Arrays) -> tuple[np.ndarray, ...]:
     )
     padded = np.pad(inputs[0], widths, **options)  # type: ignore[call-overload]
     return (padded[tuple(slice(max(-before, 0), max(-before, 0) + out) for _, out, before in axes)],)
+
+
+@definition
+def _gather_rows(problem: GatherRows, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    x, indices = inputs
+    inside = (indices >= 0) & (indices < problem.rows)
+    return (np.where(inside[:, None], x.take(indices, 1, mode="clip"), x.dtype.type(0)),)
+
+
+@make_inputs.register
+def _rows_and_indices(problem: GatherRows, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
+    """Some indices are out of range."""
+    rng = np.random.default_rng(seed)
+    indices = rng.integers(-2, problem.rows + 2, problem.count, np.int32)
+    return [random_array(problem.inputs[0], rng, small_integers), indices]

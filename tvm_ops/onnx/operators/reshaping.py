@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tvm_ops.onnx.building import Builder, identity_loops
@@ -11,6 +10,7 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import (
+    CHANNELS,
     Extents,
     Integers,
     Tensor,
@@ -22,7 +22,7 @@ from tvm_ops.onnx.values import (
     integers,
     volume_shape,
 )
-from tvm_ops.problem.sizes import Extent, Size, is_open
+from tvm_ops.problem.sizes import Extent, exact_quotient, is_open
 
 
 def reshaped(x: Value, shape: Extents | list[Extent]) -> Value:
@@ -62,14 +62,8 @@ def _remaining(sizes: Extents, taken: Extent) -> Extent:
         factor = round(float(taken) / max(float(cancelled), 1e-9))
         if factor > 0 and cancelled * factor == taken:
             return math.prod(itertools.compress(opened, kept), start=fixed) // factor
-    whole: Extent = math.prod(sizes)
-    if is_open(whole) and is_open(taken):  # try one product of atoms, such as a batch that was folded in
-        above, below = (max(each.terms, key=lambda atoms: (len(atoms), atoms)) for each in (whole, taken))
-        left = tuple((Counter(above) - Counter(below)).elements())
-        guess = (Size({left: 1}) if left else 1) * (whole.terms[above] // taken.terms[below])
-        if guess * taken == whole:
-            return guess
-    return whole // taken
+    exact = exact_quotient(math.prod(sizes), taken)  # such as a batch that was folded in
+    return math.prod(sizes) // taken if exact is None else exact
 
 
 @reads("Reshape")
@@ -120,6 +114,15 @@ def _unsqueeze(builder: Builder, x: Value, axes: Integers = None) -> Value:
     return reshaped(x, sizes)
 
 
+def _axes_of_channels(builder: Builder, x: Tensor) -> Iterator[int]:
+    """The one that reshaping has left as the volume's channels, as it does in making tokens of positions."""
+    volume = builder.shape_of(x.value)
+    place = (math.prod(volume[axis] for axis in x.order[: x.order.index(CHANNELS)]), volume[CHANNELS])
+    return (
+        axis for axis, size in enumerate(x.shape) if size != 1 and (math.prod(x.shape[:axis]), size) == place
+    )
+
+
 @reads("Transpose")
 def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> Value:
     order = list(range(x.ndim))[::-1] if perm is None else perm
@@ -132,6 +135,6 @@ def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> 
         return builder.strided_copy(x, [identity_loops(x.shape)[axis] for axis in order])
     axis_map = builder.own_axis_map(x)
     if axis_map is None:  # a copy is due, so put the channels where the next operator is likely to want them
-        axis_map = channels_at(order[min(1, x.ndim - 1)], x.ndim)
+        axis_map = channels_at(next(_axes_of_channels(builder, x), order[min(1, x.ndim - 1)]), x.ndim)
         axis_map = builder.axis_map(x) if is_open(volume_shape(x.shape, axis_map)[1]) else axis_map
     return builder.result(builder.volume(x, axis_map), tuple(axis_map[axis] for axis in order))

@@ -1,0 +1,41 @@
+"""A lookup of whole rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tvm_ops.problem.base import Operand, Problem
+from tvm_ops.problem.sizes import Extent
+
+
+@dataclass(frozen=True)
+class GatherRows(Problem):
+    """y[n, i, :] = x[n, indices[i], :], for `count` indices into `rows` rows of `width` elements.
+
+    An index that is negative or past the last row gives zeros, so indices may be anyone's data.
+    """
+
+    op: ClassVar[str] = "gather_rows"
+    extent_fields = ("batch", "count", "rows", "width")
+
+    batch: Extent
+    count: Extent
+    rows: Extent
+    width: Extent
+    dtype: str = "float32"
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        x = Operand("x", (self.batch, self.rows, self.width), self.dtype)
+        return (x, Operand("indices", (self.count,), "int32"))
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return (Operand("y", (self.batch, self.count, self.width), self.dtype),)
+
+    @property
+    def volume(self) -> Extent:
+        return self.batch * self.count
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.outputs[0].nbytes + self.inputs[1].nbytes
