@@ -1,12 +1,15 @@
 """Real networks through both of PyTorch's exporters: python -m long.exported_networks [--kernels] [NAME ...]
 
-It needs monai, onnxscript and deepbet. Each file is kept in build/networks, and is run at a batch and a size
-other than its example's: by the problems' references, or with --kernels by load_model.
+It needs monai, einops, onnxscript and deepbet. Each file is kept in build/networks, and is run at a batch
+and a size other than its example's where the network allows: by the problems' references, or with --kernels
+by load_model.
 """
 
 import argparse
 import contextlib
+import copy
 import io
+import logging
 import sys
 import warnings
 
@@ -14,97 +17,105 @@ import numpy as np
 import onnx.version_converter
 
 import tvm_ops
-from support.onnx_models import assert_close, interpreted, volume
+from long.small_networks import NETWORKS
+from support.onnx_models import assert_close, interpreted
 from support.paths import ROOT
 
 FOLDER = ROOT / "build" / "networks"
-EXPORTS = [("script", 13), ("script", 20), ("dynamo", 18), ("dynamo", 23)]
+EXPORTS = ["script-13", "script-20", "dynamo-20", "dynamo-23", f"converted-{onnx.defs.onnx_opset_version()}"]
 
 
-def monai(name, *arguments, **options):
-    def build():
-        from monai.networks import nets
-
-        return getattr(nets, name)(*arguments, **options)
-
-    return build
-
-
-def zoo(name):
-    def build():
-        from tvm_ops.bench.network_zoo import NETWORKS
-
-        return NETWORKS[name].make()
-
-    return build
-
-
-_HIGH_RES = [
-    {"name": "conv_0", "n_features": 4, "kernel_size": 3},
-    {"name": "res_1", "n_features": 4, "kernels": (3, 3), "repeat": 1},
-    {"name": "res_2", "n_features": 8, "kernels": (3, 3), "repeat": 1},
-    {"name": "conv_1", "n_features": 8, "kernel_size": 1},
-    {"name": "conv_2", "kernel_size": 1},
-]
-_MEDNEXT = {"kernel_size": 3, "blocks_down": (1,), "blocks_up": (1,), "blocks_bottleneck": 1}
-# Narrow and shallow, with every kind of layer of the full network. Then the size to run.
-NETWORKS = {
-    "unet": (monai("UNet", 3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1), (8, 12, 16)),
-    "basic_unet": (monai("BasicUNet", 3, 1, 2, (4, 4, 4, 8, 8, 4)), (32, 16, 48)),
-    "dynunet": (
-        monai("DynUNet", 3, 1, 2, [3] * 3, [1, 2, 2], [2, 2], [4, 8, 8], res_block=True),
-        (8, 12, 16),
-    ),
-    "attention_unet": (monai("AttentionUnet", 3, 1, 2, (4, 8, 16), (2, 2)), (8, 12, 16)),
-    "nearest_unet": (zoo("unet"), (8, 16, 8)),
-    "segresnet": (monai("SegResNet", 3, 8, 1, 2, blocks_down=(1, 1), blocks_up=(1,)), (8, 12, 6)),
-    "vnet": (monai("VNet", 3, 1, 2), (16, 16, 16)),
-    "highresnet": (monai("HighResNet", 3, 1, 2, layer_params=_HIGH_RES), (7, 9, 12)),
-    "resnet": (monai("ResNet", "basic", [1] * 4, [4, 8, 8, 16], n_input_channels=1), (17, 24, 35)),
-    "densenet": (monai("DenseNet", 3, 1, 2, 8, 4, (2, 2)), (17, 24, 35)),
-    "mednext": (monai("MedNeXt", 3, 4, 1, 2, **_MEDNEXT, use_residual_connection=True), (8, 12, 6)),
-    "mednext_grn": (
-        monai("MedNeXt", 3, 4, 1, 2, **_MEDNEXT, global_resp_norm=True),
-        (8, 12, 6),
-    ),
-    "deepbet": (zoo("deepbet"), (64, 32, 96)),
-}
-
-
-def export(name, x):
-    """Writes each export, one converted to the newest opset, and PyTorch's result in float64."""
+def built(network):
+    """As a module whose results are a flat tuple of tensors."""
     import torch
 
+    class Flat(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs):
+            results = torch.utils._pytree.tree_leaves(network.call(self.model, *inputs))
+            return tuple(result for result in results if result is not None)
+
     torch.manual_seed(0)
-    model = NETWORKS[name][0]().eval()
-    scripted = isinstance(model, torch.jit.ScriptModule)  # which only the older exporter takes
-    for key, tensor in {} if scripted else model.state_dict().items():
-        if tensor.ndim == 1:  # or every normalisation would be the identity
+    model = network.build().eval()
+    if isinstance(model, torch.jit.ScriptModule):
+        return model
+    for key, tensor in model.state_dict().items():
+        if tensor.ndim == 1 and tensor.is_floating_point():  # or every normalisation would be the identity
             tensor.uniform_(0.5, 1.5) if key.endswith(("weight", "var")) else tensor.normal_(0, 0.3)
-    example, axes = (torch.zeros(2, 1, *[64 if scripted else 32] * 3),), (0, 2, 3, 4)
-    for exporter, opset in EXPORTS[: 2 if scripted else None]:
-        options = {"dynamo": False, "dynamic_axes": {"x": {axis: f"axis{axis}" for axis in axes}}}
-        if exporter == "dynamo":
-            options = {"dynamic_shapes": (dict.fromkeys(axes, torch.export.Dim.AUTO),), "verbose": False}
-        path = FOLDER / f"{name}-{exporter}{opset}.onnx"
-        try:
-            with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-                torch.onnx.export(model, example, path, input_names=["x"], opset_version=opset, **options)
-        except RuntimeError as error:
-            print(f"{path.name}: PyTorch cannot write it: {error!s:.150}")
-    newest = onnx.defs.onnx_opset_version()
-    converted = onnx.version_converter.convert_version(onnx.load(FOLDER / f"{name}-script20.onnx"), newest)
-    onnx.save(converted, FOLDER / f"{name}-converted{newest}.onnx")
+        elif key.endswith("weight") and tensor.abs().max() < 1e-3:  # as a flow's last layer starts
+            tensor.normal_(0, tensor[0].numel() ** -0.5)
+    return Flat(model).eval()
+
+
+def write_results(network, inputs, path):
+    """In float64, unless the network makes float32 tensors of its own."""
+    import torch
+
+    model, tensors = built(network), [*map(torch.from_numpy, inputs)]
     with torch.no_grad():
-        np.save(FOLDER / f"{name}.npy", model.double()(torch.from_numpy(x).double()).numpy())
-
-
-def all_right(name, x, kernels):
-    right = True
-    for path in sorted(FOLDER.glob(f"{name}-*.onnx")):
         try:
-            got = tvm_ops.load_model(path)(x) if kernels else interpreted(path, x)[0]
-            assert_close(got, np.load(FOLDER / f"{name}.npy"), 2e-3 if name == "deepbet" else 1e-4)
+            results = copy.deepcopy(model).double()(
+                *(x.double() if x.is_floating_point() else x for x in tensors)
+            )
+        except RuntimeError:
+            results = model(*tensors)
+    np.savez(path, *torch.utils._pytree.tree_leaves(results))
+
+
+def write_model(name, export, path):
+    import torch
+
+    network, (exporter, opset) = NETWORKS[name], export.split("-")
+    if exporter == "converted":
+        original = onnx.load(FOLDER / f"{name}-script-20.onnx")
+        onnx.save(onnx.version_converter.convert_version(original, int(opset)), path)
+        return
+    example = tuple(
+        map(torch.from_numpy, network.inputs(2 if network.batch else 1, network.example or network.size))
+    )
+    names = [f"x{number}" for number in range(len(example))]
+    axes = [[0] * bool(network.batch) + [2, 3, 4] * bool(network.example and x.ndim == 5) for x in example]
+    if exporter == "dynamo":
+        shapes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in axes)
+        options = {"dynamic_shapes": (shapes,), "verbose": False}
+    else:
+        named = [{axis: f"axis{axis}" for axis in each} for each in axes]
+        options = {"dynamo": False, "dynamic_axes": dict(zip(names, named, strict=True))}
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+        torch.onnx.export(
+            built(network), example, path, input_names=names, opset_version=int(opset), **options
+        )
+
+
+def exported(name, export):
+    """The file, or None. A failure is kept too, since an export can take a minute."""
+    path = FOLDER / f"{name}-{export}.onnx"
+    failure = path.with_suffix(".failed")
+    if not path.exists() and not failure.exists():
+        try:
+            write_model(name, export, path)
+        except Exception as error:  # the exporters raise every type
+            failure.write_text(f"{error.__cause__ or error!r}")
+    if failure.exists():
+        print(f"{path.name}: PyTorch cannot write it: {failure.read_text():.150}", flush=True)
+        return None
+    return path
+
+
+def all_right(name, exports, kernels):
+    network, results, right = NETWORKS[name], FOLDER / f"{name}.npz", True
+    inputs = network.inputs(network.batch or 1, network.size)
+    if not results.exists():
+        write_results(network, inputs, results)
+    for path in filter(None, (exported(name, export) for export in exports)):
+        try:
+            outputs = tvm_ops.load_model(path)(*inputs) if kernels else tuple(interpreted(path, *inputs))
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+            for got, want in zip(outputs, np.load(results).values(), strict=True):
+                assert_close(got, want, network.bound)
             print(f"{path.name}: right", flush=True)
         except (AssertionError, ValueError) as error:
             right = False
@@ -115,14 +126,13 @@ def all_right(name, x, kernels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NETWORKS)
+    parser.add_argument("--exports", nargs="+", default=EXPORTS, choices=EXPORTS)
     parser.add_argument("--kernels", action="store_true")
-    args, results = parser.parse_args(), []
+    args = parser.parse_args()
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for name in args.names:
-        x = volume(1 if name in ("deepbet", "vnet") else 3, 1, *NETWORKS[name][1])
-        if not (FOLDER / f"{name}.npy").exists():
-            export(name, x)
-        results.append(all_right(name, x, args.kernels))
+    warnings.simplefilter("ignore")
+    logging.disable()
+    results = [all_right(name, args.exports, args.kernels) for name in args.names]
     sys.exit(not all(results))
 
 
