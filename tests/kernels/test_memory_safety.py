@@ -19,6 +19,7 @@ UNSERVED = {
         ("row_take", "separable_resample", "separable_labels", "row_min_max", "row_window_mean"),
         ("NDHWC", *BLOCKED),
     ),
+    "block_grid_sample": BLOCKED,
     "pool_strips": ("NCDHW", *BLOCKED),
     "spread_average_gradient": ("NDHWC", *BLOCKED),
     **dict.fromkeys(

@@ -19,10 +19,11 @@ from tvm_ops.problem.copies import PAD_MODES, Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import CURVES, SLOPES, applied, constant, source
 from tvm_ops.problem.fusion import ACTIVATIONS, Activation, Epilogue, Normalization, Part, Prologue
+from tvm_ops.problem.grid_sample import PADDINGS, TAPS, GridSample
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.problem.resize import COORDINATES, MODES, Resize
+from tvm_ops.problem.resize import BLENDED_TAPS, COORDINATES, MODES, Resize
 from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import evaluated, is_open
 
@@ -215,12 +216,23 @@ def resize(random, layout):
     ]
     out = tuple(int(cells * scale) for cells, scale in zip(size, scales, strict=True))
     mode, rounding = random.choice(("linear", random.choice(MODES))), random.randrange(3)
-    dtype = random.choice(FLOATS if backward or mode == "linear" else (*FLOATS, "uint8", "int64"))
+    dtype = random.choice(FLOATS if backward or mode in BLENDED_TAPS else (*FLOATS, "uint8", "int64"))
+    kinds = [kind for kind in COORDINATES if mode not in BLENDED_TAPS or kind != "tf_half_pixel_for_nn"]
     return Resize(
-        random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(COORDINATES),
+        random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(kinds),
         scales=random.choice((tuple(scales), (0.0, 0.0, 0.0))), single=rounding == 1,
-        onnx_runtime=rounding == 2,
-        backward=backward, layout=layout, dtype=dtype,
+        onnx_runtime=rounding == 2, cubic_coefficient=random.choice((-0.75, -0.5)),
+        exclude_outside=random.random() < 0.5, backward=backward, layout=layout, dtype=dtype,
+    )  # fmt: skip
+
+
+def grid_sample(random, layout):
+    rank = random.choice((1, 2, 3, 3))
+    size, out = ((1,) * (3 - rank) + volume(random)[3 - rank :] for _ in range(2))
+    return GridSample(
+        random.choice((1, 2)), random.choice(CHANNELS), size, out, random.choice(list(TAPS)),
+        random.choice(PADDINGS), random.random() < 0.5, rank=rank, layout=layout,
+        grid_layout=random.choice(LAYOUTS[:2]),
     )  # fmt: skip
 
 
@@ -270,6 +282,7 @@ GENERATORS = {
     LayerNorm: lambda random, layout: channelwise(LayerNorm, random, layout, 0.1, random.random() < 0.5),
     ArgMax: lambda random, layout: channelwise(ArgMax, random, layout, random.random() < 0.5),
     Resize: resize,
+    GridSample: grid_sample,
     StridedCopy: strided_copy,
     Pad: pad,
     GatherRows: gather_rows,
@@ -287,7 +300,7 @@ def is_small(problem):
 def other_sizes(random, problem, kind, count):
     """Problems of the class `kind`: the smallest, and edges at and beside vectors and tiles."""
     found = {problem: None}
-    if isinstance(problem, (Resize, StridedCopy, Pad, *random_volumes.GENERATORS)):
+    if isinstance(problem, (Resize, GridSample, StridedCopy, Pad, *random_volumes.GENERATORS)):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
         return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]

@@ -12,7 +12,7 @@ from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Shape, Triple
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad
 from tvm_ops.problem.fusion import Part
-from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.resize import CENTRED, Resize
 from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import is_open, surely
 from tvm_ops.runtime.program import Buffer
@@ -56,14 +56,18 @@ class Resampling(Unary):
     scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
     single: bool = False
     onnx_runtime: bool = False
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
 
     def shape(self, x: Shape) -> Shape:
         return (*x[:2], *self.size)
 
     def repeats(self, x: Shape) -> Any:
         """How often it repeats each cell on each axis, if that is all it does."""
-        centred = self.mode.startswith("round") and "half_pixel" in self.coordinates
-        if not centred and (self.mode, self.coordinates) != ("floor", "asymmetric"):
+        centred = self.mode.startswith("round") and self.coordinates in CENTRED
+        if not centred and (
+            self.mode != "floor" or self.coordinates not in ("asymmetric", "tf_half_pixel_for_nn")
+        ):
             return None
         found = tuple(
             next((times for times in (1, 2, 4, 8) if out == cells * times and scale in (0, times)), 0)
@@ -84,6 +88,7 @@ class Resampling(Unary):
         return Resize(
             x.shape[0], x.shape[1], x.shape[2:], self.size, self.mode, self.coordinates,
             scales=self.scales, single=self.single, onnx_runtime=self.onnx_runtime,
+            cubic_coefficient=self.cubic_coefficient, exclude_outside=self.exclude_outside,
             layout=x.layout, dtype=x.dtype,
         )  # fmt: skip
 

@@ -17,10 +17,11 @@ from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS
+from tvm_ops.problem.grid_sample import GridSample
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Take
-from tvm_ops.problem.resize import Resize
+from tvm_ops.problem.resize import BLENDED_TAPS, Resize
 from tvm_ops.problem.rows import GatherRows
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open
 from tvm_ops.problem.window_mean import WindowMean
@@ -138,12 +139,23 @@ class _LayerNorm(_AcrossChannels):
 
 class _Resize(MemoryBound[Resize]):
     def declines(self, problem: Resize, machine: Machine) -> str | None:
-        if "int" in problem.dtype and (problem.mode == "linear" or problem.backward):
+        if "int" in problem.dtype and (problem.mode in BLENDED_TAPS or problem.backward):
             return "it does not blend integers"
+        if problem.mode == "cubic" and problem.backward:
+            return "it has no cubic gradient"
         return "it takes no blocked layout" if problem.layout in CHANNEL_BLOCKS else None
 
     def choices(self, problem: Resize, machine: Machine, threads: int) -> Choices:
         return {"streamed": (0,) if problem.backward else (1, 0)}
+
+
+class _GridSample(MemoryBound[GridSample]):
+    def declines(self, problem: GridSample, machine: Machine) -> str | None:
+        return (
+            "it takes no blocked layout"
+            if CHANNEL_BLOCKS.keys() & {problem.layout, problem.grid_layout}
+            else None
+        )
 
 
 MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
@@ -155,6 +167,7 @@ MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
     _LayerNorm("tiled_layer_norm", LayerNorm, "across_channels.compute:layer_norm"),
     _AcrossChannels("tiled_argmax", ArgMax, "across_channels.compute:argmax"),
     _Resize("row_resize", Resize, "resize.compute:resize"),
+    _GridSample("block_grid_sample", GridSample, "grid_sample.compute:grid_sample"),
     _Copy("block_copy", StridedCopy, "copies.strided:strided_copy"),
     _Copy("block_pad", Pad, "copies.strided:pad"),
     MemoryBound("row_gather", GatherRows, "copies.rows:gather_rows"),

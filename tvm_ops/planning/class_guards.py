@@ -13,6 +13,7 @@ from tvm_ops.planning.classes import FEW_CHANNELS, MANY_ITEMS, SHORT_RUN, VOLUME
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
+from tvm_ops.problem.grid_sample import GridSample
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
@@ -85,7 +86,7 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
         yield from ((before, _IS_ZERO) for before in problem.before)
     elif isinstance(problem, BatchedProduct | Attention):
         yield from ((stride, (2,)) for name in problem.placements for stride in getattr(problem, name)[-2:])
-    else:
+    elif not isinstance(problem, GridSample):
         yield from ((channels, (FEW_CHANNELS + 1,)) for channels in problem.extents[4:])
 
 

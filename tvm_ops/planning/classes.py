@@ -19,6 +19,7 @@ from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
+from tvm_ops.problem.grid_sample import GridSample
 from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
@@ -305,6 +306,13 @@ def _of_resize(problem: Resize) -> Problem:
     elif channels % _CHANNEL_STEP == 0:
         channels = argument(7, 32, _CHANNEL_STEP) // _CHANNEL_STEP * _CHANNEL_STEP
     return problem.with_extents([argument(0, _FEW), *sizes, *outs, channels])
+
+
+@class_of.register
+def _of_grid_sample(problem: GridSample) -> Problem:
+    sizes = (argument(slot, _MIDDLING_EDGE) for slot in range(1, 7))
+    channels = argument(7, 32) if problem.layout == "NCDHW" else problem.channels
+    return problem.with_extents([argument(0, _FEW), *sizes, channels])
 
 
 def _any_offset(slot: int) -> Extent:

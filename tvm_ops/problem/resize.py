@@ -7,9 +7,11 @@ from typing import ClassVar
 from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import Extent
 
-# All but the first take the nearest cell, and say how a coordinate is rounded to one.
-MODES = ("linear", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
-COORDINATES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners")
+BLENDED_TAPS = {"linear": 2, "cubic": 4}
+# The others take the nearest cell, and say how a coordinate is rounded to one.
+MODES = (*BLENDED_TAPS, "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+COORDINATES = (*CENTRED, "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 TIE = 1e-6
 
 
@@ -22,6 +24,8 @@ class Resize(Problem):
 
     With `onnx_runtime` instead, they are rounded where ONNX Runtime rounds them, which divides by the scale.
     It takes a coordinate within TIE of a half for a tie, and copies a volume that keeps its size.
+
+    A "cubic" tap outside x takes the nearest cell, or with `exclude_outside` leaves its weight to the others.
     """
 
     op: ClassVar[str] = "resize"
@@ -37,6 +41,8 @@ class Resize(Problem):
     scales: tuple[float, float, float] = (0.0, 0.0, 0.0)
     single: bool = False
     onnx_runtime: bool = False
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
     backward: bool = False
     layout: str = "NCDHW"
     dtype: str = "float32"
@@ -45,6 +51,8 @@ class Resize(Problem):
         for value, known in ((self.mode, MODES), (self.coordinates, COORDINATES)):
             if value not in known:
                 raise ValueError(f"{value!r:.40} is not one of {', '.join(known)}")
+        if self.coordinates == "tf_half_pixel_for_nn" and self.mode in BLENDED_TAPS:
+            raise ValueError(f"tf_half_pixel_for_nn takes the nearest cell, and cannot be {self.mode}")
         if not all(0 <= scale < 2**31 for scale in self.scales):
             raise ValueError(f"a volume cannot be scaled by {self.scales}")
 
@@ -57,7 +65,7 @@ class Resize(Problem):
     @property
     def taps(self) -> tuple[int, ...]:
         """The cells of x that one of y blends, along D, H and W."""
-        return tuple(2 if self.mode == "linear" and not self.keeps(axis) else 1 for axis in range(3))
+        return tuple(1 if self.keeps(axis) else BLENDED_TAPS.get(self.mode, 1) for axis in range(3))
 
     @property
     def inputs(self) -> tuple[Operand, ...]:

@@ -9,6 +9,7 @@ from tvm_ops.reference import (  # each registers its problems
     conv,
     copies,
     elementwise,
+    grid_sample,
     normalize,
     pool,
     products,

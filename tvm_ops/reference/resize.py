@@ -5,7 +5,7 @@ from math import ceil, floor
 
 import numpy as np
 
-from tvm_ops.problem.resize import TIE, Resize
+from tvm_ops.problem.resize import BLENDED_TAPS, CENTRED, TIE, Resize
 from tvm_ops.reference.base import Arrays, definition
 
 _HALF = Fraction(1, 2)
@@ -26,12 +26,14 @@ def _in_float32(kind: str, *numbers: float) -> np.floating:
         return np.float32(
             float(size / 2 * (1 - out / (scale * size))) + float(cell + half) / float(scale) - 0.5
         )
+    if kind == "tf_half_pixel_for_nn":
+        return np.float32((cell + half) / scale)
     return np.float32(cell / scale if kind == "asymmetric" else (cell + half) / scale - half)
 
 
 def _coordinate(problem: Resize, size: int, out: int, scale: float, cell: int) -> Fraction:
     kind = problem.coordinates
-    if problem.onnx_runtime and problem.size == problem.out:
+    if (size == out and scale in (0, 1)) or (problem.onnx_runtime and problem.size == problem.out):
         return Fraction(cell)
     if problem.single and problem.mode == "linear" and size == out:
         return Fraction(cell)
@@ -48,7 +50,20 @@ def _coordinate(problem: Resize, size: int, out: int, scale: float, cell: int) -
         np.float32(float(cell + half)) * np.float32(float(step)) if problem.single else (cell + half) * step
     )
     shift = (size - out * step) / 2 if kind == "half_pixel_symmetric" else 0
-    return Fraction(float(Fraction(scaled) - half) + float(shift))
+    return Fraction(float(Fraction(scaled) - half * (kind in CENTRED)) + float(shift))
+
+
+def cubic_weight(distance: np.ndarray, a: float) -> np.ndarray:
+    """Keys' kernel, up to a distance of 2."""
+    near, far = (np.polyval(terms, distance) for terms in ([a + 2, -a - 3, 0, 1], [a, -5 * a, 8 * a, -4 * a]))
+    return np.where(distance <= 1, near, far)
+
+
+def _cubic_row(problem: Resize, size: int, at: Fraction) -> np.ndarray:
+    cells = np.arange(-1, 3) + floor(at)
+    weights, inside = cubic_weight(abs(cells - float(at)), problem.cubic_coefficient), cells.clip(0, size - 1)
+    row = np.bincount(inside, weights * ((inside == cells) | (not problem.exclude_outside)), size)
+    return np.asarray(row / row.sum())
 
 
 def _matrix(problem: Resize, axis: int) -> np.ndarray:
@@ -56,8 +71,11 @@ def _matrix(problem: Resize, axis: int) -> np.ndarray:
     size, out = problem.size[axis], problem.out[axis]
     matrix = np.zeros((out, size))
     for cell in range(out):
-        at = min(max(_coordinate(problem, size, out, problem.scales[axis], cell), Fraction(0)), size - 1)
-        if problem.mode == "linear":
+        found = _coordinate(problem, size, out, problem.scales[axis], cell)
+        at = min(max(found, Fraction(0)), size - 1)
+        if problem.mode == "cubic" and size > 1:
+            matrix[cell] = _cubic_row(problem, size, found)
+        elif problem.mode in BLENDED_TAPS:
             matrix[cell] = np.maximum(0, 1 - abs(np.arange(size) - float(at)))
         else:
             matrix[cell, _ROUNDINGS[problem.mode](at, _HALF + Fraction(TIE) * problem.onnx_runtime)] = 1
@@ -69,7 +87,7 @@ def _resize(problem: Resize, inputs: Arrays) -> tuple[np.ndarray, ...]:
     found = inputs[0]
     for axis in range(3):
         matrix = _matrix(problem, axis)
-        if problem.mode != "linear" and not problem.backward:
+        if problem.mode not in BLENDED_TAPS and not problem.backward:
             found = found.take(matrix.argmax(1), axis + 2)
         else:
             product = np.tensordot(found, matrix, (axis + 2, 0 if problem.backward else 1))

@@ -32,4 +32,9 @@ class Blocks:
             parts = ceil_div(width, larger(_ROW_CELLS // self.channels, 16))
             self.columns = round_up(ceil_div(width, parts), 16)
             self.grid["columns"] = ceil_div(width, self.columns)
-        self.spare = (self.planes + 1, self.rows + 1, self.columns)  # how far a task may overhang
+        beyond = [max(taps - 1, 1) for taps in problem.taps]
+        self.spare = (
+            self.planes + beyond[0],
+            self.rows + beyond[1],
+            self.columns,
+        )  # how far a task may overhang

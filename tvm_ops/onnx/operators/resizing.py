@@ -77,15 +77,15 @@ def _keeping_ratio(policy: str, sizes: list[Extent], outs: list[Extent]) -> list
     return [(math.floor(float(scale * np.float32(size)) + 0.5), float(scale)) for size in sizes]
 
 
-def _resampled(
-    builder: Builder, x: Tensor, targets: dict[int, Target], mode: str, coordinates: str
-) -> Tensor:
-    """Along at most three axes."""
+def _resampled(builder: Builder, x: Tensor, targets: dict[int, Target], **options: Any) -> Tensor:
+    """Along at most three axes. The options are those of Resampling."""
     axis_map = builder.spatial_axis_map(x, list(targets))
     on_volume = {axis_map[axis]: target for axis, target in targets.items()}
     whole = volume_shape(x.shape, axis_map)
     size, scales = zip(*(on_volume.get(axis, (whole[axis], 0.0)) for axis in (2, 3, 4)), strict=True)
-    operator = Resampling(size, mode, coordinates, scales, builder.as_pytorch, not builder.as_pytorch)
+    operator = Resampling(
+        size, scales=scales, single=builder.as_pytorch, onnx_runtime=not builder.as_pytorch, **options
+    )
     return builder.applied_in(axis_map, operator, x)
 
 
@@ -94,11 +94,12 @@ def _resize(
     builder: Builder, x: Value, roi: Value | None = None, scales: Value | None = None,
     sizes: Value | None = None, *, antialias: Literal[0] = 0, axes: list[int] | None = None,
     coordinate_transformation_mode: Literal[
-        "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"
+        "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn", "asymmetric",
+        "align_corners",
     ] = "half_pixel",
     cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    mode: Literal["nearest", "linear"] = "nearest",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
 ) -> Value:  # fmt: skip
     along = list(range(x.ndim)) if axes is None else axes_of(axes, x.ndim)
@@ -123,7 +124,12 @@ def _resize(
         for axis, size, (out, scale) in sorted(zip(along, own, found, strict=True), key=lambda row: -row[0])
         if out != size or scale not in (0, 1)
     ]
-    rounding, coordinates = nearest_mode if mode == "nearest" else mode, coordinate_transformation_mode
+    options: dict[str, Any] = {
+        "mode": nearest_mode if mode == "nearest" else mode,
+        "coordinates": coordinate_transformation_mode,
+    }
+    if mode == "cubic":
+        options |= {"cubic_coefficient": cubic_coeff_a, "exclude_outside": bool(exclude_outside)}
     for first in range(0, len(changed), 3):
-        x = _resampled(builder, builder.tensor(x), dict(changed[first : first + 3]), rounding, coordinates)
+        x = _resampled(builder, builder.tensor(x), dict(changed[first : first + 3]), **options)
     return x

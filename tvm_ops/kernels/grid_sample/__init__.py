@@ -1,0 +1,1 @@
+"""Sampling a volume by a grid of coordinates."""
