@@ -20,6 +20,7 @@ UNSERVED = {
         ("NDHWC", *BLOCKED),
     ),
     "block_grid_sample": BLOCKED,
+    **dict.fromkeys(("tiled_product", "online_attention"), ("NDHWC", *BLOCKED)),
     "pool_strips": ("NCDHW", *BLOCKED),
     "spread_average_gradient": ("NDHWC", *BLOCKED),
     **dict.fromkeys(

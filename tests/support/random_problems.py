@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from support import random_volumes
+from support import random_products, random_volumes
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of
@@ -287,6 +287,7 @@ GENERATORS = {
     Pad: pad,
     GatherRows: gather_rows,
     **random_volumes.GENERATORS,
+    **random_products.GENERATORS,
 }
 
 
@@ -300,6 +301,9 @@ def is_small(problem):
 def other_sizes(random, problem, kind, count):
     """Problems of the class `kind`: the smallest, and edges at and beside vectors and tiles."""
     found = {problem: None}
+    if type(problem) in random_products.GENERATORS:
+        others = (random_products.of_class(random, problem, kind) for _ in range(500))
+        return [problem, *itertools.islice(filter(is_small, others), count)]
     if isinstance(problem, (Resize, GridSample, StridedCopy, Pad, *random_volumes.GENERATORS)):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
@@ -362,7 +366,7 @@ def random_case(random, algorithm, layout, machine, sampled, opened=False):
 
     If `opened`, the problem is a class, and several of its sizes come third.
     """
-    if algorithm.solves in random_volumes.GENERATORS and layout != "NCDHW":
+    if algorithm.solves in random_volumes.GENERATORS | random_products.GENERATORS and layout != "NCDHW":
         return None
     for _ in range(20_000):
         problem = sized = GENERATORS[algorithm.solves](random, layout)

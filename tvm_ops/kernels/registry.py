@@ -8,6 +8,7 @@ from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.memory_bound import MEMORY_BOUND
 from tvm_ops.kernels.pool.algorithm import TiledPool
 from tvm_ops.kernels.pool_strips.algorithm import StripPool
+from tvm_ops.kernels.products.algorithm import OnlineAttention, TiledProduct
 from tvm_ops.kernels.scatter.algorithm import ScatteredMaxGradient
 from tvm_ops.kernels.spread.algorithm import SpreadAverageGradient
 from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
@@ -30,6 +31,8 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     BlockedSum(),
     TiledLrn(),
     *MEMORY_BOUND,
+    TiledProduct(),
+    OnlineAttention(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

@@ -13,6 +13,8 @@ from tvm_ops.kernels.stages.markers import Expr, dtype_of
 _EXPANSIONS: dict[str, Callable[..., Expr]] = {}
 # Terms of the logarithm's and the exponential's series that reach the type's precision.
 _TERMS = {"float32": (4, 8), "float64": (10, 14)}
+# The minimax polynomial of 2 ** x from -1/2 to 1/2, which is off by 1e-7.
+_NEAR_ONE = (1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 
 
 def expansion_of(marker: str | None) -> Callable[..., Expr] | None:
@@ -93,6 +95,19 @@ def exp2(shared: Shared, log: Expr) -> Expr:
         * two_to(half)
         * two_to(whole - half)
     )
+
+
+@expanded
+def exp_below_one(shared: Shared, x: Expr) -> Expr:
+    """exp(x) of a float32 up to zero, in half the operations. It keeps NaN, and is zero below -88."""
+    number, bits = shared.number, shared.integer + shared.suffix
+    log = shared(x * number(1 / math.log(2)))
+    log = shared(tirx.Select(log < number(-127), number(-127), log))
+    # Adding this leaves the biased exponent of the nearest power of two in the last bits.
+    rounder = number(1.5 * 2**23 + 127)
+    rounded = shared(log + rounder)
+    octave = tirx.reinterpret(dtype_of(x), tirx.reinterpret(bits, rounded) << number(23, shared.integer))
+    return shared.series(shared(log - shared(rounded - rounder)), _NEAR_ONE) * octave
 
 
 def expm1(shared: Shared, x: Expr) -> Expr:

@@ -26,13 +26,13 @@ class Factors(NamedTuple):
 
 def micro_kernel(
     outer: Axes, tile: RegisterTile, over: Axes, word: Word, factors: Callable[[At], Factors],
-    fetches: Sequence[Stage] = (),
+    fetches: Sequence[Stage] = (), name: str = "sums",
 ) -> Stage:  # fmt: skip
-    """The stage "sums", indexed (outer..., row, column, lane). `fetches` go with its steps."""
+    """A stage of sums, indexed (outer..., row, column, lane). `fetches` go with its steps."""
 
     def term(at: At) -> Expr:
         left, right, needed = factors(at)
         return only_if(all_of(*needed), after(fetches, at, multiply(word, left, right)))
 
     axes = outer | {"row": tile.rows, "column": tile.columns, "lane": tile.lanes}
-    return stage("sums", axes, term, over, whole_from="row")
+    return stage(name, axes, term, over, whole_from="row")

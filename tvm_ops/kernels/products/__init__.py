@@ -1,0 +1,1 @@
+"""Products of batches of computed matrices, alone and as attention."""
