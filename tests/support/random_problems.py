@@ -14,7 +14,7 @@ from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, ItemSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
-from tvm_ops.problem.conv import Conv
+from tvm_ops.problem.conv import Conv, in_precision
 from tvm_ops.problem.copies import PAD_MODES, Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import CURVES, SLOPES, applied, constant, source
@@ -369,7 +369,7 @@ def random_case(random, algorithm, layout, machine, sampled, opened=False):
     if algorithm.solves in random_volumes.GENERATORS | random_products.GENERATORS and layout != "NCDHW":
         return None
     for _ in range(20_000):
-        problem = sized = GENERATORS[algorithm.solves](random, layout)
+        problem = sized = in_precision(GENERATORS[algorithm.solves](random, layout), algorithm.precision)
         if not is_small(problem) or not is_whole(problem) or algorithm.declines(problem, machine):
             continue
         if opened and algorithm.declines(problem := class_of(sized), machine):
@@ -415,7 +415,7 @@ def network_layer(random, solves):
 def shared_case(random, algorithm, machine, wanted=lambda problem: True):
     """As `random_case`, for a plan on the algorithm's menu. Its sizes have several widths."""
     for _ in range(2000 if algorithm.solves in (Conv, Pooling) else 0):
-        sized = network_layer(random, algorithm.solves)
+        sized = in_precision(network_layer(random, algorithm.solves), algorithm.precision)
         if not (is_small(sized) and is_whole(sized) and wanted(sized)):
             continue
         if algorithm.declines(kind := class_of(sized), machine):

@@ -9,7 +9,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm_ops.dispatch import compilation, fingerprint
@@ -19,14 +19,15 @@ from tvm_ops.machine.table import Machine
 from tvm_ops.problem import sizes
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import ChannelSum
-from tvm_ops.problem.conv import in_precision
-from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.conv import in_precision, is_half
+from tvm_ops.problem.plan import HALF_WINOGRAD, Plan
 from tvm_ops.runtime import background, cache, progress
 from tvm_ops.runtime.kernel import Code, cached_code
 
 BACKENDS = ("auto", "tvm", "dnnl")
 ONEDNN = Plan("oneDNN", ())
 MAX_KERNELS = 512
+_UNGUIDED = "the cost model"
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,11 @@ def choose_for(
 
         match = records.find(problem, machine, threads, algorithm)
     if not match:
-        return choose_for_class(_class_of(problem), machine, threads, algorithm)
+        choice = choose_for_class(_class_of(problem), machine, threads, algorithm)
+        if is_half(problem) and choice.plan.algorithm != HALF_WINOGRAD:  # float32 may have a record
+            single = choose_for(in_precision(problem, "single"), machine, threads, algorithm, may_offload)
+            return replace(single, compiled_for=in_precision(single.compiled_for, "half"))
+        return choice
     if may_offload and match.prefers_dnnl and not why_not_dnnl(problem, algorithm):
         return Choice("dnnl", ONEDNN, match.source, problem)
     return Choice("tvm", match.plan, match.source, problem)
@@ -134,6 +139,8 @@ def _code_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
     from tvm_ops.planning import planner
 
     plan, source = _plan_of_class(kind, machine, threads, algorithm)
+    if is_half(kind) and plan[0] != HALF_WINOGRAD and source == _UNGUIDED:
+        plan, source = _plan_of_class(in_precision(kind, "single"), machine, threads, algorithm)
     general = planner.compiled_for(kind, Plan.of(*plan), machine)
     return plan, source, [*map(sizes.to_json, general.extents)]
 
@@ -145,13 +152,13 @@ def _plan_of_class(kind: Problem, machine: Machine, threads: int, algorithm: str
 
     match = records.guide(kind, machine, threads, algorithm)
     if not match and (plan := planner.shared_plan(kind, machine, threads, algorithm)):
-        return [plan.algorithm, plan.knobs], "the cost model"
+        return [plan.algorithm, plan.knobs], _UNGUIDED
     code, weights = fingerprint.of(*fingerprint.PLANNER), weights_for(machine.isa, cpu_name())
     machine = compilation.target_of(kind, machine)
     key = repr((kind, machine.name, threads, algorithm, code, weights, match and match.plan))
     search, guide = (planner.guided_plan, [match.plan]) if match else (planner.default_plan, [])
     found = cache.get(key, ".plan", lambda: _searched(search, kind, *guide, machine, threads, algorithm))
-    return json.loads(found), f"{match.source}, made at another size" if match else "the cost model"
+    return json.loads(found), f"{match.source}, made at another size" if match else _UNGUIDED
 
 
 class Unplanned(Exception):

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.problem.base import ITEM_BYTES, Problem
-from tvm_ops.problem.conv import is_half
-from tvm_ops.problem.plan import Plan
+from tvm_ops.problem.conv import in_precision, is_half
+from tvm_ops.problem.plan import HALF_WINOGRAD, Plan
 from tvm_ops.runtime import background, cache, progress
 
 if TYPE_CHECKING:
@@ -30,7 +30,13 @@ def target_of(problem: Problem, machine: Machine) -> Machine:
     return machine if is_narrow or is_half(problem) else MACHINES[machine.isa]
 
 
+def _as_built(problem: Problem, plan: Plan) -> Problem:
+    """A float32 plan has the same kernel in either precision."""
+    return problem if plan.algorithm == HALF_WINOGRAD else in_precision(problem, "single")
+
+
 def _plan_key(problem: Problem, plan: Plan, machine: Machine) -> str:
+    problem = _as_built(problem, plan)
     target = target_of(problem, machine).name
     return repr((problem, plan, target, fingerprint.of_tvm(), fingerprint.of(*fingerprint.KERNELS)))
 
@@ -81,7 +87,7 @@ def _outlined(
     """The kernel's symbol, and a function that compiles the rest of it."""
     from tvm_ops.compiler import worker
 
-    machine = target_of(problem, machine)
+    machine = target_of(_as_built(problem, plan), machine)
     kernel, texts = worker.call_in_worker(f"{_BUILD}:outline", problem, plan, machine, timeout=timeout)
 
     def launch(symbol: str) -> bytes:

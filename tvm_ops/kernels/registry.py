@@ -14,6 +14,7 @@ from tvm_ops.kernels.spread.algorithm import SpreadAverageGradient
 from tvm_ops.kernels.strips.algorithm import DepthwiseStrips
 from tvm_ops.kernels.sums.algorithm import BlockedSum, GlobalAverage
 from tvm_ops.kernels.winograd.algorithm import PhasedWinograd, Winograd
+from tvm_ops.kernels.winograd_half.algorithm import HalfWinograd
 from tvm_ops.problem.base import Problem
 
 _LISTED: tuple[Algorithm[Any], ...] = (
@@ -33,6 +34,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     *MEMORY_BOUND,
     TiledProduct(),
     OnlineAttention(),
+    HalfWinograd(),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 Knobs = Mapping[str, int]
+HALF_WINOGRAD = "winograd_half"  # named here, since a warm process imports no algorithm
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,11 @@ class GatherOperands:
             word, number, self.geometry.source_channels, self.problem.weight_dtype, stored, linear
         )
 
+    def bias(self, channel: Expr, dtype: str) -> Expr:
+        """Of a channel of the target."""
+        stored = self._others["bias"].memory(offset=self.geometry.bias_index(channel, lowered))
+        return decode(stored, self._others["bias"].dtype, dtype)
+
     def finish(self, total: Expr, at: Sequence[Expr], valid: Expr, may_stream: bool = True) -> Expr:
         """Takes a sum through the epilogue, and writes it where `valid` says that `at` is in the target."""
         epilogue, channel, dtype = (
@@ -81,7 +86,7 @@ class GatherOperands:
         if epilogue.scaled:
             value *= self._others["scale"].memory(offset=channel)
         if epilogue.bias_dtype:
-            value += decode(self._others["bias"].memory(offset=channel), epilogue.bias_dtype, dtype)
+            value += self.bias(at[1], dtype)
         if epilogue.residual == "before":
             value += self._others["residual"].read(at, dtype)
         value = activated(value, epilogue.activation)

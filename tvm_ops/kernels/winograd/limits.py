@@ -35,7 +35,7 @@ class Limits:
     def __init__(self, tiling: WinogradTiling, task: Task, taps: Stage) -> None:
         self.tiling, dtype = tiling, tiling.problem.sum_dtype
         own = {"statistic": _STATISTICS, "channel": tiling.tile_filters}
-        shared = memory("statistics", task.grid | own, dtype)
+        self._shared = shared = memory("statistics", task.grid | own, dtype)
 
         def term(at: At) -> Expr:
             weight = taps(at)
@@ -55,6 +55,10 @@ class Limits:
         filters = tiles | {"channel": tiling.tile_filters}
         self.largest = stage("largest", {"measure": 3}, self._measure, filters, reducer=te.max)
         self.launch = Launch(Task(), stage("result", {}, self._findings))
+
+    def squares(self, at: At) -> Expr:
+        """Of the taps that join a `word` to a filter, for a later launch."""
+        return self._shared(at, statistic=1).astype(_WIDE)
 
     def _measure(self, at: At) -> Expr:
         """Of a filter: whether it is no counter, how concentrated it is, and the most that it amplifies."""

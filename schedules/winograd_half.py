@@ -1,0 +1,80 @@
+"""Schedules of Winograd's algorithm on 16-bit integers. A point's integers never leave L1."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tvm.s_tir import Schedule
+
+from tvm_ops.schedules.loops import (
+    in_vectors,
+    loops_of,
+    micro_kernel,
+    place,
+    reduce_in_vectors,
+    registers,
+    zero_before,
+)
+from tvm_ops.schedules.winograd import schedule_around_sums, schedule_products, schedule_separable
+from tvm_ops.schedules.winograd_guard import schedule_limits
+
+if TYPE_CHECKING:
+    from tvm_ops.kernels.winograd_half.errors import TileErrors
+    from tvm_ops.kernels.winograd_half.gather import HalfGather
+    from tvm_ops.kernels.winograd_half.weights import HalfWeights
+
+
+def schedule_half_pack(weights: HalfWeights) -> None:
+    lanes, schedule = weights.tiling.lanes, weights.gathering.schedule
+    for stage in (weights.taps, weights.kept):
+        in_vectors(schedule, loops_of(schedule, stage).channel, lanes)
+    schedule_limits(schedule, weights.limits)
+    reduce_in_vectors(weights.equalizing.schedule, weights.by_phase, lanes, "phase_d")
+
+    schedule = weights.quantizing.schedule
+    pack = loops_of(schedule, weights.quantizing.results[0])
+    inverse = place(schedule, weights.inverse, pack.point_w)
+    for loops in (pack, inverse):
+        in_vectors(schedule, loops.channel, lanes, weights.tiling.columns)
+    for stage in (weights.largest, weights.most_squares, weights.squares):
+        place(schedule, stage, pack.point_w)
+    plane = loops_of(schedule, weights.plane)
+    schedule_separable(schedule, weights.separable, plane.word, plane.each("cell"), plane.channel)
+    for stage in (weights.largest, weights.most_squares, weights.squares):
+        reduce_in_vectors(schedule, stage, lanes, "channel")
+
+
+def _place_errors(schedule: Schedule, errors: TileErrors) -> None:
+    by_row = loops_of(schedule, errors.by_row)
+    schedule.unroll(by_row.measure)
+    in_vectors(schedule, by_row.channel, errors.lanes)
+    for stage in (errors.total, errors.worst):
+        place(schedule, stage, by_row.row_tile)
+    schedule.unroll(place(schedule, errors.room, by_row.row_tile).axis)
+    loops = place(schedule, errors.variances, by_row.row_tile)
+    schedule_separable(schedule, errors.separable, loops.measure, loops.each("cell"), loops.channel)
+
+
+def schedule_half_gather(gather: HalfGather) -> None:
+    tiling, schedule, errors = gather.tiling, gather.launch.schedule, gather.tile_errors
+    products = schedule_products(gather)
+    total = place(schedule, gather.total, products.row_tile)
+    schedule.reorder(*total.each("fold"), total.span, total.row, total.column, total.lane)
+    registers(schedule, total.row, total.column, total.lane)
+    steps = micro_kernel(schedule, gather.sums, total.span)
+    # All of a point's scales come first, so that their long chains of latencies overlap.
+    pairs = place(schedule, gather.pairs, products.point_w)
+    registers(schedule, pairs.row, pairs.vector, pairs.lane)
+    for stage in (gather.inverses, gather.scales):
+        loops = place(schedule, stage, products.point_w)
+        registers(schedule, loops.vector, loops.lane)
+
+    assert gather.guard
+    place(schedule, errors.sizes, loops_of(schedule, gather.guard.verdict).tile)
+    _place_errors(schedule, errors)
+    for stage in filter(None, (gather.layer_error.cleared, gather.layer_error.biases)):
+        in_vectors(schedule, loops_of(schedule, stage).filter, tiling.lanes)
+    schedule_around_sums(gather, products, steps)
+    zero_before(schedule, gather.total, total.fold_d)
+    for stage in (errors.total, errors.worst):
+        reduce_in_vectors(schedule, stage, errors.lanes, "channel")
