@@ -1,5 +1,6 @@
 """The convolution algorithms by themselves: each plan against the float64 reference."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -232,6 +233,20 @@ def test_an_activation_of_a_named_value_is_rounded_to_bfloat16():
     problem = conv("forward", 4, 1, [axis(5), axis(4), axis(1)], epilogue=ending, **types)
     problem = replace(problem, y_layout="NCDHW")
     check(problem, plan_of("winograd_phases", problem, columns=4, tile_d=2, tile_h=4, tile_w=1), HOST)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gelu_keeps_float32s_precision_and_ends_in_zero(dtype):
+    x = np.concatenate([np.linspace(-16, 16, 4001), [-3e38, -1e9, 1e9, 3e38, np.inf, np.nan]]).astype(dtype)
+    problem = replace(
+        conv("forward", 1, 1, [axis(1, 1), axis(1, 1), axis(len(x), 1)], "NCDHW"),
+        epilogue=Epilogue(activation=Activation("gelu")), x_dtype=dtype, y_dtype=dtype, weight_dtype=dtype,
+    )  # fmt: skip
+    inputs = [x.reshape(problem.x.shape), np.ones(problem.weight.shape, dtype)]
+    result = run(problem, plan_of("direct_rows", problem), inputs)[1].ravel()
+    exact = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(result, exact, rtol=3e-7, atol=3e-7)
+    assert not result[x <= -13].any()
 
 
 def test_paired_bfloat16_channels():

@@ -4,12 +4,14 @@ import math
 
 from tvm import tirx
 
-from tvm_ops.kernels.stages.elementary import Shared, exp2, expanded, expm1
+from tvm_ops.kernels.stages.elementary import Shared, exp2, expanded, expm1, short_exp2
 from tvm_ops.kernels.stages.markers import Expr, dtype_of
 from tvm_ops.problem.fusion import Activation
 
-# Abramowitz and Stegun, 7.1.26: erfc(z) is exp(-z^2) times this series in 1 / (1 + p z), within 1.5e-7.
-_ERFC_P, _ERFC_SERIES = 0.3275911, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# The minimax polynomial for log2 of the normal distribution's tail beyond x. It gives that tail within 2e-7,
+# and reaches -127 at _TAIL_END.
+_TAIL_SERIES = (-1, -1.15112184, -0.459041521, -0.0530276584, 0.00782349973, -0.000689340103, 2.386148e-05)
+_TAIL_END = 13
 _LOG2_E = 1 / math.log(2)
 
 
@@ -75,9 +77,8 @@ def _gelu_tanh(shared: Shared, x: Expr) -> Expr:
 
 def normal_share(shared: Shared, x: Expr) -> Expr:
     """The share of a standard normal distribution that lies below x, in float32's precision."""
-    t = shared(shared.number(1) / (shared.number(1) + tirx.abs(x) * shared.number(_ERFC_P / math.sqrt(2))))
-    bell = exp2(shared, x * x * shared.number(-_LOG2_E / 2))
-    tail = shared(shared.series(t, [each / 2 for each in _ERFC_SERIES]) * bell)
+    distance = shared(tirx.Min(tirx.abs(x), shared.number(_TAIL_END)))
+    tail = shared(short_exp2(shared, shared.series(distance, _TAIL_SERIES)))
     return tirx.Select(x < shared.number(0), tail, shared.number(1) - tail)
 
 

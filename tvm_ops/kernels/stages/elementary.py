@@ -97,17 +97,22 @@ def exp2(shared: Shared, log: Expr) -> Expr:
     )
 
 
+def short_exp2(shared: Shared, log: Expr) -> Expr:
+    """In float32's precision and half the operations, from -127, where it is zero, to 127. It keeps NaN."""
+    number, suffix = shared.number, shared.suffix
+    # Adding this leaves the biased exponent of the nearest power of two in the last bits.
+    rounder = number(1.5 * 2**shared.info.nmant + 127)
+    rounded = shared((log := shared(log)) + rounder)
+    exponent = tirx.reinterpret(shared.integer + suffix, rounded).astype("uint32" + suffix)
+    octave = tirx.reinterpret("float32" + suffix, exponent << number(23, "uint32"))
+    return shared.series(shared(log - shared(rounded - rounder)), _NEAR_ONE) * octave.astype(dtype_of(log))
+
+
 @expanded
 def exp_below_one(shared: Shared, x: Expr) -> Expr:
-    """exp(x) of a float32 up to zero, in half the operations. It keeps NaN, and is zero below -88."""
-    number, bits = shared.number, shared.integer + shared.suffix
-    log = shared(x * number(1 / math.log(2)))
-    log = shared(tirx.Select(log < number(-127), number(-127), log))
-    # Adding this leaves the biased exponent of the nearest power of two in the last bits.
-    rounder = number(1.5 * 2**23 + 127)
-    rounded = shared(log + rounder)
-    octave = tirx.reinterpret(dtype_of(x), tirx.reinterpret(bits, rounded) << number(23, shared.integer))
-    return shared.series(shared(log - shared(rounded - rounder)), _NEAR_ONE) * octave
+    """exp(x) of a float32 up to zero. It keeps NaN, and is zero below -88."""
+    log, lowest = shared(x * shared.number(1 / math.log(2))), shared.number(-127)
+    return short_exp2(shared, tirx.Select(log < lowest, lowest, log))
 
 
 def expm1(shared: Shared, x: Expr) -> Expr:
