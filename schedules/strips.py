@@ -19,7 +19,8 @@ def _load(schedule: Schedule, rows: Rows, row: Loop, strip: Loop) -> None:
     """The masks of a strip serve all of its rows."""
     cells = place(schedule, rows.cells, row)
     registers(schedule, cells.cell, cells.lane)
-    schedule.unroll(place(schedule, rows.live, strip).cell)
+    for table in (rows.live, rows.offsets):
+        schedule.unroll(place(schedule, table, strip).cell)
 
 
 def schedule_gather(gather: StripGather) -> None:
@@ -32,7 +33,8 @@ def schedule_gather(gather: StripGather) -> None:
     tile = (sums.tap_w, sums.line, sums.turn, sums.target, sums.lane)
     schedule.reorder(sums.tap_d, sums.row, *tile)
     _load(schedule, gather.rows, sums.row, result.vector)
-    if gather.tiling.lines > 1:  # each row then reaches other lines
+    place(schedule, gather.starts, result.band)
+    if gather.tiling.unrolls_rows:
         schedule.unroll(sums.row)
     registers(schedule, *tile)
     for loops in (totals, result):

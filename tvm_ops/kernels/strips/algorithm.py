@@ -2,7 +2,7 @@
 
 import itertools
 
-from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches
+from tvm_ops.kernels.algorithm import DERIVED, Algorithm, Choices, Estimate, Launches
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
@@ -37,8 +37,7 @@ class DepthwiseStrips(Algorithm[Conv]):
     def choices(self, problem: Conv, machine: Machine, threads: int) -> Choices:
         # Longer strips save instructions, but need more masks and take memory less in order.
         width = geometry_of(problem).sweeps[3]
-        short = (2, 1) if width.axis.stride > 1 else (4, 1, 2, 3)
-        positions = {"positions": short if width.taps <= 3 else (4, 1, 2, 3, 6, 8)}
+        positions = {"positions": (4, 1, 2, 3) if width.taps <= 3 else (4, 1, 2, 3, 6, 8)}
         if problem.contraction == "weights":
             return positions | {
                 "all_rows": (1, 0),
@@ -47,7 +46,7 @@ class DepthwiseStrips(Algorithm[Conv]):
                 "prefetched": (1, 0),
             }
         height, target = geometry_of(problem).sweeps[2], problem.target
-        shares_rows = height.phases == abs(height.spacing) == 1 and height.taps >= 2 * height.step
+        shares_rows = height.phases == abs(height.spacing) == 1 and height.taps > height.step
         # A streamed line must be written by one store.
         in_lines = machine.vector_bytes == LINE_BYTES and target.dtype == problem.sum_dtype
         in_lines = in_lines and target.shape[1] * ITEM_BYTES[target.dtype] % LINE_BYTES == 0
@@ -68,7 +67,9 @@ class DepthwiseStrips(Algorithm[Conv]):
         if kind.contraction == "weights" or has_phases or not is_depthwise_in_vectors(kind, LINE_CHANNELS):
             return []
         choices = self.choices(kind, machine, threads)
-        usual = {knob: values[0] for knob, values in choices.items()} | {"bands": 8, "strips": 32}
+        usual = {knob: values[0] for knob, values in choices.items()} | dict.fromkeys(
+            ("bands", "strips"), DERIVED
+        )
         tiles = itertools.product(choices["positions"], choices["lines"])
         return [usual | {"positions": positions, "lines": lines} for positions, lines in tiles]
 

@@ -6,7 +6,7 @@ from tvm_ops.kernels.algorithm import Estimate
 from tvm_ops.kernels.conv.costs import MAX_THREAD_BYTES, Ledger, overflow
 from tvm_ops.kernels.strips.tiling import GatherStrips, GradientStrips, Strips
 from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, usual
 
 _MOST_UNROLLED = 256  # products and loads in one kernel, which bounds the time to compile it
 _L2_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 64, 16
@@ -72,8 +72,8 @@ def estimate_gather(tiling: GatherStrips) -> Estimate | None:
     instructions = strips * tiling.cells * _MASK_INSTRUCTIONS + tiles * sums * _STORE_INSTRUCTIONS
     ledger.charge("tiles", instructions / _INSTRUCTIONS_PER_CYCLE)
     ledger.charge("tasks", float(tiling.tasks) * _TASK_CYCLES)
-    lines = ceil_div(tiling.bands * tiling.lines, height.phases)
-    _charge_source(ledger, tiling, lines, tiling.strips * tiling.positions)
+    lines = ceil_div(usual(tiling.bands) * tiling.lines, height.phases)
+    _charge_source(ledger, tiling, lines, usual(tiling.strips) * tiling.positions)
     target = tiling.geometry.target
     ledger.traffic("stream" if tiling.streamed else "write_in_place", target, target.shape, 1)
     return Estimate(tiling.tasks, ledger.cycles, "direct")

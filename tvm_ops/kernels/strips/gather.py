@@ -2,16 +2,28 @@
 
 import math
 
+from tvm import tirx
+
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.conv.term_by_term import Borders
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, flatten, memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
+from tvm_ops.kernels.stages.markers import (
+    Expr,
+    all_of,
+    at_most,
+    index,
+    lowered,
+    only_if,
+    outgrows,
+    put,
+    with_producers,
+)
 from tvm_ops.kernels.stages.packing import multiply
 from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
-from tvm_ops.kernels.strips.rows import Rows, turned
+from tvm_ops.kernels.strips.rows import Rows, channel_of, start_of, turned
 from tvm_ops.kernels.strips.tiling import GatherStrips
 
 
@@ -30,9 +42,10 @@ class StripGather:
 
         tiles = {"band": tiling.bands, "strip": tiling.strips, "vector": tiling.vectors}
         rows = {"tap_d": tiling.depth.taps, "row": tiling.source_rows}
+        self.starts = stage("starts", {"band": tiling.bands} | rows, self._start, whole_from="tap_d")
         self.rows = Rows(
             "cells", tiling, self.operands.source, tiles, rows, tiling.cells, self._first_cell,
-            self._source_row, self._has_row,
+            self.starts, self._has_row,
         )  # fmt: skip
         self.fetches = self._fetches(tiles) if tiling.prefetched else []
         tile = {"line": tiling.lines, "target": tiling.targets, "lane": tiling.lanes}
@@ -46,8 +59,9 @@ class StripGather:
         tiling, task = self.tiling, Task(vector=self.tiling.vectors)
 
         def pack(at: At) -> Expr:
-            channel = task.vector * tiling.lanes + at.lane
-            channel = at_most(channel, tiling.channels - 1, tiling.vectors * tiling.lanes - 1)
+            channel = at_most(
+                channel_of(tiling, at.moved(**task)), tiling.channels - 1, tiling.vectors * tiling.lanes - 1
+            )
             source, target = channel % tiling.turns, (channel + at.turn) % tiling.turns
             value = self.operands.read_weight(
                 tiling.word, channel // tiling.turns, source, target, at.each("tap")
@@ -59,10 +73,10 @@ class StripGather:
         return Launch(task, stage("pack", axes, pack))
 
     def _first_line(self, at: At) -> Expr:
-        return (self.task.block_h * self.tiling.bands + at.band) * self.tiling.lines
+        return (self.task.block_h * lowered(self.tiling.bands) + at.band) * self.tiling.lines
 
     def _first_position(self, at: At) -> Expr:
-        return (self.task.block_w * self.tiling.strips + at.strip) * self.tiling.positions
+        return (self.task.block_w * lowered(self.tiling.strips) + at.strip) * self.tiling.positions
 
     def _first_cell(self, at: At) -> Expr:
         return self._first_position(at) * self.tiling.width.step + self.tiling.width.extremes[0]
@@ -73,10 +87,6 @@ class StripGather:
             self._first_position(at) < lowered(self.tiling.width.positions),
         ]
 
-    def _in_target(self, at: At) -> Expr:
-        """Whether any of the register tile is."""
-        return all_of(*self._starts_inside(at))
-
     def _source_row(self, at: At) -> list[Expr]:
         depth, height, line = self.tiling.depth, self.tiling.height, self._first_line(at)
         if self.tiling.lines > 1:
@@ -85,14 +95,18 @@ class StripGather:
             row = height.source_cell(line, at.row)
         return [self.task.item, depth.source_cell(self.task.plane, at.tap_d), row]
 
-    def _has_row(self, at: At) -> Expr:
-        depth, height, (_, d, h) = self.tiling.depth, self.tiling.height, self._source_row(at)
-        return all_of(
-            self._in_target(at),
+    def _start(self, at: At) -> Expr:
+        """Of a source row, or negative if there is none. All the tiles of a band look it up."""
+        depth, height, (_, d, h) = self.tiling.depth, self.tiling.height, (row := self._source_row(at))
+        exists = all_of(
             *depth.has_tap(self.task.plane % depth.phases, at.tap_d),
             *height.has_tap(self._first_line(at) % height.phases, at.row),
             *(d >= 0, d < lowered(depth.source), h >= 0, h < lowered(height.source)),
         )
+        return tirx.Select(exists, start_of(self.operands.source, row), index(-1))
+
+    def _has_row(self, at: At) -> Expr:
+        return self.starts(at) >= 0
 
     def _term(self, at: At) -> Expr:
         depth, height, width = self.tiling.depth, self.tiling.height, self.tiling.width
@@ -112,12 +126,12 @@ class StripGather:
     def _total(self, at: At) -> Expr:
         turns = self.tiling.turns
         terms = [self.sums(at, turn=turn, lane=turned(at.lane, turns - turn, turns)) for turn in range(turns)]
-        return only_if(self._in_target(at), after(self.fetches, at, sum(terms[1:], terms[0])))
+        return after(self.fetches, at, sum(terms[1:], terms[0]))
 
     def _target_cell(self, at: At) -> list[Expr]:
         tiling, first = self.tiling, self._first_position(at) * self.tiling.width.phases
-        channel, line = at.vector * tiling.lanes + at.lane, self._first_line(at) + at.line
-        return [self.task.item, channel, self.task.plane, line, first + at.target]
+        line = self._first_line(at) + at.line
+        return [self.task.item, channel_of(tiling, at), self.task.plane, line, first + at.target]
 
     def _result(self, at: At) -> Expr:
         tiling, operands, place = self.tiling, self.operands, self._target_cell(at)
@@ -126,8 +140,9 @@ class StripGather:
             # The whole register tile is added up there, when its first cell is written.
             tile = [at.moved(line=h, target=w) for h in range(tiling.lines) for w in range(tiling.targets)]
             sums = [(self.totals(cell), operands.target.inside(self._target_cell(cell))) for cell in tile]
-            is_first = all_of(at.line < 1, at.target < 1, place[1] < lowered(tiling.channels))
-            written += operands.moments.added(place[1], sums, is_first)
+            is_first = all_of(at.line < 1, at.target < 1)
+            is_new = all_of(place[1] >= at.vector * tiling.lanes, place[1] < lowered(tiling.channels))
+            written += operands.moments.added(place[1], sums, all_of(is_first, is_new))
         return only_if(all_of(*map(with_producers, self._starts_inside(at))), written)
 
     def _fetches(self, tiles: dict[str, int]) -> list[Stage]:
@@ -137,8 +152,8 @@ class StripGather:
 
         def following(at: At) -> tuple[Expr, Expr]:
             """The last band is followed by the first of the next plane."""
-            band = at.band + 1
-            return task.plane + band // tiling.bands, self._first_line(at.moved(band=band % tiling.bands))
+            is_last = (at.band + 1 >= index(tiling.bands)).astype("int64")
+            return task.plane + is_last, self._first_line(at.moved(band=(at.band + 1) * (1 - is_last)))
 
         def source(at: At) -> list[Expr]:
             plane, line = following(at)
@@ -150,12 +165,16 @@ class StripGather:
             plane, line = following(at)
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
+        def is_far(_: At) -> Expr:
+            """From a cache, the hardware fetches fast enough."""
+            return outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes // 2)
+
         def is_cached(at: At) -> Expr:
-            return all_of(self._in_target(at), operands.cached)
+            return all_of(is_far(at), operands.cached)
 
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
         rows, cells = new_planes * new_rows, tiling.positions * width.step
-        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, self._in_target)]
+        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, is_far)]
         if operands.streamed is not True:
             fetches.append(
                 prefetch_runs(operands.target, tiles, tiling.lines, tiling.targets, target, is_cached)

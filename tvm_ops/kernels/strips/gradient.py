@@ -6,7 +6,7 @@ from tvm_ops.kernels.conv.collection import Collection
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, stage
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
 from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
-from tvm_ops.kernels.strips.rows import Rows, turned
+from tvm_ops.kernels.strips.rows import Rows, start_of, turned
 from tvm_ops.kernels.strips.tiling import GradientStrips
 
 
@@ -24,11 +24,11 @@ class StripGradient:
         lines = {"line": tiling.bands}
         self.grads = Rows(
             "grads", tiling, collection.y, outer, tiles | lines, tiling.positions, self._first_position,
-            self._line, self._has_line,
+            lambda at: start_of(collection.y, self._line(at)), self._has_line,
         )  # fmt: skip
         self.rows = Rows(
             "cells", tiling, collection.x, outer, tiles | lines | {"row": tiling.rows}, tiling.cells,
-            self._first_cell, self._source_row, self._has_row,
+            self._first_cell, lambda at: start_of(collection.x, self._source_row(at)), self._has_row,
         )  # fmt: skip
         self.fetches = self._fetches(tiles | lines) if tiling.prefetched else []
         tile = {"row": tiling.rows, "tap_w": tiling.width.taps, "turn": tiling.turns, "lane": tiling.lanes}

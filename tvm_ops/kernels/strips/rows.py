@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from tvm_ops.kernels.stages.axes import At, Axes, stage
-from tvm_ops.kernels.stages.markers import Expr, all_of, dtype_of, index, lowered, only_if
+from tvm_ops.kernels.stages.magnitudes import bits_type
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, dtype_of, index, lowered, only_if
 from tvm_ops.kernels.stages.views import View, decode
 from tvm_ops.kernels.strips.tiling import Strips
 
@@ -13,35 +14,56 @@ from tvm_ops.kernels.strips.tiling import Strips
 class Rows:
     """`cells` holds `count` cells from `first`, and zeros beyond the row's ends and the last channel.
 
-    Those come from masked loads, since a branch for each cell would end the run of products. The `live` lanes
-    go through a table, which keeps TVM from turning the masks back into branches.
+    A cell beyond the ends reads the nearest one and masks that: a branch would end the run of products, and
+    AMD's cores fetch nothing ahead of masked loads. `offsets` and `live` lanes go through tables, which keeps
+    TVM from turning the masks back into branches and leaves a cell's address no instruction.
     """
 
     def __init__(
         self, name: str, tiling: Strips, view: View, outer: Axes, rows: Axes, count: int,
-        first: Callable[[At], Expr], row: Callable[[At], Sequence[Expr]], needed: Callable[[At], Expr],
+        first: Callable[[At], Expr], start: Callable[[At], Expr], needed: Callable[[At], Expr],
     ) -> None:  # fmt: skip
-        """`first` and the axis `vector` go by the `outer` axes, and the (n, d, h) of `row` by `rows` too."""
-        lanes, width = tiling.lanes, lowered(view.strided.shape[4])
+        """`first` and the axis `vector` go by the `outer` axes, and a row's `start` by `rows` too."""
+        lanes, width, dtype = tiling.lanes, index(view.strided.shape[4]), tiling.problem.sum_dtype
+        bits = "int32" if tiling.has_tail else bits_type(dtype)
+
+        def offset(at: At) -> Expr:
+            return tirx.min(tirx.max(first(at) + at.cell, index(0)), width - 1) * lowered(tiling.channels)
 
         def live(at: At) -> Expr:
+            """Their count, or without a tail all bits set."""
             cell, left = first(at) + at.cell, lowered(tiling.channels) - at.vector * lanes
-            inside = all_of(cell >= 0, cell < width)
-            return tirx.Select(inside, tirx.min(left, index(lanes)), index(0)).astype("int32")
+            inside = tirx.min(left, index(lanes)) if tiling.has_tail else index(-1)
+            return tirx.Select(all_of(cell >= 0, cell < width), inside, index(0)).astype(bits)
 
         def load(at: At) -> Expr:
-            n, d, h = row(at)
-            place = (n, at.vector * lanes + at.lane, d, h, first(at) + at.cell)
-            valid = at.lane.astype("int32") < self.live(at)
+            place = (0, start(at) + channel_of(tiling, at) + self.offsets(at), 0, 0, 0)
+            if not tiling.has_tail:
+                value = tirx.reinterpret(bits, view.read(place, dtype))
+                return only_if(needed(at), tirx.reinterpret(dtype, value & self.live(at)))
+            valid = at.lane.astype(bits) < self.live(at)
             if not tiling.machine.has_mask_registers:
-                return only_if(needed(at), view.read(place, tiling.problem.sum_dtype, valid))
+                return only_if(needed(at), view.read(place, dtype, valid))
             # Those mask a load of narrow values too, which then needs no branch.
             stored = view.cell(place)
             stored = te.if_then_else(valid, stored, tirx.const(0, dtype_of(stored)))
-            return only_if(needed(at), decode(stored, view.dtype, tiling.problem.sum_dtype))
+            return only_if(needed(at), decode(stored, view.dtype, dtype))
 
+        self.offsets = stage(f"{name}_offsets", outer | {"cell": count}, offset, whole_from="cell")
         self.live = stage(f"{name}_live", outer | {"cell": count}, live, whole_from="cell")
         self.cells = stage(name, outer | rows | {"cell": count, "lane": lanes}, load, whole_from="cell")
+
+
+def channel_of(tiling: Strips, at: At) -> Expr:
+    """Of the axes `vector` and `lane`."""
+    first, last = at.vector * tiling.lanes, (tiling.vectors - 1) * tiling.lanes
+    return (at_most(first, tiling.channels - tiling.lanes, last) if tiling.steps_back else first) + at.lane
+
+
+def start_of(view: View, row: Sequence[Expr]) -> Expr:
+    """The offset of the row at (n, d, h)."""
+    n, d, h = row
+    return index(view.strided.offset((n, 0, d, h, 0), lowered))
 
 
 def turned(lane: Expr, turn: Expr, turns: int) -> Expr:

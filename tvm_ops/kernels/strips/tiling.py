@@ -2,6 +2,7 @@
 
 import math
 
+from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
@@ -9,7 +10,10 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div, usual
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, evened, larger, smaller, surely, usual
+
+_MOST_BANDS, _LEAST_STRIPS, _RUN_BYTES = 8, 2, 16 << 10  # of a task that the kernel sizes
+_MOST_PLANE_PRODUCTS = 64  # that are unrolled for a single line
 
 
 class Strips:
@@ -32,6 +36,9 @@ class Strips:
         self.cells = self.width.span(self.positions)
         self.row_strips = ceil_div(self.width.positions, self.positions)
         self.prefetched = bool(knobs["prefetched"])
+        # The last vector steps back over the one before, if it can, and then needs no mask.
+        self.steps_back = problem.contraction != "weights" and surely(self.lanes, self.channels)
+        self.has_tail = not self.steps_back and not divides(self.lanes, self.channels)
 
 
 class GatherStrips(Strips):
@@ -46,8 +53,10 @@ class GatherStrips(Strips):
         height = self.height
         self.lines = capped(knobs["lines"], height.target)
         self.source_rows = height.span(self.lines) if self.lines > 1 else height.taps
-        self.bands = capped(knobs["bands"], ceil_div(height.target, self.lines))
-        self.strips = capped(knobs["strips"], self.row_strips)
+        products = height.taps * self.width.axis.kernel * self.turns * self.positions
+        # Each row of several lines reaches other ones.
+        self.unrolls_rows = self.lines > 1 or products <= _MOST_PLANE_PRODUCTS
+        self.bands, self.strips = self._task(knobs)
         self.targets = self.positions * self.width.phases
         self.streamed = bool(knobs["streamed"])
         self.grid = {
@@ -57,6 +66,17 @@ class GatherStrips(Strips):
             "plane": self.depth.target,
         }
         self.tasks = math.prod(self.grid.values())
+
+    def _task(self, knobs: Knobs) -> tuple[Extent, Extent]:
+        """Its bands and strips. Derived, they keep the planes that the next task needs in half of L2."""
+        all_bands = ceil_div(self.height.target, self.lines)
+        if knobs["bands"] != DERIVED:
+            return capped(knobs["bands"], all_bands), capped(knobs["strips"], self.row_strips)
+        strip_bytes = self.positions * self.width.step * self.channels * self.item_bytes
+        strips = evened(larger(_RUN_BYTES // strip_bytes, _LEAST_STRIPS), self.row_strips)
+        band_bytes = (self.depth.taps + 1) * self.lines * self.height.step * strips * strip_bytes
+        bands = larger(smaller(self.machine.l2_bytes // 2 // band_bytes, _MOST_BANDS), 1)
+        return evened(bands, all_bands), strips
 
 
 class GradientStrips(Strips):
