@@ -140,9 +140,10 @@ def examine(path):
     assert [sized(each.operand.elements) for each in program.outputs] == list(map(math.prod, output_shapes))
     for step in program.steps:
         operands = (*step.problem.inputs, *step.problem.outputs)
-        assert [each.nbytes for each in operands] == [
-            sized(each.operand.nbytes) for each in (*step.reads, *step.writes)
-        ]
+        for operand, buffer in zip(operands, (*step.reads, *step.writes), strict=True):
+            spare = sized(buffer.operand.nbytes) - operand.nbytes
+            # A product's input ends with the last element that it reads.
+            assert spare == 0 or (spare > 0 and buffer in step.reads and hasattr(step.problem, "placements"))
         assert min(step.problem.outputs[0].shape, default=1) > 0
         assert not all(each.declines(step.problem, host_machine()) for each in algorithms_for(step.problem))
     return True

@@ -29,6 +29,7 @@ from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
 
 SEVERAL_TENSORS = {
     "Add",
+    "Attention",
     "Concat",
     "Div",
     "Einsum",
@@ -55,11 +56,12 @@ REFUSED = {
     "tf_crop_and_resize": "resize_tf_crop_and_resize.*",
     MEAN: "scatter.*_mean.*",
     "to float64": "cast(like)?_FLOAT(16)?_to_DOUBLE",
-    "an ellipsis, or other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
+    "past_key, past_value or nonpad_kv_seqlen": "attention_.*(past|nonpad|padded_kv|ext_cache).*",
+    "output number 4 in use": "attention_.*(qk_matmul|gqa_rank4_mask).*",
+    "other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
 }
 REFUSED_IF_OPEN = {
     "channels that depends on the size": "(and|or)_bcast(3v2d|4v3d)|pow_bcast_array",
-    "a second factor of open size": "einsum_(inner_prod|batch_matmul)|matmul_([234]d|bcast|1d_[13]d|4d_1d)",
     "an axis that is open": "argmax_(default_axis_(example|random)|negative_axis_keepdims_random).*",
     "if its padding is not counted": "averagepool_(2d_precomputed|1d_dilations)_same_upper",
     "keep_aspect_ratio_policy": "resize_(up|down)sample_sizes_nearest_not_(larger|smaller)",
@@ -112,12 +114,17 @@ def as_array(value):
     return np.asarray(value) if isinstance(value, np.ndarray | np.generic) else None
 
 
+def is_width(case, declared, axis):
+    """Those of attention's heads are fixed."""
+    return case.name.startswith("test_attention") and axis == len(declared.type.tensor_type.shape.dim) - 1
+
+
 def saved(case, inputs, free, path, opened=False):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     for declared in model.graph.input[: free * opened]:
         for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
-            if axis != 1 and dim.dim_value > 1:
+            if axis != 1 and dim.dim_value > 1 and not is_width(case, declared, axis):
                 dim.dim_param = f"{declared.name}{axis}"
     for declared, array in list(zip(model.graph.input, inputs, strict=True))[free:]:
         model.graph.initializer.append(numpy_helper.from_array(array, declared.name))

@@ -1,11 +1,15 @@
 """What exporters write for the layers of a transformer: its values, and the kernels that it takes."""
 
+import functools
 import itertools
 import math
+import warnings
 from random import Random
 
+import numpy as np
 import pytest
 
+import tvm_ops
 from support.onnx_models import Sketch, assert_close, expected, interpreted, volume
 from tvm_ops.onnx.reading import read_model
 
@@ -151,3 +155,122 @@ def test_any_chain_of_copies_keeps_its_values(seed, tmp_path):
         return linear(s, y, shape[-1], 3) if len(shape) <= 5 else y
 
     assert kernels_of(chain, (2, 1, 4, 2, 7), tmp_path)
+
+
+def in_heads(s, x):
+    """Queries, keys and values of two heads, from one linear layer on tokens of six channels."""
+    packed = s.Transpose(s.Reshape(linear(s, x, 6, 24), [0, 0, 3, 2, 4]), perm=[2, 0, 3, 1, 4])
+    return (s.Gather(packed, index) for index in range(3))
+
+
+def scores_of(s, q, k):
+    return s.MatMul(q, s.Transpose(k, perm=[0, 1, 3, 2]))
+
+
+def monai_block(s, q, k, v):
+    scores = s.Mul(s.Einsum(q, k, equation="blxd,blyd->blxy"), 0.5)
+    return s.Einsum(s.Softmax(scores), v, equation="bhxy,bhyd->bhxd")
+
+
+def keras_block(s, q, k, v):
+    scores = s.Div(s.Einsum(k, q, equation="...ed,...bd->...be"), 2.0)
+    return s.Einsum(v, s.Softmax(scores), equation="aced,acbe->acbd")
+
+
+def decomposed(s, q, k, v):
+    """With a query that the mask leaves no key."""
+    mask = s.Where(np.tri(5, k=-1, dtype=bool), 0.0, -np.inf)
+    weights = s.Softmax(s.Add(mask, s.MatMul(s.Mul(q, 0.7), s.Mul(0.7, s.Transpose(k, perm=[0, 1, 3, 2])))))
+    return s.MatMul(s.Where(s.IsNaN(weights), 0.0, weights), v)
+
+
+def filled(s, q, k, v, keeps):
+    scores, mask = s.Add(scores_of(s, q, k), s.weight(2, 5, 5)), s.weight(5, 5) > 0
+    return s.MatMul(s.Softmax(s.Where(mask, *(scores, -1.0)[:: 1 if keeps else -1])), v)
+
+
+def swin_block(s, q, k, v, tokens=5):
+    labels = s.random.integers(0, 3, (2, tokens)).astype("f")
+    apart = s.Sub(s.Unsqueeze(labels, [1]), s.Unsqueeze(labels, [2]))
+    mask = s.Where(s.Equal(apart, 0.0), 0.0, s.Where(s.Not(s.Equal(apart, 0.0)), -2.0, apart))
+    scores = s.Add(scores_of(s, s.Mul(q, 0.5), k), s.weight(1, 2, tokens, tokens))
+    scores = s.Add(s.Reshape(scores, [-1, 2, 2, tokens, tokens]), s.Unsqueeze(mask, [0, 2]))
+    return s.MatMul(s.Softmax(s.Reshape(scores, [-1, 2, tokens, tokens])), v)
+
+
+def around(block):
+    def build(s, x):
+        y = s.Transpose(block(s, *in_heads(s, x)), perm=[0, 2, 1, 3])
+        return linear(s, s.Reshape(y, [0, 0, 8]), 8, 6)
+
+    return build
+
+
+BLOCKS = {
+    "monai": (monai_block, (0, 1)),
+    "keras": (keras_block, (0, 1)),
+    "decomposed": (decomposed, (0,)),
+    "kept": (functools.partial(filled, keeps=True), (0,)),
+    "hidden": (functools.partial(filled, keeps=False), (0,)),
+    "swin": (swin_block, (0,)),
+    "operator": (lambda s, *heads: s.Attention(*heads, is_causal=1), (0, 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("is_open", [False, True])
+def test_attention_is_one_kernel_between_its_linear_layers(name, is_open, tmp_path):
+    block, opened = BLOCKS[name]
+    kernels = kernels_of(around(block), (4, 5, 6), tmp_path, 23, opened * is_open)
+    assert [each for each in kernels if each != "elementwise"] == ["conv", "attention", "conv"]
+
+
+@pytest.mark.parametrize("tokens", [5, 400])
+def test_a_mask_of_regions_is_held_as_its_labels(tokens, tmp_path):
+    kernels_of(around(functools.partial(swin_block, tokens=tokens)), (2, tokens, 6), tmp_path)
+    (problem,) = (step.problem for step in read_model(tmp_path / "m.onnx").program.steps[1:-1])
+    assert (problem.mask_kind, problem.fill, problem.inputs[-1].elements) == ("regions", -2, 2 * tokens)
+
+
+RESEMBLING = {
+    "over queries": lambda s, scores: s.Softmax(scores, axis=2),
+    "scaled bias": lambda s, scores: s.Softmax(s.Mul(s.Add(scores, s.weight(5, 5)), 0.5)),
+    "scale by head": lambda s, scores: s.Softmax(s.Mul(scores, s.weight(2, 1, 1))),
+    "transposed": lambda s, scores: s.Transpose(s.Softmax(scores), perm=[0, 1, 3, 2]),
+    "bias after a fill": lambda s, scores: s.Softmax(
+        s.Add(s.Where(s.weight(5, 5) > 0, scores, -1.0), s.weight(5, 5))
+    ),
+    "three biases": lambda s, scores: s.Softmax(functools.reduce(s.Add, s.weight(3, 5, 5), scores)),
+    "no softmax": lambda s, scores: s.Relu(scores),
+}
+
+
+@pytest.mark.parametrize("name", RESEMBLING)
+def test_what_only_resembles_attention_takes_batched_products(name, tmp_path):
+    def block(s, q, k, v):
+        return s.MatMul(RESEMBLING[name](s, scores_of(s, q, k)), v)
+
+    assert kernels_of(around(block), (3, 5, 6), tmp_path, opened=(0,)).count("batched_product") == 2
+
+
+def test_multihead_attention_takes_any_batch(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.attention = torch.nn.Conv3d(1, 8, 2, 2), torch.nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            tokens = self.conv(x).flatten(2).permute(2, 0, 1)
+            return self.attention(tokens, tokens, tokens)[0]
+
+    torch.manual_seed(0)
+    network, path, x = Network().eval(), tmp_path / "m.onnx", volume(3, 1, 4, 6, 8)
+    with warnings.catch_warnings(action="ignore"):
+        options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}, "dynamo": False}
+        torch.onnx.export(network, (torch.zeros(2, *x.shape[1:]),), path, **options)
+    model = tvm_ops.load_model(path)
+    assert_close(model(x), network.double()(torch.tensor(x).double()).detach().numpy())
+    assert [step.problem.op for step in read_model(path).program.steps].count("attention") == 1

@@ -14,13 +14,14 @@ from numpy.lib.stride_tricks import as_strided
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.fusion import users_of
 from tvm_ops.graph.movement import Concatenation, Padding, Reshaping, RowSelection
-from tvm_ops.graph.network import CHANNELS_LAST, Input, Node, memory_order
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Input, Node, memory_order
 from tvm_ops.graph.rearrangement import Rearrangement
-from tvm_ops.graph.views import Run, view_of
+from tvm_ops.graph.views import Restriding, Run, view_of
 from tvm_ops.problem.sizes import is_open
 
 _FEWEST_CHANNELS = 8  # with fewer, a table would be nearly as large as the volume
 _MOST_ROWS = 1 << 26  # of all the tables on the way, which bounds the time and memory that a file can take
+_MOST_RUNS = 8  # of one copy
 _MOVING = (Rearrangement, Padding, Concatenation)
 
 
@@ -36,7 +37,8 @@ def without_needless_copies(
     for value in reversed(range(len(nodes))):
         if value in live:
             if isinstance(nodes[value].operator, _MOVING):
-                found[value] = _as_reshaping(nodes, value) or tables.as_selection(value) or nodes[value]
+                fewer = _as_reshaping(nodes, value) or tables.as_selection(value)
+                found[value] = fewer or _as_one_copy(nodes, value) or nodes[value]
             live.update(found[value].inputs)
     return found, _move_before_layers(found, outputs)
 
@@ -47,6 +49,16 @@ def _as_reshaping(nodes: Sequence[Node], value: int) -> Node | None:
     if view.value == value or view.start != 0 or view.runs != (whole,):
         return None
     return nodes[value]._replace(operator=Reshaping(nodes[value].shape, view.layout), inputs=(view.value,))
+
+
+def _as_one_copy(nodes: Sequence[Node], value: int) -> Node | None:
+    """A copy that asks for a layout may be two, with the change of layout before it."""
+    node, views = nodes[value], [view_of(nodes, value, layout) for layout in (CHANNELS_LAST, PLANAR)]
+    source = min(view.value for view in views)
+    if source == value or (source == node.inputs[0] and node.operator.view is None):
+        return None
+    kept = tuple(view for view in views if view.value == source and len(view.runs) <= _MOST_RUNS)
+    return node._replace(operator=Restriding(kept), inputs=(source,)) if kept else None
 
 
 class _Rows(NamedTuple):

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tvm_ops.graph.network import CHANNELS_LAST, Input, Node, Shape, memory_order
+from tvm_ops.graph.lowering import Lowering, Operator
+from tvm_ops.graph.network import CHANNELS_LAST, Fusion, Input, Node, Shape, memory_order
 from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.problem.sizes import Extent, exact_quotient
+from tvm_ops.runtime.program import Buffer
 
 _MOST_COPIES = 16  # that are seen through, since a file may chain any number
 
@@ -112,22 +114,39 @@ class View:
         return replace(self, axes=axes, start=self.start + start)
 
 
-def _whole(nodes: Sequence[Node], value: int) -> View:
-    """Layouts are chosen later, and nearly always have channels last. A wrong guess costs a copy."""
-    operator, _, shape, _ = nodes[value]
-    layout = operator.layout if isinstance(operator, Input) else CHANNELS_LAST
+def _whole(value: int, shape: Shape, layout: str) -> View:
     order = memory_order(layout)
     in_memory = View.dense(value, layout, tuple(shape[axis] for axis in order))
     return in_memory.transposed([order.index(axis) for axis in range(5)])
 
 
-def view_of(nodes: Sequence[Node], value: int) -> View:
-    """A volume's five axes, from as far back as they can be followed."""
+def view_of(nodes: Sequence[Node], value: int, layout: str = CHANNELS_LAST) -> View:
+    """A volume's five axes, from as far back as they can be followed.
+
+    Layouts are chosen later, so `layout` is a guess for whatever is computed. A wrong one costs a copy.
+    """
     copies: list[int] = []
     while isinstance(nodes[value].operator, Rearrangement) and len(copies) < _MOST_COPIES:
         copies.append(value)
         value = nodes[value].inputs[0]
-    view = _whole(nodes, value)
+    source = nodes[value]
+    view = _whole(
+        value, source.shape, source.operator.layout if isinstance(source.operator, Input) else layout
+    )
     for copy in reversed(copies):
-        view = view.rearranged(nodes[copy].operator) or _whole(nodes, copy)
+        view = view.rearranged(nodes[copy].operator) or _whole(copy, nodes[copy].shape, layout)
     return view
+
+
+@dataclass(frozen=True)
+class Restriding(Operator):
+    """Several Rearrangements as one. Each of `views` is the result, if its source has that view's layout."""
+
+    views: tuple[View, ...]
+
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        layout = into.stored(fusion.head.inputs[0]).operand.layout
+        view = next((each for each in self.views if each.layout == layout), self.views[0])
+        loops = tuple(tuple(Loop(0, stride, cells) for cells, stride in runs) for runs in view.axes)
+        whole = (math.prod(into.nodes[view.value].shape),)
+        return Rearrangement(loops, (view.start,), whole, view.layout).lower(into, fusion)

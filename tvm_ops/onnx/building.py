@@ -185,12 +185,21 @@ class Builder:
         unit = [axis for axis in tensor.order if axis not in long]
         return tuple((unit if extent == 1 else long).pop(0) for extent in tensor.shape)
 
+    def axes_of_channels(self, value: Value) -> list[int]:
+        """The one, if any, that reshaping has left as the volume's channels, as in making tokens."""
+        if not isinstance(value, Tensor) or (volume := self.shape_of(value.value))[CHANNELS] == 1:
+            return []
+        before = math.prod(volume[axis] for axis in value.order[: value.order.index(CHANNELS)])
+        axes = (axis for axis, size in enumerate(value.shape) if size == volume[CHANNELS])
+        return [axis for axis in axes if math.prod(value.shape[:axis]) == before]
+
     def axis_map(self, value: Value, shape: Extents | None = None) -> AxisMap:
         """One that needs no copy, if there is one that also suits a result of that `shape`."""
         shape = value.shape if shape is None else shape
         own = self.own_axis_map(value) if isinstance(value, Tensor) else None
         rank = len(shape)
-        usual = [channels_at(axis, rank) for axis in (min(1, rank - 1), *reversed(range(rank)))]
+        kept = self.axes_of_channels(value) if value.ndim == rank else []
+        usual = [channels_at(axis, rank) for axis in (*kept, min(1, rank - 1), *reversed(range(rank)))]
         for axis_map in (own, *usual, (0, 2, 3, 4)[:rank]):
             if axis_map is not None and _suits(axis_map, shape):
                 return axis_map

@@ -9,7 +9,7 @@ from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Value
 
 _FIXED = {
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"), "bool"),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"), "bool"),
     **dict.fromkeys(("ArgMax", "Shape", "Size"), "int64"),
 }
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "GroupNormalization", "InstanceNormalization"}

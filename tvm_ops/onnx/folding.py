@@ -10,7 +10,7 @@ from tvm_ops.graph.lowering import Output
 from tvm_ops.graph.passes import lower
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.values import Extents, Tensor, Value, is_constant
-from tvm_ops.problem.base import Problem
+from tvm_ops.problem.base import Operand, Problem
 from tvm_ops.problem.sizes import is_open
 from tvm_ops.runtime.program import Program
 
@@ -93,6 +93,11 @@ def _cost(problem: Problem) -> int:
     return int(written + problem.work // _WORK_PER_BYTE + taps * _BYTES_PER_TAP)
 
 
+def _start_of(array: np.ndarray, operand: Operand) -> np.ndarray:
+    """A product's operand ends with the last element that it reads."""
+    return array.reshape(-1)[: operand.elements].reshape(operand.memory_shape)
+
+
 def by_reference(program: Program, given: Mapping[int, np.ndarray]) -> list[np.ndarray]:
     """The memory of its outputs, with each step done by its problem's definition. `given` goes by value."""
     from tvm_ops import reference
@@ -102,7 +107,7 @@ def by_reference(program: Program, given: Mapping[int, np.ndarray]) -> list[np.n
         memory[table.buffer] = table.array(given)
     for step in program.steps:
         inputs = [
-            reference.from_memory(operand, memory[buffer].reshape(operand.memory_shape))
+            reference.from_memory(operand, _start_of(memory[buffer], operand))
             for operand, buffer in zip(step.problem.inputs, step.reads, strict=True)
         ]
         results = zip(

@@ -18,6 +18,7 @@ _WORDS = ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Softplus
 _FUNCTIONS = {
     **{name: f"x0 {name.lower()}" for name in _WORDS},
     "Reciprocal": "1 x0 div",
+    "IsNaN": "1 x0 x0 equal sub",
     "Not": "1 x0 sub",
     "Softsign": "x0 x0 abs 1 add div",
     "Mish": "x0 x0 softplus tanh mul",

@@ -1,9 +1,10 @@
-"""Products of matrices, as pointwise convolutions."""
+"""Products of matrices: by a constant as pointwise convolutions, and otherwise as batched products."""
 
 import math
 import re
 import string
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +12,23 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined
-from tvm_ops.onnx.operators.formulas import broadcast
+from tvm_ops.onnx.operators.attention import attended
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
+from tvm_ops.onnx.placements import common_shape, placed, product_of
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, constant, spliced
-from tvm_ops.problem.sizes import Extent, is_open
-
-_ROWS = (4, CHANNELS)  # a matrix's rows lie along W
+from tvm_ops.onnx.scores import scores_behind, spans
+from tvm_ops.onnx.values import (
+    CHANNELS,
+    Extents,
+    Origin,
+    Tensor,
+    Value,
+    constant,
+    spliced,
+    volume_shape,
+)
+from tvm_ops.problem.products import BatchedProduct
+from tvm_ops.problem.sizes import is_open
 
 
 def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, layout: str) -> Tensor:
@@ -31,68 +42,90 @@ def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, la
     return replace(y, shape=spliced(x.shape, axis, filters))
 
 
-def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, result: str) -> Value:
-    """As einsum("first,second->result"). b is the weight, with a group for each cell of the shared axes."""
-    sizes = dict(zip(first, a.shape, strict=True))
-    for letter, size in zip(second, b.shape, strict=True):
-        builder.require(sizes.get(letter, size), size, "the sizes of the two factors differ", equal=True)
-        sizes[letter] = size
-    if any(map(is_open, b.shape)):
-        raise Unsupported("a second factor of open size")
-    shared, rows, columns = (
-        "".join(letter for letter in result if (letter in first, letter in second) == place)
-        for place in ((True, True), (True, False), (False, True))
-    )
-    summed = "".join(letter for letter in first if letter not in result)
-
-    def count(letters: str) -> Extent:
-        return math.prod(sizes[letter] for letter in letters)
-
-    def matrix(x: Value, own: str, outer: str, inner: str) -> Value:
-        ordered = transposed(builder, x, perm=list(map(own.index, outer + inner)))
-        return reshaped(ordered, (count(outer), count(inner)))
-
-    x, taps = matrix(a, first, rows, shared + summed), matrix(b, second, shared + columns, summed)
-    if isinstance(taps, Tensor):
-        weight = builder.volume(taps, (0, CHANNELS))
+def _product(builder: Builder, a: Value, b: Value) -> Tensor:
+    """Of two batches of matrices."""
+    leading = common_shape(builder, a.shape[:-2], b.shape[:-2])
+    builder.require(a.shape[-1], b.shape[-2], "the sizes of the two factors differ", equal=True)
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    shape = (*leading, rows, columns)
+    if not isinstance(b, Tensor) and b.size == depth * columns:
+        matrix = constant(b, "a second factor")
+        matrix = matrix if matrix.ndim == 2 else matrix.reshape(b.shape[-2:])
+        y = replace(mixed_channels(builder, a, a.ndim - 1, matrix, "IODHW"), shape=shape)
+    elif (scores := scores_behind(builder, a)) and spans(a.shape[:-2], leading):
+        y = attended(builder, scores, b, (*leading, rows, depth)) or _batched_product(builder, a, b, shape)
     else:
-        weight = builder.stored(constant(taps, "a second factor"), (*taps.shape, 1, 1, 1), "OIDHW")
-    value = builder.add(Convolution(groups=count(shared)), builder.volume(x, _ROWS), weight, None)
-    y = Tensor.on_axes(value, tuple(sizes[letter] for letter in rows + shared + columns), _ROWS)
-    return transposed(builder, y, perm=list(map((rows + shared + columns).index, result)))
+        y = _batched_product(builder, a, b, shape)
+    builder.origins.setdefault(y, Origin("MatMul", (a, b)))  # even if an Einsum asked for it
+    return y
+
+
+def _batched_product(builder: Builder, a: Value, b: Value, shape: Extents) -> Tensor:
+    *leading, rows, columns = shape
+    batch = tuple(size for size in leading if size != 1) or (1,)
+    factors: list[Any] = [placed(builder, x, (*leading, *x.shape[-2:]), batch) for x in (a, b)]
+    problem = BatchedProduct(batch, rows, columns, a.shape[-1], *(each.placement for each in factors))
+    inner = ((2, 3, 4) if is_open(columns) else (2, 3, 4, CHANNELS))[1 - len(shape) :]
+    own, axis_map = (math.prod(shape[: -len(inner)]), *shape[-len(inner) :]), (0, *inner)
+    return Tensor.on_axes(product_of(builder, problem, factors, volume_shape(own, axis_map)), shape, axis_map)
 
 
 @reads("MatMul")
 def _matmul(builder: Builder, a: Value, b: Value) -> Value:
     if not a.ndim or not b.ndim:
         raise ValueError("each factor must have an axis")
-    if not isinstance(b, Tensor) and b.ndim == 2:
-        return mixed_channels(builder, a, a.ndim - 1, constant(b, "a second factor"), "IODHW")
-    shape = broadcast(builder, [a.shape[:-2], b.shape[:-2]])
-    batch = string.ascii_uppercase[: len(shape)]
+    y = _product(
+        builder,
+        a if a.ndim > 1 else reshaped(a, (1, *a.shape)),
+        b if b.ndim > 1 else reshaped(b, (*b.shape, 1)),
+    )
+    return reshaped(y, (*y.shape[:-2], *y.shape[-2:-1] * (a.ndim > 1), *y.shape[-1:] * (b.ndim > 1)))
 
-    def lettered(x: Value, last: str) -> tuple[Value, str]:
-        """Without the axes on which it broadcasts."""
-        leading = [
-            (letter, size) for letter, size in zip(batch[::-1], x.shape[-3::-1], strict=False) if size != 1
-        ]
-        kept = dict(reversed(leading))
-        return reshaped(x, (*kept.values(), *x.shape[-2:])), "".join(kept) + (last if x.ndim > 1 else "k")
 
-    result = "".join(letter for letter, size in zip(batch, shape, strict=True) if size != 1)
-    last = "m" * (a.ndim > 1) + "n" * (b.ndim > 1)
-    y = _contracted(builder, *lettered(a, "mk"), *lettered(b, "kn"), result + last)
-    return reshaped(y, (*shape, *y.shape[len(result) :]))
+def _in_order(builder: Builder, x: Value, letters: str, wanted: str) -> Value:
+    return x if letters == wanted else transposed(builder, x, perm=list(map(letters.index, wanted)))
+
+
+def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, result: str) -> Value:
+    """As einsum("first,second->result")."""
+    # A constant is best as the weight. Otherwise the result's last axis is best as the product's.
+    is_swapped = isinstance(b, Tensor) and (not isinstance(a, Tensor) or result[-1:] not in second)
+    if is_swapped:
+        a, first, b, second = b, second, a, first
+    shared, rows, columns = (
+        "".join(letter for letter in result if (letter in first, letter in second) == place)
+        for place in ((True, True), (True, False), (False, True))
+    )
+    summed = "".join(letter for letter in first if letter not in result)
+    sizes = dict(zip(first + second, a.shape + b.shape, strict=True))
+    for letter in summed:
+        builder.require(a.shape[first.index(letter)], sizes[letter], "the factors' sizes differ", equal=True)
+
+    def matrices(x: Value, letters: str, outer: str, inner: str) -> Value:
+        x = _in_order(builder, x, letters, shared + outer + inner)
+        counts = (math.prod(sizes[letter] for letter in each) for each in (outer, inner))
+        return reshaped(x, (*x.shape[: len(shared)], *counts))
+
+    y = _product(builder, matrices(a, first, rows, summed), matrices(b, second, summed, columns))
+    shape = (*y.shape[:-2], *(sizes[letter] for letter in rows + columns))
+    return _in_order(builder, reshaped(y, shape), shared + rows + columns, result)
 
 
 @reads("Einsum")
 def _einsum(builder: Builder, *factors: Value, equation: str) -> Value:
-    found = re.fullmatch(r"([A-Za-z]*),([A-Za-z]*)(?:->([A-Za-z]*))?", equation.replace(" ", ""))
+    term = r"([A-Za-z]*(?:\.\.\.)?[A-Za-z]*)"
+    found = len(equation) < 200 and re.fullmatch(f"{term},{term}(?:->{term})?", equation.replace(" ", ""))
     if not found or len(factors) != 2:
-        raise Unsupported("an ellipsis, or other than two factors")
-    first, second, result = found.groups()
+        raise Unsupported("other than two factors")
+    # Digits name the axes of an ellipsis, from its end.
+    counts = [
+        x.ndim + 3 - len(each) if "." in each else 0 for x, each in zip(factors, found.groups(), strict=False)
+    ]
+    spans = [string.digits[: max(count, 0)][::-1] for count in (*counts, max(counts))]
+    first, second = (each.replace("...", span) for each, span in zip(found.group(1, 2), spans, strict=False))
     alone = set(first) ^ set(second)
-    result = "".join(sorted(alone)) if result is None else result
+    implied = "..." + "".join(sorted(filter(str.isalpha, alone)))
+    result = (implied if found[3] is None else found[3]).replace("...", spans[2])
     if [len(first), len(second)] != [each.ndim for each in factors] or not {*result} <= {*first, *second}:
         raise ValueError(f"equation {equation!a:.60} does not fit its inputs")
     if any(len(set(each)) < len(each) for each in (first, second, result)) or not alone <= set(result):
@@ -109,7 +142,10 @@ def _gemm(
     if last < 0 or b.ndim != 2 or (c is not None and c.ndim > a.ndim):
         raise ValueError("B must be a matrix, and A must have at least one axis and as many as C")
     a = transposed(builder, a, perm=[*range(last - 1), last, last - 1]) if transA and last else a
-    product = mixed_channels(builder, a, last, constant(b, "a second factor"), "OIDHW" if transB else "IODHW")
+    if isinstance(b, Tensor):
+        product = _matmul(builder, a, transposed(builder, b) if transB else b)
+    else:
+        product = mixed_channels(builder, a, last, constant(b, "a factor"), "OIDHW" if transB else "IODHW")
     y = combined("Mul", builder, product, np.array(alpha, np.float32))
     if c is None or not beta:
         return y

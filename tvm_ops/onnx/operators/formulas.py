@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Conversion, Sum
 from tvm_ops.graph.pooling import AxisSum
-from tvm_ops.graph.rearrangement import Loop
+from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import Ratio
@@ -64,10 +65,19 @@ def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
     return tuple(found)
 
 
+def _is_computed(builder: Builder, x: Value) -> bool:
+    """A copy's axes lie as suited the copy, and a layer's as the next layer is likely to want them."""
+    copies = (Concatenation, Rearrangement)
+    return isinstance(x, Tensor) and not isinstance(builder.graph.nodes[x.value].operator, copies)
+
+
 def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[list[int], Tensor, Extents]:
     """As volumes whose axes match. Also a tensor that lies as the result will, and its volume's shape."""
     operands = [reshaped(each, with_rank(each.shape, len(shape))) for each in operands]
-    leader = max(operands, key=lambda each: (isinstance(each, Tensor), -each.shape.count(1)))
+    leader = max(
+        operands,
+        key=lambda each: (isinstance(each, Tensor), -each.shape.count(1), _is_computed(builder, each)),
+    )
     if isinstance(leader, Tensor):
         volume = builder.shape_of(leader.value)
         views = {isinstance(x, Tensor) and (builder.shape_of(x.value), x.order, x.shape) for x in operands}

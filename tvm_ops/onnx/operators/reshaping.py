@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm_ops.onnx.building import Builder, identity_loops
@@ -10,7 +10,6 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import (
-    CHANNELS,
     Extents,
     Integers,
     Tensor,
@@ -114,15 +113,6 @@ def _unsqueeze(builder: Builder, x: Value, axes: Integers = None) -> Value:
     return reshaped(x, sizes)
 
 
-def _axes_of_channels(builder: Builder, x: Tensor) -> Iterator[int]:
-    """The one that reshaping has left as the volume's channels, as it does in making tokens of positions."""
-    volume = builder.shape_of(x.value)
-    place = (math.prod(volume[axis] for axis in x.order[: x.order.index(CHANNELS)]), volume[CHANNELS])
-    return (
-        axis for axis, size in enumerate(x.shape) if size != 1 and (math.prod(x.shape[:axis]), size) == place
-    )
-
-
 @reads("Transpose")
 def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> Value:
     order = list(range(x.ndim))[::-1] if perm is None else perm
@@ -135,6 +125,6 @@ def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> 
         return builder.strided_copy(x, [identity_loops(x.shape)[axis] for axis in order])
     axis_map = builder.own_axis_map(x)
     if axis_map is None:  # a copy is due, so put the channels where the next operator is likely to want them
-        axis_map = channels_at(next(_axes_of_channels(builder, x), order[min(1, x.ndim - 1)]), x.ndim)
+        axis_map = channels_at((*builder.axes_of_channels(x), order[min(1, x.ndim - 1)])[0], x.ndim)
         axis_map = builder.axis_map(x) if is_open(volume_shape(x.shape, axis_map)[1]) else axis_map
     return builder.result(builder.volume(x, axis_map), tuple(axis_map[axis] for axis in order))
