@@ -5,32 +5,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tvm_ops.schedules.loops import in_vectors, loops_of, place, zero_before
+from tvm.s_tir import Schedule
+
+from tvm_ops.schedules.loops import Loop, extent_of, in_vectors, loops_of, place, zero_before
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.stages.axes import Stage
     from tvm_ops.kernels.stages.launch import Launch
 
-_MOST_UNROLLED = 8  # corners
+_MOST_UNROLLED = 8  # corners: all those of a trilinear blend
 
 
-def schedule_grid_sample(
-    launch: Launch, by_axis: Sequence[Stage], by_corner: Sequence[Stage], sums: Stage, lanes: int
-) -> None:
+def _unroll_innermost(schedule: Schedule, taps: Sequence[Loop]) -> None:
+    unrolled = 1.0
+    for loop in reversed(taps):
+        if (unrolled := unrolled * extent_of(schedule, loop)) <= _MOST_UNROLLED:
+            schedule.unroll(loop)
+
+
+def schedule_grid_sample(launch: Launch, tables: Sequence[Stage], sums: Stage, lanes: int) -> None:
     schedule = launch.schedule
-    for table in (*by_axis, *by_corner):
-        *others, position = loops_of(schedule, table).values()
-        vectors = in_vectors(schedule, position, lanes)
-        if table in by_axis and others:  # the taps of a position share its loads and its rounding
-            schedule.reorder(vectors, *others)
-            schedule.unroll(*others)
+    for table in tables:  # the taps of a position share their loads
+        *taps, position = loops_of(schedule, table).values()
+        schedule.reorder(in_vectors(schedule, position, lanes), *taps)
+        _unroll_innermost(schedule, taps)
     result = loops_of(schedule, launch.results[0])
     loops = place(schedule, sums, result.vector)
-    taps, unrolled = [loops[axis] for axis in sums.over], 1
+    taps = [loops[axis] for axis in sums.over]
     schedule.reorder(*taps, loops.lane)
-    for axis in reversed(sums.over):
-        if (unrolled := unrolled * sums.over[axis]) <= _MOST_UNROLLED:
-            schedule.unroll(loops[axis])
+    _unroll_innermost(schedule, taps)
     schedule.vectorize(loops.lane)
     schedule.vectorize(result.lane)
     zero_before(schedule, sums, taps[0])

@@ -74,5 +74,5 @@ def grid_sample(problem: GridSample, machine: Machine, knobs: Knobs) -> list[Lau
 
     launch = Launch(task, stage("result", sums.axes, result))
     by_axis = [each for axis in taps.values() for each in (axis.places, axis.offsets, axis.weights)]
-    schedule_grid_sample(launch, [coordinates, *by_axis], [offsets, weights], sums, machine.lanes(4))
+    schedule_grid_sample(launch, [coordinates, *by_axis, offsets, weights], sums, machine.lanes(4))
     return [launch]
