@@ -24,7 +24,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.resize import BLENDED_TAPS, COORDINATES, MODES, Resize
-from tvm_ops.problem.rows import GatherRows
+from tvm_ops.problem.rows import REDUCTIONS, GatherRows, ScatterRows
 from tvm_ops.problem.sizes import evaluated, is_open
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 96, 130)
@@ -269,6 +269,16 @@ def gather_rows(random, _):
     return GatherRows(batch, count, rows, random.choice((1, 3, 8, 24, 37, 96)), dtype)
 
 
+def scatter_rows(random, layout):
+    like, width = gather_rows(random, layout), random.choice((1, 1, 3, 8, 37, 17000))
+    options = (
+        random.choice(("none", *REDUCTIONS)),
+        random.random() < 0.5,
+        random.choice((like.dtype, "int32")),
+    )
+    return ScatterRows(like.count, like.rows, width, *options, random.choice(("int32", "int64")))
+
+
 GENERATORS = {
     Conv: conv,
     Pooling: pooling,
@@ -286,6 +296,7 @@ GENERATORS = {
     StridedCopy: strided_copy,
     Pad: pad,
     GatherRows: gather_rows,
+    ScatterRows: scatter_rows,
     **random_volumes.GENERATORS,
     **random_products.GENERATORS,
 }
@@ -304,7 +315,7 @@ def other_sizes(random, problem, kind, count):
     if type(problem) in random_products.GENERATORS:
         others = (random_products.of_class(random, problem, kind) for _ in range(500))
         return [problem, *itertools.islice(filter(is_small, others), count)]
-    if isinstance(problem, (Resize, GridSample, StridedCopy, Pad, *random_volumes.GENERATORS)):
+    if isinstance(problem, (Resize, GridSample, ScatterRows, StridedCopy, Pad, *random_volumes.GENERATORS)):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
         return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]

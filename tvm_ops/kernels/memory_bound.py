@@ -22,7 +22,7 @@ from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Take
 from tvm_ops.problem.resize import BLENDED_TAPS, Resize
-from tvm_ops.problem.rows import GatherRows
+from tvm_ops.problem.rows import GatherRows, ScatterRows
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open
 from tvm_ops.problem.window_mean import WindowMean
 
@@ -158,6 +158,12 @@ class _GridSample(MemoryBound[GridSample]):
         )
 
 
+class _ScatterRows(MemoryBound[ScatterRows]):
+    def declines(self, problem: ScatterRows, machine: Machine) -> str | None:
+        is_half = problem.dtype in ("float16", "bfloat16")
+        return "it does not reduce in 16 bits" if is_half and problem.reduction != "none" else None
+
+
 MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
     _Reorder("tiled_reorder", Reorder, "copies.reorder:reorder"),
     _Normalize("row_normalize", Normalize, "normalize.compute:normalize"),
@@ -171,6 +177,7 @@ MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
     _Copy("block_copy", StridedCopy, "copies.strided:strided_copy"),
     _Copy("block_pad", Pad, "copies.strided:pad"),
     MemoryBound("row_gather", GatherRows, "copies.rows:gather_rows"),
+    _ScatterRows("row_scatter", ScatterRows, "copies.scatter:scatter_rows"),
     MemoryBound("row_take", Take, "resample.take:take"),
     MemoryBound("separable_resample", Resample, "resample.compute:resample"),
     MemoryBound("separable_labels", ResampleLabels, "resample.compute:resample_labels"),

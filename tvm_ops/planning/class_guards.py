@@ -17,7 +17,7 @@ from tvm_ops.problem.grid_sample import GridSample
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
-from tvm_ops.problem.rows import GatherRows
+from tvm_ops.problem.rows import GatherRows, ScatterRows
 from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
 
 _Test = tuple[Extent, tuple[int, ...]]  # an extent, and the values at which its class may change
@@ -78,7 +78,7 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
     elif isinstance(problem, StridedCopy):
         yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((stride, (-SHORT_RUN, -1, 2, SHORT_RUN + 1)) for stride in problem.strides)
-    elif isinstance(problem, GatherRows):
+    elif isinstance(problem, GatherRows | ScatterRows):
         yield problem.width, (SHORT_RUN + 1,)
     elif isinstance(problem, Pad):
         yield problem.shape[-1], (SHORT_RUN + 1,)

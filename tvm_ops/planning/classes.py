@@ -25,7 +25,7 @@ from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
-from tvm_ops.problem.rows import GatherRows
+from tvm_ops.problem.rows import GatherRows, ScatterRows
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
 from tvm_ops.problem.window_mean import WindowMean
 
@@ -334,9 +334,10 @@ def _of_strided_copy(problem: StridedCopy) -> Problem:
 
 
 @class_of.register
-def _of_gather_rows(problem: GatherRows) -> Problem:
-    counts = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(3))
-    return problem.with_extents([*counts, _open_run(3, problem.width)])
+def _of_rows(problem: GatherRows | ScatterRows) -> Problem:
+    last = len(problem.extents) - 1
+    counts = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(last))
+    return problem.with_extents([*counts, _open_run(last, problem.width)])
 
 
 @class_of.register

@@ -5,8 +5,10 @@ import numpy as np
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad, StridedCopy
-from tvm_ops.problem.rows import GatherRows
+from tvm_ops.problem.rows import GatherRows, ScatterRows
 from tvm_ops.reference.base import Arrays, definition, make_inputs, random_array
+
+_REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @definition
@@ -51,3 +53,25 @@ def _rows_and_indices(problem: GatherRows, seed: int = 0, small_integers: bool =
     rng = np.random.default_rng(seed)
     indices = rng.integers(-2, problem.rows + 2, problem.count, np.int32)
     return [random_array(problem.inputs[0], rng, small_integers), indices]
+
+
+@definition
+def _scatter_rows(problem: ScatterRows, inputs: Arrays) -> tuple[np.ndarray, ...]:
+    indices, updates, *x = inputs
+    y = x[0].copy() if x else np.zeros((problem.rows, problem.width), updates.dtype)
+    inside = (indices >= 0) & (indices < problem.rows)
+    indices, updates = indices[inside], updates[inside]
+    if problem.reduction == "none":
+        rows, last = np.unique(indices[::-1], return_index=True)
+        y[rows] = updates[::-1][last]
+    else:
+        _REDUCERS[problem.reduction].at(y, indices, updates)
+    return (y,)
+
+
+@make_inputs.register
+def _scatter_inputs(problem: ScatterRows, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
+    """Some indices are out of range."""
+    rng = np.random.default_rng(seed)
+    indices = rng.integers(-2, problem.rows + 2, problem.count).astype(problem.index_dtype)
+    return [indices, *(random_array(operand, rng, small_integers) for operand in problem.inputs[1:])]
