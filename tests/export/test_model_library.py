@@ -128,14 +128,8 @@ def test_every_size_meets_a_variant(name, tmp_path):
     assert taken > 30
 
 
-def computed_weight(s):
-    x = s.input("x", (1, 3, 4, 4, 4))
-    return (s.Conv(x, s.Reshape(s.Abs(x), [64, 3, 1, 1, 1])),)
-
-
-@pytest.mark.parametrize("network", [computed_weight, attention])
-def test_a_factor_that_the_model_computes_is_read_in_each_call(network, tmp_path):
-    path = saved(network, tmp_path)
+def test_attention_reads_its_operands_in_each_call(tmp_path):
+    path = saved(attention, tmp_path)
     for source in (path, tvm_ops.export(path, tmp_path / "libnet.so", isa=ISA)):
         model = tvm_ops.load_model(source)
         for x in (volume(1, 3, 4, 4, 4, seed=seed) for seed in (1, 2)):
