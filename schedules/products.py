@@ -53,35 +53,38 @@ def schedule_product(launch: Launch, sums: Stage, left: Copy, right: Copy) -> No
 
 
 def schedule_attention(computes: Computes) -> None:
-    schedule, lanes = computes.launch.schedule, computes.tiling.lanes
+    schedule, tile = computes.launch.schedule, computes.tiling.tile
     *starts, update, result = (loops_of(schedule, stage) for stage in computes.launch.results)
 
-    def in_registers(stage: Stage, under: Loop) -> list[Loop]:
-        """Returns the loops that it reduces over."""
+    def in_registers(stage: Stage, under: Loop) -> Loop:
+        """Returns its outermost loop, which for a reduction is left as a loop."""
         loops = place(schedule, stage, under)
-        steps = [loops[axis] for axis in stage.over]
-        schedule.reorder(*steps, loops.column, loops.lane)
-        registers(schedule, *steps[1:], loops.column, loops.lane)
-        return steps
+        own = [axis for axis in stage.axes if axis not in ("block", "tile", "group")]
+        order = [loops[axis] for axis in (*stage.over, *own)]
+        schedule.reorder(*order)
+        registers(schedule, *order[bool(stage.over) :])
+        return order[0]
 
-    (value_key,) = micro_kernel(schedule, computes.sums, update.channel_tile)
+    (key,) = micro_kernel(schedule, computes.sums, update.channel_tile)
     in_registers(computes.moments, update.tile)
     in_registers(computes.decay, update.tile)
-    (key,) = in_registers(computes.block_total, update.tile)
-    in_registers(computes.weights, key)
+    group = in_registers(computes.totals, update.tile)
+    in_registers(computes.weights, group)
+    place(schedule, computes.prefetch, group)
+    in_registers(computes.padding, update.tile)
     in_registers(computes.largest, update.tile)
-    key_tile, _ = in_registers(computes.block_largest, update.tile)
+    key_tile = in_registers(computes.block_largest, update.tile)
     (channel,) = micro_kernel(schedule, computes.products, key_tile)
-    for copy in computes.tile_copies:
+    for copy in computes.scores.copies:
         _copy(schedule, copy, update.tile)
     _copy(schedule, computes.v, update.block)
     _copy(schedule, computes.k, update.block)
     _copy(schedule, computes.q, None)
     registers(schedule, update.row, update.column, update.lane)
     for loops in (*starts, place(schedule, computes.shares, result.tile)):
-        in_vectors(schedule, loops.query, lanes, computes.tiling.columns)
-    _transpose(schedule, result.query, result.channel, computes.result_lanes)
+        in_vectors(schedule, loops.query, tile.lanes, tile.columns)
+    _transpose(schedule, result.query, result.channel, computes.tiling.result_lanes)
     zero_before(schedule, computes.products, channel)
     zero_before(schedule, computes.block_largest, key_tile)
-    zero_before(schedule, computes.block_total, key)
-    zero_before(schedule, computes.sums, value_key)
+    zero_before(schedule, computes.totals, group)
+    zero_before(schedule, computes.sums, key)

@@ -25,6 +25,10 @@ def _placed(name: str, placement: Placement, shape: tuple[Extent, ...], dtype: s
     return Operand(name, (last + 1,), dtype)
 
 
+def _dense(shape: tuple[Extent, ...]) -> list[Extent]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def _check(batch: tuple[Extent, ...], *placements: Placement) -> None:
     if len(batch) > MOST_BATCH_AXES:
         raise ValueError(f"a product takes up to {MOST_BATCH_AXES} batch axes, not {len(batch)}")
@@ -61,6 +65,10 @@ class BatchedProduct(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("y", (*self.batch, self.rows, self.columns), "float32"),)
+
+    @property
+    def y(self) -> Placement:
+        return (0, *_dense(self.outputs[0].shape))
 
     @property
     def volume(self) -> Extent:
@@ -154,6 +162,12 @@ class Attention(Problem):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return (Operand("y", (*self.batch, self.queries, *self.heads, self.value_width), "float32"),)
+
+    @property
+    def y(self) -> Placement:
+        *strides, channel = _dense(self.outputs[0].shape)
+        query = strides.pop(len(self.batch))
+        return (0, *strides, query, channel)
 
     @property
     def volume(self) -> Extent:

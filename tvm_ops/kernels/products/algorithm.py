@@ -16,10 +16,11 @@ _TASKS_PER_THREAD = 4
 class _Tiled(Algorithm[_Product]):
     timed = ("rows", "columns", "block")
     tiling: type
+    few_registers: tuple[int, ...]  # the columns of a register tile then
 
     def choices(self, problem: _Product, machine: Machine, threads: int) -> Choices:
         """Rows divide the usual widths of a head. Few columns waste little of a short axis."""
-        rows, columns = ((8, 4), (2, 3)) if machine.registers == 32 else ((4,), (3, 2))
+        rows, columns = ((8, 4), (2, 3)) if machine.registers == 32 else ((4,), self.few_registers)
         tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
         return {"rows": rows, "columns": columns, "block": (128, 64, 256), "tasks": (tasks,)}
 
@@ -30,6 +31,7 @@ class _Tiled(Algorithm[_Product]):
 
 class TiledProduct(_Tiled[BatchedProduct]):
     name, solves, tiling = "tiled_product", BatchedProduct, ProductTiling
+    few_registers = (3, 2)
 
     def build(self, problem: BatchedProduct, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.products.product import product
@@ -39,6 +41,7 @@ class TiledProduct(_Tiled[BatchedProduct]):
 
 class OnlineAttention(_Tiled[Attention]):
     name, solves, tiling = "online_attention", Attention, AttentionTiling
+    few_registers = (2, 3)
 
     def build(self, problem: Attention, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.products.attention import attention

@@ -6,23 +6,20 @@ the factors that are broadcast, so that a head of any width fills the vectors.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
-from tvm_ops.kernels.products.matrices import Copy, Matrix, Span
-from tvm_ops.kernels.products.product import FLOAT
+from tvm_ops.kernels.products.matrices import FLOAT, Span, matrices_of, number
+from tvm_ops.kernels.products.prefetch import next_head
+from tvm_ops.kernels.products.scores import Scores
 from tvm_ops.kernels.products.tiling import AttentionTiling
-from tvm_ops.kernels.stages.axes import At, Stage, Task, flatten, own_memory, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
 from tvm_ops.kernels.stages.elementary import exp_below_one
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import AFTER, Expr, all_of, also_put, index, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
-from tvm_ops.kernels.stages.operators import operated
-from tvm_ops.kernels.stages.views import flat
-from tvm_ops.machine.table import lanes_for
 from tvm_ops.problem.products import Attention
 from tvm_ops.problem.sizes import ceil_div, round_up
 from tvm_ops.schedules.products import schedule_attention
@@ -30,17 +27,16 @@ from tvm_ops.schedules.products import schedule_attention
 # Finite, so that a score of minus infinity less the largest is never NaN.
 _LOWEST = float(np.finfo(np.float32).min)
 _LARGEST: Any = te.comm_reducer(lambda a, b: tirx.Max(a, b), lambda dtype: tirx.const(_LOWEST, dtype))
+_Body = Callable[[At], Expr]
 
 
-@dataclass
-class _ValueTile:
-    rows: int
-    columns: int
-    lanes: int
+def _filled(memory: Stage, value: float) -> Stage:
+    return stage(f"{memory.name}_start", memory.axes, lambda at: put(memory(at), number(value)))
 
 
-def _number(value: float) -> Expr:
-    return tirx.const(value, "float32")
+def _after(earlier: Expr, value: Expr) -> Expr:
+    """`value`, made a consumer of a stage that writes to the task's own memory."""
+    return tirx.call_pure_extern("float32", AFTER, earlier, value)
 
 
 class Computes:
@@ -48,161 +44,112 @@ class Computes:
 
     def __init__(self, problem: Attention, tiling: AttentionTiling) -> None:
         self.problem, self.tiling, self.task = problem, tiling, Task(**tiling.grid)
-        batch = [self.task[axis] for axis in (*tiling.batch, *tiling.heads)]
-        self._matrices = {
-            each.name: Matrix(each, getattr(problem, each.name), batch, tiling.lanes)
-            for each in problem.inputs
-        }
+        tile, batch = tiling.tile, [self.task[axis] for axis in tiling.matrices]
+        self._matrices = matrices_of(problem, batch, tile.lanes)
         self._blocks, self._tiles = {"block": ceil_div(problem.keys, tiling.block)}, {"tile": tiling.tiles}
-        self._outer, self._vectors = (
-            self._blocks | self._tiles,
-            {"column": tiling.columns, "lane": tiling.lanes},
-        )
-        self._queries = Span("query", tiling.width, self._first_query, problem.queries, tiling.width)
-        self._keys = Span("key", tiling.block, lambda at: at.block * tiling.block, problem.keys, tiling.rows)
-        self.result_lanes = lanes_for(problem.value_width, tiling.lanes)
-        self._value_tile = _ValueTile(min(tiling.rows, problem.value_width), tiling.columns, tiling.lanes)
-        self._channels = round_up(round_up(problem.value_width, self._value_tile.rows), self.result_lanes)
+        self._outer = self._blocks | self._tiles
+        self._vectors = {"column": tile.columns, "lane": tile.lanes}
+        self._queries = Span("query", tile.width, self._first_query, problem.queries, tile.width)
+        self._keys = Span("key", tiling.block, lambda at: at.block * tiling.block, problem.keys, tile.rows)
+        self._scores = own_memory("scores", {"key": tiling.block, "query": tile.width}, "float32")
         # Over the blocks so far: a query's largest score, and the sums of its weights and weighted values.
-        each_query = self._tiles | {"query": tiling.width}
-        self._largest, self._total = (
-            own_memory(name, each_query, "float32") for name in ("largest", "total")
-        )
-        weighted = self._tiles | {"channel": self._channels, "query": tiling.width}
-        self._weighted = own_memory("weighted", weighted, "float32")
-        self._scores = own_memory("scores", {"key": tiling.block, "query": tiling.width}, "float32")
-        self.tile_copies: list[Copy] = []
+        queries, channels = {"query": tile.width}, {"channel": tiling.channels}
+        self._largest = own_memory("largest", self._tiles | queries, "float32")
+        self._total = own_memory("total", self._tiles | queries, "float32")
+        self._weighted = own_memory("weighted", self._tiles | channels | queries, "float32")
+        starts = [_filled(self._largest, _LOWEST), _filled(self._total, 0), _filled(self._weighted, 0)]
         self._score()
         self._weigh()
         self._accumulate()
-        self.launch = Launch(self.task, *self._starts(), self.update, self._result())
+        self.launch = Launch(self.task, *starts, self.update, self._result())
 
     def _first_query(self, at: At) -> Expr:
-        return (self.task.part * index(self.tiling.tiles) + at.tile) * self.tiling.width
+        return (self.task.part * index(self.tiling.tiles) + at.tile) * self.tiling.tile.width
 
-    def _by_query(self, body: Callable[[At], Expr]) -> Callable[[At], Expr]:
+    def _by_query(self, body: _Body) -> _Body:
         """For a stage whose queries are the columns and lanes of a register tile."""
-        return lambda at: body(at.moved(query=at.column * self.tiling.lanes + at.lane))
-
-    def _starts(self) -> list[Stage]:
-        def moments(at: At) -> Expr:
-            return put(self._largest(at), _number(_LOWEST)) + put(self._total(at), _number(0))
-
-        return [
-            stage("start_moments", self._largest.axes, moments),
-            stage("start_sums", self._weighted.axes, lambda at: put(self._weighted(at), _number(0))),
-        ]
+        return lambda at: body(at.moved(query=at.column * self.tiling.tile.lanes + at.lane))
 
     def _score(self) -> None:
         """Stores a block's scores, and finds the largest of them."""
-        problem, tiling, keys = self.problem, self.tiling, self._keys
+        problem, tile, keys = self.problem, self.tiling.tile, self._keys
         channels = Span("channel", problem.width, lambda _: index(0), problem.width)
-        self.q = self._matrices["q"].copy(self._tiles, self._queries, channels, along=self._queries)
+        self.q = self._matrices["q"].copy(self._tiles, self._queries, channels, self._queries, problem.scale)
         self.k = self._matrices["k"].copy(self._blocks, keys, channels)
-        key_tiles = {"key_tile": tiling.block // tiling.rows}
+        self.scores = Scores(problem, self._matrices, self._outer, self._queries, keys)
+        key_tiles = {"key_tile": self.tiling.block // tile.rows}
 
-        def by_key(body: Callable[[At], Expr]) -> Callable[[At], Expr]:
-            return self._by_query(lambda at: body(at.moved(key=at.key_tile * tiling.rows + at.row)))
+        def by_key(body: _Body) -> _Body:
+            return self._by_query(lambda at: body(at.moved(key=at.key_tile * tile.rows + at.row)))
 
         self.products = micro_kernel(
-            self._outer | key_tiles, tiling, {"channel": problem.width}, FLOAT,
+            self._outer | key_tiles, tile, {"channel": problem.width}, FLOAT,
             by_key(lambda at: Factors(self.k(at), self.q(at))), name="products",
         )  # fmt: skip
 
         def stored(at: At) -> Expr:
-            begun = with_producers(keys.first(at) + at.key_tile * tiling.rows < index(problem.keys))
-            score = self._adjusted(at, self.products(at))
+            begun = with_producers(keys.first(at) + at.key_tile * tile.rows < index(problem.keys))
+            score = self.scores.of(at, self.products(at))
             return only_if(all_of(begun, keys.inside(at)), also_put(self._scores(at), score, True, score))
 
-        over = key_tiles | {"row": tiling.rows}
-        self.block_largest = stage(
-            "block_largest", self._outer | self._vectors, by_key(stored), over, "column", _LARGEST
-        )
-
-    def _adjusted(self, at: At, product: Expr) -> Expr:
-        """A score, as the problem defines it."""
-        problem, query, key = self.problem, self._queries.place(at), self._keys.place(at)
-
-        def filled(score: Expr, kept: Expr, fill: float) -> Expr:
-            if not problem.replaces:
-                return score + tirx.Select(kept, _number(-0.0), _number(fill))
-            # By bits: under a `Select`, the simplifier would drop the guards of the score's loads.
-            bits = tirx.reinterpret("int32", _number(fill))
-            changed = (tirx.reinterpret("int32", score) ^ bits) & -kept.astype("int32")
-            return tirx.reinterpret("float32", changed ^ bits)
-
-        score = product * _number(problem.scale)
-        if problem.cap:
-            score = operated("tanh", score * _number(1 / problem.cap)) * _number(problem.cap)
-        if problem.bias:
-            score += self._by_score("bias", at)
-        if problem.mask and problem.mask_kind == "added":
-            score += self._by_score("mask", at)
-        elif problem.mask and problem.mask_kind == "regions":
-            labels = self._matrices["mask"]
-            own = labels.read(query, 0, self._queries.inside(at))
-            score = filled(score, tirx.EQ(own, labels.cell(0, key)), problem.fill)
-        elif problem.mask:
-            kept = tirx.NE if problem.mask_kind == "keeps" else tirx.EQ
-            score = filled(score, kept(self._by_score("mask", at), _number(0)), problem.fill)
-        if problem.band:
-            behind, ahead = map(index, problem.band)
-            score = filled(score, tirx.And(query <= key + behind, key - ahead <= query), -math.inf)
-        return score
-
-    def _by_score(self, name: str, at: At) -> Expr:
-        """The bias or the mask. It is read where it lies if that gives a vector of queries."""
-        matrix, queries, keys = self._matrices[name], self._queries, self._keys
-        if matrix.row_stride == 0:
-            return matrix.cell(0, keys.place(at)).astype("float32")
-        if matrix.row_stride == 1:
-            return matrix.read(queries.place(at), keys.place(at), queries.inside(at))
-        self.tile_copies.append(matrix.copy(self._outer, queries, keys, along=queries))
-        return self.tile_copies[-1](at)
+        axes, over = self._outer | self._vectors, key_tiles | {"row": tile.rows}
+        self.block_largest = stage("block_largest", axes, by_key(stored), over, "column", _LARGEST)
 
     def _weigh(self) -> None:
         """Turns the scores into weights, in place, and sums those."""
-        axes = self._outer | self._vectors
+        keys, group, width = self._keys, self.tiling.key_group, self.tiling.tile.width
 
-        def per_query(name: str, body: Callable[[At], Expr]) -> Stage:
-            return stage(name, axes, self._by_query(body), whole_from="column")
+        def vectors(name: str, body: _Body) -> Stage:
+            return stage(name, self._outer | self._vectors, self._by_query(body), whole_from="column")
 
-        self.largest = per_query("largest", lambda at: tirx.Max(self._largest(at), self.block_largest(at)))
-        self.decay = per_query("decay", lambda at: exp_below_one(self._largest(at) - self.largest(at)))
-        self.weights = stage(
-            "weights", self._outer | {"key": self.tiling.block} | self._vectors,
-            self._by_query(lambda at: exp_below_one(self._scores(at) - self.largest(at))),
-            whole_from="column",
-        )  # fmt: skip
+        def past_the_end(at: At) -> Expr:
+            key = index(self.problem.keys) - keys.first(at) + at.row
+            return put(self._scores(at, key=key), number(-math.inf), key < self.tiling.block)
+
+        axes = self._outer | {"row": group} | self._vectors
+        self.padding = stage("padding", axes, self._by_query(past_the_end), whole_from="row")
+        self.largest = vectors("largest", lambda at: tirx.Max(self._largest(at), self.block_largest(at)))
+        self.decay = vectors("decay", lambda at: exp_below_one(self._largest(at) - self.largest(at)))
+        # A group of keys is one long vector, so that the instructions of its parts take turns. One after
+        # another, the exponentials' long chains would fill the CPU's queues and leave its units idle.
+        groups, cells = {"group": self.tiling.block // group}, {"cell": group * width}
+
+        self.prefetch = next_head(self.problem, self.tiling, self.task, self._matrices, self._outer | groups)
+
+        def score(at: At) -> Expr:
+            return self._scores(key=at.group * group, query=at.cell)
+
+        def weight(at: At) -> Expr:
+            largest = self.largest(at, column=0, lane=at.cell % width)
+            return exp_below_one(score(at) - _after(self.padding(at, row=0, column=0, lane=0), largest))
+
+        self.weights = stage("weights", self._outer | groups | cells, weight, whole_from="cell")
 
         def stored(at: At) -> Expr:
-            weight = self.weights(at)
-            return only_if(
-                with_producers(self._keys.inside(at)), also_put(self._scores(at), weight, True, weight)
-            )
+            begun = with_producers(keys.inside(at.moved(key=at.group * group)))
+            weight = _after(self.prefetch(at), self.weights(at))
+            return only_if(begun, also_put(score(at), weight, True, weight))
 
-        self.block_total = stage(
-            "block_total", axes, self._by_query(stored), {"key": self.tiling.block}, "column"
-        )
+        self.totals = stage("totals", self._outer | cells, stored, groups, "cell")
 
         def kept(at: At) -> Expr:
-            total = self._total(at) * self.decay(at) + self.block_total(at)
+            parts = (self.totals(at, cell=key * width + at.query) for key in range(group))
+            total = sum(parts, self._total(at) * self.decay(at))
             return put(self._largest(at), self.largest(at)) + put(self._total(at), total)
 
-        self.moments = per_query("moments", kept)
+        self.moments = vectors("moments", kept)
 
     def _accumulate(self) -> None:
         """Adds the block's weighted values to the earlier ones."""
-        width, tile, keys = self.problem.value_width, self._value_tile, self._keys
+        width, tile, keys = self.problem.value_width, self.tiling.value_tile, self._keys
         channels = Span("channel", round_up(width, tile.rows), lambda _: index(0), width, tile.rows)
         self.v = self._matrices["v"].copy(self._blocks, keys, channels)
 
-        def by_channel(body: Callable[[At], Expr]) -> Callable[[At], Expr]:
+        def by_channel(body: _Body) -> _Body:
             return self._by_query(lambda at: body(at.moved(channel=at.channel_tile * tile.rows + at.row)))
 
         def factors(at: At) -> Factors:
-            weight = tirx.call_pure_extern("float32", AFTER, self.moments(at), self._scores(at))
-            return Factors(self.v(at), weight, [keys.inside(at)])
+            return Factors(self.v(at), _after(self.moments(at), self._scores(at)), [keys.inside(at)])
 
         outer = self._outer | {"channel_tile": ceil_div(width, tile.rows)}
         self.sums = micro_kernel(outer, tile, {"key": self.tiling.block}, FLOAT, by_channel(factors))
@@ -217,21 +164,20 @@ class Computes:
 
     def _result(self) -> Stage:
         problem, tiling, queries = self.problem, self.tiling, self._queries
-        (y,), one = problem.outputs, _number(1)
-        batch, heads = ([self.task[axis] for axis in axes] for axes in (tiling.batch, tiling.heads))
+        y, one = self._matrices["y"], number(1)
 
         def share(at: At) -> Expr:
             total = self._total(at)
-            return one / (tirx.Select(tirx.EQ(total, _number(0)), one, total) if problem.safe else total)
+            return one / (tirx.Select(tirx.EQ(total, number(0)), one, total) if problem.safe else total)
 
-        self.shares = stage("shares", self._total.axes, share, whole_from="query")
+        self.shares = stage("shares", self._largest.axes, share, whole_from="query")
 
         def mean(at: At) -> Expr:
-            cell = flat(y)(offset=flatten([*batch, queries.place(at), *heads, at.channel], y.shape))
+            cell = y.cell(queries.place(at), at.channel)
             value = self._weighted(at) * self.shares(at)
             return put(cell, value, all_of(queries.inside(at), at.channel < problem.value_width))
 
-        return stage("result", self._total.axes | {"channel": self._channels}, mean)
+        return stage("result", self._largest.axes | {"channel": tiling.channels}, mean)
 
 
 def attention(problem: Attention, tiling: AttentionTiling) -> Launch:

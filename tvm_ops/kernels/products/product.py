@@ -1,54 +1,48 @@
 """A batched product. A task copies a block of each factor, and adds their product to its part of y."""
 
-from tvm import te, tirx
+from tvm import te
 
-from tvm_ops.kernels.products.matrices import Matrix, Span
+from tvm_ops.kernels.products.matrices import FLOAT, Span, matrices_of, number
 from tvm_ops.kernels.products.tiling import ProductTiling
-from tvm_ops.kernels.stages.axes import At, Task, flatten, stage
+from tvm_ops.kernels.stages.axes import At, Task, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
-from tvm_ops.kernels.stages.views import flat
-from tvm_ops.kernels.stages.word import Word
 from tvm_ops.problem.products import BatchedProduct
 from tvm_ops.problem.sizes import ceil_div
 from tvm_ops.schedules.products import schedule_product
 
-FLOAT = Word(1, "float32")
-
 
 def product(problem: BatchedProduct, tiling: ProductTiling) -> Launch:
-    task, (y,) = Task(**tiling.grid), problem.outputs
-    batch = [task[axis] for axis in tiling.batch]
-    a, b = (Matrix(each, getattr(problem, each.name), batch, tiling.lanes) for each in problem.inputs)
+    task, tile = Task(**tiling.grid), tiling.tile
+    a, b, y = matrices_of(problem, [task[axis] for axis in tiling.batch], tile.lanes).values()
     blocks = {"block": ceil_div(problem.depth, tiling.block)}
     panels = blocks | {"column_tile": tiling.column_tiles}
     tiles = panels | {"row_tile": tiling.row_tiles}
 
     def first_row(at: At) -> Expr:
-        return (task.down * index(tiling.row_tiles) + at.row_tile) * tiling.rows
+        return (task.down * index(tiling.row_tiles) + at.row_tile) * tile.rows
 
     def first_column(at: At) -> Expr:
-        return (task.across * index(tiling.column_tiles) + at.column_tile) * tiling.width
+        return (task.across * index(tiling.column_tiles) + at.column_tile) * tile.width
 
     terms = Span("term", tiling.block, lambda at: at.block * tiling.block, problem.depth)
-    rows = Span("row", tiling.rows, first_row, problem.rows, tiling.rows)
-    columns = Span("cell", tiling.width, first_column, problem.columns, tiling.width)
+    rows = Span("row", tile.rows, first_row, problem.rows, tile.rows)
+    columns = Span("cell", tile.width, first_column, problem.columns, tile.width)
     left = a.copy(blocks | {"row_tile": tiling.row_tiles}, rows, terms)
     right = b.copy(panels, terms, columns, along=columns)
 
     def in_tile(at: At) -> At:
-        return at.moved(cell=at.column * tiling.lanes + at.lane)
+        return at.moved(cell=at.column * tile.lanes + at.lane)
 
     sums = micro_kernel(
-        tiles, tiling, {"term": tiling.block}, FLOAT,
+        tiles, tile, {"term": tiling.block}, FLOAT,
         lambda at: Factors(left(at), right(in_tile(at)), [terms.inside(at)]),
     )  # fmt: skip
-    target = flat(y)
 
     def result(at: At) -> Expr:
-        cell = target(offset=flatten([*batch, rows.place(at), columns.place(in_tile(at))], y.shape))
-        total = sums(at) + te.if_then_else(at.block > 0, cell, tirx.const(0, "float32"))
+        cell = y.cell(rows.place(at), columns.place(in_tile(at)))
+        total = sums(at) + te.if_then_else(at.block > 0, cell, number(0))
         begun = (with_producers(span.first(at) < index(span.extent)) for span in (columns, rows))
         return only_if(all_of(*begun, rows.inside(at)), put(cell, total, columns.inside(in_tile(at))))
 
