@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tvm_ops.graph.convolution import Convolution
+
 
 class DeclinedError(Exception):
     """PyTorch must run the call. The message is the reason."""
+
+
+def require(condition: Any, reason: str = "its arguments are unusual, or PyTorch refuses them") -> None:
+    if not condition:
+        raise DeclinedError(reason)
 
 
 @dataclass(slots=True)
@@ -20,11 +27,16 @@ class OperatorCall:
     channels_come_last: bool = False  # in the shapes of its volume and of its result
 
 
+@dataclass(frozen=True)
+class Linear(Convolution):
+    """A pointwise convolution that the model wrote as a linear layer."""
+
+
 class SupportedCall(NamedTuple):
     """A call, and the result that PyTorch would give it."""
 
     name: str
     call: OperatorCall
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # with the channels second, wherever the call has them
     dtype: torch.dtype
     layout: str

@@ -17,6 +17,7 @@ from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Fusion, Graph, Node
 from tvm_ops.graph.passes import lower
 from tvm_ops.problem.base import Operand
 from tvm_ops.runtime.arrays import address_of, numpy_dtype
+from tvm_ops.torch.capture.calls import Linear
 from tvm_ops.torch.reference import in_full_precision
 from tvm_ops.torch.runtime import arena
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back, loaded
@@ -150,7 +151,9 @@ class _Fallback:
                 continue
             algorithms = [name for each in timings for name in each.algorithms]
             return Timing(tuple(fusion.values), time.perf_counter() - start, algorithms)
-        reason = fall_back(self.error, (step.problem for step in lower(graph.nodes, outputs).steps))
+        # A strict bundle may be older than our linear layers.
+        steps = [] if isinstance(fusion.head.operator, Linear) else lower(graph.nodes, outputs).steps
+        reason = fall_back(self.error, (step.problem for step in steps))
         self._run_in_pytorch(fusion)
         return Timing(tuple(fusion.values), time.perf_counter() - start, [], reason)
 

@@ -142,7 +142,7 @@ class CodeSummary(NamedTuple):
     global_names: tuple[_Name, ...] = ()
     local_names: tuple[_Name, ...] = ()  # that start with an argument or a closure's variable
     is_ours: bool = False
-    is_foreign: bool = False  # to us, PyTorch and the standard library
+    is_foreign: bool = False  # to us, PyTorch, einops and the standard library
     is_compiler: bool = False  # it runs too much Python to follow
     imports: bool = False
     waits: bool = False  # in a loop, perhaps for another thread
@@ -211,7 +211,7 @@ def summary_of(frame: types.FrameType) -> CodeSummary:
         code = CodeSummary(is_compiler=True)
     elif module.startswith("tvm_ops.torch."):
         code = CodeSummary(is_ours=True)
-    elif package == "torch" or package in sys.stdlib_module_names:
+    elif package in ("torch", "einops") or package in sys.stdlib_module_names:
         code = CodeSummary()  # only their C calls need judging
     else:
         code = _read(frame.f_code)

@@ -10,15 +10,18 @@ from torch import Tensor
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.lowering import Output
-from tvm_ops.graph.network import PLANAR, Graph, Node
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node
 from tvm_ops.torch import internals
 from tvm_ops.torch.capture.calls import SupportedCall
 from tvm_ops.torch.capture.execution import Timing, execute
 from tvm_ops.torch.capture.lazy_layout import LazyLayouts
 from tvm_ops.torch.options import is_flat, must_stay_flat
 from tvm_ops.torch.runtime.events import Event
+from tvm_ops.torch.runtime.launch import converted
 from tvm_ops.torch.runtime.packing import note_copy
 from tvm_ops.torch.runtime.tensors import (
+    as_volume,
+    channels_last,
     dtype_name,
     has_storage,
     layout_of,
@@ -27,12 +30,15 @@ from tvm_ops.torch.runtime.tensors import (
     volume_spec,
 )
 
+_HEADS = ("conv", "_conv", "linear")  # whose weights name a fused layer
+
 
 class _Deferred(NamedTuple):
     value: int
     layout: str  # PyTorch's
     placeholder: "weakref.ref[Tensor]"
     made_with_grad: bool
+    channels_come_last: bool
 
 
 class LazyGraph:
@@ -41,7 +47,8 @@ class LazyGraph:
         self._layouts = layouts
         self._deferred: dict[int, _Deferred] = {}  # by the id of a placeholder, which may since have died
         self._inputs: dict[int, Tensor] = {}
-        self._known: dict[int, tuple[int, Tensor]] = {}  # by an input's id: its value, and it to keep the id
+        # By an input's id and whether its channels come last: its value, and it to keep the id.
+        self._known: dict[tuple[int, bool], tuple[int, Tensor]] = {}
         self._addresses: set[int] = set()  # of the inputs' storages
         self._volumes: list[Tensor] = []
         self._must_stay_flat = False
@@ -54,6 +61,9 @@ class LazyGraph:
 
     def holds(self, tensor: Tensor) -> bool:
         return (found := self._deferred.get(id(tensor))) is not None and found.placeholder() is tensor
+
+    def channels_come_last(self, tensor: Tensor) -> bool | None:
+        return self._deferred[id(tensor)].channels_come_last if self.holds(tensor) else None
 
     def depends_on(self, tensor: Tensor) -> bool:
         """Whether it is a result to come, or shares memory with an operand."""
@@ -68,20 +78,24 @@ class LazyGraph:
         """A script runs to its end before anything else can write to memory."""
         name, call, shape, dtype, layout = supported
         convolves = isinstance(call.operator, Convolution)
-        values = [
+        last = call.volumes * call.channels_come_last
+        values = [self._value_on_last_axis(each, in_script) for each in call.operands[:last]] + [
             None if each is None else self._value(each, at < call.volumes, convolves and at == 1, in_script)
-            for at, each in enumerate(call.operands)
+            for at, each in enumerate(call.operands[last:], last)
         ]
+        strides = strides_in(layout, shape)
+        if call.channels_come_last:
+            shape, strides = (channels_last(each, call.operands[0].dim()) for each in (shape, strides))
         value = self.graph.add(call.operator, *values)
-        self._must_stay_flat |= convolves and must_stay_flat(call.operator, call.operands[1])
+        self._must_stay_flat |= convolves and not last and must_stay_flat(call.operator, call.operands[1])
         self._unfused[value] = Event(name, shape, list(map(id, call.operands[call.volumes :])))
         if call.in_place:
             result = call.operands[0]
             self._deferred[id(result)] = self._deferred[id(result)]._replace(value=value)
         else:
-            result = internals.placeholder(shape, strides_in(layout, shape), dtype)
+            result = internals.placeholder(shape, strides, dtype)
             self._deferred[id(result)] = _Deferred(
-                value, layout, weakref.ref(result), torch.is_grad_enabled()
+                value, layout, weakref.ref(result), torch.is_grad_enabled(), call.channels_come_last
             )
         return result
 
@@ -89,11 +103,9 @@ class LazyGraph:
         if self.holds(tensor):
             return self._deferred[id(tensor)].value
         private, tensor = in_script or tensor in self._layouts, self._layouts.real(tensor)
-        if id(tensor) in self._known:
-            return self._known[id(tensor)][0]
-        layout, address = layout_of(tensor), tensor.untyped_storage().data_ptr()
-        if layout and (private or address in self._addresses or not internals.is_shared(tensor)):
-            self._addresses.add(address)
+        if known := self._known.get((id(tensor), False)):
+            return known[0]
+        if (layout := layout_of(tensor)) and self._watch(tensor, private):
             held = tensor.detach()
         else:
             layout = layout or PLANAR
@@ -110,8 +122,32 @@ class LazyGraph:
             value = self.graph.input(tuple(tensor.shape), dtype_name(tensor.dtype))
         self._inputs[value] = held
         if is_volume and held.data_ptr() == tensor.data_ptr():
-            self._known[id(tensor)] = (value, tensor)
+            self._known[id(tensor), False] = (value, tensor)
         return value
+
+    def _value_on_last_axis(self, tensor: Tensor, in_script: bool) -> int:
+        """Linear layers and normalisations are quickest with the channels last in memory too."""
+        if self.holds(tensor):
+            return self._deferred[id(tensor)].value
+        private, tensor = in_script or tensor in self._layouts, self._layouts.real(tensor)
+        if known := self._known.get((id(tensor), True)):
+            return known[0]
+        is_watched, volume = self._watch(tensor, private), as_volume(tensor.detach())
+        held = converted(volume, volume_spec(volume, CHANNELS_LAST))
+        if held is volume and not is_watched:
+            held = self._snapshot(volume, CHANNELS_LAST)
+        value = self.graph.input(shape_in_3d(held.shape), dtype_name(held.dtype), CHANNELS_LAST)
+        self._inputs[value] = held
+        if is_watched:
+            self._known[id(tensor), True] = (value, tensor)
+        return value
+
+    def _watch(self, tensor: Tensor, private: bool) -> bool:
+        """Whether we would see any write to its memory. If so, the graph runs before that."""
+        address = tensor.untyped_storage().data_ptr()
+        if private or address in self._addresses or not internals.is_shared(tensor):
+            self._addresses.add(address)
+        return address in self._addresses
 
     @staticmethod
     def _snapshot(tensor: Tensor, layout: str) -> Tensor:
@@ -128,18 +164,29 @@ class LazyGraph:
             return
         alive.sort(key=lambda entry: entry[1].value)
         outputs = tuple(
-            Output(each.value, each.layout if id(tensor) in demanded else None, dtype_name(tensor.dtype))
+            Output(
+                each.value,
+                each.layout if id(tensor) in demanded or each.channels_come_last else None,
+                dtype_name(tensor.dtype),
+            )
             for tensor, each in alive
         )
         with internals.inference_mode(self.inference):
             torch.set_grad_enabled(False)
-            ranks = [tensor.dim() - 2 for tensor, _ in alive]
+            ranks = [max(tensor.dim() - 2, 1) for tensor, _ in alive]
             results, timings = execute(self._nodes(), self._inputs, outputs, ranks)
+            results = [
+                real.as_strided(tensor.shape, tensor.stride()).detach() if each.channels_come_last else real
+                for (tensor, each), real in zip(alive, results, strict=True)
+            ]
         events += self._events(timings)
         for (tensor, each), real in zip(alive, results, strict=True):
             self._layouts.add(tensor, real, each.made_with_grad)
             del self._deferred[id(tensor)]
-            if real.stride() == tensor.stride() and tensor.is_contiguous() and type(tensor) is Tensor:
+            is_final = each.channels_come_last or (
+                real.stride() == tensor.stride() and tensor.is_contiguous()
+            )
+            if is_final and type(tensor) is Tensor:
                 self._layouts.materialize(tensor)  # it is already as PyTorch's
 
     def _nodes(self) -> tuple[Node, ...]:
@@ -160,7 +207,7 @@ class LazyGraph:
             again = values[-1] in served  # then it only gives a result its layout
             served.add(values[-1])
             operation = "reorder" if again else " + ".join([event.operation for event in unfused])
-            heads = [event for event in unfused if event.operation.startswith(("conv", "_conv"))] or unfused
+            heads = [event for event in unfused if event.operation.startswith(_HEADS)] or unfused
             operands = [] if again else [each for event in heads for each in event.operands]
             found.append(Event(operation, unfused[-1].shape, operands, reason, seconds, algorithms))
         return found

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tvm_ops.torch import internals
 from tvm_ops.torch.capture.calls import DeclinedError, SupportedCall
+from tvm_ops.torch.capture.deferred_calls import DeferredCalls
 from tvm_ops.torch.capture.lazy_graph import LazyGraph
 from tvm_ops.torch.capture.lazy_layout import LazyLayouts
 from tvm_ops.torch.runtime.events import Event
@@ -15,21 +16,25 @@ _MOST_WAITING_NODES = 4096  # a lazy graph keeps its inputs alive
 
 
 class PendingState:
-    """It contains the placeholders of both."""
+    """It contains the placeholders of our operators. Those of PyTorch's own are in `calls`."""
 
     def __init__(self, events: list[Event]) -> None:
-        self.events, self.layouts = events, LazyLayouts(events)
+        self.events, self.layouts, self.calls = events, LazyLayouts(events), DeferredCalls(events)
         self.in_script = False  # where no Python runs between operators
         self._lazy_graph: LazyGraph | None = None
 
     def is_deferred(self, tensor: Tensor) -> bool:
         return self._lazy_graph is not None and self._lazy_graph.holds(tensor)
 
+    def channels_come_last(self, tensor: Tensor) -> bool | None:
+        """Of a deferred result. None for any other tensor."""
+        return self._lazy_graph and self._lazy_graph.channels_come_last(tensor)
+
     def __contains__(self, tensor: Tensor) -> bool:
         return self.is_deferred(tensor) or tensor in self.layouts
 
     def __bool__(self) -> bool:
-        return self._lazy_graph is not None or bool(self.layouts)
+        return self._lazy_graph is not None or bool(self.layouts) or bool(self.calls)
 
     def defer(self, supported: SupportedCall) -> Tensor:
         if self._lazy_graph:
@@ -65,6 +70,7 @@ class PendingState:
 
     def materialize(self, tensors: Sequence[Tensor], computing_all: bool = False) -> None:
         """Makes them fit for any function of PyTorch's."""
+        self.calls.materialize(tensors)
         if computing_all or self.depends_on(tensors):
             self.compute(set(map(id, tensors)))
         for tensor in tensors:
@@ -78,3 +84,4 @@ class PendingState:
                     self.compute(self._lazy_graph.results if self._lazy_graph else ())
                 finally:
                     self.layouts.materialize_all()
+                    self.calls.materialize_all()

@@ -20,13 +20,14 @@ from torch.overrides import TorchFunctionMode
 
 from tvm_ops.graph.network import PLANAR
 from tvm_ops.torch import internals
+from tvm_ops.torch.capture import attention
 from tvm_ops.torch.capture.calls import DeclinedError, OperatorCall
 from tvm_ops.torch.capture.function_info import FunctionInfo, function_info
 from tvm_ops.torch.capture.huge_pages import large_result
 from tvm_ops.torch.capture.pending import PendingState
 from tvm_ops.torch.capture.profile_hook import ProfileHook
-from tvm_ops.torch.capture.support_check import check_support
-from tvm_ops.torch.capture.training import FusableNorm, run_eagerly
+from tvm_ops.torch.capture.support_check import check_support, may_wait, settle_channels
+from tvm_ops.torch.capture.training import FusableNorm, run_eagerly, run_on_last_axis
 from tvm_ops.torch.runtime.events import Event
 from tvm_ops.torch.runtime.tensors import PLAIN, has_storage, is_readable, needs_grad, strides_in, tensors_in
 from tvm_ops.torch.torchscript import interpreter_for
@@ -119,7 +120,7 @@ class Session(TorchFunctionMode):
         pending = self._pending
         info = _SCRIPT if isinstance(func, internals.SCRIPT_CALLABLES) else function_info(func)
         if info.is_query:
-            if types and args and args[0] in pending:
+            if types and args and (args[0] in pending or args[0] in pending.calls):
                 with internals.without_subclasses():
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -131,7 +132,11 @@ class Session(TorchFunctionMode):
             return self._timed(info, func, args, kwargs, (), reason)
         if not info.is_known or (pending and torch.is_grad_enabled() and internals.has_saved_tensors_hooks()):
             pending.materialize_all()
-        ours = info.converter or info.takes_any_layout or isinstance(func, torch.ScriptMethod)
+        tensors = tensors_in((*args, *kwargs.values()))
+        attends = info.is_named and not info.in_place and self._may_attend(info.name, tensors)
+        if not attends:
+            pending.calls.materialize(tensors)
+        ours = attends or info.converter or info.takes_any_layout or isinstance(func, torch.ScriptMethod)
         if types and internals.are_subclasses_enabled() and (kinds := set(types) - PLAIN):
             kind = kinds.pop()
             is_simple = not kinds and has_storage(kind)
@@ -142,8 +147,13 @@ class Session(TorchFunctionMode):
                 reason = "its tensors are of a subclass that we cannot serve"
         if info is _SCRIPT:
             return self._script(func, args, kwargs, reason)
-        tensors = tensors_in((*args, *kwargs.values()))
         with internals.without_subclasses():
+            if attends and not reason:
+                try:
+                    return self._wrapped(attention.take(info.name, args, kwargs, pending))
+                except DeclinedError as error:
+                    reason = None if info.converter else str(error)
+                pending.calls.materialize(tensors)
             if not reason:
                 try:
                     return self._run_operator(info.name, info.convert(args, kwargs), fusable)
@@ -153,6 +163,10 @@ class Session(TorchFunctionMode):
                     return self._in_any_layout(info, func, args, kwargs, tensors, reason)
             pending.materialize(tensors)
         return self._timed(info, func, args, kwargs, tensors, reason)
+
+    def _may_attend(self, name: str, tensors: Sequence[Tensor]) -> bool:
+        calls = self._pending.calls
+        return name in attention.BEGINNINGS or (bool(calls) and any(each in calls for each in tensors))
 
     def _timed(
         self, info: FunctionInfo, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor], reason: str
@@ -177,14 +191,10 @@ class Session(TorchFunctionMode):
             raise DeclinedError("we have no such kernel")
         if fusable and fusable.fuse(name, call):
             return x
-        if call.channels_come_last:  # a view cannot wait, so this runs eagerly on one
-            if x in pending or not is_readable(x):
-                raise DeclinedError("it does not work on the channels of a volume")
-            call.operands = (x.movedim(-1, 1), *call.operands[1:])
-            result = run_eagerly(check_support(name, call, pending), pending)[0]
-            pending.materialize([result])
-            return result.movedim(1, -1)
+        settle_channels(call, pending)
         supported = check_support(name, call, pending)
+        if call.channels_come_last and not may_wait(call):
+            return run_on_last_axis(supported, pending)
         if needs_grad(*call.operands) or call.running:
             result, self._fusable = run_eagerly(supported, pending)
             return self._wrapped(result)
@@ -192,7 +202,7 @@ class Session(TorchFunctionMode):
 
     def _wrapped(self, result: Tensor) -> Tensor:
         """If Tensor.__torch_function__ is about to make a subclass of a placeholder, we do so for it."""
-        if self._subclass and result in self._pending:
+        if self._subclass and (result in self._pending or result in self._pending.calls):
             frame: Any = sys._getframe()
             while frame.f_code is not _WRAPPING_CODE and frame.f_globals.get("__name__", "").startswith(
                 ("torch.", "tvm_ops.torch.")

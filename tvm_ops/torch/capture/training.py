@@ -108,6 +108,16 @@ def run_eagerly(supported: SupportedCall, pending: PendingState) -> tuple[Tensor
     return result, FusableNorm(result, call, pending, event) if fusable else None
 
 
+def run_on_last_axis(supported: SupportedCall, pending: PendingState) -> Tensor:
+    """A layer normalisation, on a view of its input that has the channels second."""
+    call, x = supported.call, supported.call.operands[0]
+    pending.materialize([x])
+    call.operands = (x.movedim(-1, 1), *call.operands[1:])
+    result = run_eagerly(supported, pending)[0]
+    pending.materialize([result])
+    return result.movedim(1, -1)
+
+
 def _check_differentiable(call: OperatorCall) -> None:
     operator = call.operator
     convolves = isinstance(operator, Convolution)

@@ -17,6 +17,7 @@ from tvm_ops.problem.base import Problem
 from tvm_ops.problem.channelwise import Reorder
 from tvm_ops.runtime import memory
 from tvm_ops.runtime.arrays import address_of
+from tvm_ops.runtime.executor import Kept
 from tvm_ops.runtime.program import Program
 from tvm_ops.torch import internals
 from tvm_ops.torch.runtime import arena
@@ -74,16 +75,31 @@ def launch(
     dense = [converted(tensor, spec) for tensor, spec in zip(inputs, wanted, strict=True)]
     if traceable and is_traced(*dense):
         return torch.ops.tvm_ops._launch(json.dumps(problem.to_json()), algorithm, dense)
+    outputs = [spec.resizable() if resizable else spec.empty_in_arena() for spec in results]
+    kept = kept_for(dense[1]) if keep_packed else None
+    run_problem(problem, algorithm, dense, outputs, kept, event, backward)
+    return outputs
+
+
+def run_problem(
+    problem: Problem,
+    algorithm: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    kept: Kept | None = None,
+    event: Event | None = None,
+    backward: bool = False,
+) -> None:
+    """On real tensors whose memory is that of its operands."""
     (program,), start = programs_for((problem, algorithm)), time.perf_counter()
     room = arena.allocate(program.workspace_bytes) if program.workspace_bytes >= _ARENA_FROM_BYTES else None
-    outputs = [spec.resizable() if resizable else spec.empty_in_arena() for spec in results]
     workspace = memory.scratch(program.workspace_bytes) if room is None else address_of(room)
-    kept = kept_for(dense[1]) if keep_packed else None
-    program.run([each.data_ptr() for each in dense], [each.data_ptr() for each in outputs], workspace, [kept])
+    program.run(
+        [each.data_ptr() for each in inputs], [each.data_ptr() for each in outputs], workspace, [kept]
+    )
     if event:
         event.algorithms += program.algorithms
         event.backward_seconds += (time.perf_counter() - start) * backward
-    return outputs
 
 
 def converted(

@@ -90,6 +90,21 @@ def shape_in_3d(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:2], *in_3d(tuple(shape[2:]), 1))
 
 
+def channels_second(values: Sequence[int], batch: int = 1) -> tuple[int, ...]:
+    """The sizes or strides of a tensor whose channels come last, as a volume's. A matrix gains a `batch`."""
+    return (batch, *values[::-1]) if len(values) == 2 else (values[0], values[-1], *values[1:-1])
+
+
+def channels_last(values: Sequence[int], axes: int) -> tuple[int, ...]:
+    """The inverse of `channels_second`, for a tensor of that many axes."""
+    return (values[0], *values[2:], values[1])[-axes:]
+
+
+def as_volume(x: Tensor) -> Tensor:
+    """A view of a tensor whose channels come last."""
+    return x.as_strided(channels_second(x.shape), channels_second(x.stride(), x.numel()))
+
+
 def volume_operand(x: Tensor) -> Operand:
     return Operand("x", shape_in_3d(_geometry(x)[0]), dtype_name(x.dtype), layout_of(x) or PLANAR)
 

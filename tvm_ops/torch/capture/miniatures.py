@@ -1,0 +1,50 @@
+"""Learns the strides of a result by calling PyTorch's function on tiny tensors that are laid out alike.
+
+Each size becomes a prime of its own, so the factors of a tiny stride tell which sizes make the real one.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from tvm_ops.torch.capture.calls import DeclinedError
+
+_PRIMES = (3, 5, 7, 11, 13, 17, 19)
+_GAP = 2  # stands for any room between the steps of an axis
+_UNKNOWN = "we cannot tell the strides that PyTorch gives its result"
+
+
+def result_strides(function: Callable[..., Tensor], *tensors: Tensor | None) -> tuple[int, ...]:
+    """Raises DeclinedError, as it does where PyTorch refuses the call."""
+    sizes = {size for each in tensors if each is not None for size in each.shape} - {1}
+    if len(sizes) > len(_PRIMES):
+        raise DeclinedError(_UNKNOWN)
+    primes = dict(zip(sorted(sizes), _PRIMES, strict=False))
+    try:
+        result = function(*(None if each is None else _miniature(each, primes) for each in tensors))
+    except (RuntimeError, TypeError, ValueError):
+        raise DeclinedError("PyTorch refuses its arguments") from None
+    return tuple(_full_size(stride, primes) for stride in result.stride())
+
+
+def _miniature(x: Tensor, primes: Mapping[int, int]) -> Tensor:
+    strides, span, small_span = [0] * x.dim(), 1, 1
+    for stride, size, axis in sorted(zip(x.stride(), x.shape, range(x.dim()), strict=True)):
+        if stride:
+            strides[axis] = small_span * (1 if stride == span else _GAP)
+        if stride and size > 1:
+            span, small_span = stride * size, strides[axis] * primes[size]
+    shape = [primes.get(size, 1) for size in x.shape]
+    memory = torch.zeros(small_span, dtype=x.dtype, device="cpu")
+    return memory.as_strided(shape, strides).detach().requires_grad_(x.requires_grad)
+
+
+def _full_size(stride: int, primes: Mapping[int, int]) -> int:
+    found = 1
+    for size, prime in primes.items():
+        while stride and stride % prime == 0:
+            stride, found = stride // prime, found * size
+    if stride != 1:
+        raise DeclinedError(_UNKNOWN)
+    return found
