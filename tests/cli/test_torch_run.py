@@ -68,6 +68,12 @@ def test_the_report_says_why_nothing_was_accelerated(tmp_path):
     ]
 
 
+def test_the_report_gives_the_time_in_half_precision(tmp_path):
+    ran = [SimpleNamespace(seconds=2, algorithms=[name]) for name in ("winograd_half", "direct")]
+    ProcessTotals(str(tmp_path)).add("Net", 5, ran)
+    assert summary(tmp_path).endswith("5.0 s, 4.0 s in our kernels, 2.0 s of that in half precision")
+
+
 def test_a_signal_reaches_a_command_that_is_reported_on():
     script = "trap 'exit 5' TERM; echo ready; while sleep 0.05; do :; done"
     with subprocess.Popen([*RUN, "--report", "sh", "-c", script], stdout=PIPE, stderr=PIPE) as process:
@@ -97,16 +103,17 @@ def test_under_another_installs_run(tmp_path):
     (tmp_path / "torch.py").write_text("")
     script = """
 import sys, types
-sys.modules["tvm_ops.torch.all_models"] = types.SimpleNamespace(enable=lambda: print("enabled"))
+sys.modules["tvm_ops.torch.all_models"] = types.SimpleNamespace(enable=lambda precision: print(precision))
 import torch
 print(type(torch.__loader__).__name__, type(torch.__spec__.loader).__name__, "Torch" in str(sys.meta_path))"""
     done = run(
+        "--precision=half",
         sys.executable,
         "-c",
         script,
         env=os.environ | {"PYTHONPATH": f"{outer}:{tmp_path}:{_STARTUP.parents[2]}"},
     )
-    assert done.stdout.endswith("enabled\nSourceFileLoader SourceFileLoader False\n"), done.stderr
+    assert done.stdout.endswith("half\nSourceFileLoader SourceFileLoader False\n"), done.stderr
 
 
 @pytest.mark.parametrize("options", [[], ["--report"]])

@@ -12,6 +12,7 @@ from support.onnx_models import SAME, Sketch, volume
 from tvm_ops import reference
 from tvm_ops.cli import main
 from tvm_ops.graph.options import Options
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.reading import read_model
 from tvm_ops.ops.call import resolved
 from tvm_ops.problem.conv import is_half
@@ -22,6 +23,9 @@ LAYER = {"op": "conv3d", "in_channels": 64, "out_channels": 64, "size": 12, "ker
 LAYER |= {"layout": "NDHWC"}
 X, WEIGHT = volume(1, 12, 12, 12, 64), Sketch().weight(64, 64, 3, 3, 3)
 CALL = {"padding": 1, "layout": "NDHWC"}
+needs_half = pytest.mark.skipif(
+    not host_machine().has_fma, reason="half precision gains nothing without AVX2"
+)
 
 
 def halves(op, *arrays, **options):
@@ -108,3 +112,44 @@ def test_the_tuner_checks_by_the_bound_of_each_precision():
     assert half.check([right + 5e-4 * noise]) is None
     assert "RMS" in half.check([right + 2e-3 * noise])
     assert Inputs(single).check([right + 5e-4 * noise])
+
+
+def rms_error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+@needs_half
+def test_an_operator_a_model_and_its_library_run_in_half(tmp_path, capsys):
+    path, library = onnx_model(tmp_path / "m.onnx"), tmp_path / "libm.so"
+    (layer,) = layers_of([LAYER])
+    (want,) = reference.evaluate(layer.problem("forward"), [np.moveaxis(X, -1, 1), WEIGHT])
+    want = np.moveaxis(want, 1, -1)
+    assert tvm_ops.explain("conv3d", X, WEIGHT, precision="half", **CALL).precision == "half"
+    assert 2e-5 < rms_error(tvm_ops.conv3d(X, WEIGHT, precision="half", **CALL), want) < 1e-3
+    assert (
+        main(["export", str(path), "-o", str(library), "--precision", "half", "--isa", host_machine().isa])
+        == 0
+    )
+    for source, asked in ((path, "half"), (library, "half"), (library, None)):
+        model = tvm_ops.load_model(source, precision=asked)
+        assert 2e-5 < rms_error(model(X), want) < 1e-3
+        assert [row.kernel for row in model.report()] == ["winograd_half"]
+    assert main(["inspect", str(library)]) == 0 and "winograd_half" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="holds half-precision kernels: export it again"):
+        tvm_ops.load_model(library, precision="single")
+
+
+@needs_half
+def test_a_single_bundle_serves_half_but_not_the_reverse(tmp_path):
+    def explained(precision):
+        return tvm_ops.explain("conv3d", X, WEIGHT, precision=precision, **CALL)
+
+    layers, isa = [LAYER | {"passes": ["forward"]}], host_machine().isa
+    with tvm_ops.load_bundle(tvm_ops.export(layers, tmp_path / "libs.so", isa=isa), strict=True):
+        assert explained("half").precision == "single"
+    with tvm_ops.load_bundle(
+        tvm_ops.export(layers, tmp_path / "libh.so", isa=isa, precision="half"), strict=True
+    ):
+        assert explained("half").precision == "half"
+        with pytest.raises(RuntimeError, match="no loaded bundle holds"):
+            explained("single")

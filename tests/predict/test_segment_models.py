@@ -20,6 +20,7 @@ from tvm_ops.dispatch.choice import bundles
 from tvm_ops.graph.options import Options
 from tvm_ops.predict.nnunet import cache, conversion, folder
 from tvm_ops.predict.nnunet.library import FolderManifest
+from tvm_ops.problem.conv import is_half
 
 NNUNET = {
     "utilities/plans_handling/plans_handler.py": """
@@ -128,6 +129,12 @@ def test_a_folder_is_converted_once_and_found_by_its_content(case, tmp_path, pyt
     assert_allclose(probabilities(case, case.model), expected(case, [0, 1]), atol=1e-5)
     assert converted == ["fold_1", "fold_0", "fold_1"] and cache.size()[0] == 4
     assert main(["cache"]) == 0 and "4 files, 0.0 MB of at most 0 MB" in capsys.readouterr().out
+
+
+def test_a_folder_takes_half_precision(case):
+    with tvm_ops.record() as seen:
+        assert_allclose(probabilities(case, case.model, precision="half"), expected(case, [0, 1]), atol=1e-2)
+    assert any(is_half(problem) for problem in seen.calls())
 
 
 def test_a_conversion_that_dies_is_reported(case, tmp_path, monkeypatch):

@@ -30,6 +30,7 @@ class Setup(NamedTuple):
     scripted: bool = False  # the module is TorchScript
     training: bool = False
     autocast: bool = False
+    precision: str | None = None  # of our engines
 
 
 def _eager(model: Any, setup: Setup, channels_last: bool = False) -> Run:
@@ -52,7 +53,7 @@ def _eager(model: Any, setup: Setup, channels_last: bool = False) -> Run:
 def _optimize(model: Any, setup: Setup) -> Run:
     from tvm_ops.torch import optimize
 
-    return _eager(optimize(model), setup)
+    return _eager(optimize(model, precision=setup.precision), setup)
 
 
 def _compile(model: Any, setup: Setup) -> Run:
@@ -65,7 +66,7 @@ def _load_model(path: str, setup: Setup) -> Run:
     import tvm_ops
 
     tvm_ops.set_num_threads(setup.threads)
-    model: Any = tvm_ops.load_model(path)
+    model: Any = tvm_ops.load_model(path, precision=setup.precision)
     return lambda *arrays: model(*arrays)[0] if len(model.outputs) > 1 else model(*arrays)
 
 
@@ -82,10 +83,10 @@ def _onnxruntime(path: str, setup: Setup) -> Run:
     return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
-def _openvino(path: str, setup: Setup) -> Run:
+def _openvino(path: str, setup: Setup, precision: str = "f32") -> Run:
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "ENABLE_CPU_PINNING": False}
     settings["INFERENCE_NUM_THREADS"] = setup.threads
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda *arrays: request.infer(list(arrays), share_inputs=True, share_outputs=True)[0]
@@ -106,8 +107,11 @@ ENGINES = {
     "compile": Engine("module", _compile),
     "onnxruntime": Engine("onnx", _onnxruntime),
     "openvino": Engine("onnx", _openvino, 3e-2),  # it is off by 1e-2 on a few of deepbet's voxels
+    "single": Engine("module", lambda model, setup: _optimize(model, setup._replace(precision="single"))),
+    "openvino_bf16": Engine("onnx", lambda path, setup: _openvino(path, setup, "bf16"), 0.1),
 }
 OURS = ("tvm_ops", "onnx", "library")
+FOR_HALF = ("single", "openvino_bf16")  # the peers of half precision
 
 
 def why_not(name: str, setup: Setup) -> str | None:
@@ -117,9 +121,10 @@ def why_not(name: str, setup: Setup) -> str | None:
         return None if setup.module else "it needs a PyTorch model"
     if setup.training or setup.autocast:
         return "it only runs inference, in float32"
-    if missing := [each for each in ("onnx", *[name] * (name not in OURS)) if not find_spec(each)]:
+    package = name.removesuffix("_bf16")
+    if missing := [each for each in ("onnx", *[package] * (name not in OURS)) if not find_spec(each)]:
         return f"pip install {' '.join(missing)}"
-    if name == "openvino" and find_spec("openvino_telemetry"):
+    if package == "openvino" and find_spec("openvino_telemetry"):
         return "importing it would send usage data: pip uninstall openvino-telemetry"
     return None
 
@@ -144,11 +149,11 @@ def random_inputs(shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
 
 
 def error_of(
-    name: str, got: np.ndarray, reference: str, expected: np.ndarray, autocast: bool = False
+    name: str, got: np.ndarray, reference: str, expected: np.ndarray, in_16_bits: bool = False
 ) -> float:
     """As a share of the largest output. Raises rather than let a wrong result of ours be timed."""
     error = float(np.abs(got - expected).max() / np.abs(expected).max())
-    if name in OURS and not error <= (0.1 if autocast else ENGINES[reference].tolerance):
+    if name in OURS and not error <= (0.1 if in_16_bits else ENGINES[reference].tolerance):
         raise RuntimeError(f"{name} differs from {reference} by {error:.2g} of its largest output")
     return error
 

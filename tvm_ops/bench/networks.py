@@ -16,6 +16,7 @@ from tvm_ops.bench.engines import ENGINES, Setup
 from tvm_ops.bench.network_zoo import NETWORKS
 from tvm_ops.bench.report import machine_line
 from tvm_ops.problem import arguments
+from tvm_ops.problem.conv import PRECISIONS
 from tvm_ops.tuning.timing import time_interleaved
 
 _PEERS = [name for name in ENGINES if name not in engines.OURS]
@@ -33,7 +34,7 @@ def measure(name: str, setup: Setup, args: argparse.Namespace, folder: Path, tab
         source, began = engines.source_of(engine, setup), time.perf_counter()
         calls.append(functools.partial(ENGINES[engine].prepare(source, setup), *arrays))
         got, first = calls[-1](), time.perf_counter() - began
-        error = engines.error_of(engine, got, "eager", expected, setup.autocast)
+        error = engines.error_of(engine, got, "eager", expected, setup.autocast or setup.precision == "half")
         row: dict[str, Any] = {"network": name, "training": setup.training, "runner": engine, "scans": None}
         rows.append(row | {"first_run_seconds": first, "error": error, "peak_mb": None})
     print(f"{name:<14}       ms  over ours  first run (s)    error  peak MB", file=table)
@@ -45,7 +46,7 @@ def measure(name: str, setup: Setup, args: argparse.Namespace, folder: Path, tab
             peak = f"{row['peak_mb']:9.0f}"
         line = "{runner:<14}{ms:9.2f}{0:10.2f}x{first_run_seconds:15.1f}{error:9.1e}{1}"
         print(line.format(seconds / times[0], peak, **row), file=table, flush=True)
-    if not (args.train or args.autocast or args.warm):
+    if not (args.train or args.autocast or args.precision or args.warm):
         sizes = model_scans.calls_around(size, network.step * (min(size) > network.step), network.shapes_at)
         scans = model_scans.compare(["eager", "tvm_ops"], setup, sizes, folder, table)
         for row in rows:
@@ -60,18 +61,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--size", type=int, nargs=3, metavar=("D", "H", "W"), help="default: the network's own")
     add("--train", action="store_true", help="time a forward and a backward pass")
     add("--autocast", action="store_true", help="run under PyTorch's bfloat16 autocast")
-    add("--peers", nargs="*", default=_PEERS, metavar="PEER", help=f"{', '.join(_PEERS)} (default: all)")
+    add("--precision", choices=PRECISIONS, help="of our kernels")
+    add("--peers", nargs="*", metavar="PEER", help=f"{', '.join(_PEERS)} (default: all for that precision)")
     add("--rounds", type=int, default=5, help="timed runs of each (default: 5)")
     add("--threads", type=int, default=tvm_ops.get_num_threads(), help="default: as many as a call would use")
     add("--memory", action="store_true", help="also find each one's peak memory, in a new process")
     add("--warm", action="store_true", help="leave out the first scans, which compile every kernel afresh")
     add("--json", action="store_true", help="print the figures as JSON")
     args = parser.parse_args(argv)
+    if args.peers is None:
+        args.peers = [peer for peer in _PEERS if (peer in engines.FOR_HALF) == (args.precision == "half")]
     args.peers = [arguments.one_of("--peers", peer, _PEERS) for peer in args.peers]
     for name in args.names:
         network_zoo.find(name)
     arguments.integer("--rounds", args.rounds)
-    setup = Setup(arguments.integer("--threads", args.threads), training=args.train, autocast=args.autocast)
+    threads = arguments.integer("--threads", args.threads)
+    setup = Setup(threads, training=args.train, autocast=args.autocast, precision=args.precision)
     table, rows = sys.stderr if args.json else sys.stdout, []
     print(machine_line(setup.threads), file=table)
     for name in args.names or NETWORKS:

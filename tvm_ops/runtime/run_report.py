@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tvm_ops.problem.plan import HALF_WINOGRAD
+
 FOLDER_VARIABLE = "TVM_OPS_REPORT_FOLDER"
 _MOST_REASONS = 6
 _COUNTED = ("calls", "seconds", "kernels", "half")
@@ -39,7 +41,7 @@ class ProcessTotals:
             for event in events:
                 if event.algorithms:
                     totals["kernels"] += event.seconds
-                    totals["half"] += event.seconds * any(each.endswith("_half") for each in event.algorithms)
+                    totals["half"] += event.seconds * (HALF_WINOGRAD in event.algorithms)
                 elif event.operation != "reorder":  # which is no layer of the model's
                     left = totals["left"].setdefault(event.reason, {})
                     left[event.operation] = left.get(event.operation, 0) + event.seconds
