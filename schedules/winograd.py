@@ -49,6 +49,9 @@ def schedule_separable(
         vector, lanes = schedule.split(channel, [None, separable.lanes])
         schedule.reorder(*(cells[other] for other in others), vector, cells[axis], lanes)
         registers(schedule, cells[axis], lanes)
+        if axis == last and separable.held is not None:
+            loops = place(schedule, separable.held, vector)
+            registers(schedule, *loops.each("cell"), loops.channel)
         under = tile if axis == last else cells[others[0]]
     if separable.loaded is not None:
         loops = place(schedule, separable.loaded, vector)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
+from tvm_ops.problem.sizes import surely
 from tvm_ops.schedules.loops import (
+    fetch_under,
     in_vectors,
     loops_of,
     micro_kernel,
@@ -22,6 +25,10 @@ if TYPE_CHECKING:
     from tvm_ops.kernels.winograd_half.errors import TileErrors
     from tvm_ops.kernels.winograd_half.gather import HalfGather
     from tvm_ops.kernels.winograd_half.weights import HalfWeights
+
+# Elements that a small buffer is padded to. On the stack it would have only 16 bytes of alignment.
+_OFF_STACK = 528
+_SMALL_POINT = 512  # values of a block's source, so that L1 keeps a row of such points beside the weights
 
 
 def schedule_half_pack(weights: HalfWeights) -> None:
@@ -62,13 +69,15 @@ def schedule_half_gather(gather: HalfGather) -> None:
     schedule.reorder(*total.each("fold"), total.span, total.row, total.column, total.lane)
     registers(schedule, total.row, total.column, total.lane)
     steps = micro_kernel(schedule, gather.sums, total.span)
-    # All of a point's scales come first, so that their long chains of latencies overlap.
     pairs = place(schedule, gather.pairs, products.point_w)
     registers(schedule, pairs.row, pairs.vector, pairs.lane)
+    # Many scales are found together, so that their long chains of latencies overlap.
+    is_small = surely(tiling.block_tiles * tiling.channels * math.prod(tiling.folds), _SMALL_POINT)
     for stage in (gather.inverses, gather.scales):
-        loops = place(schedule, stage, products.point_w)
+        loops = place(schedule, stage, products.point_h if is_small else products.point_w)
         registers(schedule, loops.vector, loops.lane)
 
+    fetch_under(schedule, [gather.scale_fetch], products.row_tile)
     assert gather.guard
     place(schedule, errors.sizes, loops_of(schedule, gather.guard.verdict).tile)
     _place_errors(schedule, errors)
@@ -76,5 +85,9 @@ def schedule_half_gather(gather: HalfGather) -> None:
         in_vectors(schedule, loops_of(schedule, stage).filter, tiling.lanes)
     schedule_around_sums(gather, products, steps)
     zero_before(schedule, gather.total, total.fold_d)
+    if gather.sums.over["word"] % 2 == 0:  # without VNNI, the loop's own instructions cost a tenth
+        schedule.unroll(schedule.split(steps[-1], [None, 2])[1])
+    for stage in (gather.scales, gather.inverses, gather.pairs):
+        schedule.storage_align(stage.name, 0, 0, _OFF_STACK, 0)
     for stage in (errors.total, errors.worst):
         reduce_in_vectors(schedule, stage, errors.lanes, "channel")

@@ -91,6 +91,10 @@ class Moments:
             puts.append(put(cell, cell + functools.reduce(operator.add, terms).astype(WIDE), valid))
         return puts[0] + puts[1]
 
+    def squares(self, channel: Expr) -> Expr:
+        """What the task has added so far."""
+        return self._sums(self._own, power=1, channel=channel)
+
     def _result(self, task: Task, totals: Stage, firsts: Stage | None = None) -> Stage:
         """With `firsts`, the totals are of the stored result less those."""
         groups, members, cells = (

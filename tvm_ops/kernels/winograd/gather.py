@@ -39,6 +39,7 @@ _WEIGHT_PREFETCH_BYTES = 4096  # at the least: about the latency of memory
 class WinogradGather:
     """One task: `source`, and then for each pass over its filters `sums`, `products`, `output`, `result`."""
 
+    guard_type = Guard
     by_tile: Stage
     by_cell: Stage | None = None
     term_by_term: TermByTerm | None = None
@@ -53,7 +54,9 @@ class WinogradGather:
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
         self.view = self.operands.source_in(tiling.word)
         # Integers are exact.
-        self.guard = guard = Guard(tiling, self.operands, task, self.runs) if tiling.word.size == 1 else None
+        self.guard = guard = (
+            self.guard_type(tiling, self.operands, task, self.runs) if tiling.word.size == 1 else None
+        )
         first, watch = task.group * lowered(channels), guard.seeing if guard else None
         self.source = transformed(
             "source", self.runs, self.view, True, first, channels, tiling.rows, watch, self._stored_point
@@ -71,6 +74,7 @@ class WinogradGather:
         lines = passes | {"run": tiling.runs, "line": tiling.pass_filters // self.line}
         tiles, matrices = lines | {"tile": tiling.run}, [transform.a for transform in tiling.transforms]
         self.output = separable("output", matrices, (0, 1, 2), self._point, tiles, self.line, lanes)
+        self.output = self.output.holding("output_held", tiles, self.line, self._sum)
         if tiling.geometry.target.planar:
             self.result = self._turned_result(lines)
         else:
@@ -192,7 +196,7 @@ class WinogradGather:
         return self.output.read(at)
 
     def _watched(self, at: At, value: Expr) -> Expr:
-        """`value`, the body of the one statement that reads each `_sum`."""
+        """`value`, the body of the one statement that reads each cell of `output`."""
         return value
 
     def _line_of(self, at: At) -> tuple[list[tuple[At, Expr]], Expr]:
@@ -203,13 +207,16 @@ class WinogradGather:
         return [(cell, self._target_cell(self._in_run(cell))[1]) for cell in line], at[axis] < 1
 
     def _result(self, at: At) -> Expr:
-        written = self._watched(at, self._finish(self._sum(at), self._in_run(at)))
+        written = self._watched(at, self._finish(self.output.read(at), self._in_run(at)))
         written = only_if(self._has_tile(at), written)
         if not self.operands.moments:
             return written
         # A line is added up in its registers, when its first cell is written.
         line, is_first = self._line_of(at)
-        sums, channel = [(self._sum(cell), inside) for cell, inside in line], self._target_cell(at)[0][1]
+        sums, channel = (
+            [(self.output.read(cell), inside) for cell, inside in line],
+            self._target_cell(at)[0][1],
+        )
         return written + self.operands.moments.added(channel, sums, all_of(is_first, line[0][1]))
 
     def _turned_result(self, lines: dict[str, int]) -> Stage:
@@ -221,7 +228,7 @@ class WinogradGather:
 
         def cell_of_tile(at: At) -> Expr:
             at = at.moved(tile=at.tile_group * spread + at.phase)
-            return only_if(self._has_tile(at), self._watched(at, self._sum(at)))
+            return only_if(self._has_tile(at), self._watched(at, self.output.read(at)))
 
         tiles = {"tile_group": tiling.run // spread, "cell_w": outputs, "phase": spread}
         self.by_tile = stage("by_tile", rows | tiles | channel, cell_of_tile, whole_from="cell_d")

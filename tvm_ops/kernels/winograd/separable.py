@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -80,7 +80,8 @@ def _along(matrix: np.ndarray, axis: str, read: Read, watch: Watch | None, at: A
 @dataclass(frozen=True)
 class Separable:
     """One step for each axis that needs one. All but the last are stages; the consumer does that one by
-    calling `read`. `loaded` is a stage that holds the input of one first step in registers."""
+    calling `read`. `loaded` is a stage that holds the input of one first step in registers, and
+    `held` one that holds the output of a last step there."""
 
     axes: tuple[int, ...]
     stages: tuple[Stage, ...]
@@ -88,6 +89,13 @@ class Separable:
     read: Read
     cells: Axes
     lanes: int
+    held: Stage | None = None
+
+    def holding(self, name: str, tiles: Axes, channels: int, read: Read) -> "Separable":
+        """For a consumer that uses a cell in several branches, each of which would work it out again.
+        `read` is this one's own, or a function of that."""
+        held = stage(name, tiles | self.cells | {"channel": channels}, read)
+        return replace(self, read=held, held=held)
 
 
 def separable(

@@ -5,18 +5,21 @@ tile whose error may pass a window's bound goes to the guard. If the layer's err
 result, as it does where terms cancel, all results are summed term by term.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from tvm import te, tirx
 
 from tvm_ops.kernels.conv.operands import GatherOperands
-from tvm_ops.kernels.stages.axes import At, Task, chosen, each, flatten, memory, own_memory, stage
+from tvm_ops.kernels.stages.axes import At, Stage, Task, chosen, each, flatten, memory, own_memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.magnitudes import is_not_finite, magnitude
 from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, at_most, index, lowered, only_if, put
 from tvm_ops.kernels.winograd.domain import Runs
+from tvm_ops.kernels.winograd.guard import Guard
 from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd_half.quantize import single, sum_of_squares
 from tvm_ops.kernels.winograd_half.tiling import HalfTiling
@@ -27,6 +30,16 @@ from tvm_ops.problem.sizes import opaque, round_up
 
 _DEVIATIONS = 5.0  # that the worst filter's error has room for, at the worst cell of a tile
 _FAR = 1 << 20  # cells, more than any tile has
+
+
+class ZeroGuard(Guard):
+    """Its `largest` only tells whether a tile is all zeros, which takes a third of the instructions."""
+
+    def seeing(self, at: At, cells: Sequence[Expr], is_due: Expr, value: Expr) -> Expr:
+        bits = functools.reduce(operator.or_, (tirx.reinterpret("int32", cell) for cell in cells))
+        return also_put(
+            self._seen(at), self._seen(at) | magnitude(tirx.reinterpret("float32", bits)), is_due, value
+        )
 
 
 class TileErrors:
@@ -84,7 +97,7 @@ class TileErrors:
         room = chosen(at.axis, [end - cell for end, cell in zip(ends, first, strict=True)])
         return tirx.min(room, index(_FAR)).astype("int32")
 
-    def size_of(self, at: At, largest: Expr) -> Expr:
+    def size_of(self, at: At, seen: Stage) -> Expr:
         """For the guard: the largest magnitude of a tile whose error in float32 would be as great."""
 
         def size(at: At) -> Expr:
@@ -94,10 +107,11 @@ class TileErrors:
                 for measure in (WORST, MEAN)
             )
             window = deviation * single(_DEVIATIONS / WINDOW_BOUND / math.sqrt(VARIANCE_GAIN))
-            found = tirx.max(magnitude(window * Finding.RATIO.number.astype("float32")), own := largest(at))
+            found = tirx.max(magnitude(window * Finding.RATIO.number.astype("float32")), 1)
             # Zeros are exact, whatever scale they were given.
-            counted = tirx.Select(own > 0, variance, single(0))
-            return also_put(self.of_tiles(at), counted, True, tirx.Select(own > 0, found, own))
+            is_zero = seen(at, channel=0) < 1
+            counted = tirx.Select(is_zero, single(0), variance)
+            return also_put(self.of_tiles(at), counted, True, tirx.Select(is_zero, 0, found))
 
         self.sizes = stage("sizes", self._slots, size)
         return self.sizes(at)
@@ -112,6 +126,7 @@ class LayerError:
     ) -> None:  # fmt: skip
         filters, epilogue = {"filter": tiling.pass_filters}, tiling.problem.epilogue
         first = task.chunk * lowered(tiling.pass_filters)
+        moments = operands.moments
         self._squares = own_memory("results", filters, "float32")
         self.cleared = stage("uncounted", filters, lambda at: put(self._squares(at), single(0)))
 
@@ -128,7 +143,9 @@ class LayerError:
 
         def of_filter(at: At) -> Expr:
             size = weights.size(task, first + at.filter).astype(WIDE)
-            return only_if(exists(at), chosen(at.term, [size * size, self._squares(at).astype(WIDE)]))
+            channel = task.group * lowered(tiling.filters) + first + at.filter
+            squares = moments.squares(channel) if moments else self._squares(at).astype(WIDE)
+            return only_if(exists(at), chosen(at.term, [size * size, squares]))
 
         def of_tile(at: At) -> Expr:
             return only_if(runs.holds(at, at.run * tiling.run + at.tile), tiles.of_tiles(at).astype(WIDE))

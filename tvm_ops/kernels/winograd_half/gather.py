@@ -6,9 +6,10 @@ from tvm_ops.kernels.stages.axes import At, Axes, Stage, chosen, each, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, index, only_if
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
+from tvm_ops.kernels.stages.prefetch import prefetch_stage
 from tvm_ops.kernels.winograd.gather import WinogradGather
 from tvm_ops.kernels.winograd.guard import Guard
-from tvm_ops.kernels.winograd_half.errors import LayerError, TileErrors
+from tvm_ops.kernels.winograd_half.errors import LayerError, TileErrors, ZeroGuard
 from tvm_ops.kernels.winograd_half.quantize import (
     LEAST_SQUARES,
     lane_sums,
@@ -19,6 +20,7 @@ from tvm_ops.kernels.winograd_half.quantize import (
 )
 from tvm_ops.kernels.winograd_half.tiling import PAIR, SOURCE_NORM, HalfTiling
 from tvm_ops.kernels.winograd_half.weights import HalfWeights
+from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div, divides
 
 
@@ -26,6 +28,7 @@ class HalfGather(WinogradGather):
     """At each point a block has `scales`, their `inverses` and `pairs`. A register tile has the integer
     `sums` of a span, and their `total`."""
 
+    guard_type = ZeroGuard
     tiling: HalfTiling
     weights: HalfWeights
 
@@ -58,11 +61,22 @@ class HalfGather(WinogradGather):
         outer = points | register_tiles
         steps = {"word": tiling.span // PAIR.size if tiling.spans != 1 else tiling.pairs}
         self.weight_fetch = self._prefetch_weights(outer, spans | steps)
-        self.sums = micro_kernel(
-            outer | spans, tiling, steps, PAIR, self._factors, [self.weight_fetch, *self.fetches]
-        )
+        self.scale_fetch = self._prefetch_scales(outer)
+        fetches = [self.weight_fetch, self.scale_fetch, *self.fetches]
+        self.sums = micro_kernel(outer | spans, tiling, steps, PAIR, self._factors, fetches)
         tile = {"row": tiling.rows, "column": tiling.columns, "lane": tiling.lanes}
         self.total = stage("span_total", outer | tile, self._term, spans, whole_from="row")
+
+    def _prefetch_scales(self, register_tiles: Axes) -> Stage:
+        """Those of the next point's weights, which lie apart from the panels."""
+        tiling, line = self.tiling, LINE_BYTES // self.tiling.item_bytes
+
+        def fetch(at: At) -> tuple[Expr, Expr]:
+            filter_ = self._first_filter(at) + at.filter_tile * tiling.tile_filters + at.piece_line * line
+            return self.weights.scale_cell(at.moved(**self.task, point_w=at.point_w + 1), filter_), True
+
+        lines = {"piece": 1, "piece_line": ceil_div(tiling.tile_filters, line)}
+        return prefetch_stage(self.scales, register_tiles | lines, fetch)
 
     def _has_row_tile(self, at: At) -> Expr:
         return self.runs.holds(at, at.row_tile * self.tiling.rows)
@@ -129,10 +143,12 @@ class HalfGather(WinogradGather):
         return super()._sum(at) * self.weights.size(self.task, self._first_filter(at) + self._filter_of(at))
 
     def _watched(self, at: At, value: Expr) -> Expr:
+        if self.operands.moments:
+            return value
         line, is_first = self._line_of(at)
-        sums = [(self._sum(cell), inside) for cell, inside in line]
+        sums = [(self.output.read(cell), inside) for cell, inside in line]
         return self.layer_error.counting(self._filter_of(at), sums, is_first, value)
 
     def _guarded_results(self, guard: Guard) -> list[Stage]:
-        guard.judge(lambda at, _: self.tile_errors.size_of(at, lambda at: guard.largest(at, channel=0)))
+        guard.judge(lambda at, _: self.tile_errors.size_of(at, guard.largest))
         return [guard.cleared, self.layer_error.cleared, self.result, guard.verdict, self.layer_error.stored]

@@ -96,7 +96,7 @@ class HalfWeights:
     def _point(self, at: At) -> Expr:
         return flatten(at.each("point"), self.tiling.points)
 
-    def _scale_cell(self, at: At, filter_: Expr) -> Expr:
+    def scale_cell(self, at: At, filter_: Expr) -> Expr:
         return self._entry("scales", at, self._point(at) * lowered(self._filters) + filter_)
 
     def _variance_cell(self, at: At, measure: Expr) -> Expr:
@@ -110,7 +110,7 @@ class HalfWeights:
         return tirx.reinterpret("float32", self._entry("sizes", at, filter_))
 
     def scale(self, at: At, filter_: Expr) -> Expr:
-        return tirx.reinterpret("float32", self._scale_cell(at, filter_))
+        return tirx.reinterpret("float32", self.scale_cell(at, filter_))
 
     def variance(self, at: At, measure: Expr) -> Expr:
         return tirx.reinterpret("float32", self._variance_cell(at, measure))
@@ -215,7 +215,7 @@ class HalfWeights:
         def inverse(at: At) -> Expr:
             norm = tirx.sqrt(self.most_squares(at) + single(LEAST_SQUARES))
             scale = tirx.max(norm * single(1 / WEIGHT_NORM), self.largest(at) * single(1 / SOURCE_NORM))
-            cell = self._scale_cell(at.moved(**task), filter_of(at))
+            cell = self.scale_cell(at.moved(**task), filter_of(at))
             return also_put(cell, _bits(scale * single(1 / _SOURCE_GAIN)), True, single(1) / scale)
 
         self.inverse = stage("inverse", points | channel, inverse)
