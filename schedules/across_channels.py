@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tvm_ops.schedules.loops import TRANSPOSED_ROWS, extent_of, in_vectors, loops_of, transposed, zero_before
+from tvm_ops.schedules.loops import (
+    TRANSPOSED_ROWS,
+    extent_of,
+    in_vectors,
+    loops_of,
+    registers,
+    transposed,
+    zero_before,
+)
 
 if TYPE_CHECKING:
     from tvm.s_tir import Schedule
@@ -13,6 +21,9 @@ if TYPE_CHECKING:
     from tvm_ops.kernels.across_channels.tile import Tile, Turned
     from tvm_ops.kernels.stages.axes import Stage
     from tvm_ops.kernels.stages.launch import Launch
+
+_UNROLLED_VECTORS = 4
+_INTERLEAVED_ROWS = 4  # whose sums hide each other's latency
 
 
 def schedule_tile(launch: Launch, tile: Tile) -> None:
@@ -43,6 +54,34 @@ def _schedule_turned(schedule: Schedule, turned: Turned, register: int) -> None:
     transposed(schedule, rows, lane)
     if turned.stage.over:
         zero_before(schedule, turned.stage, quads)
+
+
+def schedule_rows(
+    launch: Launch,
+    partial_sums: Sequence[Stage],
+    totals: Sequence[Stage],
+    by_row: Sequence[Stage],
+    lanes: int,
+) -> None:
+    schedule = launch.schedule
+    in_vectors(schedule, loops_of(schedule, *launch.results).channel, lanes, _UNROLLED_VECTORS)
+    for stage in by_row:
+        in_vectors(schedule, loops_of(schedule, stage).row, lanes)
+    for stage in partial_sums:
+        loops = loops_of(schedule, stage)
+        groups, row = schedule.split(loops.row, [None, _INTERLEAVED_ROWS])
+        schedule.reorder(groups, loops.vector, row, loops.lane)
+        registers(schedule, row, loops.lane)
+        if extent_of(schedule, loops.vector) <= _UNROLLED_VECTORS:
+            schedule.unroll(loops.vector)
+        zero_before(schedule, stage, loops.vector)
+    for stage in totals:
+        loops = loops_of(schedule, stage)
+        vectors, row = schedule.split(loops.row, [None, lanes])
+        quads, lane = schedule.split(loops.lane, [None, TRANSPOSED_ROWS])
+        schedule.reorder(vectors, quads, lane, row)
+        transposed(schedule, lane, row)
+        zero_before(schedule, stage, quads)
 
 
 def schedule_merging(launch: Launch, sums: Sequence[Stage]) -> None:

@@ -9,7 +9,10 @@ import torch
 from torch.nn.functional import interpolate
 
 from support.default_kernel import run
+from support.guarded import check, runnable_machines
 from tvm_ops import reference
+from tvm_ops.planning.classes import class_of
+from tvm_ops.planning.planner import compiled_for, default_plan
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import applied, source
@@ -68,3 +71,11 @@ def test_resizing_picks_the_cells_that_pytorch_picks(mode, corners):
 def test_a_layer_norm_of_one_channel_passes_no_gradient_back():
     problem = LayerNorm(5, 1, (3, 1, 17), layout="NDHWC", eps=0.1, backward=True)
     assert not run(problem, reference.make_inputs(problem))[0].any()
+
+
+@pytest.mark.parametrize("channels", [37, 80, 768])
+def test_layer_normalisation_of_rows_stays_inside_its_buffers(channels):
+    machine = list(runnable_machines().values())[channels % 3 % len(runnable_machines())]
+    problem = LayerNorm(2, channels, (1, 3, 13), layout="NDHWC")
+    plan = default_plan(problem, machine, 2)
+    check(compiled_for(class_of(problem), plan, machine), plan, machine, sizes=[problem])

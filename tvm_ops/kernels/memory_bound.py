@@ -4,7 +4,7 @@ import math
 import pkgutil
 from typing import Any
 
-from tvm_ops.kernels.across_channels.tiling import tile_width
+from tvm_ops.kernels.across_channels.tiling import tile_width, with_open_channels
 from tvm_ops.kernels.algorithm import Algorithm, Choices, Estimate, Launches, P, streamed_if_over
 from tvm_ops.kernels.elementwise.tiling import Runs
 from tvm_ops.kernels.normalize.tiling import Rows
@@ -135,6 +135,9 @@ class _LayerNorm(_AcrossChannels):
         if (problem.dtype == "float64") != (problem.out_dtype == "float64"):
             return "it does not mix float64 with other types"
         return super().declines(problem, machine)
+
+    def generalized(self, kind: Any, machine: Machine, knobs: Knobs) -> Channelwise:
+        return with_open_channels(kind)
 
 
 class _Resize(MemoryBound[Resize]):

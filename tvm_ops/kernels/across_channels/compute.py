@@ -5,7 +5,9 @@ from typing import Any
 
 from tvm import te, tirx
 
+from tvm_ops.kernels.across_channels.rows import layer_norm_of_rows
 from tvm_ops.kernels.across_channels.tile import Tile
+from tvm_ops.kernels.across_channels.tiling import is_by_rows
 from tvm_ops.kernels.stages.axes import At, Stage, Task, memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, put
@@ -83,6 +85,8 @@ def _standardised(problem: LayerNorm, tile: Tile, x: Stage) -> tuple[Stage, Stag
 
 
 def layer_norm(problem: LayerNorm, machine: Machine, knobs: Knobs) -> list[Launch]:
+    if is_by_rows(problem):
+        return layer_norm_of_rows(problem, machine)
     tile = Tile(problem, machine, knobs)
     if problem.backward:
         return _layer_norm_gradient(problem, tile)
