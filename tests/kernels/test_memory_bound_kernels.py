@@ -11,11 +11,13 @@ from torch.nn.functional import interpolate
 from support.default_kernel import run
 from support.guarded import check, runnable_machines
 from tvm_ops import reference
+from tvm_ops.machine.detection import host_machine
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import compiled_for, default_plan
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
 from tvm_ops.problem.elementwise import Elementwise
 from tvm_ops.problem.formula import applied, source
+from tvm_ops.problem.normalize import Normalize
 from tvm_ops.problem.resize import Resize
 
 SPECIAL = (np.nan, -np.inf, -200.0, -3.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 200.0, np.inf)
@@ -79,3 +81,9 @@ def test_layer_normalisation_of_rows_stays_inside_its_buffers(channels):
     problem = LayerNorm(2, channels, (1, 3, 13), layout="NDHWC")
     plan = default_plan(problem, machine, 2)
     check(compiled_for(class_of(problem), plan, machine), plan, machine, sizes=[problem])
+
+
+def test_a_normalised_residual_stays_inside_its_buffers():
+    ending = {"slope": 0.1, "residual": "before", "normalizes_residual": True, "layout": "NDHWC"}
+    problem, machine = Normalize(2, 24, (3, 5, 7), 4, "given_by_item", **ending), host_machine()
+    check(problem, default_plan(problem, machine, 2), machine)

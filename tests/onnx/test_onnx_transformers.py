@@ -274,3 +274,20 @@ def test_multihead_attention_takes_any_batch(tmp_path):
     model = tvm_ops.load_model(path)
     assert_close(model(x), network.double()(torch.tensor(x).double()).detach().numpy())
     assert [step.problem.op for step in read_model(path).program.steps].count("attention") == 1
+
+
+def test_a_residual_block_normalises_its_shortcut_as_it_adds_it(tmp_path):
+    def block(s, x):
+        def normalised(*weight):
+            y = s.Conv(x, s.weight(*weight), pads=[weight[-1] // 2] * 6)
+            return s.InstanceNormalization(y, s.weight(6), s.weight(6))
+
+        y = s.LeakyRelu(s.Add(normalised(6, 2, 3, 3, 3), normalised(6, 2, 1, 1, 1)))
+        return s.Conv(y, s.weight(2, 6, 1, 1, 1))
+
+    assert kernels_of(block, (2, 2, 3, 4, 5), tmp_path, opened=(0, 2)) == [
+        "conv",
+        "conv",
+        "normalize",
+        "conv",
+    ]

@@ -167,13 +167,15 @@ def normalize(random, layout):
     groups, members, backward = random.choice(CHANNELS), random.choice((1, 1, 2, 5)), random.random() < 0.5
     dtype, learnt = random.choice(("float32", "float32", "float64")), not backward and random.random() < 0.2
     *size, width = volume(random)
-    return Normalize(
+    problem = Normalize(
         random.choice((1, 2, 3)), groups * members, (*size, width + 7), groups,
         random.choice(("item", "batch", "given", "given_by_item")),
         slope=None if learnt else random.choice((None, 0.0, 0.2)), learnt_slopes=learnt,
         residual=random.choice((None, "before", "after")), backward=backward,
         layout=layout if layout in LAYOUTS[:2] else "NDHWC", dtype=dtype, out_dtype=dtype,
     )  # fmt: skip
+    can_normalize = problem.given and problem.residual and not backward
+    return replace(problem, normalizes_residual=True) if can_normalize and width % 2 else problem
 
 
 def concat(random, _):

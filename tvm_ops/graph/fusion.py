@@ -143,6 +143,9 @@ class _Fuser:
         if isinstance(node.operator, Convolution):
             wide = self.nodes[node.inputs[1]].dtype == "float32"
             return wide and fusion.result != user.added and fusion.result not in node.inputs[1:]
+        if isinstance(node.operator, VolumeNorm):  # a residual block's, of which this is the shortcut
+            is_alike = node.operator == fusion.head.operator and not fusion.activation
+            return is_alike and user.added == fusion.result != node.inputs[0] and self._has_moments(node)
         nested = isinstance(fusion.head.operator, Concatenation)
         return user.in_prologue and isinstance(node.operator, Concatenation | Resampling) and not nested
 

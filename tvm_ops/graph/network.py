@@ -34,7 +34,7 @@ class Fusion:
     activation: Node | None = None
     pooled: Node | None = None  # a maximum, which is taken first since the rest keeps the order of values
     moment_groups: int = 0  # of the statistics that a convolution gathers for the normalisation after it
-    in_prologue: bool = False  # then it has no kernel: the convolutions that read it apply it as they load
+    in_prologue: bool = False  # then it has no kernel: those that read it apply it as they load
     users: list["Fusion"] = field(default_factory=list, repr=False)
 
     @property

@@ -67,7 +67,9 @@ class VolumeNorm(Operator):
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         node, fixed = fusion.head, fusion.fixed_activation
-        x, reads = into.volume(node.inputs[0]), self._vectors(into, node)
+        added = fusion.added
+        shortcut = into.sources(added) if added is not None and into.is_in_prologue(added) else []
+        x, reads = into.volume(node.inputs[0], CHANNELS_LAST if shortcut else None), self._vectors(into, node)
         if fusion.pooled:
             (x,) = into.step(fusion.pooled.operator.problem(x.operand), x)
         learnt = fusion.activation.inputs[1:] if fusion.activation else ()
@@ -77,10 +79,12 @@ class VolumeNorm(Operator):
             slope=fixed.slope if fixed else None,
             learnt_slopes=bool(learnt),
             residual=fusion.residual,
+            normalizes_residual=bool(shortcut),
         )
         reads += [into.vector(each, node.shape[1], node.dtype) for each in learnt]
-        reads += [] if fusion.added is None else [into.volume(fusion.added, x.operand.layout)]
-        return into.step(problem, x, *reads, in_place=True)[0]
+        if fusion.added is not None:
+            reads += shortcut[0].buffers if shortcut else [into.volume(fusion.added, x.operand.layout)]
+        return into.step(problem, x, *reads, in_place=True, loads=shortcut)[0]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ class Normalize(Channelwise):
 
     The mean and biased variance are those of each of `groups` runs of channels, taken over one "item"
     (instance and group normalisation) or the whole "batch", or else "given" for the whole batch or
-    "given_by_item". A residual is added "before" or "after" the activation.
+    "given_by_item". A residual is added "before" or "after" the activation. With `normalizes_residual` it is
+    first normalised alike, by vectors and given statistics of its own, as a block's shortcut is.
     With `backward`, the gradients from grad_y.
     """
 
@@ -28,6 +29,7 @@ class Normalize(Channelwise):
     learnt_slopes: bool = False  # PReLU, forward only
     residual: Literal["before", "after"] | None = None
     backward: bool = False
+    normalizes_residual: bool = False  # forward only
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         found = super().with_extents(extents)
@@ -57,12 +59,14 @@ class Normalize(Channelwise):
                 *self._moments,
                 *self._volumes("y") * self.gated_by_y,
             )
+        second = (*affine, *self._moments) * self.normalizes_residual
         return (
             self.x,
             *affine,
             *self._moments * self.given,
             *self._per_channel("slopes") * self.learnt_slopes,
             *self._volumes("residual") * bool(self.residual),
+            *(replace(each, name=f"residual_{each.name}") for each in second),
         )
 
     @property

@@ -45,6 +45,9 @@ def _normalize(problem: Normalize, inputs: Arrays) -> tuple[np.ndarray, ...]:
         found["grad_x"], found["grad_residual"] = scaled / deviation, grad
         found["grad_gamma"], found["grad_beta"] = (v.sum(axis=(0, 2, 3, 4)) for v in (grad * unit, grad))
     else:
+        if problem.normalizes_residual:
+            own = {name: found[f"residual_{name}"] for name in ("gamma", "beta", "mean", "variance")}
+            found["residual"] = _standardised(problem, own | {"x": found["residual"]})[2]
         y = y + found["residual"] if problem.residual == "before" else y
         if problem.learnt_slopes:
             y = np.where(y < 0, y * found["slopes"][:, None, None, None], y)
@@ -57,8 +60,8 @@ def _normalize(problem: Normalize, inputs: Arrays) -> tuple[np.ndarray, ...]:
 def _normalize_inputs(problem: Normalize, seed: int = 0, small_integers: bool = False) -> list[np.ndarray]:
     rng = np.random.default_rng(seed)
     found = {each.name: random_array(each, rng, small_integers) for each in problem.inputs}
-    if "variance" in found:
-        found["variance"] = np.abs(found["variance"]) + 1
+    for name in found.keys() & {"variance", "residual_variance"}:
+        found[name] = np.abs(found[name]) + 1
     if problem.backward:  # where the activation's input is near zero, rounding would decide the gradient
         found["grad_y"] *= np.abs(_standardised(problem, found)[2]) > _CLEAR_OF_ZERO
     return list(found.values())

@@ -51,8 +51,8 @@ class NormalizeStages:
     def _moment(self, name: str, group: At) -> Expr:
         return self.operands[name](offset=group.set * lowered(self.problem.groups) + group.group)
 
-    def _inverse(self, item: Expr, channel: Expr) -> Expr:
-        variance = self._moment("variance", self._group(item, channel)).astype(WIDE)
+    def _inverse(self, item: Expr, channel: Expr, of: str = "") -> Expr:
+        variance = self._moment(f"{of}variance", self._group(item, channel)).astype(WIDE)
         return tirx.const(1, WIDE) / tirx.sqrt(variance + tirx.const(self.problem.eps, WIDE))
 
     def _tabulate(self, *earlier: Stage, **values: PerChannel) -> None:
@@ -119,12 +119,17 @@ class NormalizeStages:
 
         return stage("moments", self.groups, write)
 
-    def _affine(self) -> dict[str, PerChannel]:
-        gamma, beta = self.operands["gamma"], self.operands["beta"]
+    def _affine(self, of: str = "") -> dict[str, PerChannel]:
+        """`of` starts the names of the operands and of the tables."""
+        gamma, beta = self.operands[f"{of}gamma"], self.operands[f"{of}beta"]
+
+        def factor(item: Expr, channel: Expr) -> Expr:
+            return gamma(offset=channel).astype(WIDE) * self._inverse(item, channel, of)
+
         return {
-            "centre": lambda item, channel: self._moment("mean", self._group(item, channel)),
-            "factor": lambda item, channel: gamma(offset=channel).astype(WIDE) * self._inverse(item, channel),
-            "shift": lambda _, channel: beta(offset=channel),
+            f"{of}centre": lambda item, channel: self._moment(f"{of}mean", self._group(item, channel)),
+            f"{of}factor": factor,
+            f"{of}shift": lambda _, channel: beta(offset=channel),
         }
 
     def _centred(self, cell: Cell) -> Expr:
@@ -132,6 +137,15 @@ class NormalizeStages:
 
     def _normalised(self, cell: Cell) -> Expr:
         return self._centred(cell) * self._table("factor", cell) + self._table("shift", cell)
+
+    def _residual(self, cell: Cell) -> Expr:
+        value = cell.read(self.operands["residual"])
+        if not self.problem.normalizes_residual:
+            return value
+        centre, factor, shift = (
+            self._table(f"residual_{name}", cell) for name in ("centre", "factor", "shift")
+        )
+        return (value - centre) * factor + shift
 
     def _leaked(self, value: Expr) -> Expr:
         return value * tirx.const(self.problem.slope, self.problem.dtype) if self.problem.slope else self.zero
@@ -141,6 +155,8 @@ class NormalizeStages:
 
     def _forward(self) -> Callable[[Cell], Expr]:
         problem, operands, tables = self.problem, self.operands, self._affine()
+        if problem.normalizes_residual:
+            tables |= self._affine("residual_")
         if problem.learnt_slopes:
             tables["leak"] = lambda _, channel: operands["slopes"](offset=channel)
         self._tabulate(*([] if problem.given else [self._moments()]), **tables)
@@ -148,14 +164,14 @@ class NormalizeStages:
         def result(cell: Cell) -> Expr:
             value = self._normalised(cell)
             if problem.residual == "before":
-                value += cell.read(operands["residual"])
+                value += self._residual(cell)
             if (
                 problem.learnt_slopes or problem.slope is not None
             ):  # selecting on "below zero" lets NaN through
                 leaked = value * self._table("leak", cell) if problem.learnt_slopes else self._leaked(value)
                 value = tirx.Select(value < self.zero, leaked, value)
             if problem.residual == "after":
-                value += cell.read(operands["residual"])
+                value += self._residual(cell)
             return self._write("y", cell, value)
 
         return result
