@@ -100,15 +100,17 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             if not args.size:
                 raise ValueError("an ONNX file needs --size D H W")
-            setup, size, step = Setup(threads, onnx=args.model), args.size, 16
+            setup, size = Setup(threads, onnx=args.model), args.size
+            step = 16 if args.step is None else args.step
             shapes_at = functools.partial(layers.shapes_at, reading.read_model(args.model))
         else:
             from tvm_ops.bench import network_zoo
 
             network = network_zoo.find(args.model)
-            size, step, shapes_at = args.size or network.size, network.step, network.shapes_at
-            setup = network.save(folder, Setup(threads), names, size, any_size=True)
-        calls = calls_around(size, step if args.step is None else args.step, shapes_at)
+            size, shapes_at = args.size or network.size, network.shapes_at
+            step = network.step if args.step is None else args.step
+            setup = network.save(folder, Setup(threads), names, size, any_size=step != 0)
+        calls = calls_around(size, step, shapes_at)
         names = usable(names, setup, sys.stdout)
         if "library" in names:
             setup = setup._replace(library=args.library or _exported(setup.onnx, folder))

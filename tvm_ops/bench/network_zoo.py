@@ -21,7 +21,7 @@ class Network(NamedTuple):
     packages: str  # that it needs
     make: Callable[[], nn.Module]
     size: tuple[int, int, int]
-    step: int  # between the sizes that it takes
+    step: int  # between the sizes that it takes, or 0 if it takes only one
     channels: int = 1
 
     @property
@@ -125,6 +125,7 @@ NETWORKS = {
     "vnet": Network("monai", _monai("VNet", out_channels=2), (64, 64, 64), 16),
     "densenet": Network("monai", _monai("DenseNet121", 3, 1, 2), (96, 96, 96), 8),
     "swinunetr": Network("monai einops", _monai("SwinUNETR", 1, 3, feature_size=24), (96, 96, 96), 32),
+    "unetr": Network("monai einops", _monai("UNETR", 1, 3, (96, 96, 96)), (96, 96, 96), 0),
     "r3d": Network("torch", _r3d, (16, 112, 112), 8, channels=3),
 }
 
