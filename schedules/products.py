@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from tvm_ops.kernels.products.attention import Computes
     from tvm_ops.kernels.products.matrices import Copy
+    from tvm_ops.kernels.products.tiling import Tile
     from tvm_ops.kernels.stages.axes import Stage
     from tvm_ops.kernels.stages.launch import Launch
 
@@ -50,6 +51,12 @@ def schedule_product(launch: Launch, sums: Stage, left: Copy, right: Copy) -> No
     _copy(schedule, left, loops.block)
     registers(schedule, loops.row, loops.column, loops.lane)
     zero_before(schedule, sums, term)
+
+
+def schedule_shared_bias(launch: Launch, block: Copy, tile: Tile) -> None:
+    loops = loops_of(launch.schedule, *launch.results)
+    _copy(launch.schedule, block, loops.block)
+    in_vectors(launch.schedule, loops.query, tile.lanes, tile.columns)
 
 
 def schedule_attention(computes: Computes) -> None:

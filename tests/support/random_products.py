@@ -53,6 +53,8 @@ def attention(random, layout):
         band=random.choice(((), (), (queries, 0), (random.randint(-2, 40), random.randint(-2, 40)))),
         replaces=random.random() < 0.5, safe=random.random() < 0.5,
     )  # fmt: skip
+    if problem.bias and random.random() < 0.4:
+        problem = replace(problem, bias=(0, *[0] * len(batch), *problem.bias[1 + len(batch) :]))
     if problem.mask and problem.mask_kind == "regions":
         return replace(problem, mask=(*problem.mask[:-2], 1, 1))
     return problem

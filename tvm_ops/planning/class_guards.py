@@ -15,7 +15,7 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
 from tvm_ops.problem.grid_sample import GridSample
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
-from tvm_ops.problem.products import Attention, BatchedProduct
+from tvm_ops.problem.products import MOST_SHARED_SCORES, Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.rows import GatherRows, ScatterRows
 from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
@@ -86,6 +86,9 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
         yield from ((before, _IS_ZERO) for before in problem.before)
     elif isinstance(problem, BatchedProduct | Attention):
         yield from ((stride, (2,)) for name in problem.placements for stride in getattr(problem, name)[-2:])
+        if isinstance(problem, Attention) and problem.bias:
+            yield from ((stride, (1,)) for stride in problem.bias[1 : 1 + len(problem.batch)])
+            yield problem.queries * problem.keys, (MOST_SHARED_SCORES + 1,)
     elif not isinstance(problem, GridSample):
         yield from ((channels, (FEW_CHANNELS + 1,)) for channels in problem.extents[4:])
 

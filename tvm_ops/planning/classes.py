@@ -7,6 +7,7 @@ whatever its volume.
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -353,17 +354,24 @@ def _of_pad(problem: Pad) -> Problem:
 @class_of.register
 def _of_product(problem: BatchedProduct | Attention) -> Problem:
     """Of each matrix it keeps a stride of zero or one, which says along which axis that is best read."""
-    extents: list[Extent] = []
+    slots, fields = itertools.count(), dict[str, Any]()
     for name in problem.extent_fields:
-        value = getattr(problem, name)
-        given = value if isinstance(value, tuple) else (value,)
-        for slot, (place, extent) in enumerate(enumerate(given, -len(given)), len(extents)):
-            if name in problem.placements:
-                kept = place >= -2 and extent <= 1
-                extents.append(extent if kept else argument(slot, 64, 0, _MOST_CELLS))
-            else:
-                extents.append(_any_offset(slot) if name == "band" else argument(slot, _MIDDLING_EDGE))
-    return problem.with_extents(extents)
+        given = getattr(problem, name)
+        if name in problem.placements:
+            strides: list[Extent] = [argument(next(slots), 64, 0, _MOST_CELLS) for _ in given]
+            strides[-2:] = (
+                own if own <= 1 else opened for own, opened in zip(given[-2:], strides[-2:], strict=True)
+            )
+            if isinstance(problem, Attention) and name == "bias" and problem.shares_bias:
+                strides[1 : 1 + len(problem.batch)] = [0] * len(problem.batch)
+            fields[name] = tuple(strides)
+        elif name == "band":
+            fields[name] = tuple(_any_offset(next(slots)) for _ in given)
+        elif isinstance(given, tuple):
+            fields[name] = tuple(argument(next(slots), _MIDDLING_EDGE) for _ in given)
+        else:
+            fields[name] = argument(next(slots), _MIDDLING_EDGE)
+    return replace(problem, **fields)
 
 
 @class_of.register

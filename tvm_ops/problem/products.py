@@ -17,6 +17,7 @@ Placement = tuple[Extent, ...]
 MASKS = {"added": "float32", "keeps": "uint8", "hides": "uint8", "regions": "float32"}  # and their types
 MOST_WIDTH = 4096  # of a head, whose keys a task holds a block of
 MOST_BATCH_AXES = 8
+MOST_SHARED_SCORES = 1 << 20  # of one head's bias, for a kernel to hold a copy
 
 
 def _placed(name: str, placement: Placement, shape: tuple[Extent, ...], dtype: str = "float32") -> Operand:
@@ -139,6 +140,12 @@ class Attention(Problem):
     def matrices(self) -> tuple[Extent, ...]:
         """All of the batch axes."""
         return (*self.batch, *self.heads)
+
+    @property
+    def shares_bias(self) -> bool:
+        """Whether all of the batch has one small bias, as the windows of a Swin transformer do."""
+        strides, scores = self.bias[1 : 1 + len(self.batch)], self.queries * self.keys
+        return set(strides) == {0} and 0 not in self.bias[-2:] and not surely(MOST_SHARED_SCORES + 1, scores)
 
     @property
     def inputs(self) -> tuple[Operand, ...]:

@@ -46,4 +46,4 @@ class OnlineAttention(_Tiled[Attention]):
     def build(self, problem: Attention, machine: Machine, knobs: Knobs) -> Launches:
         from tvm_ops.kernels.products.attention import attention
 
-        return Launches([attention(problem, AttentionTiling(problem, machine, knobs))])
+        return Launches(attention(problem, AttentionTiling(problem, machine, knobs)))

@@ -14,6 +14,7 @@ from tvm import te, tirx
 from tvm_ops.kernels.products.matrices import FLOAT, Span, matrices_of, number
 from tvm_ops.kernels.products.prefetch import next_head
 from tvm_ops.kernels.products.scores import Scores
+from tvm_ops.kernels.products.shared_bias import shared_bias
 from tvm_ops.kernels.products.tiling import AttentionTiling
 from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
 from tvm_ops.kernels.stages.elementary import exp_below_one
@@ -42,7 +43,9 @@ def _after(earlier: Expr, value: Expr) -> Expr:
 class Computes:
     """The stages of a task. Their axis `block` counts blocks of keys, and `tile` tiles of queries."""
 
-    def __init__(self, problem: Attention, tiling: AttentionTiling) -> None:
+    def __init__(self, problem: Attention, tiling: AttentionTiling, bias: Stage | None) -> None:
+        """`bias` is the copy of a shared one."""
+        self._bias = bias
         self.problem, self.tiling, self.task = problem, tiling, Task(**tiling.grid)
         tile, batch = tiling.tile, [self.task[axis] for axis in tiling.matrices]
         self._matrices = matrices_of(problem, batch, tile.lanes)
@@ -89,11 +92,15 @@ class Computes:
 
         def stored(at: At) -> Expr:
             begun = with_producers(keys.first(at) + at.key_tile * tile.rows < index(problem.keys))
-            score = self.scores.of(at, self.products(at))
+            score = self.scores.of(at, self.products(at), self._shared_bias(at))
             return only_if(all_of(begun, keys.inside(at)), also_put(self._scores(at), score, True, score))
 
         axes, over = self._outer | self._vectors, key_tiles | {"row": tile.rows}
         self.block_largest = stage("block_largest", axes, by_key(stored), over, "column", _LARGEST)
+
+    def _shared_bias(self, at: At) -> Expr:
+        tile = self.task.part * index(self.tiling.tiles) + at.tile
+        return self._bias and self._bias(self.task, tile=tile, key=self._keys.place(at), query=at.query)
 
     def _weigh(self) -> None:
         """Turns the scores into weights, in place, and sums those."""
@@ -180,6 +187,7 @@ class Computes:
         return stage("result", self._largest.axes | {"channel": tiling.channels}, mean)
 
 
-def attention(problem: Attention, tiling: AttentionTiling) -> Launch:
-    schedule_attention(computes := Computes(problem, tiling))
-    return computes.launch
+def attention(problem: Attention, tiling: AttentionTiling) -> list[Launch]:
+    bias, *earlier = shared_bias(problem, tiling) if problem.shares_bias else (None,)
+    schedule_attention(computes := Computes(problem, tiling, bias))
+    return [*earlier, computes.launch]

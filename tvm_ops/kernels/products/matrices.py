@@ -14,7 +14,7 @@ from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import lanes_for
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.products import Placement
-from tvm_ops.problem.sizes import Extent, round_up
+from tvm_ops.problem.sizes import Extent, is_open, round_up
 from tvm_ops.schedules.loops import TRANSPOSED_ROWS
 
 FLOAT = Word(1, "float32")
@@ -92,7 +92,11 @@ class Matrix:
         lanes = lanes_for(inner.length, self.lanes)
 
         def copied(at: At) -> Expr:
-            value = self.read(rows.place(at), columns.place(at), all_of(other.inside(at), inner.inside(at)))
+            cell = rows.place(at), columns.place(at)
+            value = self.read(*cell, all_of(other.inside(at), inner.inside(at)))
+            if is_open(inner.extent):  # most blocks are whole, and need no masks
+                is_whole = inner.first(at) + inner.length <= index(inner.extent)
+                value = te.if_then_else(is_whole, self.read(*cell, other.inside(at)), value)
             value = value if scale == 1 else value * number(scale)
             return only_if(all_of(other.needed(at, 1), inner.needed(at, lanes)), value)
 

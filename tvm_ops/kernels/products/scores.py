@@ -22,13 +22,13 @@ class Scores:
         self._queries, self._keys = queries, keys
         self.copies: list[Copy] = []
 
-    def of(self, at: At, product: Expr) -> Expr:
-        """The product has been scaled."""
+    def of(self, at: At, product: Expr, bias: Expr = None) -> Expr:
+        """The product has been scaled. A `bias` that is given stands for the problem's."""
         problem, query, key, score = self._problem, self._queries.place(at), self._keys.place(at), product
         if problem.cap:
             score = operated("tanh", score * number(1 / problem.cap)) * number(problem.cap)
         if problem.bias:
-            score += self._read("bias", at)
+            score += self._read("bias", at) if bias is None else bias
         if problem.mask and problem.mask_kind == "added":
             score += self._read("mask", at)
         elif problem.mask and problem.mask_kind == "regions":
