@@ -73,7 +73,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path):
         (b"[" * 100_000, "not JSON"),
         (b"\xff\xfe\x00", "not JSON"),
         (VERSION_1.replace(b'"version": 1', b'"version": 3'), "version is 3"),
-        (VERSION_1.replace(b'"conv"', b'"attention"'), "does not know its problem"),
+        (VERSION_1.replace(b'"conv"', b'"later_op"'), "does not know its problem"),
         (VERSION_1.replace(b"0.0312", b"NaN"), "expected a time"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
