@@ -21,6 +21,7 @@ UNSERVED = {
     ),
     "block_grid_sample": BLOCKED,
     **dict.fromkeys(("tiled_product", "online_attention"), ("NDHWC", *BLOCKED)),
+    **dict.fromkeys(("vector_arange", "row_accumulate"), BLOCKED),
     "pool_strips": ("NCDHW", *BLOCKED),
     "spread_average_gradient": ("NDHWC", *BLOCKED),
     **dict.fromkeys(

@@ -91,7 +91,7 @@ def test_keras_upsampling_of_a_fixed_size_is_done_as_a_convolution_loads(tmp_pat
     ("axis", "inner", "message"),
     [
         (0, ("Exp", "x"), "If with a condition that is not constant"),
-        (1, ("Cos", "x"), r"not supported: Cos \(node 'inner'\)$"),
+        (1, ("Det", "x"), r"not supported: Det \(node 'inner'\)$"),
         (1, ("Exp", "lost"), "tensor 'lost' is missing"),
         (1, ("Exp", "inner"), "cycle"),
     ],

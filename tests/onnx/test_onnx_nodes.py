@@ -26,27 +26,16 @@ from support.paths import ROOT
 from tvm_ops.onnx.document import read_document
 from tvm_ops.onnx.reading import Importer, read_model
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS
+from tvm_ops.problem.formula import CASTS
 
 SEVERAL_TENSORS = {
-    "Add",
-    "Attention",
-    "Concat",
-    "Div",
-    "Einsum",
-    "GridSample",
-    "MatMul",
-    "Max",
-    "Mean",
-    "Min",
-    "Mul",
-    "Pow",
-    "Sub",
-    "Sum",
-}
-SEVERAL_TENSORS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Where"}
+    "Add", "And", "Attention", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Concat", "Div", "Einsum",
+    "Equal", "Gather", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "GridSample", "Less",
+    "LessOrEqual", "MatMul", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "ReverseSequence",
+    "ScatterElements", "ScatterND", "Sub", "Sum", "Where", "Xor",
+}  # fmt: skip
 KNOWN_RESULTS = {"ConstantOfShape", "Shape", "Size"}
-COMPUTED = {"float32", "float16", "bool"}
-NUMBERS = {*COMPUTED, "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+NUMBERS = {"bool", "float16", *CASTS}
 MEAN = "reduction='mean'"
 # What docs/models.md says is refused: the reason that loading gives, and the tests that it holds for.
 REFUSED = {
@@ -55,14 +44,12 @@ REFUSED = {
     "antialias=1": "resize_.*_antialias",
     "tf_crop_and_resize": "resize_tf_crop_and_resize.*",
     MEAN: "scatter.*_mean.*",
-    "to float64": "cast(like)?_FLOAT(16)?_to_DOUBLE",
     "past_key, past_value or nonpad_kv_seqlen": "attention_.*(past|nonpad|padded_kv|ext_cache).*",
     "output number 4 in use": "attention_.*(qk_matmul|gqa_rank4_mask).*",
     "other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
 }
 REFUSED_IF_OPEN = {
-    "channels that depends on the size": "(and|or)_bcast(3v2d|4v3d)|pow_bcast_array",
-    "an axis that is open": "argmax_(default_axis_(example|random)|negative_axis_keepdims_random).*",
+    "a number of coordinates that is open": "gathernd_example_float32",
     "if its padding is not counted": "averagepool_(2d_precomputed|1d_dilations)_same_upper",
     "keep_aspect_ratio_policy": "resize_(up|down)sample_sizes_nearest_not_(larger|smaller)",
     "output_shape on open sizes": "convtranspose_(output|kernel)_shape",
@@ -84,11 +71,7 @@ def cases():
     for case in node_cases._NodeTestCases:
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
             inputs, outputs = (list(map(as_array, each)) for each in case.data_sets[0])
-            if case.model.graph.node[0].op_type in ("Einsum", "Equal", "Pad") and inputs[0].dtype in (
-                "i4",
-                "i8",
-                "f8",
-            ):
+            if case.model.graph.node[0].op_type == "Einsum" and inputs[0].dtype == "f8":
                 inputs, outputs = in_floats(case.model, inputs, outputs)
             if all(each is not None and each.dtype.name in NUMBERS for each in (*inputs, *outputs)):
                 found.setdefault(case.model.graph.node[0].op_type, []).append((case, inputs, outputs))
@@ -96,16 +79,10 @@ def cases():
 
 
 def in_floats(model, inputs, outputs):
-    """Equal, and most modes of Pad, are tested on integers alone, and Einsum on float64."""
-    operator = model.graph.node[0].op_type
-    data = (0,) if operator == "Pad" else range(len(inputs))
-    for declared in [
-        *(model.graph.input[number] for number in data),
-        *model.graph.output[operator == "Equal" :],
-    ]:
+    """Einsum is tested on float64."""
+    for declared in (*model.graph.input, *model.graph.output):
         declared.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    inputs = [each.astype("f") if number in data else each for number, each in enumerate(inputs)]
-    return inputs, [each if each.dtype == bool else each.astype("f") for each in outputs]
+    return [each.astype("f") for each in inputs], [each.astype("f") for each in outputs]
 
 
 def as_array(value):
@@ -166,9 +143,7 @@ def test_the_manual_lists_the_operators_that_are_read():
     assert set(re.findall(r"\w+", listed)) == {*ON_TENSORS, *ON_KNOWN}
 
 
-def refusal(case, given, opened):
-    if types := {each.dtype.name for each in given} - COMPUTED:
-        return "a tensor of integers" if types <= {"int8", "uint8", "int32", "int64"} else "expected one of"
+def refusal(case, opened):
     listed = REFUSED | (REFUSED_IF_OPEN if opened else {})
     return next((why for why, names in listed.items() if re.fullmatch(f"test_({names})", case.name)), None)
 
@@ -183,7 +158,9 @@ def over_cells_inside(case, x, averages):
     return averages.astype(np.float32)
 
 
-@pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS))
+@pytest.mark.parametrize(
+    "operator", sorted(ON_TENSORS.keys() - {*KNOWN_RESULTS, "ScatterElements", "ScatterND"})
+)
 def test_operators_on_tensors(operator, tmp_path):
     """Each is right, with fixed and with open sizes, or else is refused at load for its listed reason."""
     ran = 0
@@ -192,7 +169,7 @@ def test_operators_on_tensors(operator, tmp_path):
         path = saved(case, inputs, free, tmp_path / f"{case.name}.onnx", opened)
         if case.name == COUNTS_PAST_THE_PADDING:
             outputs = [over_cells_inside(case, *inputs, *outputs)]
-        if reason := refusal(case, inputs[:free], opened):
+        if reason := refusal(case, opened):
             with pytest.raises(ValueError, match=reason):
                 tvm_ops.load_model(path)
         elif not all(each.size for each in (*inputs[:free], *outputs)):

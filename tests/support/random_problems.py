@@ -11,13 +11,13 @@ from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import best_plan_of
 from tvm_ops.problem.across_channels import ArgMax, LayerNorm, Softmax
-from tvm_ops.problem.base import LAYOUTS, Axis
+from tvm_ops.problem.base import INTEGERS, LAYOUTS, Axis
 from tvm_ops.problem.channelwise import ChannelSum, ItemSum, Lrn, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.conv import Conv, in_precision
 from tvm_ops.problem.copies import PAD_MODES, Pad, StridedCopy
 from tvm_ops.problem.elementwise import Elementwise
-from tvm_ops.problem.formula import CURVES, SLOPES, applied, constant, source
+from tvm_ops.problem.formula import CASTS, CURVES, SLOPES, applied, constant, source
 from tvm_ops.problem.fusion import ACTIVATIONS, Activation, Epilogue, Normalization, Part, Prologue
 from tvm_ops.problem.grid_sample import PADDINGS, TAPS, GridSample
 from tvm_ops.problem.normalize import Normalize
@@ -25,6 +25,7 @@ from tvm_ops.problem.plan import Plan
 from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.resize import BLENDED_TAPS, COORDINATES, MODES, Resize
 from tvm_ops.problem.rows import REDUCTIONS, GatherRows, ScatterRows
+from tvm_ops.problem.sequences import Accumulate, Arange
 from tvm_ops.problem.sizes import evaluated, is_open
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 65, 96, 130)
@@ -183,6 +184,25 @@ def concat(random, _):
     return Concat(2, channels, volume(random), random.choice(("float32", "float64")), random.random() < 0.5)
 
 
+def on_integers(random, inputs):
+    """A formula that casts its inputs to one integer type, and overflows that."""
+    dtype, words = random.choice(INTEGERS), ("add", "sub", "mul", "div", "fmod", "mod", "min", "bitwise_xor")
+    formula = applied("mul", applied(dtype, source(0)), constant(random.choice((3, -1, 2**31 - 1, 2**53))))
+    for number in range(1, inputs):
+        formula = applied(random.choice(words), formula, applied(dtype, source(number)))
+    return applied(random.choice(("neg", "abs", "relu")), formula)
+
+
+def arange(random, _):
+    return Arange(random.choice((1, 7, 9000)), random.randint(-9, 9), random.choice((1, -1, 5)))
+
+
+def accumulate(random, _):
+    extents = random.choice((1, 3, 300)), random.choice((1, 2, 9)), random.choice((*CHANNELS, 1100))
+    operator, dtype = random.choice(("add", "mul", "min", "max")), random.choice(CASTS)
+    return Accumulate(*extents, operator, random.random() < 0.5, random.random() < 0.5, dtype)
+
+
 def elementwise(random, layout):
     """Of operators that rounding cannot throw far off, whatever their operands."""
     spans = random.choices(
@@ -192,14 +212,16 @@ def elementwise(random, layout):
     for number in range(1, len(spans)):
         formula = applied(random.choice(("add", "sub", "mul", "min", "max")), formula, source(number))
     *dtypes, out_dtype = float_types(random, len(spans) + 1)
-    wraps = False
-    if random.random() < 0.2:
+    if wraps := random.random() < 0.3:
+        dtypes, out_dtype = random.choices((*INTEGERS, "float32"), k=len(spans)), random.choice(CASTS)
+        formula = on_integers(random, len(spans))
+    elif random.random() < 0.15:
         dtypes = random.choices(("uint8", "int8", "int64"), k=len(spans))
-        out_dtype = random.choice(("uint8", "int8", "int32", "float32", "int64"))
-        wraps = out_dtype == "int64" or ("int" in out_dtype and random.random() < 0.5)
-        formula = source(0) if wraps and len(spans) == 1 else formula
+        out_dtype = random.choice(("uint8", "int8", "int32", "float32"))
     else:
-        formula = applied(random.choice(("neg", "abs", "erf", "softplus", *CURVES, *SLOPES)), formula)
+        formula = applied(
+            random.choice(("neg", "abs", "erf", "softplus", "sin", "cos", "atan", *CURVES, *SLOPES)), formula
+        )
     shape = (random.choice((1, 2, 5)), random.choice(CHANNELS), volume(random))
     return Elementwise(
         *shape, formula, tuple(spans), layout=layout, dtypes=tuple(dtypes), out_dtype=out_dtype, wraps=wraps
@@ -218,7 +240,9 @@ def resize(random, layout):
     ]
     out = tuple(int(cells * scale) for cells, scale in zip(size, scales, strict=True))
     mode, rounding = random.choice(("linear", random.choice(MODES))), random.randrange(3)
-    dtype = random.choice(FLOATS if backward or mode in BLENDED_TAPS else (*FLOATS, "uint8", "int64"))
+    dtype = random.choice(
+        FLOATS if backward or mode in BLENDED_TAPS else (*FLOATS, "uint8", "int16", "int64")
+    )
     kinds = [kind for kind in COORDINATES if mode not in BLENDED_TAPS or kind != "tf_half_pixel_for_nn"]
     return Resize(
         random.choice((1, 2)), random.choice(CHANNELS), size, out, mode, random.choice(kinds),
@@ -253,7 +277,7 @@ def strided_copy(random, _):
     ]
     view = np.broadcast_to(view, [random.choice((1, 3, 20)) if n == 1 else n for n in view.shape])
     view = view.transpose(random.choice((range(x.ndim), random.sample(range(x.ndim), x.ndim))))
-    dtype = random.choice((*FLOATS, "uint8", "int64"))
+    dtype = random.choice((*FLOATS, "uint8", "int16", "int64"))
     return StridedCopy(x.size, view.shape, view.strides, view.ctypes.data - x.ctypes.data, dtype)
 
 
@@ -261,13 +285,13 @@ def pad(random, _):
     shape = any_shape(random)
     ends = [random.choice(((0, 0), random.choices((0, 1, 2, 11, -((n - 1) // 2)), k=2))) for n in shape]
     out = tuple(n + sum(pair) for n, pair in zip(shape, ends, strict=True))
-    mode, dtype = random.choice(("constant", *PAD_MODES)), random.choice((*FLOATS, "uint8", "int64"))
+    mode, dtype = random.choice(("constant", *PAD_MODES)), random.choice((*FLOATS, "uint8", "int16", "int64"))
     return Pad(shape, out, tuple(before for before, _ in ends), mode, random.choice((0.0, 3.0)), dtype)
 
 
 def gather_rows(random, _):
     batch, count, rows = random.choice((1, 3)), random.choice((1, 7, 400)), random.randint(1, 50)
-    dtype = random.choice((*FLOATS, "uint8", "int64"))
+    dtype = random.choice((*FLOATS, "uint8", "int16", "int64"))
     return GatherRows(batch, count, rows, random.choice((1, 3, 8, 24, 37, 96)), dtype)
 
 
@@ -299,6 +323,8 @@ GENERATORS = {
     Pad: pad,
     GatherRows: gather_rows,
     ScatterRows: scatter_rows,
+    Arange: arange,
+    Accumulate: accumulate,
     **random_volumes.GENERATORS,
     **random_products.GENERATORS,
 }
@@ -317,7 +343,10 @@ def other_sizes(random, problem, kind, count):
     if type(problem) in random_products.GENERATORS:
         others = (random_products.of_class(random, problem, kind) for _ in range(500))
         return [problem, *itertools.islice(filter(is_small, others), count)]
-    if isinstance(problem, (Resize, GridSample, ScatterRows, StridedCopy, Pad, *random_volumes.GENERATORS)):
+    if isinstance(
+        problem,
+        (Resize, GridSample, ScatterRows, StridedCopy, Pad, Arange, Accumulate, *random_volumes.GENERATORS),
+    ):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
         return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]

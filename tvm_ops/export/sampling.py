@@ -92,6 +92,8 @@ class Sampler:
             # Evenly in the logarithm of the rank, so that the shortest lengths meet each other often.
             ranks = np.exp(random.uniform(0, np.log(len(swept) + 1), _DRAWS)).astype(int) - 1
             drawn[:, slots] = swept[ranks][:, slots] if len(swept) else base[slots]
+        if any(len(slots) > 1 for slots in self._groups.values()):  # one input may broadcast against another
+            found.append(taken(np.where(random.random(drawn.shape) < 0.5, self._fixed, drawn)))
         rows = np.unique(np.concatenate([*found, taken(drawn)]), axis=0)
         edges = rows[:, self._edges]
         shortest = edges.min(axis=1, initial=np.inf)

@@ -32,6 +32,7 @@ class Operator(ABC):
     """A frozen dataclass of options that hold for any batch and spatial sizes."""
 
     changes_layout: ClassVar[bool] = False  # whether its kernel reads one and writes another at no cost
+    takes_any_type: ClassVar[bool] = False  # or else only floats
 
     def shape(self, *inputs: Any, **_: Any) -> Shape:
         """The result's, which is the first input's by default. Raises ValueError for inputs that do not fit.

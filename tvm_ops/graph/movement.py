@@ -24,6 +24,8 @@ _MOST_PARTS = 32  # of one kernel, in which each is an argument and code of its 
 class Concatenation(Operator):
     """Of volumes, along their channels."""
 
+    takes_any_type = True
+
     def shape(self, *parts: Shape) -> Shape:
         batch, _, *size = parts[0]
         if any(part[0] != batch or list(part[2:]) != size for part in parts):
@@ -58,6 +60,10 @@ class Resampling(Unary):
     onnx_runtime: bool = False
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
+
+    @property
+    def takes_any_type(self) -> bool:  # type: ignore[override]
+        return self.mode not in ("linear", "cubic")
 
     def shape(self, x: Shape) -> Shape:
         return (*x[:2], *self.size)
@@ -101,6 +107,7 @@ class Padding(Operator):
     after: Shape
     mode: str = "constant"
     value: float = 0.0
+    takes_any_type = True
 
     def shape(self, x: Shape) -> Shape:
         kept = len(x) - len(self.before)

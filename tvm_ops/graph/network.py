@@ -52,8 +52,8 @@ class Fusion:
 
 
 def computed_in(dtype: str) -> str:
-    """16-bit arrays are widened as they are read, and rounded only where they leave the network."""
-    return "float64" if dtype == "float64" else "float32"
+    """16-bit floats are widened as they are read, and rounded only where they leave the network."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
 def memory_order(layout: str) -> tuple[int, ...]:

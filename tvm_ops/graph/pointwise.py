@@ -30,20 +30,22 @@ class Pointwise(Operator):
                 inputs.append(formulas.get(read[0]) or source(reads.index(read)))
             formulas[value] = substituted(formula, inputs)
         shape: Any = fusion.head.shape
+        typed = any(getattr(into.nodes[value].operator, "typed", False) for value in fusion.values)
         volumes = [into.stored(value).operand.layout for value, span in reads if span == WHOLE]
         layout = CHANNELS_LAST if CHANNELS_LAST in volumes or not volumes else volumes[0]
-        layout, dtype = into.layout(fusion.result, layout), fusion.head.dtype
+        layout, dtype = into.layout(fusion.result, layout), into.nodes[fusion.result].dtype
         buffers = [
             into.volume(value, layout)
             if len(into.nodes[value].shape) == 5
-            else into.vector(value, shape[1], dtype)
+            else into.vector(value, shape[1], "float64" if dtype == "float64" and not typed else "float32")
             for value, _ in reads
         ]
+        dtypes = tuple(each.operand.dtype for each in buffers)
         problem = Elementwise(
             shape[0], shape[1], shape[2:], formulas[fusion.result], tuple(span for _, span in reads),
-            layout=layout, dtypes=(dtype,) * len(reads) if dtype != "float32" else (), out_dtype=dtype,
+            layout=layout, dtypes=() if {*dtypes} == {"float32"} else dtypes, out_dtype=dtype, wraps=typed,
         )  # fmt: skip
-        return into.step(problem, *buffers, in_place=reads[0][1] == WHOLE)[0]
+        return into.step(problem, *buffers, in_place=reads[0][1] == WHOLE and dtypes[0] == dtype)[0]
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,15 @@ class Sum(Pointwise):
 
 @dataclass(frozen=True)
 class Calculate(Pointwise):
-    """Any formula. Each input has five axes: those that its span names in full, and one cell on the rest."""
+    """Any formula. Each input has five axes: those that its span names in full, and one cell on the rest.
+
+    If it is `typed`, its values need not all be of one floating-point type.
+    """
 
     formula: Formula
     spans: tuple[str, ...]
+    typed: bool = False
+    takes_any_type = True
 
     def terms(self) -> tuple[Formula, tuple[str, ...]]:
         return self.formula, self.spans
@@ -105,18 +112,3 @@ class Calculate(Pointwise):
             if list(shape) != [n if axis in span else 1 for axis, n in zip(WHOLE, result, strict=True)]:
                 raise ValueError(f"cannot broadcast shapes {inputs}")
         return tuple(result)
-
-
-@dataclass(frozen=True)
-class Conversion(Operator):
-    """A formula of one volume of any type. The result has its node's, and an integer wraps round."""
-
-    formula: Formula
-
-    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        stored = into.stored(fusion.head.inputs[0])
-        x: Any = stored.operand
-        formats = {"layout": x.layout, "dtypes": (x.dtype,), "out_dtype": fusion.head.dtype}
-        wraps = "int" in fusion.head.dtype
-        problem = Elementwise(x.shape[0], x.shape[1], x.shape[2:], self.formula, wraps=wraps, **formats)
-        return into.step(problem, stored)[0]

@@ -22,6 +22,7 @@ class MatrixProduct(Operator):
     layouts: tuple[str, ...]
     result: Shape
     layout: str = PLANAR
+    takes_any_type = True  # for a mask
 
     def shape(self, *inputs: Shape) -> Shape:
         operands = (*self.problem.inputs, *self.problem.outputs)

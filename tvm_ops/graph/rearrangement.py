@@ -16,7 +16,7 @@ class Loop(NamedTuple):
     """`count` cells that lie `step` apart on an axis of the source."""
 
     axis: int
-    step: int
+    step: Extent
     count: Extent  # type: ignore[assignment]
 
 
@@ -35,6 +35,7 @@ class Rearrangement(Operator):
     starts: tuple[Extent, ...] = ()
     view: Shape | None = None
     layout: str | None = None
+    takes_any_type = True
 
     def shape(self, x: Shape) -> Shape:
         return tuple(math.prod(loop.count for loop in nested) for nested in self.loops)

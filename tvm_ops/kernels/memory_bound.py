@@ -11,7 +11,7 @@ from tvm_ops.kernels.normalize.tiling import Rows
 from tvm_ops.kernels.tiled.fitting import ENOUGH_TASKS
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.across_channels import MOST_CHANNELS, ArgMax, LayerNorm, Softmax
-from tvm_ops.problem.base import CHANNEL_BLOCKS, ITEM_BYTES, Operand
+from tvm_ops.problem.base import CHANNEL_BLOCKS, INTEGERS, ITEM_BYTES, Operand
 from tvm_ops.problem.channelwise import Channelwise, Reorder
 from tvm_ops.problem.concat import Concat
 from tvm_ops.problem.copies import Pad, StridedCopy
@@ -23,10 +23,12 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.resample import MinMax, Resample, ResampleLabels, Take
 from tvm_ops.problem.resize import BLENDED_TAPS, Resize
 from tvm_ops.problem.rows import GatherRows, ScatterRows
+from tvm_ops.problem.sequences import Accumulate, Arange
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open
 from tvm_ops.problem.window_mean import WindowMean
 
 _MOST_AXES = 12  # of a copy
+_SATURATED = ("int8", "uint8", "int32")
 _SINGLE_PRECISION = {"erf", "gelu", "gelu_slope"}
 
 
@@ -66,7 +68,7 @@ class _Reorder(MemoryBound[Reorder]):
 
 class _Concat(MemoryBound[Concat]):
     def declines(self, problem: Concat, machine: Machine) -> str | None:
-        return None if problem.dtype in ("float32", "float64") else "it takes only float32 and float64"
+        return "it takes no 16-bit floats" if "float16" in problem.dtype else None
 
     def choices(self, problem: Concat, machine: Machine, threads: int) -> Choices:
         in_lines = all(divides(LINE_BYTES, count * ITEM_BYTES[problem.dtype]) for count in problem.channels)
@@ -87,9 +89,15 @@ class _Elementwise(MemoryBound[Elementwise]):
             return "it takes no blocked layout"
         if len(problem.formula) > MOST_WORDS or len(problem.spans) > MOST_INPUTS:
             return f"it takes at most {MOST_WORDS} words and {MOST_INPUTS} inputs"
-        if problem.out_dtype == "float64" and _SINGLE_PRECISION.intersection(problem.formula):
+        if (
+            problem.out_dtype == "float64"
+            and not problem.wraps
+            and _SINGLE_PRECISION.intersection(problem.formula)
+        ):
             return "its error function has only the precision of float32"
-        return "it does not saturate int64" if problem.out_dtype == "int64" and not problem.wraps else None
+        if problem.out_dtype in INTEGERS and not problem.wraps and problem.out_dtype not in _SATURATED:
+            return f"it does not saturate {problem.out_dtype}"
+        return None
 
     def choices(self, problem: Elementwise, machine: Machine, threads: int) -> Choices:
         in_vectors = Runs(problem, machine).whole_vectors
@@ -181,6 +189,8 @@ MEMORY_BOUND: tuple[MemoryBound[Any], ...] = (
     _Copy("block_pad", Pad, "copies.strided:pad"),
     MemoryBound("row_gather", GatherRows, "copies.rows:gather_rows"),
     _ScatterRows("row_scatter", ScatterRows, "copies.scatter:scatter_rows"),
+    MemoryBound("vector_arange", Arange, "elementwise.sequences:arange"),
+    MemoryBound("row_accumulate", Accumulate, "elementwise.sequences:accumulate"),
     MemoryBound("row_take", Take, "resample.take:take"),
     MemoryBound("separable_resample", Resample, "resample.compute:resample"),
     MemoryBound("separable_labels", ResampleLabels, "resample.compute:resample_labels"),

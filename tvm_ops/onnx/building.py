@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.graph.lowering import Operator
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, memory_order
+from tvm_ops.graph.network import CHANNELS_LAST, PLANAR, Graph, Node, computed_in, memory_order
 from tvm_ops.graph.open_program import Label
 from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.onnx.budget import Budget
@@ -28,12 +28,9 @@ from tvm_ops.onnx.values import (
     volume_shape,
 )
 from tvm_ops.problem.arguments import MAX_ELEMENTS
-from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, is_open, surely
 from tvm_ops.runtime.program import Requirement
 
-FLOATS = ("float32", "float16")
-INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)
 # Sizes are polynomials, so a chain of nodes could double their length with each.
 _MOST_TERMS, _MOST_CHARACTERS = 64, 100_000
 _MOST_CHANNELS = 2**24  # a vector of them is made at load
@@ -46,6 +43,8 @@ class Builder:
         self.requirements: dict[tuple[Extent, Extent, bool], Requirement] = {}
         self.labels: dict[int, Label] = {}
         self.label, self.place = Label("", ""), ""  # of the node that is being read
+        self.axis_names: list[str | int] = []  # of all axes of all inputs. One without a name has its number
+        self.broadcasts: set[tuple[Extent, Extent]] = set()  # sizes that are 1 or the second, in each call
         self.results = 1  # how many outputs that node has
         self.types: list[str] = []  # those that the file gives its inputs
         self.feeds_layers = False  # whether only a network's layers read its result
@@ -85,18 +84,24 @@ class Builder:
         operator: Operator,
         *inputs: int | None,
         shapes: list[Extents] | None = None,
-        dtype: str = "float32",
+        dtype: str = "",
     ) -> int:
-        """`shapes` stand in for those of the inputs, which are required to equal them."""
+        """`shapes` stand in for those of the inputs, which are required to equal them.
+
+        The result has the first input's type, unless `dtype` is given.
+        """
         nodes = self.graph.nodes
         given: Any = shapes or [None if each is None else nodes[each].shape for each in inputs]
+        for each in () if operator.takes_any_type else inputs:
+            if each is not None and self.dtype_of(each) != "float32":
+                raise Unsupported(f"a tensor of {self.dtype_of(each)}")
         shape = operator.shape(*given)
         self.check_volume(shape)
-        nodes.append(Node(operator, inputs, shape, dtype))
+        nodes.append(Node(operator, inputs, shape, dtype or self.dtype_of(inputs[0] or 0)))
         self.labels[len(nodes) - 1] = self.label
         return len(nodes) - 1
 
-    def applied(self, operator: Operator, x: Tensor, *operands: int | None, dtype: str = "float32") -> Tensor:
+    def applied(self, operator: Operator, x: Tensor, *operands: int | None, dtype: str = "") -> Tensor:
         """To the volume behind x. The result has x's shape and order of axes."""
         return replace(x, value=self.add(operator, x.value, *operands, dtype=dtype))
 
@@ -129,9 +134,11 @@ class Builder:
     def shape_of(self, value: int) -> Extents:
         return self.graph.nodes[value].shape
 
-    def dtype_of(self, value: int) -> str:
-        """The type that it is computed in."""
-        return "float32" if self.graph.nodes[value].dtype in FLOATS else self.graph.nodes[value].dtype
+    def dtype_of(self, value: Value | int) -> str:
+        """The type that kernels hold it in."""
+        if isinstance(value, np.ndarray | np.generic):
+            return held_as(value.dtype.name)
+        return held_as(self.graph.nodes[value.value if isinstance(value, Tensor) else value].dtype)
 
     def sole_producer(self, value: Value | int, kind: Any) -> Node | None:
         """The node behind a value, if it is of that kind and nothing else reads it, so it may be rebuilt."""
@@ -153,8 +160,6 @@ class Builder:
     def stored(self, array: np.ndarray, shape: Extents, layout: str = "") -> int:
         """A constant as an input of the graph."""
         array = array.astype(np.float32) if array.dtype == bool else array
-        if array.dtype.kind != "f" or array.dtype == np.float64:
-            raise Unsupported(f"arithmetic in {array.dtype} on the values of an input")
         if not array.size:
             raise ValueError(f"a constant of shape {array.shape} is empty")
         if len(layout) == 5 and "O" in layout:
@@ -171,7 +176,10 @@ class Builder:
         return self.stored(array.astype(np.float32) if array.dtype.kind == "f" else array, array.shape)
 
     def tensor(self, value: Value) -> Tensor:
-        return value if isinstance(value, Tensor) else self.laid_out(value, self.axis_map(value))
+        if isinstance(value, Tensor):
+            return value
+        merged = value.reshape(-1, *value.shape[-4:]) if value.ndim > 5 else value
+        return replace(self.laid_out(merged, self.axis_map(merged)), shape=value.shape)
 
     def laid_out(self, value: Value, axis_map: AxisMap) -> Tensor:
         return Tensor.on_axes(self.volume(value, axis_map), value.shape, axis_map)
@@ -241,7 +249,7 @@ class Builder:
         ]
         if long[: len(loops)] == long[len(loops) :]:
             return tensor
-        if len(loops) <= 5:
+        if fits_volume(shape):
             return self._copied(tensor, loops, starts, self.axis_map(tensor, shape))
         folded = [tuple(itertools.chain(*loops[:-3])), *loops[-3:]]
         return replace(self._copied(tensor, folded, starts, (0, 2, 3, 4)), shape=shape)
@@ -268,7 +276,7 @@ class Builder:
 
             nested = tuple(tuple(map(on_volume, each)) for each in nested)
             operator = Rearrangement(nested, tuple(firsts.get(axis, 0) for axis in range(5)))
-        return self.add(operator, source, dtype=self.dtype_of(source))
+        return self.add(operator, source)
 
     def _composed(self, tensor: Tensor, nested: Sequence[tuple[Loop, ...]]) -> int | None:
         """If a copy made the tensor, that copy can take these loops over its whole axes at once."""
@@ -288,7 +296,7 @@ class Builder:
         if earlier or not meanings.keys() >= {*itertools.chain(*nested)}:
             return None
         loops = tuple(tuple(part for loop in each for part in meanings[loop]) for each in nested)
-        return self.add(replace(node.operator, loops=loops), *node.inputs, dtype=node.dtype)
+        return self.add(replace(node.operator, loops=loops), *node.inputs)
 
     def finished_nodes(self) -> list[Node]:
         """Only now can a copy be told from the first part of a longer one."""
@@ -300,6 +308,16 @@ class Builder:
 
         return list(map(finished, self.graph.nodes))
 
+    def in_c_order(self, shape: Extents, channels_last: bool = False) -> tuple[Extents, str]:
+        """A volume, and the layout in which its memory is an array of that shape."""
+        if len(shape) > 5:
+            shape = (math.prod(shape[:-4]), *shape[-4:])
+        axis = len(shape) - 1 if channels_last else min(1, len(shape) - 1)
+        if shape and (is_open(shape[axis]) or shape[axis] > _MOST_CHANNELS):
+            rows = (math.prod(shape[:2]), *shape[2:]) if len(shape) == 5 else shape
+            return volume_shape(rows, (0, 2, 3, 4)[: len(rows)]), PLANAR
+        return volume_shape(shape, channels_at(axis, len(shape))), CHANNELS_LAST if channels_last else PLANAR
+
     def dense(self, tensor: Tensor) -> tuple[int, str]:
         """A value in the graph, and the layout in which it is this tensor in C order."""
         shape = self.shape_of(tensor.value)
@@ -309,6 +327,16 @@ class Builder:
         whole = replace(tensor, shape=tuple(shape[axis] for axis in tensor.order))
         loops = identity_loops(whole.shape)
         return self._copied(whole, [loops[0] + loops[1], *loops[2:]], (), (0, 2, 3, 4)).value, PLANAR
+
+
+def fits_volume(shape: Extents) -> bool:
+    """With one axis on each of the volume's, whose channels cannot be open."""
+    return len(shape) < 5 or (len(shape) == 5 and not all(map(is_open, shape)))
+
+
+def held_as(dtype: str) -> str:
+    """A truth is kept as the float 0 or 1."""
+    return "float32" if dtype == "bool" else computed_in(dtype)
 
 
 def identity_loops(shape: Extents) -> list[tuple[Loop, ...]]:

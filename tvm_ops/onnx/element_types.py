@@ -9,9 +9,10 @@ from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Value
 
 _FIXED = {
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "IsNaN", "Less", "LessOrEqual"), "bool"),
-    **dict.fromkeys(("ArgMax", "Shape", "Size"), "int64"),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"), "bool"),
+    **dict.fromkeys(("ArgMax", "ArgMin", "Shape", "Size"), "int64"),
 }
+_TYPED_AS = {"CastLike": 1, "OneHot": 2, "Where": 1}  # which input
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "GroupNormalization", "InstanceNormalization"}
 _BETWEEN_LAYERS = {
     "Add", "AveragePool", "BatchNormalization", "Concat", "Elu", "Gelu", "Identity", "LeakyRelu", "MaxPool",
@@ -27,7 +28,7 @@ def result_type(node: OnnxNode, given: Sequence[str], result: Value) -> str:
         return str(node.attributes.get("value", np.float32()).dtype.name)
     if node.operator == "Constant" and isinstance(result, np.ndarray):
         return result.dtype.name
-    return _FIXED.get(node.operator) or given[node.operator in ("CastLike", "Where")]
+    return _FIXED.get(node.operator) or given[_TYPED_AS.get(node.operator, 0)]
 
 
 def feeding_layers(

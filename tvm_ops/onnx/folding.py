@@ -42,7 +42,7 @@ class Folding:
         if operator not in _BROADCASTING or not all(map(is_constant, inputs)):
             return inputs
         shape = np.broadcast_shapes(*(each.shape for each in inputs))
-        if inputs[-1].dtype != np.float32 or not self._outgrows(shape, inputs):
+        if not self._outgrows(shape, inputs):
             return inputs
         first = self._builder.tensor(inputs[0])
         self._unfolded[first.value] = inputs[0].size

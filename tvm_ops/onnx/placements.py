@@ -10,6 +10,7 @@ from tvm_ops.graph.network import CHANNELS_LAST
 from tvm_ops.graph.products import MatrixProduct
 from tvm_ops.graph.views import View, view_of
 from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import Extents, Tensor, Value, constant
 from tvm_ops.problem.products import Attention, BatchedProduct, Placement
 from tvm_ops.problem.sizes import Extent
@@ -68,6 +69,9 @@ def product_of(
     builder: Builder, problem: BatchedProduct | Attention, operands: Sequence[Placed], volume: Extents
 ) -> int:
     """Its result is that volume with channels last."""
+    for each, operand in zip(operands, problem.inputs, strict=True):
+        if builder.dtype_of(each.value) != operand.dtype:
+            raise Unsupported(f"a tensor of {builder.dtype_of(each.value)}")
     layouts = tuple(each.layout for each in operands)
     operator = MatrixProduct(problem, layouts, volume, CHANNELS_LAST)
     return builder.add(operator, *(each.value for each in operands), dtype="float32")

@@ -11,28 +11,27 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.graph.lowering import Output
-from tvm_ops.graph.network import CHANNELS_LAST, PLANAR
+from tvm_ops.graph.network import memory_order
 from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
 from tvm_ops.graph.passes import lower
 from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.budget import Budget
-from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
+from tvm_ops.onnx.building import Builder, held_as
 from tvm_ops.onnx.document import Branch, Document, OnnxNode, ValueInfo, read_document
 from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.evaluation import EVALUATED, evaluated
 from tvm_ops.onnx.folding import Folding
-from tvm_ops.onnx.operators.formulas import converted
+from tvm_ops.onnx.operators.formulas import calculated, converted
+from tvm_ops.onnx.operators.ranges import computed_sizes
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, PATTERNS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
-from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, is_constant, volume_shape
+from tvm_ops.onnx.values import Origin, Tensor, Value, is_constant
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
 
 _TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
-_PORT_TYPES = (*FLOATS, *INTEGERS, "bool")
 _READ_ONLY_SHAPES = ("Shape", "Size")
-_TAKE_INTEGERS = ("Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def read_model(path: str | os.PathLike[str], as_pytorch: bool = False) -> OpenProgram:
@@ -54,6 +53,12 @@ def _reader(node: OnnxNode, on_tensors: bool) -> Any:
     return function
 
 
+def _in_type(value: Value, dtype: str) -> tuple[Value, str]:
+    """What follows from open sizes comes out as int64 if it turns out not to depend on them."""
+    strayed = isinstance(value, np.ndarray) and value.dtype == np.int64 and dtype not in ("", "int64")
+    return value.astype(dtype) if strayed else value, dtype  # type: ignore[union-attr]
+
+
 class Importer:
     """After it is made, `values` holds what each output's name stands for."""
 
@@ -71,12 +76,13 @@ class Importer:
         self._note_types(document.constants)
         self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
         self._names: dict[Extent, str] = {}  # of the inputs' open axes
-        self._slots = 0
         self.values: MutableMapping[str, Any] = dict(document.constants)
         self._inputs = list(map(self._input, document.inputs))  # which are the graph's first values
         for declared, tensor in zip(document.inputs, self._inputs, strict=True):
             truths = declared.dtype == "bool"
-            self._bind(declared.name, converted(self._builder, "x0", tensor, "float32") if truths else tensor)
+            self._bind(
+                declared.name, calculated(self._builder, "1 x0 0 equal sub", tensor) if truths else tensor
+            )
         last_readers = {name: node for node in document.nodes for name in (*node.inputs, *node.captured)}
         with np.errstate(all="ignore"), plain_arithmetic():
             for node in document.nodes:
@@ -108,32 +114,28 @@ class Importer:
 
     def _input(self, declared: ValueInfo) -> Tensor:
         builder, name, sizes = self._builder, quoted(declared.name), declared.shape
-        if declared.dtype not in _PORT_TYPES:
-            raise Unsupported(f"input {name} is {declared.dtype}; expected one of {', '.join(_PORT_TYPES)}")
         if sizes is None:
             raise Unsupported(f"input {name} must declare its number of axes")
-        shape: list[Extent] = []
+        shape, first_slot = list[Extent](), len(builder.axis_names)
         for axis, size in enumerate(sizes):
-            slot, typical = self._slots + axis, _TYPICAL_EDGE if axis else _TYPICAL_BATCH
+            slot, typical = first_slot + axis, _TYPICAL_EDGE if axis else _TYPICAL_BATCH
             shape.append(size if isinstance(size, int) else argument(slot, typical, 1, MAX_EXTENT))
             self._names[shape[-1]] = str(size)
-        self._slots += len(sizes)
+            builder.axis_names.append(
+                size if isinstance(size, str) and size not in ("", "?", "None") else slot
+            )
         if len(shape) > 2 and is_open(shape[1]):
             shape[1] = self._channels_of_first_weight(declared.name) or shape[1]
         last = len(shape) > 2 and self._has_channels_last(declared.name, shape)
         try:
-            if len(shape) > 5:
-                raise Unsupported("more than five axes")
-            axis_map = channels_at(len(shape) - 1 if last else min(1, len(shape) - 1), len(shape))
-            if len(shape) < 5 and is_open(volume_shape(tuple(shape), axis_map)[1]):
-                axis_map = (0, 2, 3, 4)[: len(shape)]
             builder.place = f"at input {name}"
-            builder.check_volume(volume := volume_shape(tuple(shape), axis_map))
+            volume, layout = builder.in_c_order(tuple(shape), last)
+            builder.check_volume(volume)
         except ValueError as error:
             raise ValueError(f"input {name} cannot have shape {sizes!s:.200}: {error}") from None
-        value = builder.graph.input(volume, stored_as(declared.dtype), CHANNELS_LAST if last else PLANAR)
+        value = builder.graph.input(volume, stored_as(declared.dtype), layout)
         builder.labels[value] = Label(declared.name, "input")
-        return Tensor.on_axes(value, tuple(shape), axis_map)
+        return Tensor(value, tuple(shape), memory_order(layout))
 
     def _channels_of_first_weight(self, name: str) -> int | None:
         """For an input whose every axis is declared open."""
@@ -178,23 +180,29 @@ class Importer:
         try:
             return self._applied(node, inputs)
         except Unsupported:
+            # It may take an array in place of a tensor of constants, or the reverse for open sizes.
             if any(map(self._folding.is_unfolded, inputs)):
                 inputs = self._folding.forced(inputs)
                 with contextlib.suppress(Unsupported):
                     return self._applied(node, inputs)
+            if any(isinstance(each, np.ndarray) and not is_constant(each) for each in inputs):
+                with contextlib.suppress(ValueError):
+                    return self._applied(node, list(map(self._computed, node.inputs, inputs)))
             if node.operator not in EVALUATED or not all(x is None or is_constant(x) for x in inputs):
                 raise
         arrays = evaluated(node, inputs, self._builder.opset, self._builder.budget)
         return [(each, each.dtype.name) for each in arrays]
 
+    def _computed(self, name: str, value: Any) -> Any:
+        """Numbers that depend on open sizes, as a tensor."""
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return computed_sizes(self._builder, value, held_as(self._types[name]))
+        return value
+
     def _applied(self, node: OnnxNode, inputs: list[Any]) -> list[tuple[Value, str]] | None:
         operands = self._folding.operands(node.operator, inputs)
         on_tensors = any(isinstance(each, Tensor) for each in operands)
         function = _reader(node, on_tensors)
-        for each in operands:
-            integral = isinstance(each, Tensor) and self._builder.dtype_of(each.value) in INTEGERS
-            if integral and node.operator not in (*_TAKE_INTEGERS, *_READ_ONLY_SHAPES):
-                raise Unsupported("a tensor of integers")
         if on_tensors and node.operator not in ON_TENSORS:
             raise Unsupported("the values of an input")
         self._builder.results = len(node.outputs)
@@ -216,7 +224,7 @@ class Importer:
         if values[0] is made and isinstance(made, Tensor) and not any(made is each for each in inputs):
             self._builder.origins.setdefault(made, Origin(node.operator, tuple(inputs), node.attributes))
         values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
-        return [(each, result_type(node, types, each)) for each in values]
+        return [_in_type(each, result_type(node, types, each)) for each in values]
 
     def _bind_outputs(self, node: OnnxNode, results: list[tuple[Value, str]]) -> None:
         for number, name in enumerate(node.outputs):
@@ -279,11 +287,11 @@ class Importer:
         builder, value, dtype = self._builder, self.values[declared.name], self._port_type(declared)
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:
-            tensor = builder.tensor(supported(value))
+            tensor = builder.tensor(self._computed(declared.name, supported(value)))
+            if builder.dtype_of(tensor) != held_as(dtype):
+                raise Unsupported(f"{builder.dtype_of(tensor)} values to leave as {dtype}")
             if dtype == "bool":
-                tensor, dtype = converted(builder, "x0", tensor, "uint8"), "uint8"
-            if builder.dtype_of(tensor.value) != ("float32" if dtype in FLOATS else dtype):
-                raise Unsupported(f"{builder.dtype_of(tensor.value)} values to leave as {dtype}")
+                tensor, dtype = builder.tensor(converted(builder, tensor, "uint8")), "uint8"
             return tensor, Output(*builder.dense(tensor), dtype)
         except Unsupported as error:
             raise Unsupported(f"output {quoted(declared.name)} is not supported: it needs {error}") from None

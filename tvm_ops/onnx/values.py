@@ -101,7 +101,7 @@ def constant(value: Value, role: str) -> np.ndarray:
 def extents(value: Value | list[int], role: str) -> list[Extent]:
     """Integers, which may depend on the inputs' sizes."""
     if isinstance(value, Tensor):
-        raise Unsupported(f"{role} that depends on the values of an input")
+        raise Unsupported(f"{role} that depends on the values of an input, or inexactly on its sizes")
     if isinstance(value, list):
         return value
     items = value.ravel().tolist()

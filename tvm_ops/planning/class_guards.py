@@ -5,7 +5,6 @@ plan must not depend on the sizes that came before.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -18,7 +17,8 @@ from tvm_ops.problem.pool import AdaptivePool, Pool, Pooling
 from tvm_ops.problem.products import MOST_SHARED_SCORES, Attention, BatchedProduct
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.rows import GatherRows, ScatterRows
-from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open
+from tvm_ops.problem.sequences import Accumulate
+from tvm_ops.problem.sizes import Extent, assumptions, evaluator, is_open, slots_of
 
 _Test = tuple[Extent, tuple[int, ...]]  # an extent, and the values at which its class may change
 _IS_ZERO = (0, 1)
@@ -29,7 +29,7 @@ def guards(problem: Problem, kind: Problem, value: Callable[[Extent], int]) -> I
     """Wherever none of these is negative, `kind` holds the problem, and its class is the one at `value`."""
     extents = problem.extents
     for own, given in zip(kind.extents, extents, strict=True):
-        used = tuple([(slot, extents[slot]) for slot in _slots_of(own)])
+        used = tuple([(slot, extents[slot]) for slot in slots_of(own)])
         if is_open(given) or any(is_open(extent) for _, extent in used):
             yield from _conditions(own, given, used)
     for extent, steps in _tests(problem, value):
@@ -37,15 +37,6 @@ def guards(problem: Problem, kind: Problem, value: Callable[[Extent], int]) -> I
             now = value(extent)
             yield from (extent - step for step in [each for each in steps if each <= now][-1:])
             yield from (step - 1 - extent for step in [each for each in steps if each > now][:1])
-
-
-@functools.lru_cache(4096)
-def _slots_of(extent: Extent) -> frozenset[int]:
-    """The arguments that it follows from."""
-    found: set[int] = set()
-    for atom in itertools.chain(*extent.terms) if is_open(extent) else ():
-        found.update(*([atom.operands[:1]] if atom.operator == "argument" else map(_slots_of, atom.operands)))
-    return frozenset(found)
 
 
 @functools.lru_cache(4096)
@@ -78,7 +69,7 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
     elif isinstance(problem, StridedCopy):
         yield problem.shape[-1], (SHORT_RUN + 1,)
         yield from ((stride, (-SHORT_RUN, -1, 2, SHORT_RUN + 1)) for stride in problem.strides)
-    elif isinstance(problem, GatherRows | ScatterRows):
+    elif isinstance(problem, GatherRows | ScatterRows | Accumulate):
         yield problem.width, (SHORT_RUN + 1,)
     elif isinstance(problem, Pad):
         yield problem.shape[-1], (SHORT_RUN + 1,)

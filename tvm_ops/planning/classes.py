@@ -27,6 +27,7 @@ from tvm_ops.problem.products import Attention, BatchedProduct
 from tvm_ops.problem.resample import MinMax, Tabulated
 from tvm_ops.problem.resize import Resize
 from tvm_ops.problem.rows import GatherRows, ScatterRows
+from tvm_ops.problem.sequences import Accumulate, Arange
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, assumed
 from tvm_ops.problem.window_mean import WindowMean
 
@@ -335,10 +336,16 @@ def _of_strided_copy(problem: StridedCopy) -> Problem:
 
 
 @class_of.register
-def _of_rows(problem: GatherRows | ScatterRows) -> Problem:
+def _of_rows(problem: GatherRows | ScatterRows | Accumulate) -> Problem:
     last = len(problem.extents) - 1
     counts = (argument(slot, _MIDDLING_EDGE, 1, _MOST_CELLS) for slot in range(last))
     return problem.with_extents([*counts, _open_run(last, problem.width)])
+
+
+@class_of.register
+def _of_arange(problem: Arange) -> Problem:
+    count = argument(0, _MIDDLING_EDGE, 1, _MOST_CELLS)
+    return problem.with_extents([count, _any_offset(1), _any_offset(2)])
 
 
 @class_of.register

@@ -14,8 +14,9 @@ from tvm_ops.problem.sizes import Extent, assumptions, ceil_div, evaluator, sure
 
 ITEM_BYTES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
-    "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
+    "int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint64": 8, "uint32": 4, "uint16": 2, "uint8": 1,
 }  # fmt: skip
+INTEGERS = tuple(name for name in ITEM_BYTES if "int" in name)
 CHANNEL_BLOCKS = {"NCDHW8c": 8, "NCDHW16c": 16}
 LAYOUTS = ("NCDHW", "NDHWC", *CHANNEL_BLOCKS)
 

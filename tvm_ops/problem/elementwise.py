@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from tvm_ops.problem.base import Operand, Problem
-from tvm_ops.problem.formula import Formula, source, substituted
+from tvm_ops.problem.formula import CASTS, Formula, source, substituted
 from tvm_ops.problem.sizes import Extent
 
 
@@ -16,8 +16,9 @@ class Elementwise(Problem):
     for a scalar. It is broadcast along the others. All operands share one layout. An integer result is
     rounded to even and saturated. y may be an input's memory, if that spans all axes and has y's type.
 
-    If it `wraps`, the integer result is x86's cast instead, as in PyTorch and ONNX Runtime: the fraction is
-    dropped, what 32 bits cannot hold (for int64, 64) becomes their least value, and the low bits are kept.
+    If it `wraps`, types are ONNX's instead. Each input keeps its own, but for 16-bit floats, and the formula
+    is `typed`. A cast to an integer is x86's, as in PyTorch and ONNX Runtime: the fraction is dropped, what
+    32 bits cannot hold (for a wider type, 64) becomes their least value, and the low bits are kept.
     """
 
     op: ClassVar[str] = "elementwise"
@@ -62,7 +63,10 @@ class Elementwise(Problem):
 
     @property
     def work_dtype(self) -> str:
-        if self.wraps and self.formula == source(0) and self.dtypes:  # float64 lacks the low bits of an int64
-            return "float32" if "float16" in self.dtypes[0] else self.dtypes[0]
         wide = {"float64", "int32", "int64"} & {*self.dtypes, self.out_dtype}
-        return "float64" if wide else "float32"
+        return "float64" if wide and not self.wraps else "float32"
+
+    @property
+    def read_dtypes(self) -> list[str]:
+        """The types in which the formula takes its inputs."""
+        return [x.dtype if self.wraps and x.dtype in CASTS else self.work_dtype for x in self.inputs]

@@ -6,6 +6,7 @@ with a float it counts as its typical value, which is what the cost model wants.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -295,6 +296,15 @@ def assumptions(extent: Extent) -> Iterator[Extent]:
             yield from (own - int(atom.low), int(atom.high) - own)
         for operand in filter(is_open, atom.operands):
             yield from assumptions(operand)
+
+
+@functools.lru_cache(4096)
+def slots_of(extent: Extent) -> frozenset[int]:
+    """The arguments that it follows from."""
+    found: set[int] = set()
+    for atom in itertools.chain(*extent.terms) if is_open(extent) else ():
+        found.update(*([atom.operands[:1]] if atom.operator == "argument" else map(slots_of, atom.operands)))
+    return frozenset(found)
 
 
 def to_json(extent: Extent) -> Any:

@@ -15,6 +15,7 @@ from tvm_ops.reference import (  # each registers its problems
     products,
     resample,
     resize,
+    sequences,
     window_mean,
 )
 from tvm_ops.reference.base import evaluate, make_inputs, sample

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from tvm_ops.problem.base import INTEGERS
 from tvm_ops.problem.elementwise import Elementwise
-from tvm_ops.problem.formula import ARITIES, folded
+from tvm_ops.problem.formula import ARITIES, CASTS, typed
 from tvm_ops.problem.fusion import Activation
 from tvm_ops.reference.base import Arrays, definition
 
@@ -29,8 +31,11 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.float_power,
     "min": np.minimum, "max": np.maximum, "where": np.where,
     "float16": lambda x: x.astype(np.float32).astype(np.float16),
+    "sin": np.sin, "cos": np.cos, "atan": np.arctan, "fmod": np.fmod, "mod": np.mod,
+    "bitwise_and": np.bitwise_and, "bitwise_or": np.bitwise_or, "bitwise_xor": np.bitwise_xor,
+    "left_shift": np.left_shift, "right_shift": np.right_shift,
     "softplus": lambda x: np.logaddexp(x, 0),
-    "relu": lambda x: np.where(x < 0, 0.0, x),
+    "relu": lambda x: np.where(x < 0, 0, x),
     "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
     "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
     "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
@@ -46,8 +51,18 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
 }  # fmt: skip
 
 
-def _operated(operator: str, *operands: np.ndarray) -> np.ndarray:
+def _operated(operator: str, dtype: str, *operands: np.ndarray) -> np.ndarray:
     return np.asarray(_OPERATORS[operator](*operands), np.float64)
+
+
+def _in_type(operator: str, dtype: str, *operands: np.ndarray) -> np.ndarray:
+    """Rounded as a step of a formula that wraps, since a cast may follow."""
+    if operator in CASTS:
+        return _wrapped(operands[0], dtype) if dtype in INTEGERS else operands[0].astype(dtype)
+    if operator == "div" and dtype in INTEGERS:
+        return np.asarray((operands[0] - np.fmod(*operands)) // operands[1])
+    wide = (x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands)
+    return np.asarray(_OPERATORS[operator](*wide)).astype(dtype)
 
 
 @np.errstate(all="ignore")
@@ -59,16 +74,19 @@ def activated(x: np.ndarray, activation: Activation | None) -> np.ndarray:
 
 def _wrapped(y: np.ndarray, dtype: str) -> np.ndarray:
     if "int" not in y.dtype.name:
-        wide = np.iinfo(np.int64 if dtype == "int64" else np.int32)
+        wide = np.iinfo(np.int64 if dtype in ("int64", "uint32", "uint64") else np.int32)
+        y = np.where((y >= 2.0**63) & (y < 2.0**64), y - 2.0**64, y) if dtype == "uint64" else y
         y = np.where(np.abs(y) < -float(wide.min), y, wide.min).astype(wide.dtype)
     return y.astype(dtype)
 
 
 @definition
 def _elementwise(problem: Elementwise, inputs: Arrays) -> tuple[np.ndarray, ...]:
-    work = problem.work_dtype if "int" in problem.work_dtype else "float64"
-    y = folded(problem.formula, [x.astype(work) for x in inputs], np.asarray, _operated)
-    if problem.wraps:
+    dtypes = problem.read_dtypes if problem.wraps else ["float64"] * len(inputs)
+    values = [(x.astype(dtype), dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
+    rules: Any = (_in_type, "float32") if problem.wraps else (_operated, "float64")
+    y, _ = typed(problem.formula, values, np.asarray, *rules)
+    if problem.wraps and problem.out_dtype in INTEGERS:
         y = _wrapped(y, problem.out_dtype)
     elif "int" in problem.out_dtype:
         limits = np.iinfo(problem.out_dtype)

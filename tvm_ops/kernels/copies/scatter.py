@@ -2,6 +2,7 @@
 
 from tvm import tirx
 
+from tvm_ops.kernels.elementwise.integers import on_integers
 from tvm_ops.kernels.stages.axes import At, Task, flatten, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, put
@@ -15,7 +16,6 @@ from tvm_ops.problem.sizes import capped, ceil_div, smaller
 from tvm_ops.schedules.elementwise import schedule_elementwise
 
 _TASK_CELLS = 16384
-_ON_INTEGERS = {"add": tirx.Add, "mul": tirx.Mul, "max": tirx.Max, "min": tirx.Min}
 
 
 def scatter_rows(problem: ScatterRows, machine: Machine, knobs: Knobs) -> list[Launch]:
@@ -33,10 +33,8 @@ def scatter_rows(problem: ScatterRows, machine: Machine, knobs: Knobs) -> list[L
         row, column = indices(offset=at.row).astype("int64"), columns.part * _TASK_CELLS + at.cell
         target = y(offset=flatten([row, column], [problem.rows, width]))
         value = updates(offset=flatten([at.row, column], [problem.count, width]))
-        if problem.reduction != "none" and "int" in problem.dtype:
-            value = _ON_INTEGERS[problem.reduction](target, value)
-        elif problem.reduction != "none":
-            value = operated(problem.reduction, target, value)
+        if problem.reduction != "none":
+            value = (on_integers if "int" in problem.dtype else operated)(problem.reduction, target, value)
         return only_if(all_of(row >= 0, row < index(problem.rows)), put(target, value, column < index(width)))
 
     lanes = machine.lanes(max(ITEM_BYTES[problem.dtype], 4))

@@ -4,13 +4,31 @@ import math
 
 from tvm import tirx
 
+from tvm_ops.kernels.elementwise.integers import cast, on_integers, selected
+from tvm_ops.kernels.elementwise.periodic import PERIODIC, periodic
 from tvm_ops.kernels.stages.axes import At, own_memory
 from tvm_ops.kernels.stages.elementary import Shared, expanded
 from tvm_ops.kernels.stages.markers import Expr, dtype_of, put
 from tvm_ops.kernels.stages.operators import operated
+from tvm_ops.problem.base import INTEGERS
+from tvm_ops.problem.formula import CASTS
 
 # Each is one instruction or two, and reads its operands once.
-_SIMPLE = {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "ceil", "round", "less", "equal"}
+_SIMPLE = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+    "sqrt",
+    "floor",
+    "ceil",
+    "round",
+    "less",
+    "equal",
+    *CASTS,
+}
 _MOST_NESTED = 3  # of those
 
 
@@ -24,11 +42,6 @@ def _fenced(_: Shared, x: Expr) -> Expr:
 def _through_float16(shared: Shared, x: Expr) -> Expr:
     single = "float32" + shared.suffix
     return x.astype(single).astype("float16" + shared.suffix).astype(single).astype(dtype_of(x))
-
-
-@expanded
-def _least_unless_within(shared: Shared, x: Expr, bound: Expr) -> Expr:
-    return tirx.Select(tirx.abs(x) < bound, x, bound * shared.number(-1))
 
 
 @expanded
@@ -51,17 +64,29 @@ class Steps:
         self._depths: list[tuple[Expr, int]] = []
         self.puts: list[Expr] = []
 
-    def __call__(self, operator: str, *given: Expr) -> Expr:
+    def __call__(self, operator: str, dtype: str, *given: Expr) -> Expr:
+        """`dtype` is the result's."""
         operands = [self._held(x) if self._depth(x) >= _MOST_NESTED else x for x in given]
-        if operator == "float16":
-            value = _through_float16(*operands)
-        else:
-            value = self._power(*operands) if operator == "pow" else operated(operator, *operands)
-        value = _fenced(value) if operator == "mul" or operator not in _SIMPLE else value
+        value = cast(self._operated(operator, *operands), dtype)
+        if dtype not in INTEGERS and (operator == "mul" or operator not in _SIMPLE):
+            value = _fenced(value)
         self._depths.append(
             (value, max(map(self._depth, operands)) + (1 if operator in _SIMPLE else _MOST_NESTED))
         )
         return value
+
+    def _operated(self, operator: str, *operands: Expr) -> Expr:
+        if operator in CASTS:
+            return operands[0]
+        if operator == "where":
+            return selected(*operands[::-1])
+        if dtype_of(operands[0]) in INTEGERS:
+            return on_integers(operator, *operands)
+        if operator in PERIODIC:
+            return periodic(operator, *operands)
+        if operator == "float16":
+            return _through_float16(*operands)
+        return self._power(*operands) if operator == "pow" else operated(operator, *operands)
 
     def _depth(self, value: Expr) -> int:
         return next((depth for step, depth in self._depths if step.same_as(value)), 0)
@@ -81,12 +106,3 @@ class Steps:
         log = self._held(operated("log", operated("abs", base).astype("float64")))
         size = self._held(operated("exp", operated("mul", log, exponent.astype("float64"))))
         return _refined(power, size.astype(dtype_of(power)))
-
-
-def wrapped(value: Expr, dtype: str) -> Expr:
-    """As an integer type, by the rule of `Elementwise.wraps`."""
-    if dtype_of(value).startswith("float"):
-        bits = 64 if dtype == "int64" else 32
-        value = _least_unless_within(value, tirx.const(2.0 ** (bits - 1), dtype_of(value)))
-        value = value.astype(f"int{bits}")
-    return value.astype(dtype)

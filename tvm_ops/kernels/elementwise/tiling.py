@@ -24,7 +24,8 @@ class Runs:
     """Vectors go along the last run, the `columns`. Where that is short, one holds several `rows` of it."""
 
     def __init__(self, problem: Elementwise, machine: Machine) -> None:
-        lanes = machine.lanes(max(ITEM_BYTES[problem.work_dtype], 4))
+        dtypes = (problem.work_dtype, *problem.read_dtypes, problem.out_dtype)
+        lanes = machine.lanes(max(ITEM_BYTES[each] for each in dtypes))
         extents = dict(zip("NCDHW", problem.y.shape, strict=True))
         groups = itertools.groupby(
             (axis for axis in problem.layout if extents[axis] != 1),

@@ -11,17 +11,16 @@ import numpy as np
 
 from tvm_ops.graph.across_channels import ChannelArgMax, ChannelNorm, ChannelSoftmax
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined, per_channel
-from tvm_ops.onnx.operators.formulas import calculated, converted
+from tvm_ops.onnx.operators.formulas import calculated
+from tvm_ops.onnx.operators.ranges import places
 from tvm_ops.onnx.operators.reductions import on_five_axes, reduced
 from tvm_ops.onnx.operators.reshaping import reduced_shape, reshaped
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value, axis_of
 from tvm_ops.problem.across_channels import MOST_CHANNELS
-from tvm_ops.problem.sizes import is_open
-
-_MOST_INDICES = 2**24  # which float32 holds exactly
+from tvm_ops.problem.base import INTEGERS
+from tvm_ops.problem.sizes import MAX_EXTENT, is_open
 
 
 def fits_kernel(x: Value, axes: list[int]) -> bool:
@@ -58,7 +57,7 @@ def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) 
         axes = list(range(axis_of(1 if axis is None else axis, x.ndim), x.ndim))
     else:
         axes = [axis_of(-1 if axis is None else axis, x.ndim)]
-    if not fits_kernel(x, axes):
+    if not fits_kernel(x, axes) or builder.dtype_of(x) == "float64":
         return replace(_long_softmax(log, builder, builder.tensor(x), axes), shape=x.shape)
     return replace(builder.applied(ChannelSoftmax(log), as_rows(builder, x, axes)), shape=x.shape)
 
@@ -93,25 +92,24 @@ def _layer_norm(
     return combined("Add", builder, combined("Mul", builder, replace(y, shape=x.shape), scale), bias)
 
 
-def _long_argmax(builder: Builder, x: Tensor, axis: int, last: bool) -> Tensor:
+def _long_argmax(builder: Builder, x: Tensor, axis: int, last: bool) -> Value:
     """The best rank among the cells that hold the maximum, which is NaN if any cell is."""
-    count = x.shape[axis]
-    if is_open(count) or count > _MOST_INDICES:
-        raise Unsupported(f"an axis that is open, or longer than {_MOST_INDICES}")
-    builder.spend(4 * count)
-    ranks = np.arange(count, dtype=np.float32) * (1 if last else -1)
-    ranks = ranks.reshape(count, *[1] * (x.ndim - 1 - axis))
+    ranks = places(builder, x.shape, axis)
     largest = reduced("max", builder, _shared(builder, x), [axis])
-    ranked = calculated(builder, "x0 x1 equal 1 x0 x0 equal sub max x2 -inf where", x, largest, ranks)
-    return converted(builder, "x0 abs", reduced("max", builder, ranked, [axis]), "int64")
+    holds = "x0 x1 equal 1 x0 x0 equal sub max"
+    ranked = calculated(builder, f"{holds} x2 {-1 if last else MAX_EXTENT} where", x, largest, ranks)
+    return reduced("max" if last else "min", builder, ranked, [axis])
 
 
-@reads("ArgMax")
+@reads(ArgMax=False, ArgMin=True)
 def _argmax(
-    builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    least: bool, builder: Builder, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
-    axis, last = axis_of(axis, x.ndim), bool(select_last_index)
-    if fits_kernel(x, [axis]):
+    axis, last, dtype = axis_of(axis, x.ndim), bool(select_last_index), builder.dtype_of(x)
+    if least:
+        x = calculated(builder, "-1 x0 sub" if dtype in INTEGERS else "x0 neg", x)
+    y: Value
+    if fits_kernel(x, [axis]) and dtype == "float32":
         y = builder.applied(ChannelArgMax(last), builder.along_channels(x, axis), dtype="int64")
     else:
         y = _long_argmax(builder, builder.tensor(x), axis, last)

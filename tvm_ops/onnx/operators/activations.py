@@ -1,9 +1,7 @@
-"""Functions of each element: activations, comparisons and the like."""
+"""Activations."""
 
 import math
 from typing import Literal
-
-import numpy as np
 
 from tvm_ops.graph.pointwise import Activate, Calculate, Prelu
 from tvm_ops.onnx.building import Builder
@@ -14,29 +12,19 @@ from tvm_ops.onnx.values import Tensor, Value
 from tvm_ops.problem import formula
 from tvm_ops.problem.fusion import Activation
 
-_WORDS = ("Abs", "Ceil", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Softplus", "Sqrt")
 _FUNCTIONS = {
-    **{name: f"x0 {name.lower()}" for name in _WORDS},
-    "Reciprocal": "1 x0 div",
-    "IsNaN": "1 x0 x0 equal sub",
-    "Not": "1 x0 sub",
+    "Softplus": "x0 softplus",
     "Softsign": "x0 x0 abs 1 add div",
     "Mish": "x0 x0 softplus tanh mul",
     "HardSwish": "x0 x0 6 div 0.5 add 1 min 0 max mul",
 }
-# A truth is kept as the float 0 or 1.
-_COMPARISONS = {
-    "Less": "x0 x1 less", "Greater": "x1 x0 less", "Equal": "x0 x1 equal",
-    "And": "x0 x1 min", "Or": "x0 x1 max",
-    "LessOrEqual": "x0 x1 less x0 x1 equal add", "GreaterOrEqual": "x1 x0 less x0 x1 equal add",
-}  # fmt: skip
 
 
 def _activated(kind: str, builder: Builder, x: Value, alpha: float = 0.0) -> Tensor:
     if not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, not {alpha}")
     x, activation = builder.tensor(x), Activation(kind, alpha)
-    if builder.sole_producer(x, Calculate):
+    if builder.sole_producer(x, Calculate) or builder.dtype_of(x) != "float32":
         return calculated(builder, " ".join(formula.activated(formula.source(0), activation)), x)
     return builder.applied(Activate(activation), x)
 
@@ -49,16 +37,6 @@ def _plain(kind: str, builder: Builder, x: Value) -> Tensor:
 @reads(**_FUNCTIONS)
 def _function(text: str, builder: Builder, x: Value) -> Tensor:
     return calculated(builder, text, x)
-
-
-@reads(**_COMPARISONS)
-def _compared(text: str, builder: Builder, first: Value, second: Value) -> Tensor:
-    return calculated(builder, text, first, second)
-
-
-@reads("Where")
-def _where(builder: Builder, condition: Value, x: Value, y: Value) -> Tensor:
-    return calculated(builder, "x0 x1 x2 where", condition, x, y)
 
 
 @reads("LeakyRelu")
@@ -96,13 +74,6 @@ def _swish(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
 @reads("HardSigmoid")
 def _hard_sigmoid(builder: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return calculated(builder, f"x0 {alpha} mul {beta} add 1 min 0 max", x)
-
-
-@reads("Clip")
-def _clip(builder: Builder, x: Value, least: Value | None = None, most: Value | None = None) -> Tensor:
-    low = np.array(-np.inf, np.float32) if least is None else least
-    high = np.array(np.inf, np.float32) if most is None else most
-    return calculated(builder, "x0 x1 max x2 min", x, low, high)
 
 
 @reads("PRelu")

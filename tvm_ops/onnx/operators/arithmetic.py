@@ -5,6 +5,7 @@ Exporters spell a bias and a normalisation's scale as such nodes. They are put b
 
 import functools
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -14,14 +15,16 @@ from tvm_ops.graph.normalization import VolumeNorm
 from tvm_ops.graph.pointwise import Activate, Calculate, Prelu, Sum
 from tvm_ops.graph.pooling import AdaptivePooling, WindowPooling
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.operators.formulas import calculated
+from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.size_arithmetic import binary
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import CHANNELS, Tensor, Value, volume_shape, with_rank
+from tvm_ops.onnx.values import CHANNELS, Tensor, Value, is_constant, volume_shape, with_rank
+from tvm_ops.problem.base import INTEGERS
 from tvm_ops.problem.fusion import Activation
 
 _PASSING_ON = (Activate, AdaptivePooling, Padding, Prelu, Resampling, VolumeNorm, WindowPooling)
 _SATURATING = (Activate(Activation("sigmoid")), Activate(Activation("tanh")))  # they reach exactly 1
+_WHOLE_POWER = f"{1 + 2**-46} mul"  # or one that comes out a last bit short would lose a whole unit
 _SAMPLED_WEIGHTS = 256
 _MOST_ANCESTORS = 256  # only a deep network has so many, and loading must not take quadratic time
 
@@ -105,11 +108,24 @@ def _with_constant(name: str, builder: Builder, first: Value, second: Value) -> 
     )
 
 
+def _power(builder: Builder, base: Value, exponent: Value) -> Value:
+    """As in ONNX Runtime, integers go through float64 unless they are squared or cubed."""
+    dtype = builder.dtype_of(base)
+    if dtype not in INTEGERS:
+        return calculated(builder, "x0 x1 pow", base, converted(builder, exponent, dtype))
+    if is_constant(exponent) and exponent.shape == () and exponent.item() in (2, 3):
+        return calculated(builder, "x0" + " x0 mul" * int(exponent.item() - 1), base)
+    return calculated(builder, f"x0 float64 x1 float64 pow {_WHOLE_POWER} {dtype}", base, exponent)
+
+
 @reads(Add="Add", Sub="Sub", Mul="Mul", Div="Div", Pow="Pow")
 def combined(name: str, builder: Builder, first: Value, second: Value) -> Value:
     if not isinstance(first, Tensor) and not isinstance(second, Tensor):
         return binary(name, builder, first, second)
-    found = _with_constant(name, builder, first, second)
+    if name == "Pow":
+        return _power(builder, first, second)
+    floats = builder.dtype_of(first) == builder.dtype_of(second) == "float32"
+    found = floats and _with_constant(name, builder, first, second)
     return found or calculated(builder, f"x0 x1 {name.lower()}", first, second)
 
 
@@ -119,6 +135,16 @@ def variadic(name: str, builder: Builder, first: Value, *others: Value) -> Value
     return functools.reduce(functools.partial(combined, name, builder), others, first)
 
 
+@reads("Mod")
+def _mod(builder: Builder, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
+    return calculated(builder, "x0 x1 fmod" if fmod else "x0 x1 mod", a, b)
+
+
 @reads("Mean")
 def mean(builder: Builder, first: Value, *others: Value) -> Value:
-    return combined("Div", builder, variadic("Add", builder, first, *others), np.array(1 + len(others), "f"))
+    return combined(
+        "Div",
+        builder,
+        variadic("Add", builder, first, *others),
+        np.array(1 + len(others), builder.dtype_of(first)),
+    )

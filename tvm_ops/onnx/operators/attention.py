@@ -20,7 +20,7 @@ def _term(builder: Builder, term: Term, batch: Extents) -> Placed | None:
     """A bias or a mask."""
     x = reshaped(term.value, with_rank(term.value.shape, len(term.shape)))
     if MASKS[term.kind] == "uint8":
-        return placed(builder, converted(builder, "x0", builder.tensor(x), "uint8"), term.shape, batch)
+        return placed(builder, converted(builder, builder.tensor(x), "uint8"), term.shape, batch)
     if term.kind == "regions":
         if isinstance(x, Tensor) and builder.dtype_of(x.value) != "float32":
             return None

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from tvm_ops.onnx.building import FLOATS, INTEGERS, Builder
+from tvm_ops.onnx.building import Builder, held_as
 from tvm_ops.onnx.document import Branch
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.size_arithmetic import cast, known
 from tvm_ops.onnx.registry import folds, reads
 from tvm_ops.onnx.tensors import dtype_of
-from tvm_ops.onnx.values import Tensor, Value, constant, scalar
+from tvm_ops.onnx.values import Tensor, Value, scalar
 
 
 @folds("Constant")
@@ -38,14 +38,6 @@ def _size(builder: Builder, x: Value) -> np.ndarray:
     return known([math.prod(x.shape)], ())
 
 
-@folds("Range")
-def _range(builder: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> np.ndarray:
-    first, last, step = (scalar(each, "a bound or step") for each in (start, limit, delta))
-    count = max(math.ceil((last - first) / step), 0)
-    builder.spend(8 * count)
-    return (first + step * np.arange(count)).astype(constant(start, "a bound").dtype)
-
-
 @folds("If")
 def _if(builder: Builder, condition: Value, *, then_branch: Branch, else_branch: Branch) -> Branch:
     """PyTorch squeezes an axis this way if it has lost track of its size."""
@@ -70,18 +62,14 @@ def _dropout(
 def _as_type(builder: Builder, x: Value, dtype: str) -> Value:
     if not isinstance(x, Tensor):
         return cast(builder, x, dtype)
-    given, held = builder.types[0], builder.dtype_of(x.value)
+    given = builder.types[0]
     if dtype == given:
         return x
-    if dtype in INTEGERS:
-        return converted(builder, "x0", x, dtype)
-    if dtype not in (*FLOATS, "bool"):
-        raise Unsupported(f"the values of an input from {given} to {dtype}")
+    if dtype == "bool":
+        return calculated(builder, "1 x0 0 equal sub", x)
+    x = converted(builder, x, held_as(dtype))
     rounds = dtype == "float16" and given != "bool" and not builder.feeds_layers
-    text = "1 x0 0 equal sub" if dtype == "bool" else "x0 float16" if rounds else "x0"
-    if held != "float32":
-        return converted(builder, text, x, "float32")
-    return x if text == "x0" else calculated(builder, text, x)
+    return calculated(builder, "x0 float16", x) if rounds else x
 
 
 @reads("Cast")

@@ -2,24 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tvm_ops.graph.movement import Concatenation
-from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Conversion, Sum
-from tvm_ops.graph.pooling import AxisSum
-from tvm_ops.graph.rearrangement import Loop, Rearrangement
-from tvm_ops.onnx.building import Builder
+from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Sum
+from tvm_ops.graph.rearrangement import Rearrangement
+from tvm_ops.onnx.building import Builder, fits_volume
+from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
-from tvm_ops.onnx.operators.size_arithmetic import Ratio
-from tvm_ops.onnx.values import Extents, Tensor, Value, scalar, volume_shape, with_rank
+from tvm_ops.onnx.operators.size_arithmetic import cast
+from tvm_ops.onnx.values import Extents, Tensor, Value, constant, scalar, volume_shape, with_rank
 from tvm_ops.problem import formula
-from tvm_ops.problem.formula import MOST_INPUTS, MOST_WORDS, Formula, source
+from tvm_ops.problem.formula import CASTS, MOST_INPUTS, MOST_WORDS, Formula, source
 from tvm_ops.problem.fusion import Activation
-from tvm_ops.problem.sizes import Extent, is_open
 
 
 def _parsed(text: str) -> Formula:
@@ -56,15 +52,6 @@ def _decompositions() -> dict[Any, Activation]:
     return {_canonical(_parsed(text)): Activation(kind) for kind, text in texts.items()}
 
 
-def broadcast(builder: Builder, shapes: Sequence[Extents]) -> Extents:
-    """An open size is taken not to be 1."""
-    rank, found = max(map(len, shapes)), []
-    for axis in range(rank):
-        sizes = [shape[axis - rank] for shape in shapes if len(shape) >= rank - axis]
-        found.append(builder.agreed([size for size in sizes if size != 1] or [1], axis))
-    return tuple(found)
-
-
 def _is_computed(builder: Builder, x: Value) -> bool:
     """A copy's axes lie as suited the copy, and a layer's as the next layer is likely to want them."""
     copies = (Concatenation, Rearrangement)
@@ -89,22 +76,25 @@ def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[l
 
 
 def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
-    """A formula in postfix order, whose inputs x0, x1 and so on are these, broadcast against each other."""
-    operands = tuple(_with_sizes_counted(builder, each) for each in operands)
-    shape = broadcast(builder, [each.shape for each in operands])
+    """A formula in postfix order, whose inputs x0, x1 and so on are these, broadcast against each other.
+
+    Types go by `formula.typed`, and a cast is a word of the formula.
+    """
+    shape = broadcast(builder, [each.shape for each in operands], at_run_time=True)
+    operands = tuple(stretched(builder, each, shape) for each in operands)
     operands = _unexpanded(builder, operands, shape)
-    if len(shape) > 5:
+    if not fits_volume(shape):
         shapes = [with_rank(each.shape, len(shape)) for each in operands]
         runs = five_runs(shape, [tuple(each[axis] == 1 for each in shapes) for axis in range(len(shape))])
         merged = (reshaped(x, merged_shape(each, runs)) for x, each in zip(operands, shapes, strict=True))
         return replace(calculated(builder, text, *merged), shape=shape)
-    arrays = [n for n, each in enumerate(operands) if isinstance(each, Tensor) or each.size != 1] or [0]
+    arrays = [n for n, each in enumerate(operands) if not _is_number(each)] or [0]
     values, result, volume = _aligned(builder, [operands[n] for n in arrays], shape)
     leaves = [
-        source(arrays.index(n)) if n in arrays else formula.constant(scalar(each, "an operand"))
-        for n, each in enumerate(operands)
+        source(arrays.index(n)) if n in arrays else _number(builder, each) for n, each in enumerate(operands)
     ]
     words = formula.substituted(tuple(text.split()), leaves)
+    dtype = formula.result_type(words, list(map(builder.dtype_of, values)))
     joined, inputs = _joined(builder, words, values, volume)
     if len(joined) <= MOST_WORDS and len(inputs) <= MOST_INPUTS:
         words, values = joined, inputs
@@ -113,13 +103,14 @@ def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
         "".join(axis for axis, own, size in zip(WHOLE, each, volume, strict=True) if own != 1 or size == 1)
         for each in shapes
     )
-    operator: Any = Calculate(words, spans)
-    if len(values) == 1 and _canonical(words) in _decompositions():
+    typed = {*map(builder.dtype_of, values), *{*words}.intersection(CASTS)} != {"float32"}
+    operator: Any = Calculate(words, spans, typed)
+    if not typed and len(values) == 1 and _canonical(words) in _decompositions():
         operator = Activate(_decompositions()[_canonical(words)])
-    elif words == _parsed("x0 x1 add") and shapes[0] == shapes[1]:
+    elif not typed and words == _parsed("x0 x1 add") and shapes[0] == shapes[1]:
         operator = Sum()
     values = [_as_vector(builder, each, volume) for each in values]
-    return replace(result, value=builder.add(operator, *values, shapes=shapes), shape=shape)
+    return replace(result, value=builder.add(operator, *values, shapes=shapes, dtype=dtype), shape=shape)
 
 
 def _broadcast_shape(own: Extents, volume: Extents) -> Extents:
@@ -135,33 +126,31 @@ def _unexpanded(builder: Builder, operands: tuple[Value, ...], shape: Extents) -
     return plain if any(x.shape.count(1) == shape.count(1) for x in tensors) else operands
 
 
-def _with_sizes_counted(builder: Builder, value: Value) -> Value:
-    """A number that depends on open sizes, such as a variance's divisor, as a tensor."""
-    if isinstance(value, Tensor) or value.dtype != object or value.size != 1:
-        return value
-    above, below = (_counted(builder, each) for each in Ratio.of(value.item()))
-    return reshaped(calculated(builder, "x0 x1 div", above, below), value.shape)
+def _is_number(operand: Value) -> bool:
+    """Whether it can be a word of a formula."""
+    if isinstance(operand, Tensor) or operand.size != 1:
+        return False
+    return constant(operand, "an operand").dtype.kind == "f" or abs(operand.item()) <= 2**53
 
 
-def _counted(builder: Builder, extent: Extent) -> Value:
-    """Kernels take sizes only as extents, so one sums that many ones."""
-    if not is_open(extent):
-        return np.array(extent, np.float32)
-    one = builder.tensor(np.ones((1,) * 5, np.float32))
-    ones = builder.strided_copy(one, [(), (), (), (), (Loop(0, 0, extent),)])
-    return Tensor(builder.add(AxisSum((0, 1, 2, 3, 4)), ones.value), ())
+def _number(builder: Builder, operand: Value) -> Formula:
+    words, dtype = formula.constant(scalar(operand, "an operand")), builder.dtype_of(operand)
+    return words if dtype == "float32" else (*words, dtype)
 
 
 def _as_vector(builder: Builder, value: int, volume: Extents) -> int:
     """A constant that goes by channel, which then needs no layout."""
-    if value in builder.constants and builder.shape_of(value) == (1, volume[1], 1, 1, 1) != volume:
+    by_channel = builder.shape_of(value) == (1, volume[1], 1, 1, 1) != volume
+    if by_channel and value in builder.constants and builder.dtype_of(value) == "float32":
         return builder.stored(builder.constants[value].astype("f").ravel(), volume[1:2])
     return value
 
 
-def converted(builder: Builder, text: str, x: Tensor, dtype: str) -> Tensor:
-    """A formula of a tensor of any type, as one of another."""
-    return builder.applied(Conversion(_parsed(text)), x, dtype=dtype)
+def converted(builder: Builder, x: Value, dtype: str) -> Value:
+    """To a type that kernels hold."""
+    if not isinstance(x, Tensor):
+        return cast(builder, x, dtype)
+    return x if builder.dtype_of(x) == dtype else calculated(builder, f"x0 {dtype}", x)
 
 
 def _joined(

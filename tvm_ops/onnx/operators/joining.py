@@ -9,9 +9,9 @@ import numpy as np
 
 from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.rearrangement import Loop
-from tvm_ops.onnx.building import Builder, identity_loops
+from tvm_ops.onnx.building import Builder, fits_volume, identity_loops
 from tvm_ops.onnx.operators.arithmetic import combined
-from tvm_ops.onnx.operators.formulas import broadcast
+from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.padding import padded
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import settled
@@ -24,6 +24,7 @@ from tvm_ops.onnx.values import (
     axis_of,
     channels_at,
     extents,
+    is_constant,
     spliced,
     volume_shape,
     with_rank,
@@ -48,6 +49,8 @@ def joined(builder: Builder, *given: Value, axis: int) -> Value:
     shape = [
         sum(sizes) if each == axis else builder.agreed(sizes, each) for each, sizes in enumerate(columns)
     ]
+    if len(dtypes := {builder.dtype_of(part) for part in parts} - {"object"}) > 1:
+        raise ValueError(f"its inputs have the types {', '.join(sorted(dtypes))}")
     if len(parts) == 1:
         return parts[0]
     y = _repeated(builder, parts, axis) or _side_by_side(builder, parts, axis, tuple(shape))
@@ -57,7 +60,7 @@ def joined(builder: Builder, *given: Value, axis: int) -> Value:
 
 
 def _side_by_side(builder: Builder, parts: list[Value], axis: int, shape: Extents) -> Tensor:
-    if len(shape) > 5:
+    if not fits_volume(shape):
         runs = five_runs(shape, [np.sign(each - axis) for each in range(len(shape))])
         merged = [reshaped(part, merged_shape(part.shape, runs)) for part in parts]
         return replace(
@@ -68,7 +71,7 @@ def _side_by_side(builder: Builder, parts: list[Value], axis: int, shape: Extent
         ends = ({axis: (start, shape[axis] - end)} for start, end in itertools.pairwise(starts))
         spread = (padded(builder, part, each, value=-0.0) for part, each in zip(parts, ends, strict=True))
         return builder.tensor(functools.reduce(functools.partial(combined, "Add", builder), spread))
-    axis_map = builder.axis_map(next(part for part in parts if isinstance(part, Tensor)), shape)
+    axis_map = builder.axis_map(next((part for part in parts if isinstance(part, Tensor)), parts[0]), shape)
     axis_map = axis_map if axis_map[axis] == CHANNELS else channels_at(axis, len(shape))
     shapes = [volume_shape(spliced(shape, axis, part.shape[axis]), axis_map) for part in parts]
     value = builder.add(Concatenation(), *(builder.volume(part, axis_map) for part in parts), shapes=shapes)
@@ -96,10 +99,34 @@ def _tiled(builder: Builder, x: Value, times: list[Extent]) -> Value:
     return builder.strided_copy(builder.tensor(x), loops)
 
 
+def unexpanded(builder: Builder, x: Value) -> Value:
+    """With one cell on each axis along which it is known to repeat."""
+    if is_constant(x) and x.size:
+        for axis in range(x.ndim):
+            bits = x.view(f"u{x.itemsize}")
+            x = x.take([0], axis) if (bits == bits.take([0], axis)).all() else x
+    elif isinstance(x, Tensor):
+        origin = builder.origin(x)
+        whole = origin.inputs[0] if origin.operator in ("Reshape", "Unsqueeze") else x
+        if isinstance(whole, Tensor) and whole in builder.expansions and _long(whole.shape) == _long(x.shape):
+            source = builder.expansions[whole]
+            sizes = (own for own, size in zip(source.shape, whole.shape, strict=True) if size != 1)
+            return reshaped(source, [1 if size == 1 else next(sizes) for size in x.shape])
+    return x
+
+
+def _long(shape: Extents) -> list[Extent]:
+    return [size for size in shape if size != 1]
+
+
 @reads("Expand")
 def _expand(builder: Builder, x: Value, shape: Value) -> Value:
-    sizes = broadcast(builder, [x.shape, tuple(extents(shape, "a shape"))])
-    x = reshaped(x, with_rank(x.shape, len(sizes)))
+    return expanded(builder, x, tuple(extents(shape, "a shape")))
+
+
+def expanded(builder: Builder, x: Value, shape: Extents) -> Value:
+    sizes = broadcast(builder, [x.shape, shape], at_run_time=True)
+    x = stretched(builder, reshaped(x, with_rank(x.shape, len(sizes))), sizes)
     y = _tiled(builder, x, [size if own == 1 else 1 for own, size in zip(x.shape, sizes, strict=True)])
     if isinstance(y, Tensor) and y is not x:
         builder.expansions[y] = x

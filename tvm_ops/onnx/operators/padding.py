@@ -6,10 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from tvm_ops.graph.movement import Padding
-from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.building import Builder, fits_volume
+from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import settled
 from tvm_ops.onnx.registry import folds, reads
-from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, scalar
+from tvm_ops.onnx.values import Tensor, Value, axes_of, extents, scalar, spliced
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, assumed, is_open, larger, smaller
 
 Ends = dict[int, tuple[Extent, Extent]]  # before and after, by axis
@@ -29,6 +30,8 @@ def _in_one_term(builder: Builder, size: Extent) -> Extent:
 def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value: float = 0.0) -> Value:
     if all(pair == (0, 0) for pair in ends.values()):
         return x
+    if not isinstance(x, Tensor) and not any(is_open(amount) for pair in ends.values() for amount in pair):
+        return _padded_known(builder, x, ends, mode, value)
     for amount in (amount for pair in ends.values() for amount in pair):
         builder.require(-MAX_EXTENT, amount, "a padding is too far below zero")
         builder.require(amount, MAX_EXTENT, "a padding is too long")
@@ -38,6 +41,13 @@ def padded(builder: Builder, x: Value, ends: Ends, mode: str = "constant", value
         ends = {axis: (larger(before, 0), larger(after, 0)) for axis, (before, after) in ends.items()}
     shape = tuple(_in_one_term(builder, size + sum(ends.get(axis, ()))) for axis, size in enumerate(x.shape))
     ends = {axis: (before, shape[axis] - x.shape[axis] - before) for axis, (before, _) in ends.items()}
+    if not fits_volume(shape):  # an axis at a time, between the others
+        for axis in (axis for axis, pair in ends.items() if pair != (0, 0)):
+            rows = reshaped(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+            x = reshaped(
+                padded(builder, rows, {1: ends[axis]}, mode, value), spliced(x.shape, axis, shape[axis])
+            )
+        return x
     axis_map = builder.axis_map(x, shape)
     on_volume = {axis_map[axis]: pair for axis, pair in ends.items()}
     spatial = all(on_volume.get(axis, (0, 0)) == (0, 0) for axis in (0, 1))
@@ -71,6 +81,4 @@ def _pad(
     fill = (
         0.0 if constant_value is None or mode != "constant" else scalar(constant_value, "a value to pad with")
     )
-    if not isinstance(x, Tensor) and not any(map(is_open, amounts)):
-        return _padded_known(builder, x, ends, mode, fill)
     return padded(builder, x, ends, mode, fill)

@@ -8,16 +8,20 @@ from typing import Any, Literal
 import numpy as np
 
 from tvm_ops.graph.pooling import AdaptivePooling, AxisSum
-from tvm_ops.onnx.building import Builder
+from tvm_ops.graph.sequences import Accumulation
+from tvm_ops.onnx.building import Builder, fits_volume
 from tvm_ops.onnx.operators.arithmetic import combined, mean, variadic
 from tvm_ops.onnx.operators.dense import mixed_channels
 from tvm_ops.onnx.operators.formulas import calculated
+from tvm_ops.onnx.operators.padding import padded
+from tvm_ops.onnx.operators.ranges import computed_sizes
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reduced_shape, reshaped
+from tvm_ops.onnx.operators.size_arithmetic import known
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import CHANNELS, Integers, Tensor, Value, axes_of, volume_shape
 from tvm_ops.problem.sizes import is_open
 
-Kind = Literal["sum", "avg", "max"]
+Kind = Literal["sum", "avg", "max", "min", "prod"]
 _STACKED: dict[str, Any] = {
     "sum": functools.partial(variadic, "Add"), "avg": mean, "max": functools.partial(variadic, "Max"),
 }  # fmt: skip
@@ -26,9 +30,14 @@ _REDUCTIONS = {
     "ReduceSum": ("", "sum", ""),
     "ReduceMean": ("", "avg", ""),
     "ReduceMax": ("", "max", ""),
-    "ReduceMin": ("x0 neg", "max", "x0 neg"),
+    "ReduceMin": ("", "min", ""),
+    "ReduceProd": ("", "prod", ""),
+    "ReduceL1": ("x0 abs", "sum", ""),
     "ReduceL2": ("x0 x0 mul", "sum", "x0 sqrt"),
+    "ReduceLogSum": ("", "sum", "x0 log"),
+    "ReduceSumSquare": ("x0 x0 mul", "sum", ""),
 }
+_WORDS = {"sum": "add", "avg": "add", "max": "max", "min": "min", "prod": "mul"}
 _FEW_CHANNELS = 1024  # so many are summed fastest by a convolution, which vectorises across positions
 
 
@@ -37,10 +46,16 @@ def reduced(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
     axes = [axis for axis in axes if x.shape[axis] != 1]
     if not axes:
         return x
-    if x in builder.stacks and axes == [builder.stacks[x][0]]:
+    floats = builder.dtype_of(x) == "float32"
+    if floats and kind == "min":
+        return calculated(builder, "x0 neg", reduced("max", builder, calculated(builder, "x0 neg", x), axes))
+    if kind in _STACKED and x in builder.stacks and axes == [builder.stacks[x][0]]:
         return builder.tensor(_STACKED[kind](builder, *builder.stacks[x][1]))
     own, along = on_five_axes(builder, x, axes)
-    y = _largest(builder, own, along) if kind == "max" else _summed(kind, builder, own, along)
+    if kind == "prod" or not floats:
+        y = _accumulated(kind, builder, own, along)
+    else:
+        y = _largest(builder, own, along) if kind == "max" else _summed(kind, builder, own, along)
     return replace(y, shape=reduced_shape(x.shape, axes))
 
 
@@ -58,6 +73,17 @@ def on_five_axes(builder: Builder, x: Tensor, axes: list[int]) -> tuple[Tensor, 
     return replace(x, shape=own), [
         place for place, axis in enumerate(owners) if axis in axes and own[place] != 1
     ]
+
+
+def _accumulated(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
+    """In any type, an axis at a time."""
+    y, axis_map = x, builder.axis_map(x)
+    for axis in axes:
+        y = builder.applied_in(axis_map, Accumulation(_WORDS[kind], axis_map[axis]), y)
+    if kind != "avg":
+        return y
+    count = known([math.prod(x.shape[axis] for axis in axes)], ())
+    return calculated(builder, "x0 x1 div", y, computed_sizes(builder, count, builder.dtype_of(x)))
 
 
 def _summed(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
@@ -97,14 +123,40 @@ def _global_pool(kind: Any, builder: Builder, x: Value) -> Tensor:
     return reduced(kind, builder, builder.tensor(x), list(range(2, x.ndim)))
 
 
-@reads(**_REDUCTIONS)
+def _log_sum_exp(builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
+    """The largest is taken out first, if it is finite."""
+    builder.shared.add(x.value)
+    shift = calculated(builder, "x0 abs inf less x0 0 where", reduced("max", builder, x, axes))
+    total = reduced("sum", builder, calculated(builder, "x0 x1 sub exp", x, shift), axes)
+    return calculated(builder, "x0 log x1 add", total, shift)
+
+
+@reads(**_REDUCTIONS, ReduceLogSumExp=None)
 def _reduce(
     steps: Any, builder: Builder, x: Value, axes: Integers = None, *,
     keepdims: int = 1, noop_with_empty_axes: int = 0,
 ) -> Value:  # fmt: skip
-    (before, kind, after), along = steps, sorted(axes_of(axes, x.ndim))
+    along = sorted(axes_of(axes, x.ndim))
     along = along if along or noop_with_empty_axes else list(range(x.ndim))
     x = builder.tensor(x)
-    y = reduced(kind, builder, calculated(builder, before, x) if before else x, along)
-    y = calculated(builder, after, y) if after else y
+    if steps is None:
+        y = _log_sum_exp(builder, x, along)
+    else:
+        before, kind, after = steps
+        y = reduced(kind, builder, calculated(builder, before, x) if before else x, along)
+        y = calculated(builder, after, y) if after else y
     return y if keepdims else reshaped(y, reduced_shape(y.shape, along, keepdims))
+
+
+@reads("CumSum")
+def _cumulative_sum(
+    builder: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    (along,) = axes_of(axis, x.ndim)
+    x = builder.tensor(x)
+    x = padded(builder, x, {along: (-1, 1) if reverse else (1, -1)}) if exclusive else x
+    rows = reshaped(x, (math.prod(x.shape[:along]), x.shape[along], math.prod(x.shape[along + 1 :])))
+    rows, along = (rows, 1) if not fits_volume(x.shape) else (x, along)
+    axis_map = builder.axis_map(rows)
+    operator = Accumulation("add", axis_map[along], cumulative=True, reverse=bool(reverse))
+    return reshaped(builder.applied_in(axis_map, operator, rows), x.shape)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tvm_ops.onnx.building import Builder, identity_loops
+from tvm_ops.onnx.building import Builder, fits_volume, identity_loops
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.tensors import MAX_RANK
@@ -41,10 +41,10 @@ def reduced_shape(shape: Extents, axes: list[int], keepdims: int = 1) -> Extents
 def five_runs(shape: Extents, roles: Sequence[object]) -> list[list[int]]:
     """At most five runs of axes that can stand for them all. Only neighbours with one role are merged."""
     runs = [[axis] for axis, size in enumerate(shape) if size != 1]
-    while len(runs) > 5:
+    while not fits_volume(merged_shape(shape, runs)):
         alike = (at for at in range(len(runs) - 1) if roles[runs[at][0]] == roles[runs[at + 1][0]])
         if (at := next(alike, None)) is None:
-            raise Unsupported(f"{len(runs)} axes that cannot be merged into five")
+            raise Unsupported(f"{len(runs)} axes that cannot be merged into five, with one of them fixed")
         runs[at : at + 2] = [runs[at] + runs[at + 1]]
     return runs
 
@@ -121,7 +121,7 @@ def transposed(builder: Builder, x: Value, *, perm: list[int] | None = None) -> 
     if not isinstance(x, Tensor):
         builder.spend(x.nbytes)
         return x.transpose(order)
-    if x.ndim > 5:
+    if not fits_volume(x.shape):
         return builder.strided_copy(x, [identity_loops(x.shape)[axis] for axis in order])
     axis_map = builder.own_axis_map(x)
     if axis_map is None:  # a copy is due, so put the channels where the next operator is likely to want them

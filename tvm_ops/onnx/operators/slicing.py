@@ -5,16 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.rearrangement import Loop
+from tvm_ops.graph.sequences import Progression
 from tvm_ops.onnx.building import Builder, identity_loops
-from tvm_ops.onnx.errors import Unsupported
-from tvm_ops.onnx.operators.joining import joined
-from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
-from tvm_ops.onnx.registry import folds, reads
+from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import (
     CHANNELS,
     Integers,
@@ -23,14 +19,10 @@ from tvm_ops.onnx.values import (
     Value,
     axes_of,
     axis_of,
-    constant,
     extents,
     integers,
-    spliced,
 )
 from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
-
-_MOST_PICKS = 32  # each is a kernel's run
 
 
 def _cropped_deconvolution(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor | None:
@@ -47,6 +39,16 @@ def _cropped_deconvolution(builder: Builder, x: Tensor, slices: Mapping[int, Sli
         after[axis_map[axis] - 2] += rest
     operator = replace(node.operator, before=tuple(before), after=tuple(after))
     return builder.result(builder.rebuild(x.value, *node.inputs, operator=operator), axis_map)
+
+
+def _shorter_range(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor | None:
+    """It stays a range, so that indexing by it is seen to be slicing."""
+    made = builder.graph.nodes[x.value].operator
+    if not isinstance(made, Progression) or x.ndim != 1 or not slices:
+        return None
+    start, step, count = slices[0]
+    operator = Progression(count, made.start + start * made.step, made.step * (1 if count == 1 else step))
+    return builder.result(builder.add(operator, dtype="int64"), (4,))
 
 
 def _cropped(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor:
@@ -68,7 +70,11 @@ def sliced(builder: Builder, x: Any, slices: Mapping[int, Slice]) -> Value:
     """Along the axes that `slices` names."""
     if isinstance(x, Tensor) or any(is_open(part) for each in slices.values() for part in each):
         x = builder.tensor(x)
-        return _cropped_deconvolution(builder, x, slices) or _cropped(builder, x, slices)
+        return (
+            _shorter_range(builder, x, slices)
+            or _cropped_deconvolution(builder, x, slices)
+            or _cropped(builder, x, slices)
+        )
     for axis, (start, step, count) in slices.items():
         x = x.swapaxes(0, axis)[start::step][: max(count, 0)].swapaxes(0, axis)
     return settled(x)
@@ -119,26 +125,3 @@ def _split(
     return [
         sliced(builder, x, {axis: (start, 1, length)}) for start, length in zip(starts, lengths, strict=False)
     ]
-
-
-@folds("Gather")
-def _gather_known(builder: Builder, x: np.ndarray, indices: Value, *, axis: int = 0) -> np.ndarray:
-    axis, indices = axis_of(axis, x.ndim), constant(indices, "an index")
-    builder.spend(x.nbytes // max(x.shape[axis], 1) * indices.size)
-    return settled(x.take(indices.ravel(), axis).reshape(spliced(x.shape, axis, *indices.shape)))
-
-
-@reads("Gather")
-def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    axis, given = axis_of(axis, x.ndim), extents(indices, "an index")
-    cells = [index + is_less(builder, index, 0) * x.shape[axis] for index in given]
-    steps = {later - earlier for earlier, later in itertools.pairwise(cells)} or {1}
-    even = len(steps) == 1 and not any(map(is_open, steps))
-    if not cells or (not even and len(cells) > _MOST_PICKS):
-        raise Unsupported(f"no indices, or more than {_MOST_PICKS} that are not evenly spaced")
-    for cell in (cells[0], cells[-1]) if even else cells:
-        builder.require(0, cell, "an index is out of range")
-        builder.require(cell, x.shape[axis] - 1, "an index is out of range")
-    slices = [(cells[0], min(steps), len(cells))] if even else [(cell, 1, 1) for cell in cells]
-    y = joined(builder, *(sliced(builder, x, {axis: each}) for each in slices), axis=axis)
-    return reshaped(y, spliced(x.shape, axis, *indices.shape))
