@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tvm_ops.kernels.winograd.gather import WinogradGather
     from tvm_ops.kernels.winograd.gradient import WinogradGradient
     from tvm_ops.kernels.winograd.separable import Separable
-    from tvm_ops.kernels.winograd.weights import PackedWeights
+    from tvm_ops.kernels.winograd.weights import PackedWeights, Taps
 
 
 def schedule_separable(
@@ -86,12 +86,19 @@ def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
     return result.filter_pass
 
 
+def schedule_taps(schedule: Schedule, taps: Taps) -> None:
+    in_vectors(schedule, loops_of(schedule, taps.stage).channel, taps.lanes)
+    if taps.quads:
+        loops = loops_of(schedule, taps.quads)
+        vector, lane = schedule.split(loops.channel, [None, taps.lanes])
+        schedule.reorder(vector, loops.quad, loops.member, lane)
+        transposed(schedule, loops.member, lane)
+
+
 def schedule_pack(weights: PackedWeights) -> None:
     loops = loops_of(weights.launch.schedule, weights.launch.results[0])
     schedule_separable(weights.launch.schedule, weights.separable, None, loops.each("cell"), loops.channel)
-    in_vectors(
-        weights.launch.schedule, loops_of(weights.launch.schedule, weights.taps).channel, weights.tiling.lanes
-    )
+    schedule_taps(weights.launch.schedule, weights.taps)
     if weights.limits:
         schedule_limits(weights.launch.schedule, weights.limits)
 
@@ -142,4 +149,4 @@ def schedule_gradient(gradient: WinogradGradient) -> None:
     _transform_in(schedule, gradient.grad, total.block, item_bytes)
     tabulate(schedule, gradient.runs.coordinates, total.block)
     zero_before(schedule, gradient.sums, first_step)
-    zero_before(schedule, gradient.total, total.block)
+    # The totals outgrow L2, so the first block zeroes them as it goes, with no pass of their own.

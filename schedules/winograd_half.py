@@ -18,7 +18,12 @@ from tvm_ops.schedules.loops import (
     registers,
     zero_before,
 )
-from tvm_ops.schedules.winograd import schedule_around_sums, schedule_products, schedule_separable
+from tvm_ops.schedules.winograd import (
+    schedule_around_sums,
+    schedule_products,
+    schedule_separable,
+    schedule_taps,
+)
 from tvm_ops.schedules.winograd_guard import schedule_limits
 
 if TYPE_CHECKING:
@@ -33,8 +38,8 @@ _SMALL_POINT = 512  # values of a block's source, so that L1 keeps a row of such
 
 def schedule_half_pack(weights: HalfWeights) -> None:
     lanes, schedule = weights.tiling.lanes, weights.gathering.schedule
-    for stage in (weights.taps, weights.kept):
-        in_vectors(schedule, loops_of(schedule, stage).channel, lanes)
+    schedule_taps(schedule, weights.taps)
+    in_vectors(schedule, loops_of(schedule, weights.kept).channel, lanes)
     schedule_limits(schedule, weights.limits)
     reduce_in_vectors(weights.equalizing.schedule, weights.by_phase, lanes, "phase_d")
 

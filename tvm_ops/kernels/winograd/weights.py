@@ -14,17 +14,50 @@ from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div
 
+_QUAD = 4
 
-def taps_of(tiling: WinogradTiling, operands: GatherOperands) -> tuple[Task, Stage]:
-    """A task gathers the weights that join one word of channels to a register tile of filters."""
-    task = Task(group=tiling.geometry.groups, filter_tile=tiling.filter_tiles, word=tiling.words)
 
-    def load(at: At) -> Expr:
-        reaches = tiling.filter_tiles * tiling.tile_filters - 1
-        filter_ = at_most(task.filter_tile * tiling.tile_filters + at.channel, tiling.filters - 1, reaches)
-        return operands.read_weight(tiling.word, task.group, task.word, filter_, at.each("cell"), linear=True)
+class Taps:
+    """A `task` gathers the weights that join one word of channels to a register tile of filters.
 
-    return task, stage("taps", each("cell", tiling.geometry.kernel) | {"channel": tiling.tile_filters}, load)
+    Where a filter's taps lie side by side, `quads` reads four at a time, which a schedule can transpose.
+    """
+
+    quads: Stage | None = None
+
+    def __init__(self, tiling: WinogradTiling, operands: GatherOperands) -> None:
+        geometry, channel = tiling.geometry, {"channel": tiling.tile_filters}
+        self.lanes, kernel = tiling.lanes, geometry.kernel
+        self.task = task = Task(group=geometry.groups, filter_tile=tiling.filter_tiles, word=tiling.words)
+
+        def weight(at: At, taps: Sequence[Expr]) -> Expr:
+            filter_ = task.filter_tile * tiling.tile_filters + at.channel
+            filter_ = at_most(filter_, tiling.filters - 1, tiling.filter_tiles * tiling.tile_filters - 1)
+            return operands.read_weight(tiling.word, task.group, task.word, filter_, taps, linear=True)
+
+        count = math.prod(kernel)
+        steps = [math.prod(kernel[axis + 1 :]) for axis in range(3)]
+        is_dense = geometry.tap_strides[2] == 1 and all(
+            taps == 1 or stride == step
+            for taps, stride, step in zip(kernel, geometry.tap_strides, steps, strict=True)
+        )
+        if is_dense and count >= _QUAD and tiling.word.size == 1 and not geometry.interleaved:
+            # The last quad overlaps the one before, so that it reads nothing past the weight's end.
+            self.quads = stage(
+                "quads",
+                {"quad": ceil_div(count, _QUAD), "member": _QUAD} | channel,
+                lambda at: weight(at, (0, 0, at_most(at.quad * _QUAD, count - _QUAD, count) + at.member)),
+                whole_from="quad",
+            )
+
+        def load(at: At) -> Expr:
+            if not self.quads:
+                return weight(at, at.each("cell"))
+            tap = flatten(at.each("cell"), kernel)
+            place = tap + (tap >= count // _QUAD * _QUAD).astype("int64") * (-count % _QUAD)
+            return self.quads(at, quad=place // _QUAD, member=place % _QUAD)
+
+        self.stage = stage("taps", each("cell", kernel) | channel, load)
 
 
 class PackedWeights:
@@ -43,13 +76,14 @@ class PackedWeights:
         pitch = (ceil_div(together * math.prod(self.panel), line) // 2 * 2 + 1) * line
         axes = {"group": groups, "passes": passes} | each("point", tiling.points) | {"offset": pitch}
         self.packed = memory("packed", axes, word_dtype(tiling.word))
-        task, self.taps = taps_of(tiling, operands)
+        self.taps = Taps(tiling, operands)
+        task, taps = self.taps.task, self.taps.stage
 
         matrices = [(t.g * t.denominator).round() if tiling.word.size > 1 else t.g for t in tiling.transforms]
         self.separable = separable(
-            "weights", matrices, (2, 1, 0), self.taps, {}, tiling.tile_filters, tiling.lanes
+            "weights", matrices, (2, 1, 0), taps, {}, tiling.tile_filters, tiling.lanes
         )
-        self.limits = Limits(tiling, task, self.taps) if tiling.word.size == 1 else None
+        self.limits = Limits(tiling, task, taps) if tiling.word.size == 1 else None
         # Larger ones leave the caches before they are read.
         nbytes = math.prod(axes.values()) * tiling.item_bytes
         streamed = (

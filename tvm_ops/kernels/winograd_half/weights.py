@@ -19,7 +19,7 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, at_most, index, lowered, only_if, put
 from tvm_ops.kernels.winograd.limits import Limits
 from tvm_ops.kernels.winograd.separable import separable
-from tvm_ops.kernels.winograd.weights import taps_of
+from tvm_ops.kernels.winograd.weights import Taps
 from tvm_ops.kernels.winograd_half.quantize import LEAST_SQUARES, paired, rounded, single, sum_of_squares
 from tvm_ops.kernels.winograd_half.tiling import PAIR, ROUNDING_VARIANCE, SOURCE_NORM, WEIGHT_NORM, HalfTiling
 from tvm_ops.machine.table import LINE_BYTES
@@ -75,10 +75,11 @@ class HalfWeights:
         nbytes = groups * end * tiling.item_bytes
         self._streamed = whole_lines and lowered(nbytes) > tiling.machine.last_level_bytes
 
-        task, self.taps = taps_of(tiling, operands)
-        self.limits = Limits(tiling, task, self.taps)
-        self._gathered = memory("gathered", task.grid | self.taps.axes, "float32")
-        self.kept = stage("kept", self.taps.axes, lambda at: put(self._gathered(at, **task), self.taps(at)))
+        self.taps = Taps(tiling, operands)
+        task, taps = self.taps.task, self.taps.stage
+        self.limits = Limits(tiling, task, taps)
+        self._gathered = memory("gathered", task.grid | taps.axes, "float32")
+        self.kept = stage("kept", taps.axes, lambda at: put(self._gathered(at, **task), taps(at)))
         self.gathering = Launch(task, self.kept, self.limits.stored)
         self._sweeps = geometry_of(tiling.problem).sweeps[1:]
         phases = each("phase", [sweep.phases for sweep in self._sweeps])
