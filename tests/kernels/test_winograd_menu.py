@@ -72,9 +72,22 @@ def test_one_kernel_takes_the_gradients_of_any_width(contraction, stride, turn):
 
 
 @pytest.mark.parametrize("threads", [2, 8, 32])
-@pytest.mark.parametrize(("width", "edge"), [(64, 40), (128, 20), (512, 12)])
+@pytest.mark.parametrize(("width", "edge"), [(64, 40), (128, 20), (128, 16), (512, 12), (320, 8)])
 def test_derived_blocks_leave_few_threads_idle(width, edge, threads):
     problem, machine = layer("forward", width, width, [edge] * 3), MACHINES["avx512"]
     _, plan = code_of(class_of(problem), machine, threads)
     tiling = WinogradTiling(problem, machine, plan.knobs, False)
     assert tiling.blocks * tiling.chunks >= threads
+
+
+@pytest.mark.parametrize(
+    ("contraction", "channels", "filters", "outs", "stride"),
+    [("data", 32, 48, (9, 10, 13), 2), ("weights", 48, 96, (9, 13, 14), 1)],
+)
+def test_narrow_layers_need_no_search_with_avx512(contraction, channels, filters, outs, stride):
+    """The input gradient is large enough to be written past the caches, and the sum has several blocks."""
+    problem, machine = layer(contraction, channels, filters, outs, stride), MACHINES["avx512"]
+    general, plan = code_of(class_of(problem), machine)
+    assert general.holds(problem)
+    if HOST.isa == machine.isa:
+        check(general, plan, machine, sizes=[problem])

@@ -13,6 +13,11 @@ def cpu_name() -> str:
     return system.cpu_model() or platform.machine()
 
 
+def is_intel(name: str) -> bool:
+    """Of a CPU's name. Intel's cores favour other plans."""
+    return "intel" in name.lower()
+
+
 def usable_machines() -> list[Machine]:
     """Those whose code this CPU runs and TVM_OPS_ISA allows, best first."""
     if platform.machine() != cpu.ARCHITECTURE:

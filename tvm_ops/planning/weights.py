@@ -7,6 +7,8 @@ import functools
 import json
 from pathlib import Path
 
+from tvm_ops.machine.detection import is_intel
+
 Weights = dict[str, dict[str, float]]  # for each model, the factor on each cause of cycles
 
 FILE = Path(__file__).with_name("cost_weights.json")
@@ -14,10 +16,6 @@ SETS: dict[str, Weights] = json.loads(FILE.read_text())
 _BASE = "avx2"  # whose weights serve an instruction set that has none
 # Until a set has trials. Beside Zen 4, Intel's cores multiply twice as wide, and wait longer for their L3.
 _FACTORS = {"avx512 intel": {"fma": 1 / 3, "l3": 2.0, "l3_weights": 2.0}}
-
-
-def is_intel(cpu: str) -> bool:
-    return "intel" in cpu.lower()
 
 
 def set_name(isa: str, cpu: str) -> str:

@@ -12,11 +12,10 @@ import xgboost
 
 from tvm_ops.dispatch import fingerprint
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.machine.detection import cpu_name
+from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.planning import planner, records
 from tvm_ops.planning.records import Record
-from tvm_ops.planning.weights import is_intel
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.plan import Plan
 from tvm_ops.runtime import cache

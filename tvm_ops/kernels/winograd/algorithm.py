@@ -6,7 +6,7 @@ from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.winograd import menu
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
-from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradGradientTiling, WinogradTiling
+from tvm_ops.kernels.winograd.tiling import NEXT_TILE, TILE_KNOBS, WinogradGradientTiling, WinogradTiling
 from tvm_ops.kernels.winograd.transforms import transform_of
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
@@ -50,10 +50,9 @@ class Winograd(Algorithm[Conv]):
             axis.kernel % axis.stride for axis in geometry.axes if axis.kernel > axis.stride
         )
         found["even"] = (0, 1) if uneven else (0,)
-        found["run"] = (
-            (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, 32, 48) if geometry.x.planar or geometry.y.planar else (1,)
-        )
-        found["prefetched"] = (1, 0)
+        is_planar = geometry.x.planar or geometry.y.planar
+        found["run"] = (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, 32, 48) if is_planar else (1,)
+        found["prefetched"] = (1, 0) if is_planar else (1, 0, NEXT_TILE)
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
             return found | {

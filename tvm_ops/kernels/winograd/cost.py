@@ -118,8 +118,8 @@ def estimate_gather(tiling: WinogradTiling, machine: Machine) -> Estimate | None
     if tiling.streamed and (target.planar or not in_lines):
         return None
 
-    ledger, count = Ledger(machine, item, tiling.prefetched), math.prod(tiling.grid.values())
-    tasks, filled = float(count), tiling.filled_share(rows)
+    ledger, count = Ledger(machine, item, tiling.fetches_blocks), math.prod(tiling.grid.values())
+    tasks, filled = float(count), tiling.filled_share(tiling.row_step)
     passes, source, products = tasks * tiling.passes, source * filled, products * filled
     _charge_transform(ledger, tiling, "b", geometry.source_channels, tasks, "read", rows)
     _charge_transform(
@@ -174,7 +174,7 @@ def estimate_gradient(tiling: WinogradGradientTiling, machine: Machine) -> Estim
     if source + grad + total > MAX_THREAD_BYTES:
         return None
 
-    ledger, tasks = Ledger(machine, item, tiling.prefetched), split.tasks
+    ledger, tasks = Ledger(machine, item, tiling.fetches_blocks), split.tasks
     blocks = tasks * split.task_blocks
     _charge_transform(ledger, tiling, "b", split.chunk_channels, blocks, "read")
     _charge_transform(ledger, tiling, "at", split.chunk_filters, blocks, "read")

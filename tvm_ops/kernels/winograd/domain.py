@@ -21,7 +21,7 @@ class Runs:
     def __init__(self, tiling: TileBlocks, outer: Axes, block: Callable[[At], Expr], item: Expr = 0) -> None:
         self.tiling, self.outer, self._block, self._item = tiling, outer, block, item
         # A table of fixed size stays on the stack, where LLVM knows that no store can change it.
-        blocks = 2 if tiling.prefetched else 1
+        blocks = 2 if tiling.fetches_blocks else 1
         entries = blocks * (MOST_BLOCK_TILES if is_open(tiling.runs) else tiling.runs)
         self.coordinates = Coordinates.of(
             outer, entries, lambda at: block(at) * lowered(tiling.runs), tiling.run_grid, blocks * tiling.runs
@@ -161,7 +161,7 @@ def transformed(
 
     def point(at: At) -> Expr:
         value = stored_point(at.line * line + at.channel, settled(word, steps.read(at)))
-        value = claiming(value) if lanes * tiling.item_bytes == LINE_BYTES else value
+        value = claiming(value) if tiling.claims_lines and lanes * tiling.item_bytes == LINE_BYTES else value
         return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), value)
 
     points = stage(name, axes, point, whole_from="cell_d")

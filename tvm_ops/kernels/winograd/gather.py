@@ -4,7 +4,10 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+from tvm import tirx
 
 from tvm_ops.kernels.conv.moments import Moments
 from tvm_ops.kernels.conv.operands import GatherOperands
@@ -47,8 +50,10 @@ class WinogradGather:
     def __init__(self, tiling: WinogradTiling) -> None:
         self.tiling, self.task = tiling, Task(**tiling.grid)
         task, channels = self.task, tiling.geometry.source_channels
+        # A tile's stores are scattered, and each would wait for its line, even from L3. So only L2 counts.
+        machine = replace(tiling.machine, last_level_bytes=tiling.machine.l2_bytes)
         self.operands = GatherOperands(
-            tiling.problem, tiling.machine, tiling.streamed, self._moments(), tiling.phased
+            tiling.problem, machine, tiling.streamed, self._moments(), tiling.phased
         )
         self.weights = self._packed_weights()
         self.runs = Runs(tiling, {}, lambda _: task.block, task.item)
@@ -59,11 +64,11 @@ class WinogradGather:
         )
         first, watch = task.group * lowered(channels), guard.seeing if guard else None
         self.source = transformed(
-            "source", self.runs, self.view, True, first, channels, tiling.rows, watch, self._stored_point
+            "source", self.runs, self.view, True, first, channels, tiling.row_step, watch, self._stored_point
         )
 
         passes, points = {"filter_pass": tiling.passes}, each("point", tiling.points)
-        self.fetches = self._prefetch_volumes(passes, points) if tiling.prefetched else []
+        self.fetches = self._prefetch_volumes(passes, points) if tiling.fetches_blocks else []
         self._multiply(passes | points, {"filter_tile": tiling.pass_tiles, "row_tile": tiling.row_tiles})
         block = {"slot": tiling.row_tiles * tiling.rows, "filter": tiling.pass_filters}
         self.products = stage("products", passes | points | block, self._product, whole_from="point_d")
@@ -132,9 +137,9 @@ class WinogradGather:
         """Of a row of a register tile, at a point and a fold."""
         tiling = self.tiling
         places = zip(at.each("point"), tiling.folds, at.each("fold"), strict=True)
-        slot = at_most(
-            at.row_tile * tiling.rows + row, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1
-        )
+        slot = at.row_tile * tiling.rows + row
+        if tiling.row_step == tiling.rows:  # or else rows past the block's end are skipped
+            slot = at_most(slot, tiling.block_tiles - 1, tiling.row_tiles * tiling.rows - 1)
         return self.source.read(at, [point * count + fold for point, count, fold in places], slot, word)
 
     def _is_needed(self, at: At) -> list[Expr]:
@@ -149,7 +154,15 @@ class WinogradGather:
     def _factors(self, at: At) -> Factors:
         word = flatten([at[axis] for axis in self._words], list(self._words.values()))
         weight = self._weight(at, (*at.each("fold"), word, at.column * self.tiling.lanes + at.lane))
-        return Factors(self._source_word(at, at.row, word), weight, self._is_needed(at))
+        needed = [*self._is_needed(at), self._has_row(at)]
+        return Factors(self._source_word(at, at.row, word), weight, needed)
+
+    def _has_row(self, at: At) -> Expr:
+        tiling, step = self.tiling, self.tiling.row_step
+        if step == tiling.rows:
+            return True
+        end = tirx.min(self.runs.filled(at), index(tiling.block_tiles))
+        return tirx.Or(at.row < step, at.row_tile * tiling.rows + step < end)
 
     def _in_registers(self, at: At) -> At:
         """Where a product's slot and filter lie among the register tiles."""

@@ -22,7 +22,7 @@ class WinogradGradient:
         self.grad = transformed("grad", runs, y, False, first_filter, filters)
 
         points, self.fetches = each("point", list(self.source.separable.cells.values())), []
-        if tiling.prefetched:
+        if tiling.fetches_blocks:
             self.fetches += runs.prefetches(x, True, runs.outer, points, channels, lambda _: first_channel)
             self.fetches += runs.prefetches(y, False, runs.outer, points, filters, lambda _: first_filter)
         outer = runs.outer | points | {"filter_tile": tiling.chunk_tiles, "row_tile": tiling.row_tiles}

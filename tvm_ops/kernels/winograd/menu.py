@@ -5,13 +5,15 @@ time on transforms, which open strides slow down by a tenth or more, and a netwo
 """
 
 import math
+from collections.abc import Sequence
 
 from tvm_ops.kernels.algorithm import DERIVED, Choices
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_plain
 from tvm_ops.kernels.winograd.cost import estimate_gather
-from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradTiling, transforms_of
+from tvm_ops.kernels.winograd.tiling import NEXT_TILE, TILE_KNOBS, WinogradTiling, transforms_of
+from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import LINE_BYTES, Machine
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
@@ -23,21 +25,24 @@ _TILES = ((6, 6, 6), (4, 6, 4), (4, 5, 4), (4, 4, 4), (4, 2, 4), (2, 4, 2), (2, 
 _MOST_GROWTH = 8  # of a wide layer's weights in Winograd's domain: F(4, 3) on three axes
 _FEW_POSITIONS = 512  # with no more, reading the weights of large tiles takes longer than using them
 _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by the registers and its columns
-_GRADIENT_CHANNELS = 32
+_STRIDED_TILES, _STRIDED_BLOCK_TILES = ((2, 2, 4), (2, 2, 2)), 16
+_GRADIENT_CHANNELS, _GRADIENT_CHUNK = 32, (48, 96)
+_GRADIENT_ROWS = {1: 16, 2: 8, 3: 8, 4: 4}  # which divide a line of channels
+_GRADIENT_BLOCK_TILES = 24  # each block reads and writes all of its task's totals
 
 
 def _is_wide(kind: Conv) -> bool:
     return is_plain(kind) and min(kind.channels, kind.filters) >= _WIDE
 
 
-def _tiles(choices: Choices) -> list[dict[str, int]]:
-    """_TILES, each cut down to what the axes allow."""
+def _tiles(choices: Choices, tiles: Sequence[Sequence[int]]) -> list[dict[str, int]]:
+    """Each cut down to what the axes allow."""
     return [
         {
             name: max(size for size in choices[name] if size <= most)
             for name, most in zip(TILE_KNOBS, tile, strict=True)
         }
-        for tile in _TILES
+        for tile in tiles
     ]
 
 
@@ -46,7 +51,8 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
     if not is_plain(kind):
         return []
     usual = {knob: values[0] for knob, values in choices.items()}
-    vectors, tiles = kind.target.shape[1] // machine.lanes(_FLOAT_BYTES), _tiles(choices)
+    usual["prefetched"] = _prefetching(kind, machine)
+    vectors, tiles = kind.target.shape[1] // machine.lanes(_FLOAT_BYTES), _tiles(choices, _TILES)
     fills_tasks = kind.filters % _WIDE == 0 if kind.contraction == "weights" else vectors % 2 == 0
     if _is_wide(kind) and fills_tasks:
         tiles = (
@@ -60,10 +66,23 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
         return [
             each for each in offered if estimate_gather(WinogradTiling(kind, machine, each, False), machine)
         ][:1]
-    if kind.contraction == "weights" or any(axis.stride > 1 or axis.kernel > 3 for axis in kind.axes):
-        return []
+    if any(axis.stride > 1 or axis.kernel > 3 for axis in kind.axes):
+        tiles = _strided_tiles(kind, machine, choices)
+    if kind.contraction == "weights":
+        shape = _narrow_gradient(kind, machine, threads, choices)
+        return [usual | tile | shape for tile in tiles] if shape else []
     columns = max(columns for columns in _ROWS[machine.registers] if vectors % columns == 0)
     return [usual | tile | _gather(machine, threads, choices, columns) for tile in tiles]
+
+
+def _strided_tiles(kind: Conv, machine: Machine, choices: Choices) -> list[dict[str, int]]:
+    """A stride leaves large tiles little to save, and gives them so many points that a block outgrows L2."""
+    is_usual = all((axis.kernel, axis.stride) == (3, 2) for axis in kind.axes)
+    if not is_usual or machine.isa != "avx512" or kind.contraction == "weights":
+        return []
+    larger, smaller = _tiles(choices, _STRIDED_TILES)
+    block = _points(kind, larger) * max(kind.channels, kind.filters) * _STRIDED_BLOCK_TILES * _FLOAT_BYTES
+    return [larger if block <= machine.l2_bytes else smaller]
 
 
 def most_open(kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
@@ -80,10 +99,18 @@ def most_open(kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
     return generalized(kind, source, target) if _is_wide(kind) and is_whole else kind
 
 
+def _points(kind: Conv, tile: Knobs) -> int:
+    return math.prod(len(each.b) for each in transforms_of(geometry_of(kind), {**tile, "even": 0}, False))
+
+
 def _is_affordable(kind: Conv, tile: Knobs) -> bool:
-    geometry = geometry_of(kind)
-    points = math.prod(len(each.b) for each in transforms_of(geometry, {**tile, "even": 0}, False))
-    return points <= _MOST_GROWTH * math.prod(geometry.kernel)
+    return _points(kind, tile) <= _MOST_GROWTH * math.prod(geometry_of(kind).kernel)
+
+
+def _prefetching(kind: Conv, machine: Machine) -> int:
+    """Intel's cores wait for the lines of scattered stores one at a time, and longer for L3."""
+    has_lines = min(kind.channels, kind.filters) > LINE_CHANNELS
+    return NEXT_TILE if has_lines and machine.isa == "avx512" and not is_intel(cpu_name()) else 1
 
 
 def _gather(machine: Machine, threads: int, choices: Choices, columns: int) -> dict[str, int]:
@@ -97,16 +124,45 @@ def _gather(machine: Machine, threads: int, choices: Choices, columns: int) -> d
 
 
 def _gradient(kind: Conv, machine: Machine, threads: int, choices: Choices, tile: Knobs) -> dict[str, int]:
-    """A task has 32 channels and 64 filters. Its sum is cut into parts only if tasks are few."""
+    """A task has 32 channels and 64 filters."""
     vectors = _WIDE // machine.lanes(_FLOAT_BYTES)
     columns = min(vectors, machine.registers // 8)
-    tasks = kind.channels // _GRADIENT_CHANNELS * (kind.filters // _WIDE)
-    is_even = tasks % threads == 0 or tasks >= 4 * threads
+    large_block = _GRADIENT_BLOCK_TILES if machine.isa == "avx512" else _GRADIENT_BLOCK_TILES // 2
     return {
         "rows": machine.registers // 2 // columns,
         "columns": columns,
         "channels": costs.first(choices["channels"], _GRADIENT_CHANNELS)[0],
         "chunk": vectors // columns,
-        "block_tiles": 12 if math.prod(tile.values()) > 16 else 32,
-        "parts": 1 if is_even else costs.first(choices["parts"], ceil_div(4 * threads, tasks))[0],
+        "block_tiles": large_block if math.prod(tile.values()) > 16 else 32,
+        "parts": _parts(kind.channels // _GRADIENT_CHANNELS * (kind.filters // _WIDE), threads, choices),
     }
+
+
+def _narrow_gradient(kind: Conv, machine: Machine, threads: int, choices: Choices) -> dict[str, int] | None:
+    """A task has up to 48 channels and 96 filters, in whole lines, so that few tasks transform a tile."""
+    channels, filters = (
+        max(size for size in range(LINE_CHANNELS, most + 1, LINE_CHANNELS) if count % size == 0)
+        for count, most in zip((kind.channels, kind.filters), _GRADIENT_CHUNK, strict=True)
+    )
+    if (
+        machine.isa != "avx512"
+        or channels == LINE_CHANNELS < kind.channels
+        or filters == LINE_CHANNELS < kind.filters
+    ):
+        return None
+    vectors = filters // machine.lanes(_FLOAT_BYTES)
+    columns = max(columns for columns in _GRADIENT_ROWS if vectors % columns == 0)
+    return {
+        "rows": _GRADIENT_ROWS[columns],
+        "columns": columns,
+        "channels": channels,
+        "chunk": vectors // columns,
+        "block_tiles": _GRADIENT_BLOCK_TILES if channels > LINE_CHANNELS else 16,
+        "parts": _parts(kind.channels // channels * (kind.filters // filters), threads, choices),
+    }
+
+
+def _parts(tasks: int, threads: int, choices: Choices) -> int:
+    """A weight gradient's sum is cut into parts only if tasks are few."""
+    is_even = tasks % threads == 0 or tasks >= 4 * threads
+    return 1 if is_even else costs.first(choices["parts"], ceil_div(4 * threads, tasks))[0]

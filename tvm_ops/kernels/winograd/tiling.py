@@ -12,13 +12,17 @@ from tvm_ops.machine.table import LINE_BYTES, Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open, larger, smaller, usual
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open, larger, round_up, smaller, usual
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
+# A value of `prefetched`: only the cells that the next tile adds. On Zen 5 each further prefetch costs two
+# cycles, which is more than it saves once a cell has several lines of channels.
+NEXT_TILE = 2
 MOST_BLOCK_TILES = 32  # where the kernel derives them
 _MOST_BLOCK_BYTES = 8 << 20
 _ROW_TILE_WEIGHTS = (32 * 32, 128 * 128)  # of a point, that earn a second row tile and each further one
 _LEAST_TASK_FILTERS = 64
+_LEAST_BLOCK_TILES = 16  # with fewer, a core waits for weights that come from memory
 _FEW_ROUNDS = 4  # of a task on each thread. With no more, a last round that is not full shows.
 
 
@@ -48,6 +52,8 @@ class TileBlocks:
         self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
         self.words = ceil_div(self.geometry.source_channels, self.word.size)
         self.prefetched = bool(knobs["prefetched"])
+        self.fetches_blocks = self.prefetched and knobs["prefetched"] != NEXT_TILE
+        self.claims_lines = knobs["prefetched"] != NEXT_TILE
         depth, height, width = self.transforms
         planar = self.geometry.x.planar or self.geometry.y.planar
         self.run_spread = width.spread if planar else 1
@@ -113,16 +119,23 @@ class WinogradTiling(TileBlocks):
     register tiles of filters: their products and output transforms.
 
     Where `row_tiles` is DERIVED, so is `pass_tiles`, and `filter_tasks` is the threads to keep busy.
+    A register tile's rows are skipped `row_step` at a time where the block has no tile for them.
     """
+
+    may_halve_rows = True
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
         super().__init__(problem, machine, knobs, phased)
         self.is_derived = knobs["row_tiles"] == DERIVED
-        row_tiles, pass_tiles = knobs["row_tiles"], capped(knobs["pass_tiles"], self.filter_tiles)
+        rows, pass_tiles = knobs["rows"], capped(knobs["pass_tiles"], self.filter_tiles)
+        tiles = rows * knobs["row_tiles"]
+        # A deep layer has so few tiles that half a register tile counts.
+        is_halved = self.may_halve_rows and self.is_derived and is_open(self.words) and rows % 2 == 0
+        step = rows // 2 if is_halved else rows
         if self.is_derived:
-            row_tiles, pass_tiles = self._derived_counts(knobs["rows"], knobs["filter_tasks"])
-        self._cut(knobs["rows"] * row_tiles)
-        self.rows = capped(knobs["rows"], self.block_tiles)
+            tiles, pass_tiles = self._derived_counts(rows, step, knobs["filter_tasks"])
+        self._cut(tiles)
+        self.rows, self.row_step = capped(rows, self.block_tiles), capped(step, self.block_tiles)
         self.row_tiles, self.pass_tiles = ceil_div(self.block_tiles, self.rows), pass_tiles
         self.pass_filters = self.pass_tiles * self.tile_filters
         self.all_passes = ceil_div(self.filter_tiles, self.pass_tiles)
@@ -138,29 +151,32 @@ class WinogradTiling(TileBlocks):
         }
         self.streamed = bool(knobs["streamed"])
 
-    def _derived_counts(self, rows: int, threads: int) -> tuple[Extent, Extent]:
-        """The register tiles of a block, and those of a task's filters, which it takes in one pass.
+    def _derived_counts(self, rows: int, step: int, threads: int) -> tuple[Extent, Extent]:
+        """A block's tiles, in whole steps, and the register tiles of filters that a task takes in one pass.
 
         A kernel with open channels works them out in each call. Any other has those of its typical size.
         """
         known = (lambda extent: extent) if is_open(self.words) else usual
-        row_tiles, items = (
-            ceil_div(known(self.all_runs * self.run), rows),
+        steps, items = (
+            ceil_div(known(self.all_runs * self.run), step),
             known(self.items) * self.geometry.groups,
         )
         # A block reads all its weights once, so the more they are, the larger it must be.
         weights, (second, further) = self.words * self.filters, _ROW_TILE_WEIGHTS
-        most = smaller(smaller(1 + weights // second, 2 + weights // further), MOST_BLOCK_TILES // rows)
-        held = larger(self.words * math.prod(self.folds), self.filters) * math.prod(self.points) * rows
-        most = smaller(most, larger(_MOST_BLOCK_BYTES // (held * self.item_bytes), 1))
+        row_tiles = smaller(smaller(1 + weights // second, 2 + weights // further), MOST_BLOCK_TILES // rows)
+        held = larger(self.words * math.prod(self.folds), self.filters) * math.prod(self.points) * step
+        most = smaller(row_tiles * (rows // step), _MOST_BLOCK_BYTES // (held * self.item_bytes))
         # Tasks that share a block each transform it, which only many filters make up for.
         sharers = ceil_div(self.filters, _LEAST_TASK_FILTERS)
-        most = smaller(most, ceil_div(row_tiles * items * sharers, 2 * threads))
-        block = ceil_div(row_tiles, ceil_div(row_tiles, most))
-        blocks = ceil_div(row_tiles, block) * items
+        most = larger(smaller(most, ceil_div(steps * items * sharers, 2 * threads)), rows // step)
+        # So further blocks are the better way to fill a last round, while they stay large enough.
+        blocks, turn = ceil_div(steps, most), larger(threads // items, 1)
+        blocks = larger(blocks, smaller(round_up(blocks, turn), steps * step // _LEAST_BLOCK_TILES))
+        block = ceil_div(steps, blocks)
+        blocks = ceil_div(steps, block) * items
         is_uneven = smaller(blocks % threads, smaller(_FEW_ROUNDS * threads // blocks, 1))
-        chunks = smaller(larger(ceil_div(threads, blocks), 1 + is_uneven), sharers)
-        return block, ceil_div(self.filter_tiles, chunks)
+        chunks = larger(ceil_div(threads, blocks), smaller(1 + is_uneven, sharers))
+        return block * step, ceil_div(self.filter_tiles, chunks)
 
 
 class WinogradGradientTiling(TileBlocks):

@@ -34,6 +34,8 @@ class HalfTiling(WinogradTiling):
     A task makes one pass, so that it quantises each point once.
     """
 
+    may_halve_rows = False
+
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
         pass_tiles = ceil_div(TileBlocks(problem, machine, knobs, False).filter_tiles, knobs["filter_tasks"])
         super().__init__(problem, machine, {**knobs, "pass_tiles": pass_tiles}, False)

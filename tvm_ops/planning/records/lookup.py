@@ -10,13 +10,12 @@ from pathlib import Path
 
 from tvm_ops import autotune_logs
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.machine.detection import cpu_name
+from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import MACHINES, Machine
 from tvm_ops.planning import planner
 from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.records.files import read
 from tvm_ops.planning.records.record import Record, essence
-from tvm_ops.planning.weights import is_intel
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import SIZE_EXTENTS, Conv
 from tvm_ops.problem.fusion import Epilogue, Prologue
