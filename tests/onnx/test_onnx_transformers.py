@@ -65,7 +65,7 @@ def tokens(s, x):
 
 def rolled(s, x, shift):
     for axis in (1, 2, 3):
-        x = s.Concat(s.Slice(x, [shift], [99], [axis]), s.Slice(x, [0], [shift], [axis]), axis=axis)
+        x = s.Concat(s.Slice(x, [shift], [2**62], [axis]), s.Slice(x, [0], [shift], [axis]), axis=axis)
     return x
 
 
@@ -89,8 +89,15 @@ def test_shifted_windows_take_one_copy_each_way(opened, tmp_path):
         return in_windows(s, tokens(s, x), lambda y: layers(s, y))
 
     kernels = kernels_of(block, (2, 1, 4, 5, 7), tmp_path, opened=opened)
-    if not opened:
-        assert kernels[:3] + kernels[-2:] == ["conv", "gather_rows", "conv", "gather_rows", "conv"]
+    assert kernels[:3] + kernels[-2:] == ["conv", "gather_rows", "conv", "gather_rows", "conv"]
+
+
+@pytest.mark.parametrize("shift", [2, -1])
+def test_a_roll_of_open_axes_takes_one_copy(shift, tmp_path):
+    def roll(s, x):
+        return linear(s, rolled(s, tokens(s, x), shift), 8, 8)
+
+    assert kernels_of(roll, (2, 1, 4, 5, 7), tmp_path, opened=(0, 2, 3, 4))[:3] == ["conv", "pad", "conv"]
 
 
 def test_merging_patches_takes_one_copy(tmp_path):
@@ -105,7 +112,7 @@ def test_merging_patches_takes_one_copy(tmp_path):
 @pytest.mark.parametrize("opened", [(), (0, 2, 3, 4)])
 def test_tokens_and_volumes_share_their_memory(opened, tmp_path):
     def there_and_back(s, x):
-        x = s.Conv(x, s.weight(8, 1, 1, 1, 2))
+        x = s.Conv(x, s.weight(8, 1, 2, 2, 2))
         y = s.Abs(s.Transpose(s.Reshape(x, [0, 8, -1]), perm=[0, 2, 1]))
         y = linear(s, s.LayerNormalization(y, s.weight(8)), 8, 8)
         y = s.Add(x, s.Reshape(s.Transpose(y, perm=[0, 2, 1]), s.Shape(x)))
@@ -117,6 +124,11 @@ def test_tokens_and_volumes_share_their_memory(opened, tmp_path):
 
 def moved_at_random(s, x, shape, random):
     """With the result's shape. Most steps leave the last axis whole."""
+
+    def reshaped(new):
+        """An open batch may lie on the first axis."""
+        return s.Reshape(x, [-1, *new[1:]]), new
+
     rank = len(shape)
     axis = random.randrange(rank if random.random() < 0.15 else rank - 1)
     size, step = shape[axis], random.choice(("pad", "slice", "roll", "split", "merge", "transpose", "tile"))
@@ -135,10 +147,10 @@ def moved_at_random(s, x, shape, random):
         x, size = s.Tile(x, [1 + (each == axis) for each in range(rank)]), 2 * size
     elif step == "split" and size % 2 == 0 and rank < 7:
         shape = [*shape[:axis], *random.sample((2, size // 2), 2), *shape[axis + 1 :]]
-        return s.Reshape(x, shape), shape
+        return reshaped(shape)
     elif step == "merge" and axis < rank - 1 and rank > 2:
         shape = [*shape[:axis], size * shape[axis + 1], *shape[axis + 2 :]]
-        return s.Reshape(x, shape), shape
+        return reshaped(shape)
     elif step == "transpose":
         moved = max(axis + 1, rank - 1)
         order = [*random.sample(range(moved), moved), *range(moved, rank)]
@@ -154,7 +166,7 @@ def test_any_chain_of_copies_keeps_its_values(seed, tmp_path):
             y, shape = moved_at_random(s, y, shape, random)
         return linear(s, y, shape[-1], 3) if len(shape) <= 5 else y
 
-    assert kernels_of(chain, (2, 1, 4, 2, 7), tmp_path)
+    assert kernels_of(chain, (2, 1, 4, 2, 7), tmp_path, opened=(0,) * (seed % 2))
 
 
 def in_heads(s, x):
@@ -189,12 +201,22 @@ def filled(s, q, k, v, keeps):
     return s.MatMul(s.Softmax(s.Where(mask, *(scores, -1.0)[:: 1 if keeps else -1])), v)
 
 
-def swin_block(s, q, k, v, tokens=5):
-    labels = s.random.integers(0, 3, (2, tokens)).astype("f")
+def cosine_block(s, q, k, v):
+    return s.MatMul(s.Softmax(s.Add(s.Mul(scores_of(s, q, k), s.weight(2, 1, 1)), s.weight(2, 5, 5))), v)
+
+
+def swin_block(s, q, k, v, tokens=5, windows=2, is_joined=False):
+    labels = s.random.integers(0, 3, (windows, tokens)).astype("f")
     apart = s.Sub(s.Unsqueeze(labels, [1]), s.Unsqueeze(labels, [2]))
     mask = s.Where(s.Equal(apart, 0.0), 0.0, s.Where(s.Not(s.Equal(apart, 0.0)), -2.0, apart))
-    scores = s.Add(scores_of(s, s.Mul(q, 0.5), k), s.weight(1, 2, tokens, tokens))
-    scores = s.Add(s.Reshape(scores, [-1, 2, 2, tokens, tokens]), s.Unsqueeze(mask, [0, 2]))
+    bias = s.weight(1, 2, tokens, tokens)
+    if is_joined:  # for scaled_dot_product_attention
+        both = s.Reshape(
+            s.Add(s.Unsqueeze(bias, [0]), s.Unsqueeze(mask, [0, 2])), [windows, 2, tokens, tokens]
+        )
+        return s.Attention(q, k, v, both)
+    scores = s.Add(scores_of(s, s.Mul(q, 0.5), k), bias)
+    scores = s.Add(s.Reshape(scores, [-1, windows, 2, tokens, tokens]), s.Unsqueeze(mask, [0, 2]))
     return s.MatMul(s.Softmax(s.Reshape(scores, [-1, 2, tokens, tokens])), v)
 
 
@@ -212,6 +234,7 @@ BLOCKS = {
     "decomposed": (decomposed, (0,)),
     "kept": (functools.partial(filled, keeps=True), (0,)),
     "hidden": (functools.partial(filled, keeps=False), (0,)),
+    "cosine": (cosine_block, (0,)),
     "swin": (swin_block, (0,)),
     "operator": (lambda s, *heads: s.Attention(*heads, is_causal=1), (0, 1)),
 }
@@ -223,20 +246,22 @@ BLOCKS = {
 def test_attention_is_one_kernel_between_its_linear_layers(name, is_open, tmp_path):
     block, opened = BLOCKS[name]
     kernels = kernels_of(around(block), (4, 5, 6), tmp_path, 23, opened * is_open)
-    assert [each for each in kernels if each != "elementwise"] == ["conv", "attention", "conv"]
+    scaling = {"strided_copy", "elementwise"} if name == "cosine" else set()
+    assert [each for each in kernels if each not in scaling] == ["conv", "attention", "conv"]
 
 
-@pytest.mark.parametrize("tokens", [5, 400])
-def test_a_mask_of_regions_is_held_as_its_labels(tokens, tmp_path):
-    kernels_of(around(functools.partial(swin_block, tokens=tokens)), (2, tokens, 6), tmp_path)
+@pytest.mark.parametrize(("tokens", "is_joined"), [(5, False), (200, False), (200, True)])
+def test_a_mask_of_regions_is_held_as_its_labels(tokens, is_joined, tmp_path):
+    block = functools.partial(swin_block, tokens=tokens, windows=8, is_joined=is_joined)
+    kernels_of(around(block), (8, tokens, 6), tmp_path, 23)
     (problem,) = (step.problem for step in read_model(tmp_path / "m.onnx").program.steps[1:-1])
-    assert (problem.mask_kind, problem.fill, problem.inputs[-1].elements) == ("regions", -2, 2 * tokens)
+    assert (problem.mask_kind, problem.fill, problem.inputs[-1].elements) == ("regions", -2, 8 * tokens)
 
 
 RESEMBLING = {
     "over queries": lambda s, scores: s.Softmax(scores, axis=2),
     "scaled bias": lambda s, scores: s.Softmax(s.Mul(s.Add(scores, s.weight(5, 5)), 0.5)),
-    "scale by head": lambda s, scores: s.Softmax(s.Mul(scores, s.weight(2, 1, 1))),
+    "scale by key": lambda s, scores: s.Softmax(s.Mul(scores, s.weight(2, 1, 5))),
     "transposed": lambda s, scores: s.Transpose(s.Softmax(scores), perm=[0, 1, 3, 2]),
     "bias after a fill": lambda s, scores: s.Softmax(
         s.Add(s.Where(s.weight(5, 5) > 0, scores, -1.0), s.weight(5, 5))

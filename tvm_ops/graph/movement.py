@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from tvm_ops.problem.copies import Pad
 from tvm_ops.problem.fusion import Part
 from tvm_ops.problem.resize import CENTRED, Resize
 from tvm_ops.problem.rows import GatherRows
-from tvm_ops.problem.sizes import is_open, surely
+from tvm_ops.problem.sizes import Extent, exact_quotient, is_open, surely
 from tvm_ops.runtime.program import Buffer
 
 _MOST_PARTS = 32  # of one kernel, in which each is an argument and code of its own
@@ -109,6 +110,11 @@ class Padding(Operator):
     value: float = 0.0
     takes_any_type = True
 
+    @staticmethod
+    def rolling(shifts: Sequence[Extent]) -> "Padding":
+        """Each axis then starts at that cell, and wraps round."""
+        return Padding(tuple(-each for each in shifts), tuple(shifts), "wrap")
+
     def shape(self, x: Shape) -> Shape:
         kept = len(x) - len(self.before)
         size = [sum(cells) for cells in zip(self.before, x[kept:], self.after, strict=True)]
@@ -154,10 +160,14 @@ class Reshaping(Operator):
 
 @dataclass(frozen=True, eq=False)
 class RowSelection(Operator):
-    """With channels last, the result is the channels of each of these positions in turn, or zeros for -1."""
+    """With channels last, the result is the channels of each of these positions in turn, or zeros for -1.
+
+    They count within each of `items` equal parts of the source.
+    """
 
     result: Shape
     rows: np.ndarray
+    items: Extent = 1
     changes_layout = True
 
     def shape(self, x: Shape) -> Shape:
@@ -166,6 +176,7 @@ class RowSelection(Operator):
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
         x = into.volume(fusion.head.inputs[0], CHANNELS_LAST, fusion.head.dtype)
         batch, channels, *size = x.operand.shape
-        problem = GatherRows(1, len(self.rows), batch * math.prod(size), channels, fusion.head.dtype)
+        positions = exact_quotient(batch * math.prod(size), self.items)
+        problem = GatherRows(self.items, len(self.rows), positions, channels, fusion.head.dtype)
         (written,) = into.step(problem, x, into.table(len(self.rows), "int32", self.rows.view))
         return into.as_result(written, fusion, CHANNELS_LAST)

@@ -41,7 +41,8 @@ def _views(builder: Builder, x: Value) -> Iterator[View | None]:
     else:
         array = constant(x, "a factor")
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # as before an Expand
-        yield View.dense(builder.stored(array.astype(np.float32, copy=False), (array.size,)), "", array.shape)
+        array = array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+        yield View.dense(builder.stored(array, (array.size,)), "", array.shape)
 
 
 def finest_batch(builder: Builder, x: Value, shape: Extents) -> list[Extent]:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.patterns import beside_number, inputs_of, number_in, same
 from tvm_ops.onnx.values import Extents, Origin, Tensor, Value, is_constant, with_rank
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_PLACES_OF_SCORES = {"Add": (0, 1), "Mul": (0, 1), "Div": (0,), "Where": (1, 2)}  # among a node's inputs
 _MOST_NODES = 8  # that a walk goes back, trying each input
 
 
@@ -91,17 +93,30 @@ def _scores(builder: Builder, x: Any, depth: int) -> Scores | None:
     if (scaled := _scaled(builder, x))[0] is not x:
         found = _scores(builder, scaled[0], depth - 1)
         return replace(found, scale=found.scale * scaled[1]) if found and not found.terms else None
-    for place, earlier in enumerate(inputs if operator in ("Add", "Where") else ()):
-        is_whole = isinstance(earlier, Tensor) and spans(earlier.shape, x.shape)
-        if is_whole and (place or operator == "Add") and (found := _scores(builder, earlier, depth - 1)):
-            if any(term.replaces and term.fill != -math.inf for term in found.terms):
-                return None  # the kernel replaces last
-            if operator == "Add":
-                return replace(found, terms=found.terms + addends(builder, inputs[1 - place], x.shape))
-            fill = number_in(inputs[3 - place], earlier)
-            mask = Term(inputs[0], x.shape, "keeps" if place == 1 else "hides", fill, True)
-            return replace(found, terms=(*found.terms, mask)) if fill < math.inf else None
+    for place in _PLACES_OF_SCORES.get(operator, ()):
+        is_whole = isinstance(inputs[place], Tensor) and spans(inputs[place].shape, x.shape)
+        if is_whole and (found := _scores(builder, inputs[place], depth - 1)):
+            return _extended(builder, found, x, place)
     return None
+
+
+def _extended(builder: Builder, scores: Scores, x: Tensor, place: int) -> Scores | None:
+    """By the node that makes x of them, which are its input at that place."""
+    operator, inputs, _ = builder.origin(x)
+    if any(term.replaces and term.fill != -math.inf for term in scores.terms):
+        return None  # the kernel replaces last
+    if operator == "Add":
+        return replace(scores, terms=scores.terms + addends(builder, inputs[1 - place], x.shape))
+    if operator == "Where":
+        fill = number_in(inputs[3 - place], x)
+        mask = Term(inputs[0], x.shape, "keeps" if place == 1 else "hides", fill, True)
+        return replace(scores, terms=(*scores.terms, mask)) if fill < math.inf else None
+    # A constant for each head, as cosine attention has, can as well scale the queries.
+    (q, shape, *_), factors = scores.queries, inputs[1 - place]
+    is_by_query = is_constant(factors) and factors.shape[-1:] == (1,) and shape[:-1] == x.shape[:-1]
+    if scores.terms or not is_by_query or not (np.isfinite(factors) & (factors != 0)).all():
+        return None
+    return replace(scores, queries=Term(combined(operator, builder, q, factors), shape))
 
 
 def addends(builder: Builder, x: Any, shape: Extents, depth: int = _MOST_NODES) -> tuple[Term, ...]:
@@ -128,7 +143,7 @@ def _regions(builder: Builder, mask: Any) -> tuple[Value, float] | None:
         return None
     row = (*mask.shape[:-2], 1, mask.shape[-1])
     if is_constant(mask):
-        return _regions_of_array(mask, row)
+        return _regions_of_array(builder, mask, row)
     for _ in range(_MOST_NODES):
         mask = builder.origin(mask).inputs[0] if _keeps_matrices(builder, mask) else mask
     pairs: list[Any] = []
@@ -139,18 +154,18 @@ def _regions(builder: Builder, mask: Any) -> tuple[Value, float] | None:
     return (reshaped(pairs[0][0], row), fill) if fits else None
 
 
-def _regions_of_array(mask: np.ndarray, row: Extents) -> tuple[Value, float] | None:
-    fill, found = np.float32(mask[(0,) * (mask.ndim - 2)].min()), []
-    for at in np.ndindex(mask.shape[:-2]):
-        labels = (mask[at] == 0).argmax(1)
-        fill = fill or np.float32(mask[at].min())
-        if not np.array_equal(mask[at], np.where(labels == labels[:, None], 0, fill)):
-            return None
-        found.append(labels)
-    return (np.array(found, np.float32).reshape(row), float(fill)) if fill < 0 else None
+def _regions_of_array(builder: Builder, mask: np.ndarray, row: Extents) -> tuple[Value, float] | None:
+    """A bias is told from it by its first row."""
+    if len(np.unique(mask[(0,) * (mask.ndim - 1)])) > 2:
+        return None
+    builder.spend(mask.size)
+    fill, alike = float(mask.min()), mask == 0
+    labels = alike.argmax(-1).astype(np.float32).reshape(row)
+    is_regions = (alike | (mask == fill)).all() and (alike == (labels == labels.swapaxes(-1, -2))).all()
+    return (labels, fill) if is_regions and fill < 0 else None
 
 
-def _are_labels(first: Any, second: Any) -> bool:
+def _are_labels(builder: Builder, first: Any, second: Any) -> bool:
     """Whether they are the same values, once as rows and once as columns."""
     if (
         first.ndim < 2
@@ -159,7 +174,8 @@ def _are_labels(first: Any, second: Any) -> bool:
     ):
         return False
     if isinstance(first, Tensor):
-        return isinstance(second, Tensor) and replace(first, shape=second.shape) == second
+        is_same = isinstance(second, Tensor) and replace(first, shape=second.shape) == second
+        return is_same and builder.dtype_of(first) == "float32"
     is_exact = is_constant(first) and is_constant(second) and (abs(first.astype(np.float64)) < 2**24).all()
     return bool(is_exact) and first.dtype != np.float64 and np.array_equal(first.ravel(), second.ravel())
 
@@ -172,7 +188,7 @@ def _by_difference(builder: Builder, x: Any, pairs: list[Any], depth: int) -> tu
     if is_constant(x) and x.size == 1:
         return (float(x.item()),) * 2 if x.item() == x.item() else None
     operator, inputs, _ = builder.origin(x)
-    if operator in ("Sub", "Equal") and _are_labels(*inputs):
+    if operator in ("Sub", "Equal") and _are_labels(builder, *inputs):
         pairs.append(inputs)
         return (0, math.nan) if operator == "Sub" else (1, 0)
     if not depth or operator not in ("Cast", "Equal", "Mul", "Not", "Where"):

@@ -231,13 +231,21 @@ def divides(divisor: int, extent: Extent) -> bool:
 
 
 def exact_quotient(dividend: Extent, divisor: Extent) -> Extent | None:
-    """If it is one product of atoms in every call, or the divisor is fixed and leaves no remainder."""
+    """By long division of the polynomials. None if that leaves a remainder."""
     if not is_open(divisor):
         return dividend // divisor if divides(divisor, dividend) else None
-    above, below = (max(_terms(each), key=lambda atoms: (len(atoms), atoms)) for each in (dividend, divisor))
-    left = tuple((Counter(above) - Counter(below)).elements())
-    guess = _of_terms({left: _terms(dividend)[above] // divisor.terms[below]})
-    return guess if guess * divisor == dividend else None
+
+    def leading(extent: Extent) -> tuple[Counter[Atom], int]:
+        atoms, factor = max(_terms(extent).items(), key=lambda term: (len(term[0]), term[0]))
+        return Counter(atoms), factor
+
+    found, (below, by) = 0, leading(divisor)
+    for _ in range(len(_terms(dividend))):  # a quotient of sizes has no more terms than that
+        above, factor = leading(dividend - found * divisor)
+        if not factor or factor % by or not below <= above:
+            break
+        found += _of_terms({tuple((above - below).elements()): factor // by})
+    return found if found * divisor == dividend else None
 
 
 def usual(extent: Extent) -> int:

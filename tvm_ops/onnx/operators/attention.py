@@ -18,12 +18,10 @@ from tvm_ops.problem.sizes import exact_quotient, is_open
 
 def _term(builder: Builder, term: Term, batch: Extents) -> Placed | None:
     """A bias or a mask."""
-    x = reshaped(term.value, with_rank(term.value.shape, len(term.shape)))
-    if MASKS[term.kind] == "uint8":
-        return placed(builder, converted(builder, builder.tensor(x), "uint8"), term.shape, batch)
+    x = reshaped(
+        converted(builder, term.value, MASKS[term.kind]), with_rank(term.value.shape, len(term.shape))
+    )
     if term.kind == "regions":
-        if isinstance(x, Tensor) and builder.dtype_of(x.value) != "float32":
-            return None
         found = placed(builder, x, term.shape, batch)
         return found and found._replace(placement=(*found.placement[:-2], *found.placement[-1:] * 2))
     if isinstance(x, Tensor):

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
+import operator
 from dataclasses import replace
 
 import numpy as np
 
-from tvm_ops.graph.movement import Concatenation
+from tvm_ops.graph.movement import Concatenation, Padding
 from tvm_ops.graph.rearrangement import Loop
 from tvm_ops.onnx.building import Builder, fits_volume, identity_loops
 from tvm_ops.onnx.operators.arithmetic import combined
@@ -53,7 +54,8 @@ def joined(builder: Builder, *given: Value, axis: int) -> Value:
         raise ValueError(f"its inputs have the types {', '.join(sorted(dtypes))}")
     if len(parts) == 1:
         return parts[0]
-    y = _repeated(builder, parts, axis) or _side_by_side(builder, parts, axis, tuple(shape))
+    y = _repeated(builder, parts, axis) or _rolled(builder, parts, axis)
+    y = y or _side_by_side(builder, parts, axis, tuple(shape))
     if shape[axis] == len(parts):
         builder.stacks[y] = (axis, parts)
     return y
@@ -89,6 +91,23 @@ def _repeated(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
     loops = identity_loops(whole.shape)
     loops[axis] += (Loop(axis, 0, times),)
     return builder.strided_copy(whole, loops)
+
+
+def _rolled(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
+    """torch.roll joins two slices for each axis. Open axes would take five passes each that way."""
+    cuts = [builder.crops.get(part) if isinstance(part, Tensor) else None for part in parts]
+    if not cuts[0] or not is_open(size := (whole := cuts[0][0]).shape[axis]):
+        return None
+    shift = parts[-1].shape[axis]
+    is_roll = cuts == [(whole, {axis: (shift, 1, size - shift)}), (whole, {axis: (0, 1, shift)})]
+    if not is_roll or not fits_volume(whole.shape):
+        return None
+    source = builder.volume(whole, axis_map := builder.axis_map(whole))
+    shifts = [shift if each == axis_map[axis] else 0 for each in range(5)]
+    earlier, inputs = builder.graph.nodes[source][:2]
+    if isinstance(earlier, Padding) and len(earlier.after) == 5 and earlier == Padding.rolling(earlier.after):
+        source, shifts = inputs[0], list(map(operator.add, shifts, earlier.after))
+    return Tensor.on_axes(builder.add(Padding.rolling(shifts), source), whole.shape, axis_map)
 
 
 def _tiled(builder: Builder, x: Value, times: list[Extent]) -> Value:
