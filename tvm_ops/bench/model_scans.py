@@ -108,7 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             network = network_zoo.find(args.model)
             size, shapes_at = args.size or network.size, network.shapes_at
-            step = network.step if args.step is None else args.step
+            takes_any = network.exports_open or all(ENGINES[each].file == "module" for each in names)
+            step = network.step * takes_any if args.step is None else args.step
             setup = network.save(folder, Setup(threads), names, size, any_size=step != 0)
         calls = calls_around(size, step, shapes_at)
         names = usable(names, setup, sys.stdout)

@@ -23,6 +23,7 @@ class Network(NamedTuple):
     size: tuple[int, int, int]
     step: int  # between the sizes that it takes, or 0 if it takes only one
     channels: int = 1
+    exports_open: bool = True  # whether its ONNX file takes other sizes than the one that was traced
 
     @property
     def missing(self) -> str:
@@ -116,6 +117,7 @@ def _r3d() -> nn.Module:
 
 _DYNUNET = _monai("DynUNet", 3, 1, 2, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters=[32, 64, 128, 256, 320])
 _MEDNEXT = _monai("MedNeXt", 3, 16, 1, 2, kernel_size=3, blocks_down=(1, 1, 1), blocks_up=(1, 1, 1))
+_SWINUNETR = _monai("SwinUNETR", 1, 3, feature_size=24)
 NETWORKS = {
     "dynunet": Network("monai", _DYNUNET, (64, 64, 64), 16),
     "deepbet": Network("deepbet", _deepbet, (256, 256, 256), 32),
@@ -124,7 +126,7 @@ NETWORKS = {
     "segresnet": Network("monai", _monai("SegResNet", init_filters=32), (64, 64, 64), 8),
     "vnet": Network("monai", _monai("VNet", out_channels=2), (64, 64, 64), 16),
     "densenet": Network("monai", _monai("DenseNet121", 3, 1, 2), (96, 96, 96), 8),
-    "swinunetr": Network("monai einops", _monai("SwinUNETR", 1, 3, feature_size=24), (96, 96, 96), 32),
+    "swinunetr": Network("monai einops", _SWINUNETR, (96, 96, 96), 32, exports_open=False),
     "unetr": Network("monai einops", _monai("UNETR", 1, 3, (96, 96, 96)), (96, 96, 96), 0),
     "r3d": Network("torch", _r3d, (16, 112, 112), 8, channels=3),
 }
