@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING
 
 from tvm.s_tir import Schedule
 
-from tvm_ops.schedules.loops import Loop, in_vectors, loops_of, micro_kernel, place, registers, zero_before
+from tvm_ops.schedules.loops import (
+    TRANSPOSED_ROWS,
+    Loop,
+    in_vectors,
+    loops_of,
+    micro_kernel,
+    place,
+    registers,
+    transposed,
+    zero_before,
+)
 
 if TYPE_CHECKING:
     from tvm_ops.kernels.conv.collection import Collection
@@ -49,10 +59,16 @@ def schedule_collection(collection: Collection) -> At:
     if collection.merging:
         schedule = collection.merging.schedule
         result = loops_of(schedule, collection.merging.results[0])
-        merged = place(schedule, collection.merged, result.tap_w)
+        merged = place(schedule, collection.merged, None if collection.run_lanes else result.tap_w)
         schedule.reorder(merged.part, merged.lane)
         schedule.vectorize(merged.lane)
-        schedule.vectorize(result.lane)
+        if collection.run_lanes:
+            quads, quad = schedule.split(result.lane, [None, TRANSPOSED_ROWS])
+            vectors, lanes = schedule.split(result.place, [None, collection.run_lanes])
+            schedule.reorder(quads, vectors, quad, lanes)
+            transposed(schedule, quad, lanes)
+        else:
+            schedule.vectorize(result.lane)
     loops = loops_of(collection.summing.schedule, collection.summing.results[0])
     collection.summing.schedule.vectorize(loops.lane)
     return loops

@@ -12,16 +12,19 @@ from tvm_ops.kernels.conv.term_by_term import WholeGradient
 from tvm_ops.kernels.stages.axes import At, Stage, Task, each, memory, own_memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, put
 from tvm_ops.kernels.stages.prefetch import claiming
 from tvm_ops.kernels.stages.views import View, encode, flat
 from tvm_ops.machine.table import Machine
+from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.sizes import smaller
+from tvm_ops.problem.sizes import capped, ceil_div, round_up, smaller, surely
+
+_PIECE_WEIGHTS = 128  # of each filter, in a task that transposes them
 
 
 class Collection:
-    """A task sums the rounds of one part. If there are several parts, a second launch merges them.
+    """A task sums the rounds of one part. A second launch merges several parts, or transposes one.
 
     Zeros stand in for padding and for the rest of a last block, and Winograd's transforms mix the taps. So a
     result that is not finite may be misplaced, and all are then summed term by term.
@@ -37,6 +40,11 @@ class Collection:
         x, y = (problem.y, problem.x) if geometry.swapped else (problem.x, problem.y)
         self.x, self.y, self.weight = view_of(x, geometry), View.of(y, geometry.y), flat(problem.weight)
         self.task = Task(**split.grid)
+        self.run_lanes = machine.lanes(ITEM_BYTES[problem.sum_dtype]) if geometry.has_filter_runs else 0
+        # A few taps are too short a run to write one filter at a time, once the weights outgrow L1.
+        is_scattered = math.prod(geometry.kernel) < self.run_lanes
+        is_large = not surely(problem.weight.nbytes, machine.l1_bytes)
+        self.is_merged = split.parts != 1 or (is_scattered and is_large)
         self.blocks = {"round": split.rounds, "block": split.round_blocks}
         self.chunk = {"vector": split.chunk_filters // split.lanes, "source_channel": split.chunk_channels}
         self.first_channel = (
@@ -72,7 +80,7 @@ class Collection:
 
         def finish(at: At, value: Expr, valid: Expr) -> Expr:
             at = at.moved(**self.task)
-            return self._write(at, value, valid) if split.parts == 1 else put(partial(at), value, valid)
+            return put(partial(at), value, valid) if self.is_merged else self._write(at, value, valid)
 
         def add_round(at: At) -> Expr:
             if split.rounds == 1:
@@ -86,21 +94,63 @@ class Collection:
         self.summing = Launch(
             self.task, stage("result", {"round": split.rounds} | self.chunk | taps, add_round)
         )
-        if split.parts != 1:
-            task = Task(**{axis: count for axis, count in split.grid.items() if axis != "part"}, **self.chunk)
-            self.merged = stage("merged", taps, lambda at: partial(at, **task), over={"part": split.parts})
-            written = stage("result", taps, lambda at: self._write(at.moved(**task), self.merged(at), True))
-            self.merging = Launch(task, written)
+        if self.is_merged and self.run_lanes:
+            self._merge_in_runs(partial)
+        elif self.is_merged:
+            self._merge_in_place(partial)
+
+    def _merge_in_place(self, partial: Stage) -> None:
+        """Each vector of filters is written as it is summed."""
+        split = self.split
+        grid = {axis: count for axis, count in split.grid.items() if axis != "part"}
+        task = Task(**grid, vector=self.chunk["vector"])
+        own = (
+            {"source_channel": split.chunk_channels}
+            | each("tap", self.geometry.kernel)
+            | {"lane": split.lanes}
+        )
+        self.merged = stage("merged", own, lambda at: partial(at, **task), over={"part": split.parts})
+        written = stage("result", own, lambda at: self._write(at.moved(**task), self.merged(at), True))
+        self.merging = Launch(task, written)
+
+    def _merge_in_runs(self, partial: Stage) -> None:
+        """A task transposes a piece of the runs of one vector of filters, and so writes whole lines."""
+        split, geometry = self.split, self.geometry
+        run, vectors = geometry.filter_stride, self.chunk["vector"]
+        piece = round_up(capped(_PIECE_WEIGHTS, run), self.run_lanes)
+        task = Task(
+            group=split.groups, vector=ceil_div(split.filters, split.lanes), piece=ceil_div(run, piece)
+        )
+
+        def term(at: At) -> Expr:
+            place = at_most(task.piece * piece + at.place, run - 1, task.grid["piece"] * piece - 1)
+            channel, taps = geometry.within_filter(place, lowered)
+            return partial(
+                at, **each("tap", taps), group=task.group,
+                channel_chunk=channel // split.chunk_channels, source_channel=channel % split.chunk_channels,
+                filter_chunk=task.vector // vectors, vector=task.vector % vectors,
+            )  # fmt: skip
+
+        def write(at: At) -> Expr:
+            filter_, place = task.vector * split.lanes + at.lane, task.piece * piece + at.place
+            offset = task.group * lowered(geometry.group_stride) + filter_ * lowered(run) + place
+            return self._put(
+                offset, self.merged(at), all_of(filter_ < lowered(split.filters), place < lowered(run))
+            )
+
+        self.merged = stage("merged", {"place": piece, "lane": split.lanes}, term, {"part": split.parts})
+        self.merging = Launch(task, stage("result", {"lane": split.lanes, "place": piece}, write))
 
     def _write(self, at: At, value: Expr, valid: Expr) -> Expr:
         split = self.split
         channel = at.channel_chunk * split.chunk_channels + at.source_channel
         filter_ = at.filter_chunk * split.chunk_filters + at.vector * split.lanes + at.lane
         # Across groups there is one group of all the filters, and that leaves the offset the same.
-        cell = self.weight(
-            offset=self.geometry.weight_offset(at.group, channel, filter_, at.each("tap"), lowered)
-        )
+        offset = self.geometry.weight_offset(at.group, channel, filter_, at.each("tap"), lowered)
         exists = self.geometry.has_weight(channel, at.each("tap"))
         valid = all_of(valid, channel < lowered(split.channels), filter_ < lowered(split.filters), *exists)
-        written = put(cell, encode(value, self.problem.weight_dtype), valid)
+        return self._put(offset, value, valid)
+
+    def _put(self, offset: Expr, value: Expr, valid: Expr) -> Expr:
+        written = put(self.weight(offset=offset), encode(value, self.problem.weight_dtype), valid)
         return written + Finding.SOME_TERMS.note_unless_finite(value, valid)

@@ -153,7 +153,7 @@ class Ledger:
             "far", overflow(working_set, self.machine.last_level_bytes / 4) * (written + read / 2) / 20
         )
 
-    def collecting(self, split: Split, weights: int, round_cycles: float) -> None:
-        """The end of a weight gradient."""
+    def collecting(self, split: Split, weights: int, round_cycles: float, in_vectors: bool = False) -> None:
+        """The end of a weight gradient. It is written `in_vectors` where the filters are contiguous."""
         self.charge("rounds", split.tasks * float(split.rounds) * round_cycles)
-        self.charge("collect", weights * (1.5 + (split.parts > 1) * split.parts / 2))
+        self.charge("collect", weights * ((0.3 if in_vectors else 1.5) + (split.parts > 1) * split.parts / 2))

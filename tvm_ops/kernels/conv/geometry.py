@@ -12,6 +12,8 @@ from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, ceil_div, is_open, surely
 from tvm_ops.problem.strides import Strided
 
+_LEAST_RUN = 16
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -187,6 +189,26 @@ class Geometry:
             + sum(digits)
             + sum(along)
         )
+
+    @property
+    def has_filter_runs(self) -> bool:
+        """Whether each filter's weights are one run of memory, of a cache line or more, at known strides."""
+        strides = (*self.tap_strides, *(stride for _, stride in self.channel_digits))
+        is_run = self.filter_stride == self.channels * math.prod(self.kernel) and not self.interleaved
+        return is_run and surely(_LEAST_RUN, self.filter_stride) and not any(map(is_open, strides))
+
+    def within_filter(self, place: Any, lowered: Callable[[Extent], Any]) -> tuple[Any, list[Any]]:
+        """The channel and the taps at a place in such a run."""
+
+        def digit(extent: Extent, stride: Extent) -> Any:
+            if extent == 1:
+                return 0
+            return place // stride if extent * stride == self.filter_stride else place // stride % extent
+
+        channel = 0
+        for extent, stride in self.channel_digits:
+            channel = channel * lowered(extent) + digit(extent, stride)
+        return channel, [*map(digit, self.kernel, self.tap_strides)]
 
     @property
     def can_swap(self) -> bool:

@@ -23,6 +23,7 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import is_open, round_up
 
 _MAX_UNROLLED = 25  # steps of the sum in the two innermost loops
+_LEAST_SUMMED_ROW = 48  # positions
 
 
 class Direct(Algorithm[Conv]):
@@ -50,6 +51,9 @@ class Direct(Algorithm[Conv]):
             if is_open(width) and problem.contraction == "weights":  # which copies a last block in full
                 widths = [size for size in widths if size <= max(lanes, float(width))]
             shapes = {"rows": costs.first(shapes["rows"], 3), "columns": (4, 1, 2, 3, 8)}
+        elif is_open(width) and problem.contraction == "weights" and height == 1:
+            # A sum ends with the row, so a long block costs a short row little.
+            widths = [size for size in widths if size >= _LEAST_SUMMED_ROW] or widths
         blocks = {
             "block_w": costs.first(widths, 32),
             "block_h": costs.first(costs.even_sizes(height, 32), 4),

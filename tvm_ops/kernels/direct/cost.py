@@ -216,8 +216,7 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
         stride = volume.strides[1 if volume.planar else 4] * item
         if not staged and divides(4 * LINE_BYTES, stride):  # so that it uses few of the cache's sets
             ledger.charge("conflicts", steps * min(4, stride / 256) / 4)
-    ledger.collecting(
-        split, tiling.problem.weight.elements, total / item * (1 if tiling.across == "width" else 0.5)
-    )
+    round_cycles = total / item * (1 if tiling.across == "width" else 0.5)
+    ledger.collecting(split, tiling.problem.weight.elements, round_cycles, geometry.filter_stride == 1)
     too_large = patch + grad + total > MAX_THREAD_BYTES and tiling.units * split.chunk_channels > 1
     return None if too_large else Estimate(tasks, ledger.cycles, "direct_gradient")

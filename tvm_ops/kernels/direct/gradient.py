@@ -141,8 +141,10 @@ class DirectGradient:
         return lines_from(view, (n, step * share, *cell), share)
 
     def _tile_in_block(self, at: At) -> tuple[Expr, int]:
-        """This register tile's number, and how many a block has."""
+        """This register tile's number among those that share out the prefetches, and how many they are."""
         tiling = self.tiling
+        if not divides(tiling.chunk_filters, tiling.filters):  # then a tile of filters may be skipped
+            return at.row_tile, tiling.row_tiles
         return at.filter_tile * tiling.row_tiles + at.row_tile, tiling.chunk_tiles * tiling.row_tiles
 
     def _source_lines(self, at: At) -> list[Line]:

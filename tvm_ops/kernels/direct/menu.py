@@ -118,6 +118,6 @@ def _gradient(geometry: Geometry, machine: Machine, threads: int) -> _Knobs:
     rows, columns = _tile(
         machine, geometry.filters, 4 if divides(4 * LINE_CHANNELS, geometry.channels) else 2
     )
-    block = _block(1, 1, 96) if geometry.sweeps[2].positions == 1 else _block(1, 8 // columns, 24)
+    block = _block(1, 1, 96) if geometry.sweeps[2].positions == 1 else _block(1, 2, 96 // columns)
     knobs = {"rows": rows, "columns": columns, "channels": 64 if columns == 4 else 32, "parts": 2 * threads}
     return knobs | block | {"swapped": 0, "staged": 0, "prefetched": PER_STEP}
