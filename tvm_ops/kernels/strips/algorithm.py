@@ -55,7 +55,7 @@ class DepthwiseStrips(Algorithm[Conv]):
             "lines": (1, 2) if shares_rows else (1,),
             "bands": (4, 1, 2, 8, 16),
             "strips": (16, 1, 2, 4, 8, 32),
-            "prefetched": (1, 0),
+            "prefetched": (0, 1),
             "streamed": (1, 0) if in_lines and large else (0,),
         }
 

@@ -17,7 +17,6 @@ from tvm_ops.kernels.stages.markers import (
     index,
     lowered,
     only_if,
-    outgrows,
     put,
     with_producers,
 )
@@ -165,19 +164,14 @@ class StripGather:
             plane, line = following(at)
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
-        def is_far(_: At) -> Expr:
-            """From a cache, the hardware fetches fast enough."""
-            return outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes // 2)
-
-        def is_cached(at: At) -> Expr:
-            return all_of(is_far(at), operands.cached)
-
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
         rows, cells = new_planes * new_rows, tiling.positions * width.step
-        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, is_far)]
+        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, lambda _: True)]
         if operands.streamed is not True:
             fetches.append(
-                prefetch_runs(operands.target, tiles, tiling.lines, tiling.targets, target, is_cached)
+                prefetch_runs(
+                    operands.target, tiles, tiling.lines, tiling.targets, target, lambda _: operands.cached
+                )
             )
         return fetches
 
