@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 def schedule_pack(gather: DirectGather) -> None:
     schedule = gather.packing.schedule
     loops = loops_of(schedule, gather.packing.results[0])
-    registers(schedule, loops.column, loops.lane)
+    if gather.tiling.packed_words > 1:
+        transposed(schedule, loops.word, loops.lane)
+    else:
+        registers(schedule, loops.column, loops.word, loops.lane)
 
 
 def _turn(schedule: Schedule, gather: DirectGather) -> list[Loop]:

@@ -35,6 +35,10 @@ class GatherOperands:
             operand.name: View.of(operand, self.geometry.target) for operand in problem.inputs[2:]
         }
 
+    @property
+    def residual(self) -> View | None:
+        return self._others.get("residual")
+
     def source_in(self, word: Word) -> View:
         """The source, for a kernel that reads it only by `read_word`."""
         if self.geometry.interleaved or not holds_words(self.problem, word):

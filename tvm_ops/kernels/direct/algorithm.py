@@ -90,7 +90,7 @@ class Direct(Algorithm[Conv]):
         return [*plans(kind, machine, threads, self.across)]
 
     def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
-        return most_open(kind, self.across) if knobs["chunk"] == DERIVED else kind
+        return most_open(kind, machine, self.across) if knobs["chunk"] == DERIVED else kind
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:
         if problem.contraction == "weights":

@@ -16,7 +16,8 @@ from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import word_dtype
-from tvm_ops.kernels.stages.prefetch import lines_from, with_prefetches
+from tvm_ops.kernels.stages.prefetch import fetching, lines_from, with_prefetches
+from tvm_ops.kernels.stages.views import Box
 from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 
@@ -105,26 +106,32 @@ class DirectGather:
 
     def _packing(self) -> Launch:
         tiling, geometry = self.tiling, self.tiling.geometry
-        task = Task(group=tiling.groups, panel=tiling.filter_tiles, word=tiling.words)
+        task = Task(group=tiling.groups, panel=tiling.filter_tiles, run=tiling.words // tiling.packed_words)
 
         def pack(at: At) -> Expr:
-            filter_ = at.column * tiling.filter_lanes + at.lane
-            # Filters past the last repeat it. Their sums are never stored.
-            last, reaches = tiling.filters - 1, tiling.filter_tiles * tiling.tile_filters - 1
-            owner, target = task.group, at_most(task.panel * tiling.tile_filters + filter_, last, reaches)
+            word = task.run * tiling.packed_words + at.word
+            first = task.panel * tiling.tile_filters + at.column * tiling.filter_lanes
+            # Filters past the last repeat it, or the last vector. Their sums are never stored.
+            owner, end = task.group, tiling.filter_tiles * tiling.tile_filters
+            if tiling.packed_words > 1:
+                target = at_most(first, tiling.filters - tiling.lanes, end - tiling.lanes) + at.lane
+            else:
+                target = at_most(first + at.lane, tiling.filters - 1, end - 1)
             if tiling.across == "groups":
                 owner, target = target // geometry.target_channels, target % geometry.target_channels
-            value = self.operands.read_weight(tiling.word, owner, task.word, target, at.each("tap"))
+            value = self.operands.read_weight(tiling.word, owner, word, target, at.each("tap"))
             halves = (
                 [tirx.reinterpret("float32", half) for half in (value, value << 16)]
                 if self.borders and tiling.word.size > 1
                 else [value]
             )
-            stored = put(self.packed(at, **task, filter=filter_), value)
+            stored = put(
+                self.packed(at, **task, word=word, filter=at.column * tiling.filter_lanes + at.lane), value
+            )
             return sum(map(Finding.SOME_TERMS.note_unless_finite, halves), stored) if self.borders else stored
 
-        axes = each("tap", geometry.kernel) | {"column": tiling.columns, "lane": tiling.filter_lanes}
-        return Launch(task, stage("pack", axes, pack))
+        axes = each("tap", geometry.kernel) | {"column": tiling.columns, "word": tiling.packed_words}
+        return Launch(task, stage("pack", axes | {"lane": tiling.filter_lanes}, pack))
 
     def _position(self, unit: Expr, lane: Expr) -> list[Expr]:
         """Within the block."""
@@ -188,9 +195,13 @@ class DirectGather:
                 self.sweeps, firsts, tiling.prefetch_distance, (0, at.tap_d, at.tap_h, 0), strict=True
             )
         )
-        return with_prefetches(
-            tiling.rows, at, lines_from(self.source, (n, step * share, d, h, w), share), value
-        )
+        lines, parts = [], self.source.behind(Box((1,) * 5, lambda _: ()))
+        for view in [view for view, _ in parts] if parts[1:] else [self.source]:
+            own = (
+                ceil_div(share * view.strided.shape[1], self.source.strided.shape[1]) if parts[1:] else share
+            )
+            lines += lines_from(view, (n, step * lowered(own), d, h, w), share)
+        return with_prefetches(tiling.rows, at, lines, value)
 
     def _target_cell(
         self, at: At, rows: Sequence[Expr], cell: Expr, filter_: Expr
@@ -223,7 +234,8 @@ class DirectGather:
         needed = [*map(with_producers, self._tile_starts_inside(at))]
         if self.tiling.across == "width":  # even an empty masked store disturbs a line that is being streamed
             needed.append(self._cell_of_sum(at.moved(lane=0))[1])
-        written = only_if(all_of(*needed), self.operands.finish(self.sums(at), place, inside))
+        total = self._fetching_residual(place, self.sums(at))
+        written = only_if(all_of(*needed), self.operands.finish(total, place, inside))
         if not self.operands.moments:
             return written
         # A column of the register tile is added up there, when its first row is written.
@@ -231,6 +243,14 @@ class DirectGather:
         sums = [(self.sums(row), self._cell_of_sum(row)[1]) for row in rows]
         in_group = place[1] < (self.task.group + 1) * lowered(self.tiling.filters)
         return written + self.operands.moments.added(place[1], sums, all_of(at.row < 1, in_group))
+
+    def _fetching_residual(self, place: Sequence[Expr], value: Expr) -> Expr:
+        """That of a later block. The hardware follows too few of a register tile's loads."""
+        if not (self.operands.residual and self.tiling.fetches_residual):
+            return value
+        n, channel, d, h, w = place
+        *_, down, along = self.tiling.prefetch_distance
+        return fetching(self.operands.residual, (n, channel, d, h + down, w + along), True, value)
 
     def _turned_result(self) -> Stage:
         tiling, phases = self.tiling, self.sweeps[3].phases

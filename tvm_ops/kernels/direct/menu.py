@@ -9,7 +9,7 @@ from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, source_coun
 from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, PER_STEP, Across
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
-from tvm_ops.problem.sizes import Extent, divides, is_open, round_up, surely
+from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, round_up, surely
 
 _FEW_CHANNELS = 2  # of a stem's source or a head's target. With more, Winograd is faster.
 _MOST_UNEVEN = 32  # channels of a side that is not in whole lines, such as a head's classes
@@ -25,13 +25,27 @@ def _in_lines(kind: Conv) -> tuple[bool, bool]:
     return source and kind.source.layout == "NDHWC", target and kind.target.layout == "NDHWC"
 
 
-def most_open(kind: Conv, across: Across) -> Conv:
+def _is_uneven_product(kind: Conv, machine: Machine) -> bool:
+    """Whether it is one matrix product whose channels suit no shared code, and so get a tile of their own."""
+    geometry, filters = geometry_of(kind), kind.target.shape[1]
+    is_product = kind.contraction != "weights" and max(geometry.kernel) == geometry.sweeps[2].positions == 1
+    is_dense = kind.source.layout == "NDHWC" and (
+        kind.target.layout == "NDHWC" or surely(filters, _MOST_UNEVEN)
+    )
+    is_wide = max(float(kind.channels), float(kind.filters)) >= LINE_CHANNELS
+    is_even = all(_in_lines(kind)) and (filters == LINE_CHANNELS or divides(2 * LINE_CHANNELS, filters))
+    return machine.registers >= 32 and is_product and is_dense and is_wide and not is_even
+
+
+def most_open(kind: Conv, machine: Machine, across: Across) -> Conv:
     """A lone line of channels stays fixed: its loops would cost a tenth more, at a network's full resolution.
 
     So does the source of a head with less than a vector of filters, whose register tile needs more rows.
     """
+    if _is_uneven_product(kind, machine):
+        return generalized(kind, 0, 0)
     (source, target), is_head = _in_lines(kind), not surely(LINE_CHANNELS, kind.target.shape[1])
-    source = source and kind.source.shape[1] != LINE_CHANNELS and not (is_head and across == "filters")
+    source = source and LINE_CHANNELS not in source_counts(kind) and not (is_head and across == "filters")
     target = target and kind.target.shape[1] != LINE_CHANNELS
     return generalized(kind, LINE_CHANNELS * source, LINE_CHANNELS * target)
 
@@ -39,9 +53,10 @@ def most_open(kind: Conv, across: Across) -> Conv:
 def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_Knobs]:
     geometry, in_lines = geometry_of(kind), _in_lines(kind)
     sides = zip(in_lines, (kind.source, kind.target), strict=True)
+    is_uneven_product = _is_uneven_product(kind, machine)
+    may_share = any(in_lines) and all(whole or surely(side.shape[1], _MOST_UNEVEN) for whole, side in sides)
     if not (
-        any(in_lines)
-        and all(whole or surely(operand.shape[1], _MOST_UNEVEN) for whole, operand in sides)
+        (may_share or is_uneven_product)
         and {kind.x_dtype, kind.y_dtype, kind.weight_dtype} == {"float32"}
         and kind.groups == 1
         and len(geometry.channel_digits) <= 2
@@ -64,6 +79,8 @@ def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_K
         return []
     if is_gradient:  # a search fits a pointwise one's tile to its channels, which halves its time
         return [] if is_pointwise else [_gradient(geometry, machine, threads)]
+    if is_uneven_product:
+        return [usual | _uneven_product(kind, machine)]
     # Half of the last register tile would be empty.
     is_odd = in_lines[1] and not (surely(filters, LINE_CHANNELS) or divides(2 * LINE_CHANNELS, filters))
     return [] if is_odd else [usual | _gather(kind, machine)]
@@ -95,13 +112,22 @@ def _gather(kind: Conv, machine: Machine) -> _Knobs:
             rows, columns = 6, 4
         elif not surely(LINE_CHANNELS, filters) and columns == 1 and kind.prologue.parts:
             rows = machine.registers // 2  # which a staged source keeps at constant distances
-        knobs = _block(1, 1, (8 if columns == 2 else 16) * rows) | {"filters_inner": int(columns == 4)}
-        knobs["prefetched"] = PER_STEP
+        knobs = _block(1, 1, {2: 8, 4: 20}.get(columns, 16) * rows) | {"prefetched": PER_STEP}
     elif is_pointwise:  # a shortcut with a stride, whose rows are short
         knobs = _block(1, 8, rows // 2)
     else:
         knobs = _block(1, 4, round_up(_BLOCK_ROW, rows)) | {"filters_inner": 1, "prefetched": PER_STEP}
     return knobs | {"rows": rows, "columns": columns}
+
+
+def _uneven_product(kind: Conv, machine: Machine) -> _Knobs:
+    """A register tile takes all the filters if it can, and else the count that wastes fewest."""
+    vectors = ceil_div(geometry_of(kind).target_channels, machine.lanes(4))
+    columns = vectors if vectors <= 6 else min((3, 4, 5), key=lambda count: -vectors % count)
+    rows = min(8, (machine.registers - 7) // columns)
+    is_light = float(kind.weight.nbytes) <= machine.l2_bytes / 4  # so that all may pass by each row tile
+    tile = {"rows": rows, "columns": columns, "filters_inner": int(is_light), "prefetched": PER_STEP}
+    return _block(1, 1, 16 * rows) | tile
 
 
 def _stem_or_head(kind: Conv, machine: Machine, across: Across) -> _Knobs:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, Sweep, geometry_of
 from tvm_ops.kernels.conv.instructions import holds_words, word_of
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.machine.table import Machine, lanes_for
@@ -213,8 +214,14 @@ class DirectTiling(Blocking):
             and self.groups == 1
             and self.unit_block[3] % self.rows == 0
             and width.taps >= width.step
-            and not any(parts[1:] or max(part.upsampling) > 1 for part in parts)
+            and not any(max(part.upsampling) > 1 for part in parts)
         )
+        self.fetches_residual = self._may_prefetch_per_step(geometry.target)
+        # Where each filter's channels are contiguous, packing transposes so many of them at a time.
+        is_matrix = geometry.channel_digits == ((geometry.channels, 1),) and across == "filters"
+        is_matrix = is_matrix and not geometry.transposed and self.word.size == 1
+        is_whole = divides(self.lanes, self.filters) and divides(LINE_CHANNELS, self.words)
+        self.packed_words = LINE_CHANNELS if is_matrix and is_whole else 1
         self.source_per_tile = self.prefetched and not self.source_per_step and not is_open(self.words)
 
 
