@@ -18,6 +18,7 @@ def schedule_forward(pool: PoolStrips) -> None:
     columns = place(schedule, pool.columns, result.vector)
     schedule.reorder(columns.tap_d, columns.row, columns.cell, columns.lane)
     registers(schedule, columns.cell, columns.lane)
+    place(schedule, pool.places.starts, result.band)
     schedule.unroll(place(schedule, pool.places.offsets, result.strip).cell)
     registers(schedule, result.line, result.target, result.lane)
     zero_before(schedule, pool.columns, columns.tap_d)
@@ -33,6 +34,7 @@ def schedule_gradient(gradient: GradientOfMaxima) -> None:
     for row in (gradient.where, gradient.grads):
         cells = place(schedule, row, sums.row)
         registers(schedule, cells.cell, cells.lane)
+    place(schedule, gradient.places.starts, result.band)
     schedule.unroll(place(schedule, gradient.places.offsets, result.strip).cell)
     registers(schedule, *steps)
     registers(schedule, result.line, result.target, result.lane)

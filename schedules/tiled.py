@@ -19,17 +19,17 @@ _MAX_UNROLLED, _MAX_STATEMENTS = 8, 72  # in one loop and in one reduction; they
 def schedule_tile(tile: TileStages) -> None:
     schedule, register, first_taps = tile.launch.schedule, tile.tiling.register, []
     for nest in reversed(tile.nests):
-        vectors, lanes = schedule.split(loops_of(schedule, nest.stage)[tile.lane_axis], [None, nest.width])
-        copies = ceil_div(nest.width, register)
-        if (
-            tile.lane_axis == "cell_w"
-            and not is_open(tile.tiling.whole[-1])
-            and extent_of(schedule, vectors) <= _MAX_UNROLLED
-        ):
+        outer = loops_of(schedule, nest.stage)
+        vectors, lanes = schedule.split(outer[tile.lane_axis], [None, nest.width])
+        copies, innermost, in_rows = ceil_div(nest.width, register), vectors, tile.lane_axis == "cell_w"
+        is_known = not is_open(tile.tiling.whole[-1])
+        if in_rows and not is_known and nest.reductions:  # all rows then share a vector's masks
+            schedule.reorder(vectors, outer.cell_d, innermost := outer.cell_h)
+        elif in_rows and is_known and extent_of(schedule, vectors) <= _MAX_UNROLLED:
             schedule.unroll(vectors)  # padding and lane patterns then become constants
             copies *= extent_of(schedule, vectors)
         for reduction in reversed(nest.reductions):
-            loops = place(schedule, reduction, vectors)
+            loops = place(schedule, reduction, innermost)
             taps = [loops[axis] for axis in reduction.over]
             schedule.reorder(*taps, loops[tile.lane_axis])
             _in_registers(schedule, loops[tile.lane_axis], register)

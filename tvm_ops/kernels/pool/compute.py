@@ -165,8 +165,13 @@ class PoolStages:
                 values = self.tiles.stage("sums", part, values)
         return values
 
+    def _cells(self, x: View, fill: float = 0) -> Field:
+        """Prefetches pay where a load is a whole vector, and not a few lanes of one."""
+        is_dense = W not in self.groups[0] or self.windows[W].step <= 2
+        return (self.tiles.fetching_reader if is_dense else self.tiles.reader)(x, self.dtype, fill)
+
     def _totals(self, x: View, box: Box) -> Field:
-        values = self.tiles.reader(x, self.dtype)
+        values = self._cells(x)
         if self.problem.kind == "avg":
             return self._sums(box, self.windows, values)
         return self._sums(box, self.windows, lambda point: power(tirx.abs(values(point)), self.exponent))
@@ -178,7 +183,7 @@ class PoolStages:
         index, or minus one minus that for a NaN, so the order in which axes are reduced does not matter.
         """
         tiles, windows, nowhere = self.tiles, self.windows, tirx.max_value(self.index_dtype)
-        values = cells = tiles.reader(x, self.dtype, -math.inf)
+        values, cells = self._cells(x, -math.inf), tiles.reader(x, self.dtype, -math.inf)
 
         def cell_rank(point: Point) -> Expr:
             rank = tirx.Select(tirx.isnan(cells(point)), ~self._flat(point), self._flat(point))
@@ -193,7 +198,7 @@ class PoolStages:
             best = tiles.reduce("max", part, Reduction(maximum, lowest, windows, axes, _at_source(values)))
             best = best if part is box else tiles.stage("maxima", part, best)
             if locate:
-                term = functools.partial(candidate, values, ranks, best)
+                term = functools.partial(candidate, cells if axes is self.groups[0] else values, ranks, best)
                 ranks = tiles.reduce("rank", part, Reduction(te.min, nowhere, windows, axes, term))
                 ranks = ranks if part is box else tiles.stage("ranks", part, ranks)
             values = best

@@ -8,7 +8,7 @@ from tvm_ops.kernels.pool.reducers import divisor, maximum, nan_or_larger
 from tvm_ops.kernels.pool_strips.places import Places
 from tvm_ops.kernels.stages.axes import At, Stage, stage
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, index, only_if
+from tvm_ops.kernels.stages.markers import Expr, index, only_if, outgrows
 from tvm_ops.kernels.stages.prefetch import after, prefetch_runs
 from tvm_ops.kernels.stages.views import View
 
@@ -62,5 +62,7 @@ class PoolStrips:
             )
             return [places.task.item, *places.source(at.moved(band=band, tap_d=tap_d, row=row, cell=0))]
 
+        # From a cache, the hardware fetches fast enough.
+        is_far = outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes * 2)
         cells = tiling.positions * width.step if width.positions != 1 else tiling.cells
-        return prefetch_runs(self.x, places.tiles, planes * rows, cells, start, places.in_result)
+        return prefetch_runs(self.x, places.tiles, planes * rows, cells, start, lambda _: is_far)

@@ -31,6 +31,9 @@ class PoolStripTiling:
         self.positions = capped(knobs["positions"], self.width.positions)
         self.rows, self.cells = self.height.span(self.lines), self.width.span(self.positions)
         self.prefetched = bool(knobs.get("prefetched"))
+        # Else a row outside x reads the nearest one, which changes no maximum.
+        is_padded = self.depth.padded or self.height.padded
+        self.skips_rows = problem.backward or (problem.kind == "avg" and is_padded)
         self.tile = (self.lines * self.height.phases, self.positions * self.width.phases)
         # A gradient's task checks the windows of its own positions, and padding may make more of those.
         planes, rows, cells = (larger(sweep.positions, sweep.axis.out) for sweep in self.sweeps)

@@ -9,6 +9,7 @@ from tvm import te, tirx
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, chosen, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import ONLY_IF, Expr, all_of, index, lowered, only_if
+from tvm_ops.kernels.stages.prefetch import fetching
 from tvm_ops.kernels.stages.views import View
 from tvm_ops.kernels.tiled.tiling import C, D, Extents, H, Tiling, W
 from tvm_ops.kernels.tiled.windows import Adaptive, Window
@@ -17,6 +18,7 @@ Point = tuple[Expr, ...]  # along C, D, H and W
 Field = Callable[[Point], Expr]
 Term = Callable[[Point, Point], Expr]  # of a position and of the source cell under one of its taps
 _AXES = ("channel", "cell_d", "cell_h", "cell_w")
+_ROWS_AHEAD = 8
 
 
 def moved(point: Point, axis: int, to: Expr) -> Point:
@@ -94,6 +96,15 @@ class TileStages:
     def reader(self, view: View, dtype: str, fill: float = 0) -> Field:
         volume = view.strided.shape[1:]
         return lambda point: view.read((self.task.item, *point), dtype, self.lane_inside(point, volume), fill)
+
+    def fetching_reader(self, view: View, dtype: str, fill: float = 0) -> Field:
+        """Along W it also fetches a later row, since AMD's cores fetch nothing ahead of masked loads."""
+        read = self.reader(view, dtype, fill)
+        if self.tiling.lane_axis != W:
+            return read
+        return lambda point: fetching(
+            view, (self.task.item, *moved(point, H, point[H] + _ROWS_AHEAD)), True, read(point)
+        )
 
     def write(self, view: View, point: Point, value: Expr) -> Expr:
         valid = self.lane_inside(point, view.strided.shape[1:])
