@@ -3,6 +3,8 @@
 At an open count of channels each row of a register tile needs an address of its own, so it has at most eight.
 """
 
+import math
+
 from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, geometry_of
 from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, source_counts
@@ -72,8 +74,16 @@ def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_K
     usual["streamed"] = int(in_lines[1])
     if is_overlapping:
         narrow = kind.source if across == "filters" else kind.target
-        is_end = surely(narrow.shape[1], _FEW_CHANNELS) and all(axis.stride == 1 for axis in kind.axes)
-        return [usual | _stem_or_head(kind, machine, across)] if is_end and not is_gradient else []
+        if not surely(narrow.shape[1], _FEW_CHANNELS):
+            return []
+        if all(axis.stride == 1 for axis in kind.axes):
+            return [] if is_gradient else [usual | _stem_or_head(kind, machine, across)]
+        # So few taps for each phase of a stride leave Winograd less to save than its transforms cost.
+        if across != "filters" or kind.contraction == "data":
+            return []
+        return [
+            _stem_gradient(geometry, threads) if is_gradient else usual | _stem_or_head(kind, machine, across)
+        ]
     is_pointwise, filters = max(geometry.kernel) == 1, geometry.target_channels
     if across != "filters" or not (all(in_lines) or is_pointwise):
         return []
@@ -138,6 +148,13 @@ def _stem_or_head(kind: Conv, machine: Machine, across: Across) -> _Knobs:
     else:
         rows, columns, block = 8, _FEW_CHANNELS, _block(8, 8, 32)
     return block | {"rows": rows, "columns": columns, "staged": 1, "unrolled": 2}
+
+
+def _stem_gradient(geometry: Geometry, threads: int) -> _Knobs:
+    """Its filters stay fixed, so that it reads the gradient where it lies."""
+    rows = 9 if math.prod(geometry.kernel) % 9 == 0 else 16 if surely(geometry.filters, LINE_CHANNELS) else 8
+    knobs = {"rows": rows, "columns": 2, "channels": geometry.channels, "chunk": 4, "parts": 2 * threads}
+    return _block(2, 2, 48) | knobs | {"swapped": 0, "staged": 0, "prefetched": PER_STEP}
 
 
 def _gradient(geometry: Geometry, machine: Machine, threads: int) -> _Knobs:
