@@ -23,11 +23,11 @@ def next_head(
     problem: Attention, tiling: AttentionTiling, task: Task, matrices: Mapping[str, Matrix], slots: Axes
 ) -> Stage:
     """One token for each group of keys. Where several tasks share a head, each has work enough without."""
-    places, carry = {}, index(1)
-    for axis, extent in reversed([*tiling.grid.items()][:-1]):
+    batch, carry = list[Expr](), index(1)
+    for axis, extent in reversed(tiling.matrices.items()):
         wraps = task[axis] + carry >= index(extent)
-        places[axis], carry = tirx.Select(wraps, index(0), task[axis] + carry), wraps.astype("int64")
-    batch = [places[axis] for axis in tiling.matrices]
+        batch.insert(0, tirx.Select(wraps, index(0), task[axis] + carry))
+        carry = wraps.astype("int64")
     widths = dict.fromkeys("qk", problem.width) | dict.fromkeys("vy", problem.value_width)
     tokens = smaller(problem.queries, problem.keys) * (1 // tiling.grid["part"])
 

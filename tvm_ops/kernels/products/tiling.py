@@ -66,11 +66,10 @@ class AttentionTiling(_Tiling):
         super().__init__(machine, knobs)
         queries = min(_TASK_CELLS // max(problem.width, problem.value_width), _MOST_QUERIES)
         tiles, most = ceil_div(problem.queries, self.tile.width), ceil_div(queries, self.tile.width)
-        batch, self.heads = _grid("batch", problem.batch), _grid("head", problem.heads)
-        self.matrices = batch | self.heads
+        self.heads = _grid("head", problem.heads)
+        self.matrices = _grid("batch", problem.batch) | self.heads
         parts, self.tiles = _shared_out(tiles, most, math.prod(problem.matrices), knobs)
-        # With the heads outermost, a head's shared bias stays in the cache.
-        self.grid = (self.heads | batch if problem.shares_bias else self.matrices) | {"part": parts}
+        self.grid = self.matrices | {"part": parts}
         self.key_group = machine.registers // 8  # keys whose weights are made together
         self.value_tile = replace(self.tile, rows=min(self.tile.rows, problem.value_width))
         self.result_lanes = lanes_for(problem.value_width, self.tile.lanes)
