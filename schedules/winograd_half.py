@@ -50,6 +50,7 @@ def schedule_half_pack(weights: HalfWeights) -> None:
         in_vectors(schedule, loops.channel, lanes, weights.tiling.columns)
     for stage in (weights.largest, weights.most_squares, weights.squares):
         place(schedule, stage, pack.point_w)
+    in_vectors(schedule, loops_of(schedule, weights.roots).channel, lanes)
     plane = loops_of(schedule, weights.plane)
     schedule_separable(schedule, weights.separable, plane.word, plane.each("cell"), plane.channel)
     for stage in (weights.largest, weights.most_squares, weights.squares):

@@ -11,8 +11,9 @@ from tvm_ops.machine.table import Machine
 from tvm_ops.problem.sizes import ceil_div
 
 _OF_STEPS = ("stalls", "operands", "iterations", "few_sums")  # causes that go by the steps of a sum
-_QUANTIZE_CYCLES, _SCALE_CYCLES = 1.5, 12  # for a vector of the source, and for a vector of its scales
-_RESCALE_CYCLES = 0.75  # for a vector of a span's sums
+_QUANTIZE_CYCLES, _SCALE_CYCLES = 2.5, 12  # for a vector of the source, and for a vector of its scales
+_RESCALE_CYCLES = 1.5  # for a vector of a span's sums
+_PACKING = 2.0  # over that of float32
 
 
 def _pair_cycles(machine: Machine) -> float:
@@ -32,7 +33,8 @@ def estimate_half(tiling: HalfTiling, machine: Machine) -> Estimate | None:
     }
     products = cycles["fma"] * 2 / float(tiling.channels)  # vectors, for each fold
     cycles["fma"] *= _pair_cycles(machine) / PAIR.size
-    cycles["tiles"] += products * float(tiling.spans) * _RESCALE_CYCLES
+    cycles["pack"] *= _PACKING
+    cycles["fma"] += products * float(tiling.spans) * _RESCALE_CYCLES
 
     row_tiles = float(twin.tasks) * float(tiling.row_tiles) * tiling.filled_share(tiling.rows)
     spans = row_tiles * math.prod(tiling.points) * math.prod(tiling.folds) * float(tiling.spans)

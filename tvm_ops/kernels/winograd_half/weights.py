@@ -176,18 +176,23 @@ class HalfWeights:
 
         coefficients = stage("coefficients", {"cell_d": depth.folds, "tap": depth.g.shape[1]}, coefficient)
 
+        def root(at: At) -> Expr:
+            """Applied twice, since the inverse of a size itself may overflow."""
+            least = single(float(np.finfo("float32").smallest_subnormal))
+            return single(1) / tirx.sqrt(tirx.max(self.size(task, filter_of(at)), least))
+
+        words, self.roots = {"word": tiling.channels}, stage("roots", channel, root)
+        divisors = stage("divisors", words, lambda at: single(_SOURCE_GAIN) / self.factor(task, at.word))
+
         def load(at: At) -> Expr:
             gathered = {"group": task.group, "filter_tile": task.filter_tile}
             terms = [
                 coefficients(at, tap=tap) * self._gathered(at, **gathered, cell_d=tap)
                 for tap in range(depth.g.shape[1])
             ]
-            size = tirx.max(
-                self.size(task, filter_of(at)), single(float(np.finfo("float32").smallest_subnormal))
-            )
-            return sum(terms[1:], terms[0]) / size * (single(_SOURCE_GAIN) / self.factor(task, at.word))
+            return sum(terms[1:], terms[0]) * self.roots(at) * (self.roots(at) * divisors(at))
 
-        matrices, words = [np.eye(depth.folds), *(each.g for each in plane)], {"word": tiling.channels}
+        matrices = [np.eye(depth.folds), *(each.g for each in plane)]
         self.separable = separable(
             "weights", matrices, (2, 1, 0), load, words, tiling.tile_filters, tiling.lanes, True
         )
