@@ -86,10 +86,10 @@ def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
     return result.filter_pass
 
 
-def schedule_taps(schedule: Schedule, taps: Taps) -> None:
-    in_vectors(schedule, loops_of(schedule, taps.stage).channel, taps.lanes)
+def schedule_taps(schedule: Schedule, taps: Taps, under: Loop | None = None) -> None:
+    in_vectors(schedule, place(schedule, taps.stage, under).channel, taps.lanes)
     if taps.quads:
-        loops = loops_of(schedule, taps.quads)
+        loops = place(schedule, taps.quads, under)
         vector, lane = schedule.split(loops.channel, [None, taps.lanes])
         schedule.reorder(vector, loops.quad, loops.member, lane)
         transposed(schedule, loops.member, lane)

@@ -36,25 +36,36 @@ _OFF_STACK = 528
 _SMALL_POINT = 512  # values of a block's source, so that L1 keeps a row of such points beside the weights
 
 
+def _schedule_quantizing(schedule: Schedule, weights: HalfWeights) -> None:
+    lanes, pack = weights.tiling.lanes, loops_of(schedule, weights.quantizing.results[0])
+    in_vectors(schedule, pack.channel, lanes, weights.tiling.columns)
+    # A row of points has enough sums to hide their latency, and still fits L1.
+    in_vectors(schedule, place(schedule, weights.inverse, pack.point_h).channel, lanes)
+    for stage in (weights.largest, weights.squares):
+        place(schedule, stage, pack.point_h)
+    plane = place(schedule, weights.plane, pack.point_d)
+    schedule_separable(schedule, weights.separable, plane.word, plane.each("cell"), plane.channel)
+    normalized = loops_of(schedule, weights.normalized)
+    schedule_taps(schedule, weights.span_taps, normalized.word)
+    for loops in (normalized, loops_of(schedule, weights.roots)):
+        in_vectors(schedule, loops.channel, lanes, weights.tiling.columns)
+    for stage in (weights.largest, weights.squares):
+        loops = loops_of(schedule, stage)
+        vector, lane = schedule.split(loops.channel, [None, lanes])
+        schedule.reorder(*loops.each("fold"), vector, loops.word, loops.point_w, lane)
+        registers(schedule, loops.point_w, lane)
+        zero_before(schedule, stage, loops.word)
+
+
 def schedule_half_pack(weights: HalfWeights) -> None:
-    lanes, schedule = weights.tiling.lanes, weights.gathering.schedule
+    lanes, schedule = weights.tiling.lanes, weights.summing.schedule
     schedule_taps(schedule, weights.taps)
-    in_vectors(schedule, loops_of(schedule, weights.kept).channel, lanes)
+    in_vectors(schedule, loops_of(schedule, weights.summing.results[0]).channel, lanes)
+    reduce_in_vectors(schedule, weights.of_word, lanes, "channel")
     schedule_limits(schedule, weights.limits)
     reduce_in_vectors(weights.equalizing.schedule, weights.by_phase, lanes, "phase_d")
-
-    schedule = weights.quantizing.schedule
-    pack = loops_of(schedule, weights.quantizing.results[0])
-    inverse = place(schedule, weights.inverse, pack.point_w)
-    for loops in (pack, inverse):
-        in_vectors(schedule, loops.channel, lanes, weights.tiling.columns)
-    for stage in (weights.largest, weights.most_squares, weights.squares):
-        place(schedule, stage, pack.point_w)
-    in_vectors(schedule, loops_of(schedule, weights.roots).channel, lanes)
-    plane = loops_of(schedule, weights.plane)
-    schedule_separable(schedule, weights.separable, plane.word, plane.each("cell"), plane.channel)
-    for stage in (weights.largest, weights.most_squares, weights.squares):
-        reduce_in_vectors(schedule, stage, lanes, "channel")
+    _schedule_quantizing(weights.quantizing.schedule, weights)
+    reduce_in_vectors(weights.measuring.schedule, weights.coarsest, lanes, "filter")
 
 
 def _place_errors(schedule: Schedule, errors: TileErrors) -> None:
@@ -83,7 +94,7 @@ def schedule_half_gather(gather: HalfGather) -> None:
         loops = place(schedule, stage, products.point_h if is_small else products.point_w)
         registers(schedule, loops.vector, loops.lane)
 
-    fetch_under(schedule, [gather.scale_fetch], products.row_tile)
+    fetch_under(schedule, [gather.scale_fetch], total.span)
     assert gather.guard
     place(schedule, errors.sizes, loops_of(schedule, gather.guard.verdict).tile)
     _place_errors(schedule, errors)

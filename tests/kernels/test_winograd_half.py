@@ -172,7 +172,9 @@ def test_the_products_use_the_instruction_that_the_cpu_has(name, instruction):
 
 
 @pytest.mark.parametrize("name", ["avx512_vnni", "avx2_vnni", "avx2"])
-@pytest.mark.parametrize(("contraction", "stride"), [("forward", 1), ("forward", 2), ("data", 1), ("data", 2)])
+@pytest.mark.parametrize(
+    ("contraction", "stride"), [("forward", 1), ("forward", 2), ("data", 1), ("data", 2)]
+)
 def test_wide_layers_share_a_kernel_that_needs_no_search(name, contraction, stride):
     machine, found = MACHINES[name], set()
     for channels, filters in (64, 64), (128, 320), (256, 128):

@@ -12,28 +12,33 @@ from tvm_ops.kernels.winograd.limits import Limits
 from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
 from tvm_ops.machine.table import LINE_BYTES
-from tvm_ops.problem.sizes import ceil_div
+from tvm_ops.problem.sizes import ceil_div, round_up
 
 _QUAD = 4
 
 
 class Taps:
-    """A `task` gathers the weights that join one word of channels to a register tile of filters.
+    """A `task` gathers the weights that join one word of channels to a register tile of filters, or
+    else a `span` of words.
 
     Where a filter's taps lie side by side, `quads` reads four at a time, which a schedule can transpose.
     """
 
     quads: Stage | None = None
 
-    def __init__(self, tiling: WinogradTiling, operands: GatherOperands) -> None:
+    def __init__(self, tiling: WinogradTiling, operands: GatherOperands, span: int = 0) -> None:
         geometry, channel = tiling.geometry, {"channel": tiling.tile_filters}
         self.lanes, kernel = tiling.lanes, geometry.kernel
-        self.task = task = Task(group=geometry.groups, filter_tile=tiling.filter_tiles, word=tiling.words)
+        shared = {"span": ceil_div(tiling.words, span)} if span else {"word": tiling.words}
+        self.task = task = Task(group=geometry.groups, filter_tile=tiling.filter_tiles, **shared)
+        words = {"word": span} if span else {}
 
         def weight(at: At, taps: Sequence[Expr]) -> Expr:
             filter_ = task.filter_tile * tiling.tile_filters + at.channel
             filter_ = at_most(filter_, tiling.filters - 1, tiling.filter_tiles * tiling.tile_filters - 1)
-            return operands.read_weight(tiling.word, task.group, task.word, filter_, taps, linear=True)
+            word = task.word if not span else task.span * span + at.word
+            word = at_most(word, tiling.words - 1, round_up(tiling.words, span or 1) - 1)
+            return operands.read_weight(tiling.word, task.group, word, filter_, taps, linear=True)
 
         count = math.prod(kernel)
         steps = [math.prod(kernel[axis + 1 :]) for axis in range(3)]
@@ -45,7 +50,7 @@ class Taps:
             # The last quad overlaps the one before, so that it reads nothing past the weight's end.
             self.quads = stage(
                 "quads",
-                {"quad": ceil_div(count, _QUAD), "member": _QUAD} | channel,
+                words | {"quad": ceil_div(count, _QUAD), "member": _QUAD} | channel,
                 lambda at: weight(at, (0, 0, at_most(at.quad * _QUAD, count - _QUAD, count) + at.member)),
                 whole_from="quad",
             )
@@ -57,7 +62,7 @@ class Taps:
             place = tap + (tap >= count // _QUAD * _QUAD).astype("int64") * (-count % _QUAD)
             return self.quads(at, quad=place // _QUAD, member=place % _QUAD)
 
-        self.stage = stage("taps", each("cell", kernel) | channel, load)
+        self.stage = stage("taps", words | each("cell", kernel) | channel, load)
 
 
 class PackedWeights:

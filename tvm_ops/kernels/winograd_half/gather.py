@@ -61,13 +61,13 @@ class HalfGather(WinogradGather):
         outer = points | register_tiles
         steps = {"word": tiling.span // PAIR.size if tiling.spans != 1 else tiling.pairs}
         self.weight_fetch = self._prefetch_weights(outer, spans | steps)
-        self.scale_fetch = self._prefetch_scales(outer)
+        self.scale_fetch = self._prefetch_scales(outer | spans)
         fetches = [self.weight_fetch, self.scale_fetch, *self.fetches]
         self.sums = micro_kernel(outer | spans, tiling, steps, PAIR, self._factors, fetches)
         tile = {"row": tiling.rows, "column": tiling.columns, "lane": tiling.lanes}
         self.total = stage("span_total", outer | tile, self._term, spans, whole_from="row")
 
-    def _prefetch_scales(self, register_tiles: Axes) -> Stage:
+    def _prefetch_scales(self, spans: Axes) -> Stage:
         """Those of the next point's weights, which lie apart from the panels."""
         tiling, line = self.tiling, LINE_BYTES // self.tiling.item_bytes
 
@@ -76,7 +76,7 @@ class HalfGather(WinogradGather):
             return self.weights.scale_cell(at.moved(**self.task, point_w=at.point_w + 1), filter_), True
 
         lines = {"piece": 1, "piece_line": ceil_div(tiling.tile_filters, line)}
-        return prefetch_stage(self.scales, register_tiles | lines, fetch)
+        return prefetch_stage(self.scales, spans | lines, fetch)
 
     def _has_row_tile(self, at: At) -> Expr:
         return self.runs.holds(at, at.row_tile * self.tiling.rows)
@@ -124,16 +124,17 @@ class HalfGather(WinogradGather):
         pair = at.span * (tiling.span // PAIR.size) + at.word
         weight = self._weight(at, (*at.each("fold"), pair, at.column * tiling.lanes + at.lane))
         source = self.pairs(at, vector=at.word // lanes, lane=at.word % lanes)
-        is_whole = tiling.spans == 1 or divides(tiling.span, tiling.channels)
-        return Factors(source, weight, [] if is_whole else [pair < index(tiling.pairs)])
+        return Factors(source, weight, [tiling.has_pair(pair)])
 
     def _term(self, at: At) -> Expr:
-        term = self.sums(at).astype("float32") * self._of_row(self.scales, at)
+        tiling = self.tiling
+        filter_ = self._first_filter(at) + at.filter_tile * tiling.tile_filters + at.column * tiling.lanes
+        scale = self.weights.scale(at.moved(**self.task), filter_ + at.lane)
+        term = self.sums(at).astype("float32") * scale * self._of_row(self.scales, at)
         return only_if(all_of(*self._is_needed(at)), term)
 
     def _product(self, at: At) -> Expr:
-        scale = self.weights.scale(at.moved(**self.task), self._first_filter(at) + at.filter)
-        return self.total(self._in_registers(at)) * scale
+        return self.total(self._in_registers(at))
 
     def _filter_of(self, at: At) -> Expr:
         """Among the task's."""

@@ -1,6 +1,7 @@
 """Which channels share a scale, and the error that follows from it."""
 
 import math
+from typing import Any
 
 from tvm_ops.kernels.stages.word import Word
 from tvm_ops.kernels.winograd.tiling import TileBlocks, WinogradTiling
@@ -8,7 +9,7 @@ from tvm_ops.kernels.winograd.transforms import Transform
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import HALF_RMS_BOUND, Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import capped, ceil_div, round_up
+from tvm_ops.problem.sizes import capped, ceil_div, divides, round_up
 
 PAIR = Word(2, "int16")
 # The largest 2-norms of a span's integers, before rounding adds half the root of their count. Their product
@@ -43,6 +44,10 @@ class HalfTiling(WinogradTiling):
         self.source_lanes = self.line(channels)[1]
         self.span = capped(SPAN, round_up(channels, PAIR.size * self.source_lanes))
         self.spans, self.pairs = ceil_div(channels, self.span), ceil_div(channels, PAIR.size)
+
+    def has_pair(self, pair: Any) -> Any:
+        """Whether that one of some span exists. It is a TVM expression."""
+        return divides(self.span, self.channels) or pair < self.pairs
 
     @property
     def is_exact_enough(self) -> bool:

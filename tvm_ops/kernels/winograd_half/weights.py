@@ -50,7 +50,7 @@ class HalfWeights:
     | factors | What each channel of the source is multiplied by |
     | sizes | The sum of each filter's magnitudes, which its results are multiplied by |
     | variances | Of a point's products, over the source's sum of squares there |
-    | scales | What an integer weight stands for, at each point of each filter |
+    | scales | What an integer weight stands for, at each point and span of each filter |
     """
 
     def __init__(self, tiling: HalfTiling, operands: GatherOperands) -> None:
@@ -60,12 +60,13 @@ class HalfWeights:
             (1, tiling.filter_tiles) if tiling.is_derived else (tiling.all_passes, tiling.pass_tiles)
         )
         self._filters, points = tiling.filter_tiles * tiling.tile_filters, math.prod(tiling.points)
+        self._spans = each("fold", tiling.folds) | {"span": tiling.spans}
         self._pitch = round_up(self._passes[1] * math.prod(self.panel), line)
         lengths = {
             "factors": tiling.spans * tiling.span,
             "sizes": self._filters,
             "variances": 2 * points,
-            "scales": points * self._filters,
+            "scales": points * math.prod(self._spans.values()) * self._filters,
             "panels": self._passes[0] * points * self._pitch,
         }
         *starts, end = itertools.accumulate((round_up(each, line) for each in lengths.values()), initial=0)
@@ -75,21 +76,17 @@ class HalfWeights:
         nbytes = groups * end * tiling.item_bytes
         self._streamed = whole_lines and lowered(nbytes) > tiling.machine.last_level_bytes
 
-        self.taps = Taps(tiling, operands)
-        task, taps = self.taps.task, self.taps.stage
-        self.limits = Limits(tiling, task, taps)
-        self._gathered = memory("gathered", task.grid | taps.axes, "float32")
-        self.kept = stage("kept", taps.axes, lambda at: put(self._gathered(at, **task), taps(at)))
-        self.gathering = Launch(task, self.kept, self.limits.stored)
         self._sweeps = geometry_of(tiling.problem).sweeps[1:]
-        phases = each("phase", [sweep.phases for sweep in self._sweeps])
+        self._phases = each("phase", [sweep.phases for sweep in self._sweeps])
         self._phase_sizes = memory(
-            "phase_sizes", {"group": groups} | phases | {"filter": self._filters}, "float32"
+            "phase_sizes", {"group": groups} | self._phases | {"filter": self._filters}, "float32"
         )
-        self.equalizing, self.quantizing = self._equalizing(), self._quantizing()
-        self.launches = [
-            self.gathering, self.limits.launch, self.equalizing, self.quantizing, self._measuring()
-        ]  # fmt: skip
+        # Gathering twice is faster than keeping the taps, which would go through memory.
+        self.taps, self.span_taps = Taps(tiling, operands), Taps(tiling, operands, tiling.span)
+        self.limits = Limits(tiling, self.taps.task, self.taps.stage)
+        self.summing, self.equalizing = self._summing(), self._equalizing()
+        self.quantizing, self.measuring = self._quantizing(), self._measuring()
+        self.launches = [self.summing, self.limits.launch, self.equalizing, self.quantizing, self.measuring]
 
     def _entry(self, table: str, at: At, offset: Expr) -> Expr:
         return self.packed(at, offset=lowered(self._starts[table]) + offset)
@@ -98,7 +95,8 @@ class HalfWeights:
         return flatten(at.each("point"), self.tiling.points)
 
     def scale_cell(self, at: At, filter_: Expr) -> Expr:
-        return self._entry("scales", at, self._point(at) * lowered(self._filters) + filter_)
+        places = (self._point(at), *(at[axis] for axis in self._spans), filter_)
+        return self._entry("scales", at, flatten(places, (1, *self._spans.values(), self._filters)))
 
     def _variance_cell(self, at: At, measure: Expr) -> Expr:
         return self._entry("variances", at, self._point(at) * 2 + measure)
@@ -124,6 +122,21 @@ class HalfWeights:
         panels = (number * math.prod(tiling.points) + self._point(at)) * lowered(self._pitch)
         return self._entry("panels", at, panels + flatten((filter_tile, *within), (1, *self.panel)))
 
+    def _summing(self) -> Launch:
+        """Takes the statistics of the limits, and the sum of the magnitudes in each phase of a stride."""
+        task, axes = self.taps.task, self._phases | {"channel": self.tiling.tile_filters}
+
+        def magnitude(at: At) -> Expr:
+            places = list(zip(self._sweeps, at.each("phase"), at.each("tap"), strict=True))
+            exists = all_of(*(test for sweep, phase, tap in places for test in sweep.has_tap(phase, tap)))
+            taps = each("cell", [sweep.tap(phase, tap) for sweep, phase, tap in places])
+            return only_if(exists, tirx.abs(self.taps.stage(at, **taps)))
+
+        self.of_word = stage("of_word", axes, magnitude, each("tap", [sweep.taps for sweep in self._sweeps]))
+        self._word_sizes = memory("word_sizes", task.grid | axes, "float32")
+        kept = stage("kept", axes, lambda at: put(self._word_sizes(at, **task), self.of_word(at)))
+        return Launch(task, kept, self.limits.stored)
+
     def _equalizing(self) -> Launch:
         """Writes the factors and the sizes."""
         tiling, task = self.tiling, Task(group=self.tiling.geometry.groups)
@@ -140,17 +153,9 @@ class HalfWeights:
             value = tirx.Select(at.word < index(tiling.channels), value, wide(0))
             return put(self._entry("factors", task, at.word), _bits(value))
 
-        def magnitude(at: At) -> Expr:
-            places = list(zip(self._sweeps, at.each("phase"), at.each("tap"), strict=True))
-            exists = all_of(*(test for sweep, phase, tap in places for test in sweep.has_tap(phase, tap)))
-            taps = each("cell", [sweep.tap(phase, tap) for sweep, phase, tap in places])
-            return only_if(exists, tirx.abs(self._gathered(at, **task, **taps)))
-
-        phases = each("phase", [sweep.phases for sweep in self._sweeps])
-        axes = {"filter_tile": tiling.filter_tiles} | phases | {"channel": tiling.tile_filters}
-        taps = each("tap", [sweep.taps for sweep in self._sweeps])
-        self.by_phase = stage("by_phase", axes, magnitude, channels | taps)
-        total = stage("total", filters, self.by_phase, phases)
+        axes = {"filter_tile": tiling.filter_tiles} | self._phases | {"channel": tiling.tile_filters}
+        self.by_phase = stage("by_phase", axes, lambda at: self._word_sizes(at, **task), channels)
+        total = stage("total", filters, self.by_phase, self._phases)
 
         def sizes(at: At) -> Expr:
             filter_ = at.filter_tile * tiling.tile_filters + at.channel
@@ -161,80 +166,82 @@ class HalfWeights:
         return Launch(task, factors, stage("sizes", axes, sizes))
 
     def _quantizing(self) -> Launch:
-        """A task takes all channels of a register tile of filters to one plane of points, and writes their
-        scales and panels."""
-        tiling, (depth, *plane) = self.tiling, self.tiling.transforms
-        task = Task(group=tiling.geometry.groups, filter_tile=tiling.filter_tiles, point_d=depth.points)
-        channel = {"channel": tiling.tile_filters}
+        """A task takes a span of a register tile of filters to one `plane` of points after another, and
+        writes their scales and their part of the panels."""
+        tiling, task, (depth, *plane) = self.tiling, self.span_taps.task, self.tiling.transforms
+        words, channel = {"word": tiling.span}, {"channel": tiling.tile_filters}
+        planes = {"point_d": depth.points}
 
         def filter_of(at: At) -> Expr:
             return task.filter_tile * tiling.tile_filters + at.channel
-
-        def coefficient(at: At) -> Expr:
-            row = task.point_d * depth.folds + at.cell_d
-            return chosen(at.tap, [chosen(row, list(map(single, column))) for column in depth.g.T])
-
-        coefficients = stage("coefficients", {"cell_d": depth.folds, "tap": depth.g.shape[1]}, coefficient)
 
         def root(at: At) -> Expr:
             """Applied twice, since the inverse of a size itself may overflow."""
             least = single(float(np.finfo("float32").smallest_subnormal))
             return single(1) / tirx.sqrt(tirx.max(self.size(task, filter_of(at)), least))
 
-        words, self.roots = {"word": tiling.channels}, stage("roots", channel, root)
-        divisors = stage("divisors", words, lambda at: single(_SOURCE_GAIN) / self.factor(task, at.word))
+        def divisor(at: At) -> Expr:
+            factor = self.factor(task, task.span * tiling.span + at.word)
+            return tirx.Select(factor > single(0), single(_SOURCE_GAIN) / factor, single(0))
 
-        def load(at: At) -> Expr:
-            gathered = {"group": task.group, "filter_tile": task.filter_tile}
-            terms = [
-                coefficients(at, tap=tap) * self._gathered(at, **gathered, cell_d=tap)
-                for tap in range(depth.g.shape[1])
-            ]
-            return sum(terms[1:], terms[0]) * self.roots(at) * (self.roots(at) * divisors(at))
+        def normalized(at: At) -> Expr:
+            return self.span_taps.stage(at) * self.roots(at) * (self.roots(at) * divisors(at))
+
+        self.roots, divisors = stage("roots", channel, root), stage("divisors", words, divisor)
+        self.normalized = stage("normalized", self.span_taps.stage.axes, normalized)
+
+        def coefficient(at: At) -> Expr:
+            row = at.point_d * depth.folds + at.cell_d
+            return chosen(at.tap, [chosen(row, list(map(single, column))) for column in depth.g.T])
+
+        taps = depth.g.shape[1]
+        coefficients = stage("coefficients", planes | {"cell_d": depth.folds, "tap": taps}, coefficient)
+
+        def along_depth(at: At) -> Expr:
+            terms = [coefficients(at, tap=tap) * self.normalized(at, cell_d=tap) for tap in range(taps)]
+            return sum(terms[1:], terms[0])
 
         matrices = [np.eye(depth.folds), *(each.g for each in plane)]
         self.separable = separable(
-            "weights", matrices, (2, 1, 0), load, words, tiling.tile_filters, tiling.lanes, True
+            "weights",
+            matrices,
+            (2, 1, 0),
+            along_depth,
+            planes | words,
+            tiling.tile_filters,
+            tiling.lanes,
+            True,
         )
-        self.plane = stage("plane", words | self.separable.cells | channel, self.separable.read)
+        self.plane = stage("plane", planes | words | self.separable.cells | channel, self.separable.read)
 
-        def weight(at: At, word: Expr, reaches: Extent) -> Expr:
+        def weight(at: At, word: Expr) -> Expr:
             places = zip((0, at.point_h, at.point_w), tiling.folds, at.each("fold"), strict=True)
-            rows = each("cell", [point * count + fold for point, count, fold in places])
-            value = self.plane(at, **rows, word=word)
-            if reaches == tiling.channels:
-                return value
-            return te.if_then_else(word < index(tiling.channels), value, single(0))
+            return self.plane(
+                at, **each("cell", [point * count + fold for point, count, fold in places]), word=word
+            )
 
-        def square(at: At) -> Expr:
-            return sum_of_squares(weight(at, at.span * tiling.span + at.word, tiling.spans * tiling.span))
-
-        points, folds = each("point", tiling.points[1:]), each("fold", tiling.folds)
-        spans = folds | {"span": tiling.spans}
-        self.squares = stage("squares", points | spans | channel, square, {"word": tiling.span})
-        self.most_squares = stage("most_squares", points | channel, self.squares, spans, reducer=te.max)
+        rows = each("point", tiling.points) | each("fold", tiling.folds)
+        self.squares = stage("squares", rows | channel, lambda at: sum_of_squares(weight(at, at.word)), words)
         self.largest = stage(
-            "largest", points | channel, lambda at: tirx.abs(weight(at, at.word, tiling.channels)),
-            folds | words, reducer=te.max,
-        )  # fmt: skip
+            "largest", rows | channel, lambda at: tirx.abs(weight(at, at.word)), words, reducer=te.max
+        )
 
         def inverse(at: At) -> Expr:
-            norm = tirx.sqrt(self.most_squares(at) + single(LEAST_SQUARES))
+            norm = tirx.sqrt(self.squares(at) + single(LEAST_SQUARES))
             scale = tirx.max(norm * single(1 / WEIGHT_NORM), self.largest(at) * single(1 / SOURCE_NORM))
             cell = self.scale_cell(at.moved(**task), filter_of(at))
             return also_put(cell, _bits(scale * single(1 / _SOURCE_GAIN)), True, single(1) / scale)
 
-        self.inverse = stage("inverse", points | channel, inverse)
+        self.inverse, pairs = stage("inverse", rows | channel, inverse), tiling.span // PAIR.size
 
         def pack(at: At) -> Expr:
-            parts = (weight(at, at.pair * PAIR.size + part, tiling.pairs * PAIR.size) for part in (0, 1))
+            parts = (rounded(weight(at, at.pair * PAIR.size + part), self.inverse(at)) for part in (0, 1))
             number, filter_tile = unflatten(task.filter_tile, self._passes)
-            cell = self.cell(at.moved(**task), number, filter_tile, (*at.each("fold"), at.pair, at.channel))
-            return put(
-                cell, paired(*(rounded(part, self.inverse(at)) for part in parts)), streamed=self._streamed
-            )
+            pair = task.span * pairs + at.pair
+            cell = self.cell(at.moved(**task), number, filter_tile, (*at.each("fold"), pair, at.channel))
+            return put(cell, paired(*parts), tiling.has_pair(pair), self._streamed)
 
-        return Launch(task, stage("pack", points | folds | {"pair": tiling.pairs} | channel, pack))
+        return Launch(task, stage("pack", rows | {"pair": pairs} | channel, pack))
 
     def _measuring(self) -> Launch:
         """Writes the variances. Each factor's rounding meets the other's norm."""
@@ -243,11 +250,17 @@ class HalfWeights:
         points, filters = each("point", tiling.points[1:]), {"filter": tiling.filters}
         unit = ROUNDING_VARIANCE * (1 + (WEIGHT_NORM / SOURCE_NORM) ** 2) * VARIANCE_GAIN
 
+        def scale(at: At) -> Expr:
+            return self.scale(at.moved(**task), at.filter)
+
+        padded = {"filter": self._filters}
+        self.coarsest = stage("coarsest", points | padded, scale, self._spans, reducer=te.max)
+
         def size(at: At) -> Expr:
             return self.size(task, at.filter).astype(WIDE)
 
         def error(at: At) -> Expr:
-            return self.scale(at.moved(**task), at.filter).astype(WIDE) * size(at)
+            return self.coarsest(at).astype(WIDE) * size(at)
 
         def share_of_window(at: At) -> Expr:
             """A result of a deconvolution meets only the taps of its phase."""
