@@ -220,9 +220,11 @@ int tvm_ops_executor_pack(const Plan *plan, const Memory *memory, int step, cons
 }
 
 /* Winograd's form is up to eight times its weight, and a large one comes from memory whether it was kept or has just
-   been packed. A weight that may change also costs a copy, and a comparison in each call. */
-static int is_worth_keeping(const Kept *kept, int64_t packed_bytes, int64_t plain_bytes) {
+   been packed. A weight that may change also costs a copy, and a comparison in each call. Quantising one takes longer
+   than reading it, and leaves half as much. */
+static int is_worth_keeping(const Kept *kept, const Kernel *kernel, int64_t packed_bytes, int64_t plain_bytes) {
     if (kept->may_change) return packed_bytes <= MOST_KEPT_BYTES / 4;
+    if (!strcmp(kernel->algorithm, "winograd_half")) return 1;
     return packed_bytes <= MOST_KEPT_BYTES || packed_bytes <= plain_bytes + plain_bytes / 4;
 }
 
@@ -251,7 +253,8 @@ static int acquire(const Plan *plan, const Memory *memory, int step, const void 
     int fits = kept->bytes == packed_bytes + copied;
     if (kept->form == choice->kernel->form && (!copied || (fits && !memcmp(kept->packed + packed_bytes, weight, copied))))
         return 1;
-    if (!is_worth_keeping(kept, packed_bytes, bytes) || !exchange(&kept->users, 1, -1)) return release(kept), 0;
+    if (!is_worth_keeping(kept, choice->kernel, packed_bytes, bytes) || !exchange(&kept->users, 1, -1))
+        return release(kept), 0;
     if (!fits) {
         tvm_ops_executor_free(kept);
         if ((kept->packed = map_pages(packed_bytes + copied))) kept->bytes = packed_bytes + copied;
