@@ -508,3 +508,27 @@ def test_a_refusal_leaves_pytorchs_tracer_whole():
     with pytest.raises(ValueError, match=VALUES):
         traced(Function(lambda x: F.leaky_relu(x, x.mean())), (EXAMPLE,))
     assert torch.jit.trace(nn.LeakyReLU(0.5), EXAMPLE)(EXAMPLE - 2).max() == -1
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_attention_is_one_step_at_any_size(by_hand):
+    torch.manual_seed(0)
+    embed, norm, qkv = nn.Conv3d(1, 16, 2, 2), nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def block(x):
+        tokens = embed(x).flatten(2).transpose(1, 2)
+        batch, count, _ = tokens.shape
+        assert count > 1  # a size that is both asked about and used
+        q, k, v = qkv(norm(tokens)).reshape(batch, count, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        y = (
+            (q @ k.transpose(2, 3) * 0.3).softmax(-1) @ v
+            if by_hand
+            else F.scaled_dot_product_attention(q, k, v)
+        )
+        return tokens + y.transpose(1, 2).reshape(batch, count, 16)
+
+    model = Function(block)
+    model.parts = nn.ModuleList([embed, norm, qkv])
+    source, x = traced(tvm_ops.torch.optimize(model), (EXAMPLE,)), volume(2, 1, 4, 10, 6)
+    assert [step.problem.op for step in source.program.steps].count("attention") == 1
+    assert_close(*interpret(source, x), model(torch.from_numpy(x)).detach().numpy())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from tvm_ops.graph.open_program import OpenProgram
-from tvm_ops.onnx.document import Document, ValueInfo, read_document
+from tvm_ops.onnx.document import Document, OnnxNode, ValueInfo, read_document
 from tvm_ops.onnx.parsing import messages
 from tvm_ops.onnx.reading import Importer
 from tvm_ops.onnx.values import extents
@@ -105,9 +105,16 @@ def _program(model: nn.Module, example: tuple[Tensor, ...], opened: bool) -> tup
             function = plain
         document = _translated(function, example, inputs)
     count = len(document.outputs) - len(mode.sizes)
-    # The exporter drops an input that is not used.
-    importer = Importer(replace(document, inputs=inputs, outputs=document.outputs[:count]), as_pytorch=True)
-    sizes = [extents(importer.values[each.name], "a size")[0] for each in document.outputs[count:]]
+    # The importer forgets a value after its last reader, so each size gets a name that nothing reads.
+    named = [
+        OnnxNode(
+            name="", operator="Identity", inputs=(each.name,), outputs=(f"size {number}",), attributes={}
+        )
+        for number, each in enumerate(document.outputs[count:])
+    ]
+    document = replace(document, nodes=[*document.nodes, *named], outputs=document.outputs[:count])
+    importer = Importer(replace(document, inputs=inputs), as_pytorch=True)  # the exporter drops unused inputs
+    sizes = [extents(importer.values[each.outputs[0]], "a size")[0] for each in named]
     source, lines = _with_conditions(importer.program(), mode.conditions.found.values(), sizes)
     source.at([each.shape for each in example])  # which fails if an open axis of one cell was broadcast
     return source, lines
