@@ -1,6 +1,7 @@
 """Joins a chain of elementwise nodes into one formula, and knows an activation that an exporter spelt out."""
 
 import functools
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -99,10 +100,7 @@ def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
     if len(joined) <= MOST_WORDS and len(inputs) <= MOST_INPUTS:
         words, values = joined, inputs
     shapes = [_broadcast_shape(builder.shape_of(each), volume) for each in values]
-    spans = tuple(
-        "".join(axis for axis, own, size in zip(WHOLE, each, volume, strict=True) if own != 1 or size == 1)
-        for each in shapes
-    )
+    spans = tuple(_span(each, volume) for each in shapes)
     typed = {*map(builder.dtype_of, values), *{*words}.intersection(CASTS)} != {"float32"}
     operator: Any = Calculate(words, spans, typed)
     if not typed and len(values) == 1 and _canonical(words) in _decompositions():
@@ -117,6 +115,14 @@ def _broadcast_shape(own: Extents, volume: Extents) -> Extents:
     """The volume's sizes on the axes that an input has in full. A vector goes by channel."""
     own = (1, *own, 1, 1, 1) if len(own) == 1 else own
     return tuple(1 if cells == 1 else size for cells, size in zip(own, volume, strict=True))
+
+
+def _span(own: Extents, volume: Extents) -> str:
+    """A spatial axis of one cell goes with the one before it, or a kernel for any size would loop over it."""
+    has = [cells != 1 or size == 1 for cells, size in zip(own, volume, strict=True)]
+    for axis, before in ((2, 0), (3, 2), (4, 3)):
+        has[axis] = has[before] if volume[axis] == 1 else has[axis]
+    return "".join(itertools.compress(WHOLE, has))
 
 
 def _unexpanded(builder: Builder, operands: tuple[Value, ...], shape: Extents) -> tuple[Value, ...]:
