@@ -138,7 +138,7 @@ NETWORKS = {
         monai("AHNet", (1, 1, 1, 1), psp_block_num=1, upsample_mode="trilinear"), (32, 32, 32), None, batch=1
     ),
     "daf3d": Network(monai("DAF3D", 1, 1), (16, 16, 16), None, batch=1),
-    "dints": Network(dints, (8, 16, 24)),
+    "dints": Network(dints, (8, 16, 24), None),
     "flexible_unet": Network(
         monai("FlexibleUNet", 1, 2, "resnet10", decoder_channels=(8, 8, 4, 4, 4), spatial_dims=3),
         (16, 32, 16),
@@ -179,7 +179,7 @@ NETWORKS = {
     # Classification
     "resnet": Network(monai("ResNet", "basic", [1] * 4, [4, 8, 8, 16], n_input_channels=1), ODD),
     "resnet_padded": Network(
-        monai("ResNet", "bottleneck", [1] * 4, [2, 4, 4, 8], n_input_channels=1, shortcut_type="A"), ODD
+        monai("ResNet", "bottleneck", [1] * 4, [2, 4, 4, 8], n_input_channels=1, shortcut_type="A"), ODD, None
     ),
     "densenet": Network(monai("DenseNet", 3, 1, 2, 8, 4, (2, 2)), ODD),
     "senet": Network(
