@@ -35,12 +35,12 @@ def test_every_unsupported_operator_is_in_one_message(tmp_path):
     x = s.input("x", OPEN)
     y = s.Mystery(s.Det(s.Det(x, name="first")), domain="com.example")
     y = s.BatchNormalization(y, *[[1.0]] * 4, training_mode=1)
-    _, where = s.MaxPool(x, kernel_shape=[2] * 3, outputs=2)
+    _, where = s.Dropout(x, outputs=2)
     s.Unique(x)  # nothing needs it
     message = refusal(s.save(tmp_path / "m.onnx", y, where, s.Conv(x, x), s.Relu(x, new=1)))
     for part in (
         "Det (node 'first' and 1 more)", "com.example::Mystery", "BatchNormalization with training_mode=1",
-        "MaxPool with its output number 2", "Conv with a weight that is not constant",
+        "Dropout with its output number 2", "Conv with a weight that is not constant",
         "Relu with the attribute 'new'",
     ):  # fmt: skip
         assert part in message

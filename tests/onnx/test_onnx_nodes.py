@@ -40,7 +40,7 @@ MEAN = "reduction='mean'"
 # What docs/models.md says is refused: the reason that loading gives, and the tests that it holds for.
 REFUSED = {
     "training_mode": "training_dropout.*|batchnorm_.*_training_mode",
-    "output number 2 in use": "dropout_default_mask.*|maxpool_with_argmax.*",
+    "output number 2 in use": "dropout_default_mask.*",
     "antialias=1": "resize_.*_antialias",
     "tf_crop_and_resize": "resize_tf_crop_and_resize.*",
     MEAN: "scatter.*_mean.*",
@@ -158,14 +158,12 @@ def over_cells_inside(case, x, averages):
     return averages.astype(np.float32)
 
 
-@pytest.mark.parametrize(
-    "operator", sorted(ON_TENSORS.keys() - {*KNOWN_RESULTS, "ScatterElements", "ScatterND"})
-)
+@pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS))
 def test_operators_on_tensors(operator, tmp_path):
     """Each is right, with fixed and with open sizes, or else is refused at load for its listed reason."""
     ran = 0
     for (case, inputs, outputs), opened in itertools.product(cases()[operator], (False, True)):
-        free = len(inputs) if operator in SEVERAL_TENSORS else 1
+        free = len(inputs) if operator in SEVERAL_TENSORS else 2 if operator == "MaxUnpool" else 1
         path = saved(case, inputs, free, tmp_path / f"{case.name}.onnx", opened)
         if case.name == COUNTS_PAST_THE_PADDING:
             outputs = [over_cells_inside(case, *inputs, *outputs)]

@@ -109,3 +109,13 @@ def test_a_convolution_does_tensorflows_upsampling_as_it_loads(tmp_path):
     y = tensorflow_resize(s, s.input("x", ("n", 2, "d", "h", "w")), [1, 1, 2.0, 2, 2])
     steps = read_model(s.save(tmp_path / "tf.onnx", s.Conv(y, s.weight(2, 2, 3, 3, 3)))).program.steps
     assert steps[-1].problem.prologue.parts[0].upsampling == (2, 2, 2)
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+def test_an_affine_grid_follows_open_sizes(corners, tmp_path):
+    s = Sketch()
+    x, theta = s.input("x", ("n", 1, "d", "h", "w")), s.input("theta", ("n", 3, 4))
+    path = s.save(tmp_path / "affine.onnx", s.AffineGrid(theta, s.Shape(x), align_corners=corners))
+    x, theta = volume(2, 1, 3, 4, 5), volume(2, 3, 4)
+    want = functional.affine_grid(torch.tensor(theta).double(), x.shape, bool(corners))
+    assert_close(interpreted(path, x, theta)[0], want.numpy())

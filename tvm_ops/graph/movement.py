@@ -135,11 +135,14 @@ class Padding(Operator):
         return zeros and all(not is_open(n) and n >= 0 for n in amounts)
 
     def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
-        x = into.volume(fusion.head.inputs[0])
-        shapes = (x.operand.shape, fusion.head.shape, (0, 0, *self.before)[-5:])
+        return self.padded(into, into.volume(fusion.head.inputs[0]))
+
+    def padded(self, into: Lowering, x: Buffer) -> Buffer:
+        shapes = (x.operand.shape, self.shape(x.operand.shape), (0, 0, *self.before)[-5:])
         size, out, before = (replace(x.operand, shape=shape).memory_shape for shape in shapes)
-        problem = Pad(size, out, before, self.mode, self.value, x.operand.dtype)
-        return into.as_result(into.step(problem, x)[0], fusion, x.operand.layout)
+        (written,) = into.step(Pad(size, out, before, self.mode, self.value, x.operand.dtype), x)
+        written.operand = replace(written.operand, shape=shapes[1], layout=x.operand.layout)
+        return written
 
 
 @dataclass(frozen=True)

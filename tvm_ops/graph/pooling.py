@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tvm_ops.graph.lowering import Lowering, Operator, Unary
@@ -94,3 +94,17 @@ class AxisSum(Operator):
                 problem = ItemSum(outer, inner, (1, 1, count), divisor, is_open(inner), layout=layout)
                 (found,) = into.step(problem, found)
         return into.as_result(found, fusion, into.layout(fusion.result, x.layout))
+
+
+@dataclass(frozen=True)
+class MaxIndices(Operator):
+    """The flat position of each window's maximum in its channel's volume."""
+
+    pooling: WindowPooling
+
+    def shape(self, x: Shape) -> Shape:
+        return self.pooling.shape(x)
+
+    def lower(self, into: Lowering, fusion: Fusion) -> Buffer:
+        x = into.volume(fusion.head.inputs[0])
+        return into.step(replace(self.pooling.problem(x.operand), indices=True), x)[1]

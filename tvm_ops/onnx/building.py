@@ -54,6 +54,8 @@ class Builder:
         self.expansions: dict[Tensor, Value] = {}
         self.stacks: dict[Tensor, tuple[int, Sequence[Value]]] = {}  # an axis, and each of its cells
         self.origins: dict[Tensor, Origin] = {}
+        # By a dequantised constant's id: that array, its steps from zero in int8, and each one's scale.
+        self.quantized_weights: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self._widened: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._checked: set[Extents] = set()
         self.budget, self.spend = budget, budget.spend  # on constants that are made from the file's own

@@ -7,12 +7,17 @@ import numpy as np
 from tvm_ops.onnx.document import OnnxNode
 from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Value
+from tvm_ops.problem.base import INTEGERS
 
 _FIXED = {
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"), "bool"),
     **dict.fromkeys(("ArgMax", "ArgMin", "Shape", "Size"), "int64"),
 }
-_TYPED_AS = {"CastLike": 1, "OneHot": 2, "Where": 1}  # which input
+_TYPED_AS = {"CastLike": 1, "DequantizeLinear": 1, "OneHot": 2, "Where": 1}  # which input
+_GIVE_INTEGERS = {
+    "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "MaxPool", "QLinearConv", "QLinearMatMul",
+    "QuantizeLinear",
+}  # fmt: skip
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "GroupNormalization", "InstanceNormalization"}
 _BETWEEN_LAYERS = {
     "Add", "AveragePool", "BatchNormalization", "Concat", "Elu", "Gelu", "Identity", "LeakyRelu", "MaxPool",
@@ -20,8 +25,12 @@ _BETWEEN_LAYERS = {
 }  # fmt: skip
 
 
-def result_type(node: OnnxNode, given: Sequence[str], result: Value) -> str:
-    """Of a node other than If, from the types of its inputs."""
+def result_type(node: OnnxNode, given: Sequence[str], result: Value, held: str) -> str:
+    """Of a node other than If, from the types of its inputs and the one that kernels hold its result in."""
+    if node.operator in _GIVE_INTEGERS and held in INTEGERS:
+        return held
+    if node.operator == "DequantizeLinear" and node.attributes.get("output_dtype"):
+        return dtype_of(node.attributes["output_dtype"])
     if node.operator == "Cast":
         return dtype_of(node.attributes["to"])
     if node.operator == "ConstantOfShape":

@@ -25,6 +25,7 @@ from tvm_ops.onnx.evaluation import EVALUATED, evaluated
 from tvm_ops.onnx.folding import Folding
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.ranges import computed_sizes
+from tvm_ops.onnx.quantized_layers import join_quantized_layers
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, PATTERNS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import Origin, Tensor, Value, is_constant
@@ -224,7 +225,9 @@ class Importer:
         if values[0] is made and isinstance(made, Tensor) and not any(made is each for each in inputs):
             self._builder.origins.setdefault(made, Origin(node.operator, tuple(inputs), node.attributes))
         values = [each if isinstance(each, Tensor) else np.asarray(each) for each in values]
-        return [_in_type(each, result_type(node, types, each)) for each in values]
+        return [
+            _in_type(each, result_type(node, types, each, self._builder.dtype_of(each))) for each in values
+        ]
 
     def _bind_outputs(self, node: OnnxNode, results: list[tuple[Value, str]]) -> None:
         for number, name in enumerate(node.outputs):
@@ -254,6 +257,7 @@ class Importer:
     def program(self) -> OpenProgram:
         builder, document = self._builder, self._document
         tensors, leaving = zip(*map(self._output, document.outputs), strict=True)
+        join_quantized_layers(builder, {output.value for output in leaving})
         program = lower(builder.finished_nodes(), leaving)
 
         def port(declared: ValueInfo, tensor: Tensor) -> Port:

@@ -71,7 +71,7 @@ def _batched_product(builder: Builder, a: Value, b: Value, shape: Extents) -> Te
 
 
 @reads("MatMul")
-def _matmul(builder: Builder, a: Value, b: Value) -> Value:
+def matmul(builder: Builder, a: Value, b: Value) -> Value:
     if not a.ndim or not b.ndim:
         raise ValueError("each factor must have an axis")
     y = _product(
@@ -143,7 +143,7 @@ def _gemm(
         raise ValueError("B must be a matrix, and A must have at least one axis and as many as C")
     a = transposed(builder, a, perm=[*range(last - 1), last, last - 1]) if transA and last else a
     if isinstance(b, Tensor):
-        product = _matmul(builder, a, transposed(builder, b) if transB else b)
+        product = matmul(builder, a, transposed(builder, b) if transB else b)
     else:
         product = mixed_channels(builder, a, last, constant(b, "a factor"), "OIDHW" if transB else "IODHW")
     y = combined("Mul", builder, product, np.array(alpha, np.float32))

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tvm_ops.graph.lookup import Lookup
+from tvm_ops.graph.lookup import Lookup, Scattering
 from tvm_ops.graph.network import memory_order
+from tvm_ops.graph.rearrangement import Rearrangement
 from tvm_ops.graph.sequences import Progression
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
@@ -181,7 +182,26 @@ def assigned(
         new = "x1" if reduction == "none" else f"x0 x1 {reduction}"
         if found := _assigned_box(builder, builder.tensor(x), box, plain, new):
             return found
-    raise Unsupported("indices that are no slice")
+    return scattered(builder, x, len(sizes), _rows(builder, coordinates, shape, sizes), updates, reduction)
+
+
+def scattered(builder: Builder, x: Value, axes: int, rows: Tensor, updates: Value, reduction: str) -> Tensor:
+    """A copy of x, with the updates in those cells of its first few axes. They are numbered in C order."""
+    given = [rows, updates] if _is_zero(builder, x) else [rows, updates, x]
+    values, layouts = zip(*(builder.dense(builder.tensor(each)) for each in given), strict=True)
+    counts = math.prod(rows.shape), math.prod(x.shape[:axes]), math.prod(x.shape[axes:])
+    volume, leaving = builder.in_c_order(x.shape)
+    operator = Scattering(volume, counts, (*layouts, leaving), reduction)
+    return Tensor(builder.add(operator, *values, dtype=builder.dtype_of(x)), x.shape, memory_order(leaving))
+
+
+def _is_zero(builder: Builder, x: Value) -> bool:
+    """Whether it is a constant of zeros, or a copy of one."""
+    if isinstance(x, Tensor):
+        node = builder.graph.nodes[x.value]
+        found = builder.constants.get(node.inputs[0] if isinstance(node.operator, Rearrangement) else x.value)
+        return found is not None and _is_zero(builder, found)
+    return is_constant(x) and not x.any() and not np.signbit(x).any()
 
 
 def _of_tuples(builder: Builder, x: Value, indices: Value, batch_dims: int = 0) -> list[Value]:

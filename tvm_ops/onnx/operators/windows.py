@@ -6,21 +6,28 @@ from typing import Any, Literal
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.movement import Padding
-from tvm_ops.graph.pooling import WindowPooling
+from tvm_ops.graph.pooling import MaxIndices, WindowPooling
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
-from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.values import Tensor, Value, channels_at, constant
+from tvm_ops.onnx.operators.formulas import calculated, converted
+from tvm_ops.onnx.operators.ranges import arange, computed_sizes
+from tvm_ops.onnx.operators.reshaping import reshaped
+from tvm_ops.onnx.operators.size_arithmetic import known
+from tvm_ops.onnx.registry import completes, reads
+from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, constant
 from tvm_ops.problem.arguments import MAX_STEP, MAX_WINDOW
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _MOST_TAPS = 2**20  # of a pooling window
+_EACH_CELL = WindowPooling("max", (1, 1, 1), (1, 1, 1))
 
 
 class _Window:
     """A node's options on three axes, and its input as a volume."""
+
+    is_copied = False  # into a larger volume, with its padding
 
     def __init__(
         self, builder: Builder, x: Value, kernel: Any, strides: Any, dilations: Any, pads: Any
@@ -55,9 +62,11 @@ class _Window:
                 raise Unsupported(f"auto_pad={auto_pad!r} on open sizes, if its padding is not counted")
             self._x = self.result(Padding(self.before, self.after, value=fill))
             self.before = self.after = (0, 0, 0)
+            self.is_copied = True
 
-    def result(self, operator: Any, *operands: int | None) -> Tensor:
-        return self._builder.applied_in(self._axis_map, operator, self._x, *operands)
+    def result(self, operator: Any, *operands: int | None, dtype: str = "") -> Tensor:
+        value = self._builder.add(operator, self._x.value, *operands, dtype=dtype)
+        return self._builder.result(value, self._axis_map)
 
 
 def _before(auto_pad: AutoPad, total: Extent) -> Extent:
@@ -90,7 +99,7 @@ def _precision(builder: Builder) -> str:
 
 
 @reads("Conv")
-def _conv(
+def conv(
     builder: Builder, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: AutoPad = "NOTSET",
     dilations: list[int] | None = None, group: int = 1, kernel_shape: list[int] | None = None,
     pads: list[int] | None = None, strides: list[int] | None = None,
@@ -134,7 +143,9 @@ def _pool(
     kind: Any, builder: Builder, x: Value, *, kernel_shape: list[int], auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0, count_include_pad: int = 0, dilations: list[int] | None = None, p: int = 2,
     pads: list[int] | None = None, storage_order: int = 0, strides: list[int] | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor | list[Tensor]:  # fmt: skip
+    dtype = builder.dtype_of(x)
+    x = converted(builder, x, "float32") if kind == "max" and dtype in ("int8", "uint8") else x
     window = _Window(builder, x, kernel_shape, strides, dilations, pads)
     if math.prod(window.kernel) > _MOST_TAPS or p < 1:
         raise ValueError(f"a window has at most {_MOST_TAPS} taps and p >= 1, not {window.kernel} and p={p}")
@@ -143,11 +154,40 @@ def _pool(
     ):
         raise ValueError(f"pads {pads} must be smaller than the window")
     window.pad_as(auto_pad, {"max": -math.inf, "lp": 0.0}.get(kind, 0.0 if count_include_pad else None))
-    return window.result(
-        WindowPooling(
-            kind, window.kernel, window.stride, window.before, window.after, window.dilation,
-            ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
-            counts_padding=kind == "avg" and bool(count_include_pad),
-            power=float(p) if kind == "lp" else None,
-        )
+    operator = WindowPooling(
+        kind, window.kernel, window.stride, window.before, window.after, window.dilation,
+        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",  # the specification's other sizes ignore it
+        counts_padding=kind == "avg" and bool(count_include_pad),
+        power=float(p) if kind == "lp" else None,
     )  # fmt: skip
+    y = builder.tensor(converted(builder, window.result(operator), dtype))
+    has_indices = kind == "max" and builder.results > 1 and not window.is_copied
+    return [y, _indices(builder, window, operator, storage_order)] if has_indices else y
+
+
+def _indices(builder: Builder, window: _Window, pooling: WindowPooling, storage_order: int) -> Tensor:
+    """Into the whole tensor, whose spatial axes are reversed if there is a `storage_order`."""
+    places = window.result(MaxIndices(pooling), dtype="int64")
+    if storage_order:
+        depth, height, width = (computed_sizes(builder, known([n], ()), "int64") for n in window.size)
+        text = "x0 x3 mod x2 mul x0 x3 div x2 mod add x1 mul x0 x3 div x2 div add"
+        places = calculated(builder, text, places, depth, height, width)
+    starts = arange(builder, math.prod(places.shape[:2]), 0, math.prod(window.size))
+    builder.shared.add(places.value)
+    indices = calculated(
+        builder, "x0 x1 add", places, reshaped(starts, (*places.shape[:2], *[1] * window.rank))
+    )
+    builder.origins[indices] = Origin("MaxPool.indices", (places,), {"size": window.size, "pooling": pooling})
+    return indices
+
+
+@completes("Sub")
+def _indices_by_channel(builder: Builder, first: Value, second: Value) -> Tensor | None:
+    """PyTorch counts from each channel's start, which it finds as the first index of windows of one cell."""
+    whole, slices = builder.crops.get(second, (second, {})) if isinstance(second, Tensor) else (second, {})
+    pooled, cells = builder.origin(first), builder.origin(whole)
+    if pooled.operator == cells.operator == "MaxPool.indices" and first.shape[:2] == second.shape[:2]:
+        firsts = slices == dict.fromkeys(range(2, first.ndim), (0, 1, 1)) and first.ndim == second.ndim
+        if firsts and cells.attributes == pooled.attributes | {"pooling": _EACH_CELL}:
+            return builder.tensor(pooled.inputs[0])
+    return None
