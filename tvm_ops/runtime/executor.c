@@ -9,7 +9,7 @@
 
 #include "launch.h"
 
-enum { LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 16 << 20 };
+enum { LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 16 << 20, LARGE_CALL_BYTES = 256 << 20 };
 static const int64_t OVERFLOWED = INT64_MIN; /* and so is whatever follows from it */
 
 #define TABLE(type, plan, name) ITEMS(type, (plan)->program, (plan)->program->name)
@@ -221,11 +221,14 @@ int tvm_ops_executor_pack(const Plan *plan, const Memory *memory, int step, cons
 
 /* Winograd's form is up to eight times its weight, and a large one comes from memory whether it was kept or has just
    been packed. A weight that may change also costs a copy, and a comparison in each call. Quantising one takes longer
-   than reading it, and leaves half as much. */
-static int is_worth_keeping(const Kept *kept, const Kernel *kernel, int64_t packed_bytes, int64_t plain_bytes) {
+   than reading it, and leaves half as much. A call with a large workspace is short of memory, and so long that packing
+   hardly shows. */
+static int is_worth_keeping(const Plan *plan, const Kept *kept, const Kernel *kernel, int64_t packed_bytes,
+                            int64_t plain_bytes) {
     if (kept->may_change) return packed_bytes <= MOST_KEPT_BYTES / 4;
     if (!strcmp(kernel->algorithm, "winograd_half")) return 1;
-    return packed_bytes <= MOST_KEPT_BYTES || packed_bytes <= plain_bytes + plain_bytes / 4;
+    int64_t most = plan->workspace_bytes < LARGE_CALL_BYTES ? MOST_KEPT_BYTES : MOST_KEPT_BYTES / 4;
+    return packed_bytes <= most || packed_bytes <= plain_bytes + plain_bytes / 4;
 }
 
 static int exchange(int64_t *users, int64_t from, int64_t to) {
@@ -253,7 +256,7 @@ static int acquire(const Plan *plan, const Memory *memory, int step, const void 
     int fits = kept->bytes == packed_bytes + copied;
     if (kept->form == choice->kernel->form && (!copied || (fits && !memcmp(kept->packed + packed_bytes, weight, copied))))
         return 1;
-    if (!is_worth_keeping(kept, choice->kernel, packed_bytes, bytes) || !exchange(&kept->users, 1, -1))
+    if (!is_worth_keeping(plan, kept, choice->kernel, packed_bytes, bytes) || !exchange(&kept->users, 1, -1))
         return release(kept), 0;
     if (!fits) {
         tvm_ops_executor_free(kept);
