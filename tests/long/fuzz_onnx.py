@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from support.onnx_models import NETWORKS, Sketch, attention
+from support.onnx_models import NETWORKS, Sketch, attention, labelled
 from tvm_ops.kernels.registry import algorithms_for
 from tvm_ops.machine.detection import host_machine
 from tvm_ops.onnx.reading import read_model
@@ -153,7 +153,7 @@ def main(count=10_000, first=0):
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGPROF, signal.default_int_handler)
     models, loaded = (
-        [(sketch := Sketch()).model(*build(sketch)) for build in (*NETWORKS.values(), attention)],
+        [(sketch := Sketch()).model(*build(sketch)) for build in (*NETWORKS.values(), attention, labelled)],
         0,
     )
     with tempfile.TemporaryDirectory() as folder:

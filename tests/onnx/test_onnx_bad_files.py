@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 import tvm_ops
 from support.onnx_models import OPEN, Sketch, saved, unet
 from support.paths import ROOT
+from tvm_ops.onnx.document import read_document
 from tvm_ops.onnx.parsing import parsed
 
 
@@ -125,6 +126,23 @@ def test_external_data_comes_only_from_whole_files_in_the_models_folder(entries,
         weight.external_data.add(key=key, value=value.format(outside=outside))
     (folder / "m.onnx").write_bytes(model.SerializeToString())
     assert message in refusal(folder / "m.onnx")
+
+
+def test_a_model_and_its_data_may_be_links_into_one_other_folder(tmp_path):
+    """As in Hugging Face's cache."""
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    s = Sketch()
+    model = s.model(s.Conv(s.input("x", OPEN), weight := s.weight(4, 1, 1, 1, 1)))
+    onnx.save(model, snapshot / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    for name, blob in (("m.onnx", "12ab"), ("data", "34cd")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    assert (read_document(snapshot / "m.onnx").constants["stored0"] == weight).all()
+    (blobs / "34cd").rename(tmp_path / "outside")
+    (blobs / "34cd").symlink_to("../outside")
+    assert "outside the model's folder" in refusal(snapshot / "m.onnx")
 
 
 def test_mutated_models_are_refused_or_read_whole():

@@ -175,6 +175,18 @@ def attention(sketch):
     return (s.MatMul(s.Softmax(s.Einsum(query, key, equation="bhxd,bhyd->bhxy")), value),)
 
 
+def labelled(sketch):
+    """Integers, a lookup, a range of an open size, and assignments to a slice and under a mask."""
+    s, x = sketch, sketch.input("x", ("n", 3, "d", "h", "w"), np.int16)
+    labels, width = s.ArgMax(x, axis=1), s.Range(0, s.Gather(s.Shape(x), 4), 1)
+    y = s.Gather(s.weight(5), s.Mod(s.Add(s.CumSum(labels, 2), width), [5]))
+    y = s.Add(y, s.GatherElements(s.Cast(x, to=1), labels, axis=1))
+    y = s.ScatterND(y, [[0]], s.Trilu(s.Slice(y, [0], [1])))
+    y = s.ScatterElements(s.Tile(y, [1, 3, 1, 1, 1]), labels, y, axis=1)
+    places = s.Transpose(s.NonZero(s.Less(y, s.ReduceMax(s.TopK(s.weight(4), [2], outputs=2)[0]))))
+    return (s.ScatterND(y, places, s.Reshape(s.Neg(s.GatherND(y, places)), [-1])),)
+
+
 NETWORKS = {"gated": gated, "unet": unet, "classifier": classifier, "keras": keras, "padded": padded}
 
 

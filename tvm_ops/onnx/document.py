@@ -1,13 +1,13 @@
 """An ONNX file as plain records, with its nodes in an order in which they can run."""
 
-import graphlib
-import heapq
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tvm_ops.onnx.errors import Unsupported, quoted
+from tvm_ops.onnx.inlining import Function, Inliner, Reference
+from tvm_ops.onnx.masked_assignment import with_masks_as_where
+from tvm_ops.onnx.nodes import Branch, OnnxNode, in_order
 from tvm_ops.onnx.parsing import parsed, text
 from tvm_ops.onnx.tensors import MAX_RANK, Storage, dtype_of
 from tvm_ops.problem.sizes import MAX_EXTENT
@@ -26,37 +26,6 @@ class ValueInfo:
 
 
 @dataclass(frozen=True)
-class OnnxNode:
-    """One node. An input or output that is left out is named ""."""
-
-    operator: str
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-
-    @property
-    def captured(self) -> list[str]:
-        """What its branches read from around them."""
-        return [
-            name for each in self.attributes.values() if isinstance(each, Branch) for name in each.captured
-        ]
-
-    def __str__(self) -> str:
-        return f"node {quoted(self.name)} ({quoted(self.operator)[1:-1]})"
-
-
-@dataclass(frozen=True, repr=False)
-class Branch:
-    """One of an If's two graphs."""
-
-    captured: list[str]
-    outputs: list[str]
-    constants: dict[str, Any]
-    nodes: list[OnnxNode]
-
-
-@dataclass(frozen=True)
 class Document:
     """Only the nodes and constants that the outputs depend on. What cannot be read is an `Unsupported`."""
 
@@ -68,7 +37,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    (model, raw), storage = parsed(path), Storage(path.parent)
+    (model, raw), storage = parsed(path), Storage(path)
     graph = model.graph
     opsets = [each.version for each in model.opset_import if each.domain in _OWN_DOMAINS]
     if not graph.output or not opsets:
@@ -84,13 +53,17 @@ def read_document(path: Path) -> Document:
     if len(given) < len(graph.initializer) + len(inputs):
         raise ValueError("two of its inputs or weights have the same name")
     needed = {each.name for each in outputs}
-    nodes = _ordered([_node(each, storage) for each in graph.node], given, needed)
-    needed.update(*((*node.inputs, *node.captured) for node in nodes))
+    functions = {_operator(each, each.name): _function(each, storage) for each in model.functions}
+    nodes = [_node(each, storage) for each in graph.node]
+    nodes = in_order(Inliner(functions).inlined(nodes) if functions else nodes, given, needed)
+    read = needed.union(*((*node.inputs, *node.captured) for node in nodes))
     constants = {
         name: _array(storage, graph.initializer[number], name, raw.get(number))
         for name, number in stored.items()
-        if name in needed
+        if name in read
     }
+    if any(node.operator == "NonZero" for node in nodes):
+        nodes = in_order(with_masks_as_where(nodes, constants), given, needed)
     return Document(opsets[0], inputs, outputs, constants, nodes)
 
 
@@ -118,16 +91,33 @@ def _declared(value: Any, role: str) -> ValueInfo:
     return ValueInfo(name, dtype, shape if tensor.HasField("shape") else None)
 
 
+def _operator(named: Any, operator: str) -> str:
+    """Of a node or a function."""
+    own = text(operator) if named.domain in _OWN_DOMAINS else f"{text(named.domain)}::{text(operator)}"
+    return f"{own}:{text(named.overload)}" if named.overload else own
+
+
+def _function(function: Any, storage: Storage) -> Function:
+    inputs, outputs, name = (
+        list(map(text, function.input)),
+        list(map(text, function.output)),
+        text(function.name),
+    )
+    defaults = {text(each.name): _attribute(each, storage, name) for each in function.attribute_proto}
+    nodes = in_order([_node(each, storage) for each in function.node], inputs, set(outputs))
+    return Function(inputs, outputs, defaults, nodes)
+
+
 def _node(node: Any, storage: Storage) -> OnnxNode:
-    outputs, operator = tuple(map(text, node.output)), text(node.op_type)
+    outputs, operator = tuple(map(text, node.output)), _operator(node, node.op_type)
     name = text(node.name) or next(iter(outputs), "")
-    if node.domain not in _OWN_DOMAINS:
-        operator = f"{text(node.domain)}::{operator}"
     attributes = {text(each.name): _attribute(each, storage, name) for each in node.attribute}
     return OnnxNode(operator, name, tuple(map(text, node.input)), outputs, attributes)
 
 
 def _attribute(attribute: Any, storage: Storage, owner: str) -> Any:
+    if attribute.ref_attr_name:
+        return Reference(text(attribute.ref_attr_name))
     match attribute.type:
         case attribute.FLOAT:
             return attribute.f
@@ -151,36 +141,4 @@ def _branch(graph: Any, storage: Storage) -> Branch:
     nodes, outputs = [_node(each, storage) for each in graph.node], [text(each.name) for each in graph.output]
     read = set(outputs).union(*((*node.inputs, *node.captured) for node in nodes))
     captured = sorted(read.difference([""], constants, *(node.outputs for node in nodes)))
-    return Branch(captured, outputs, constants, _ordered(nodes, {*captured, *constants}, set(outputs)))
-
-
-def _ordered(nodes: list[OnnxNode], given: Collection[str], wanted: set[str]) -> list[OnnxNode]:
-    """Those that `wanted` depends on, as near the file's order as can be."""
-    producer: dict[str, int] = {}
-    for number, node in enumerate(nodes):
-        for name in filter(None, node.outputs):
-            if name in producer or name in given:
-                raise ValueError(f"{node} makes tensor {quoted(name)}, which already exists")
-            producer[name] = number
-    sources: dict[int, set[int]] = {}
-    pending: list[tuple[str, object]] = [(name, "the graph's output") for name in sorted(wanted)]
-    while pending:
-        name, reader = pending.pop()
-        if name not in producer and name not in given:
-            raise ValueError(f"tensor {quoted(name)} is missing, and {reader} needs it")
-        if name in producer and producer[name] not in sources:
-            node = nodes[producer[name]]
-            read = [each for each in (*node.inputs, *node.captured) if each]
-            sources[producer[name]] = {producer[each] for each in read if each in producer}
-            pending += [(each, node) for each in read]
-    sorter, ready, ordered = graphlib.TopologicalSorter(sources), list[int](), []
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        raise ValueError(f"the graph has a cycle through {nodes[error.args[1][0]]}") from None
-    while sorter.is_active():
-        for number in sorter.get_ready():
-            heapq.heappush(ready, number)
-        ordered.append(nodes[number := heapq.heappop(ready)])
-        sorter.done(number)
-    return ordered
+    return Branch(captured, outputs, constants, in_order(nodes, {*captured, *constants}, set(outputs)))

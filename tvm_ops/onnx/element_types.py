@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tvm_ops.onnx.document import OnnxNode
+from tvm_ops.onnx.nodes import OnnxNode
 from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Value
 from tvm_ops.problem.base import INTEGERS
@@ -33,6 +33,8 @@ def result_type(node: OnnxNode, given: Sequence[str], result: Value, held: str) 
         return dtype_of(node.attributes["output_dtype"])
     if node.operator == "Cast":
         return dtype_of(node.attributes["to"])
+    if node.operator == "EyeLike" and node.attributes.get("dtype"):
+        return dtype_of(node.attributes["dtype"])
     if node.operator == "ConstantOfShape":
         return str(node.attributes.get("value", np.float32()).dtype.name)
     if node.operator == "Constant" and isinstance(result, np.ndarray):

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.onnx.budget import Budget
-from tvm_ops.onnx.document import OnnxNode
 from tvm_ops.onnx.errors import Unsupported, supported
+from tvm_ops.onnx.nodes import OnnxNode
 from tvm_ops.onnx.tensors import dtype_of
 
 # It bounds nothing itself. These take time and memory about in step with their inputs and results, where

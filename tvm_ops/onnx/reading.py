@@ -18,11 +18,12 @@ from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
 from tvm_ops.onnx.budget import Budget
 from tvm_ops.onnx.building import Builder, held_as
-from tvm_ops.onnx.document import Branch, Document, OnnxNode, ValueInfo, read_document
+from tvm_ops.onnx.document import Document, ValueInfo, read_document
 from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.evaluation import EVALUATED, evaluated
 from tvm_ops.onnx.folding import Folding
+from tvm_ops.onnx.nodes import Branch, OnnxNode
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.ranges import computed_sizes
 from tvm_ops.onnx.quantized_layers import join_quantized_layers
@@ -66,7 +67,7 @@ class Importer:
     def __init__(self, document: Document, as_pytorch: bool = False) -> None:
         self._document = document
         arrays = [*document.constants.values(), *(v for n in document.nodes for v in n.attributes.values())]
-        stored = sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
+        stored = sum({id(each): each.nbytes for each in arrays if isinstance(each, np.ndarray)}.values())
         self._builder = Builder(document.opset, Budget(stored), as_pytorch)
         self._folding = Folding(self._builder)
         self._readers: dict[str, list[OnnxNode]] = collections.defaultdict(list)
@@ -186,9 +187,11 @@ class Importer:
                 inputs = self._folding.forced(inputs)
                 with contextlib.suppress(Unsupported):
                     return self._applied(node, inputs)
-            if any(isinstance(each, np.ndarray) and not is_constant(each) for each in inputs):
+            sizes = [at for at, x in enumerate(inputs) if isinstance(x, np.ndarray) and not is_constant(x)]
+            for last in sorted({*sizes[:1], *sizes[-1:]}):  # later ones may be a shape, which must stay known
                 with contextlib.suppress(ValueError):
-                    return self._applied(node, list(map(self._computed, node.inputs, inputs)))
+                    computed = map(self._computed, node.inputs[: last + 1], inputs)
+                    return self._applied(node, [*computed, *inputs[last + 1 :]])
             if node.operator not in EVALUATED or not all(x is None or is_constant(x) for x in inputs):
                 raise
         arrays = evaluated(node, inputs, self._builder.opset, self._builder.budget)

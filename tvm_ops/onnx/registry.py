@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from tvm_ops.onnx.document import OnnxNode
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
+from tvm_ops.onnx.nodes import OnnxNode
 from tvm_ops.onnx.values import Integers
 
 Reader = TypeVar("Reader", bound=Callable[..., Any])

@@ -34,8 +34,10 @@ def dtype_of(code: int) -> str:
 class Storage:
     """Reads the tensors of one model."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = Path(os.path.realpath(folder))
+    def __init__(self, model: Path) -> None:
+        self._folder = Path(os.path.realpath(model.parent))
+        # In Hugging Face's cache, the model and its data are both links into one other folder.
+        self._allowed = (self._folder, Path(os.path.realpath(model)).parent)
         self._external_bytes = 0
 
     def array(self, tensor: Any, raw: np.ndarray | None = None) -> np.ndarray:
@@ -64,7 +66,7 @@ class Storage:
         location = entries.get("location", "")
         # Links are followed first, since one inside the folder may lead out of it.
         path = Path(os.path.realpath(self._folder / location.replace("\0", "\\0")))
-        if os.path.isabs(location) or not path.is_relative_to(self._folder):
+        if os.path.isabs(location) or not any(map(path.is_relative_to, self._allowed)):
             raise ValueError(f"its external data at {quoted(location)} lies outside the model's folder")
         if not os.path.isfile(path):
             raise ValueError(f"its external data is missing: no file {quoted(location)} in {self._folder}")

@@ -71,6 +71,11 @@ def _swish(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
     return calculated(builder, f"x0 x0 {alpha} mul sigmoid mul", x)
 
 
+@reads("ThresholdedRelu")
+def _thresholded_relu(builder: Builder, x: Value, *, alpha: float = 1.0) -> Tensor:
+    return calculated(builder, f"{alpha} x0 less x0 0 where", x)
+
+
 @reads("HardSigmoid")
 def _hard_sigmoid(builder: Builder, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return calculated(builder, f"x0 {alpha} mul {beta} add 1 min 0 max", x)

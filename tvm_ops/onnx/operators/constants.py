@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tvm_ops.onnx.building import Builder, held_as
-from tvm_ops.onnx.document import Branch
 from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.nodes import Branch
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.size_arithmetic import cast, known
 from tvm_ops.onnx.registry import folds, reads

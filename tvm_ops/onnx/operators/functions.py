@@ -8,6 +8,7 @@ from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import Tensor, Value
 
 _WORDS = ("Abs", "Atan", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Round", "Sin", "Sqrt")
+_COSH = "x0 exp x0 neg exp add 0.5 mul"
 # A truth is kept as the float 0 or 1.
 _OF_ONE = {
     **{name: f"x0 {name.lower()}" for name in _WORDS},
@@ -16,6 +17,8 @@ _OF_ONE = {
     "Tan": "x0 sin x0 cos div",
     "Asin": "x0 1 x0 sub 1 x0 add mul sqrt div atan",
     "Acos": "1 x0 sub 1 x0 add div sqrt atan 2 mul",
+    "Cosh": _COSH,
+    "Sinh": f"x0 tanh {_COSH} mul",
     "IsNaN": "1 x0 x0 equal sub",
     "Not": "1 x0 sub",
     "BitwiseNot": "x0 -1 bitwise_xor",

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from tvm_ops.onnx.building import Builder
+from tvm_ops.onnx.building import Builder, held_as
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.functions import where
@@ -15,6 +15,7 @@ from tvm_ops.onnx.operators.reshaping import reshaped, transposed
 from tvm_ops.onnx.operators.size_arithmetic import cast
 from tvm_ops.onnx.operators.slicing import sliced
 from tvm_ops.onnx.registry import reads
+from tvm_ops.onnx.tensors import dtype_of
 from tvm_ops.onnx.values import Tensor, Value, axis_of, extents
 
 
@@ -36,6 +37,15 @@ def _triangle(builder: Builder, x: Value, k: Value | None = None, *, upper: int 
     diagonal = rows if k is None else combined("Add", builder, rows, reshaped(k, ()))
     dropped = "x1 x2 less" if upper else "x2 x1 less"
     return calculated(builder, f"{dropped} 0 x0 where", builder.tensor(x), columns, diagonal)
+
+
+@reads("EyeLike")
+def _eye(builder: Builder, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    if x.ndim != 2:
+        raise ValueError(f"its input must have two axes, not {x.ndim}")
+    rows, columns = (builder.tensor(places(builder, x.shape, axis)) for axis in (0, 1))
+    held = held_as(dtype_of(dtype) if dtype else builder.types[0])
+    return calculated(builder, f"x1 x0 sub {k} equal {held}", rows, columns)
 
 
 @reads("ReverseSequence")

@@ -148,6 +148,13 @@ def _reduce(
     return y if keepdims else reshaped(y, reduced_shape(y.shape, along, keepdims))
 
 
+@reads("LpNormalization")
+def _unit_norm(builder: Builder, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    builder.shared.add((x := builder.tensor(x)).value)
+    norm = _reduce(_REDUCTIONS[f"ReduceL{p}"], builder, x, [axis])
+    return calculated(builder, "x1 x0 x1 div 0 where", x, norm)
+
+
 @reads("CumSum")
 def _cumulative_sum(
     builder: Builder, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
