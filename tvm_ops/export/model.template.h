@@ -2,7 +2,8 @@
 
 $ports
 
-   Tensors are dense, in C order, and aligned to their element only. float16 passes as its bits.
+   Tensors are dense, in C order, and aligned to their element only. float16 passes as its bits, and
+   bool as one byte.
    Any function may be called from several threads at once. */
 #ifndef ${NAME}_MODEL_H
 #define ${NAME}_MODEL_H
