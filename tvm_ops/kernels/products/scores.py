@@ -45,7 +45,7 @@ class Scores:
 
     def _filled(self, score: Expr, kept: Expr, fill: float) -> Expr:
         if not self._problem.replaces:
-            return score + tirx.Select(kept, number(-0.0), number(fill))
+            return score + tirx.Select(kept, number(0), number(fill))
         # By bits: under a `Select`, the simplifier would drop the guards of the score's loads.
         bits = tirx.reinterpret("int32", number(fill))
         changed = (tirx.reinterpret("int32", score) ^ bits) & -kept.astype("int32")
