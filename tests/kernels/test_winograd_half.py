@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import uneven
-from support.convolutions import HOST, axis, conv
+from support.convolutions import HOST, axis, conv, plan_of
 from support.guarded import check, check_uneven, compiled, run_guarded, runnable_machines
 from tvm_ops import reference
 from tvm_ops.compiler.build import assembly
@@ -155,6 +155,17 @@ def test_a_decoder_with_every_fusion():
     general, plan, machine = shared_kernel(cube(96, 64, **fusions), list(runnable_machines().values())[-2])
     sized = replace(cube(96, 64, **fusions), axes=(axis(3), axis(6), axis(10)), batch=2)
     check(general, plan, machine, sizes=[sized], is_uneven=True)
+
+
+@pytest.mark.parametrize(("layout", "channels", "groups"), [("NDHWC", 16, 1), ("NCDHW", 82, 2)])
+def test_a_short_span_needs_no_guard(layout, channels, groups):
+    problem = conv(
+        "forward", channels, 20, [axis(1, 1), axis(9), axis(14)], layout, groups=groups, precision="half"
+    )
+    inputs = reference.make_inputs(problem)
+    code = compiled(problem, plan_of(HALF_WINOGRAD, problem, tile_h=4, tile_w=4), HOST)
+    (got,), (want,) = run_guarded(code, problem, inputs, True, 2)[1], reference.evaluate(problem, inputs)
+    assert_quantized(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1))
 
 
 def test_a_phase_of_tiny_weights_keeps_the_bound_of_its_own_taps():

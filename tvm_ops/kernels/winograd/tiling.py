@@ -20,7 +20,6 @@ TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
 NEXT_TILE = 2
 MOST_BLOCK_TILES = 32  # where the kernel derives them
 _MOST_BLOCK_BYTES = 8 << 20
-_ROW_TILE_WEIGHTS = (32 * 32, 128 * 128)  # of a point, that earn a second row tile and each further one
 _LEAST_TASK_FILTERS = 64
 _LEAST_BLOCK_TILES = 16  # with fewer, a core waits for weights that come from memory
 _FEW_ROUNDS = 4  # of a task on each thread. With no more, a last round that is not full shows.
@@ -123,6 +122,7 @@ class WinogradTiling(TileBlocks):
     """
 
     may_halve_rows = True
+    row_tile_weights = (32 * 32, 128 * 128)  # of a point, that earn a second row tile and each further one
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs, phased: bool) -> None:
         super().__init__(problem, machine, knobs, phased)
@@ -162,7 +162,7 @@ class WinogradTiling(TileBlocks):
             known(self.items) * self.geometry.groups,
         )
         # A block reads all its weights once, so the more they are, the larger it must be.
-        weights, (second, further) = self.words * self.filters, _ROW_TILE_WEIGHTS
+        weights, (second, further) = self.words * self.filters, self.row_tile_weights
         row_tiles = smaller(smaller(1 + weights // second, 2 + weights // further), MOST_BLOCK_TILES // rows)
         held = larger(self.words * math.prod(self.folds), self.filters) * math.prod(self.points) * step
         most = smaller(row_tiles * (rows // step), _MOST_BLOCK_BYTES // (held * self.item_bytes))

@@ -36,6 +36,7 @@ class HalfTiling(WinogradTiling):
     """
 
     may_halve_rows = False
+    row_tile_weights = (64 * 64, 128 * 128)  # with fewer, L2 holds them all beside a block of one
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
         pass_tiles = ceil_div(TileBlocks(problem, machine, knobs, False).filter_tiles, knobs["filter_tasks"])

@@ -16,7 +16,7 @@ from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.operands import GatherOperands
 from tvm_ops.kernels.stages.axes import At, Task, chosen, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, at_most, index, lowered, only_if, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, index, lowered, only_if, put
 from tvm_ops.kernels.winograd.limits import Limits
 from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd.weights import Taps
@@ -146,11 +146,10 @@ class HalfWeights:
         most = stage("most", {}, squares, channels, reducer=te.max)
 
         def factor(at: At) -> Expr:
-            own = squares(word=at_most(at.word, tiling.channels - 1, tiling.spans * tiling.span - 1))
-            share = tirx.max(own / (most() + wide(float(np.finfo(WIDE).tiny))), wide(_LEAST_SHARE))
+            share = tirx.max(squares(at) / (most() + wide(float(np.finfo(WIDE).tiny))), wide(_LEAST_SHARE))
             dither = (at.word * _DITHER_STEP % _DITHER_PERIOD).astype(WIDE) * wide(_DITHER / _DITHER_PERIOD)
             value = tirx.sqrt(share) * (dither + wide(1)) * wide(_SOURCE_GAIN)
-            value = tirx.Select(at.word < index(tiling.channels), value, wide(0))
+            value = te.if_then_else(at.word < index(tiling.channels), value, wide(0))
             return put(self._entry("factors", task, at.word), _bits(value))
 
         axes = {"filter_tile": tiling.filter_tiles} | self._phases | {"channel": tiling.tile_filters}
