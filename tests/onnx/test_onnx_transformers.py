@@ -201,6 +201,13 @@ def filled(s, q, k, v, keeps):
     return s.MatMul(s.Softmax(s.Where(mask, *(scores, -1.0)[:: 1 if keeps else -1])), v)
 
 
+def channels_first(s, *heads):
+    q, k, v = (s.Transpose(x, perm=[0, 1, 3, 2]) for x in heads)
+    scores = s.Einsum(s.Mul(q, 0.7), s.Mul(k, 0.7), equation="bhct,bhcs->bhts")
+    weights = s.Softmax(s.Sub(scores, s.ReduceMax(scores, [-1])))
+    return s.Transpose(s.MatMul(v, s.Transpose(weights, perm=[0, 1, 3, 2])), perm=[0, 1, 3, 2])
+
+
 def cosine_block(s, q, k, v):
     return s.MatMul(s.Softmax(s.Add(s.Mul(scores_of(s, q, k), s.weight(2, 1, 1)), s.weight(2, 5, 5))), v)
 
@@ -234,6 +241,7 @@ BLOCKS = {
     "decomposed": (decomposed, (0,)),
     "kept": (functools.partial(filled, keeps=True), (0,)),
     "hidden": (functools.partial(filled, keeps=False), (0,)),
+    "channels first": (channels_first, (0, 1)),
     "cosine": (cosine_block, (0,)),
     "swin": (swin_block, (0,)),
     "operator": (lambda s, *heads: s.Attention(*heads, is_causal=1), (0, 1)),

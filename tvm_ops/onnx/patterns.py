@@ -9,13 +9,21 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.values import Tensor
+from tvm_ops.onnx.values import Tensor, axes_of
 
 
 def inputs_of(builder: Builder, value: Any, operator: str, count: int = 2) -> tuple[Any, ...]:
     """The first inputs of the node that made it, if that has this operator."""
     origin = builder.origin(value)
     return (*(origin.inputs if origin.operator == operator else ()), *[None] * count)[:count]
+
+
+def reduced_by(builder: Builder, value: Any, reduction: str) -> tuple[Any, list[int]]:
+    """The input of such a node that keeps its axes, and those that it names."""
+    operator, inputs, attributes = builder.origin(value)
+    if operator != reduction or value.ndim != inputs[0].ndim:
+        return None, []
+    return inputs[0], sorted(axes_of(attributes.get("axes", (*inputs, None)[1]), value.ndim))
 
 
 def same(first: Any, second: Any) -> bool:

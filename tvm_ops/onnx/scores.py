@@ -11,8 +11,8 @@ import numpy as np
 
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.arithmetic import combined
-from tvm_ops.onnx.operators.reshaping import reshaped
-from tvm_ops.onnx.patterns import beside_number, inputs_of, number_in, same
+from tvm_ops.onnx.operators.reshaping import reshaped, transposed
+from tvm_ops.onnx.patterns import beside_number, inputs_of, number_in, reduced_by, same
 from tvm_ops.onnx.values import Extents, Origin, Tensor, Value, is_constant, with_rank
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -50,7 +50,7 @@ def scores_behind(builder: Builder, weights: Any) -> Scores | None:
         operator, inputs, attributes = builder.origin(weights)
         if operator == "Softmax":
             is_last = attributes.get("axis", 1 if builder.opset < 13 else -1) in (-1, weights.ndim - 1)
-            found = _scores(builder, inputs[0], _MOST_NODES) if is_last else None
+            found = _scores(builder, _unshifted(builder, inputs[0]), _MOST_NODES) if is_last else None
             return found and replace(found, safe=safe)
         if _keeps_matrices(builder, weights):
             weights = inputs[0]
@@ -64,6 +64,13 @@ def scores_behind(builder: Builder, weights: Any) -> Scores | None:
 def spans(shape: Extents, whole: Extents) -> bool:
     """Whether an operand has every axis of a result in full. Open sizes may be equal and not look it."""
     return with_rank(shape, len(whole)).count(1) == whole.count(1)
+
+
+def before_swap(builder: Builder, x: Any) -> Any:
+    """What it is the transposed matrices of, or None."""
+    operator, inputs, attributes = builder.origin(x)
+    swap = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    return inputs[0] if operator == "Transpose" and attributes.get("perm", [1, 0]) == swap else None
 
 
 def _keeps_matrices(builder: Builder, x: Any) -> bool:
@@ -80,12 +87,27 @@ def _scaled(builder: Builder, x: Any) -> tuple[Any, float]:
     return (factor, scale) if factor is not None and 0 < scale < math.inf else (x, 1.0)
 
 
+def _unshifted(builder: Builder, x: Any) -> Any:
+    """Some models subtract each row's maximum themselves, which a softmax does anyway."""
+    scores, largest = inputs_of(builder, x, "Sub")
+    reduced, axes = reduced_by(builder, largest, "ReduceMax")
+    return scores if same(scores, reduced) and axes == [x.ndim - 1] else x
+
+
+def _factor(builder: Builder, x: Any) -> tuple[Any, float]:
+    """As `_scaled`, but also where the scaling comes before a transposition."""
+    operator, inputs, attributes = builder.origin(x)
+    if operator == "Transpose" and (scaled := _scaled(builder, inputs[0]))[0] is not inputs[0]:
+        return transposed(builder, scaled[0], **attributes), scaled[1]
+    return _scaled(builder, x)
+
+
 def _scores(builder: Builder, x: Any, depth: int) -> Scores | None:
     operator, inputs, _ = builder.origin(x)
     if not depth or not operator or x.ndim < 2:
         return None
     if operator == "MatMul" and min(each.ndim for each in inputs) >= 2:
-        (q, first), (k, second) = (_scaled(builder, each) for each in inputs)
+        (q, first), (k, second) = (_factor(builder, each) for each in inputs)
         queries, keys = (Term(each, (*x.shape[:-2], *each.shape[-2:])) for each in (q, k))
         return Scores(queries, keys, first * second)
     if _keeps_matrices(builder, x):

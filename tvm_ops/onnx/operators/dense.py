@@ -16,7 +16,7 @@ from tvm_ops.onnx.operators.attention import attended
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
 from tvm_ops.onnx.placements import common_shape, placed, product_of
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.scores import scores_behind, spans
+from tvm_ops.onnx.scores import before_swap, scores_behind, spans
 from tvm_ops.onnx.values import (
     CHANNELS,
     Extents,
@@ -52,12 +52,25 @@ def _product(builder: Builder, a: Value, b: Value) -> Tensor:
         matrix = constant(b, "a second factor")
         matrix = matrix if matrix.ndim == 2 else matrix.reshape(b.shape[-2:])
         y = replace(mixed_channels(builder, a, a.ndim - 1, matrix, "IODHW"), shape=shape)
-    elif (scores := scores_behind(builder, a)) and spans(a.shape[:-2], leading):
-        y = attended(builder, scores, b, (*leading, rows, depth)) or _batched_product(builder, a, b, shape)
     else:
-        y = _batched_product(builder, a, b, shape)
+        y = _as_attention(builder, a, b, leading) or _batched_product(builder, a, b, shape)
     builder.origins.setdefault(y, Origin("MatMul", (a, b)))  # even if an Einsum asked for it
     return y
+
+
+def _swapped(builder: Builder, x: Value) -> Any:
+    return transposed(builder, x, perm=[*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def _as_attention(builder: Builder, a: Value, b: Value, leading: Extents) -> Tensor | None:
+    """Weights times values. With channels first, it is the values that are multiplied by the weights."""
+    weights, scores = a, scores_behind(builder, a)
+    if is_turned := not scores:
+        scores = scores_behind(builder, weights := before_swap(builder, b))
+    if not scores or not spans(weights.shape[:-2], leading):
+        return None
+    y = attended(builder, scores, _swapped(builder, a) if is_turned else b, (*leading, *weights.shape[-2:]))
+    return _swapped(builder, y) if y and is_turned else y
 
 
 def _batched_product(builder: Builder, a: Value, b: Value, shape: Extents) -> Tensor:
@@ -83,7 +96,12 @@ def matmul(builder: Builder, a: Value, b: Value) -> Value:
 
 
 def _in_order(builder: Builder, x: Value, letters: str, wanted: str) -> Value:
-    return x if letters == wanted else transposed(builder, x, perm=list(map(letters.index, wanted)))
+    if letters == wanted:
+        return x
+    y = transposed(builder, x, perm=(order := list(map(letters.index, wanted))))
+    if isinstance(y, Tensor) and y != x:
+        builder.origins.setdefault(y, Origin("Transpose", (x,), {"perm": order}))
+    return y
 
 
 def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, result: str) -> Value:

@@ -10,25 +10,17 @@ from tvm_ops.graph.across_channels import ChannelNorm
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.operators.across_channels import as_rows, fits_kernel
 from tvm_ops.onnx.operators.arithmetic import per_channel
-from tvm_ops.onnx.patterns import beside_number, inputs_of, number_in, same
+from tvm_ops.onnx.patterns import beside_number, inputs_of, number_in, reduced_by, same
 from tvm_ops.onnx.registry import completes
-from tvm_ops.onnx.values import Tensor, Value, axes_of
+from tvm_ops.onnx.values import Tensor, Value
 
 _FEWEST_CHANNELS = 2
-
-
-def _averaged(builder: Builder, mean: Value) -> tuple[Any, list[int]]:
-    """What it is the mean of, or None, and over which axes."""
-    operator, inputs, attributes = builder.origin(mean)
-    if operator != "ReduceMean" or mean.ndim != inputs[0].ndim:
-        return None, []
-    return inputs[0], sorted(axes_of(attributes.get("axes", (*inputs, None)[1]), mean.ndim))
 
 
 def _centred(builder: Builder, value: Value) -> tuple[Any, list[int]]:
     """The x of x - mean(x), or None, and the mean's axes."""
     x, mean = inputs_of(builder, value, "Sub")
-    averaged, axes = _averaged(builder, mean)
+    averaged, axes = reduced_by(builder, mean, "ReduceMean")
     return (x, axes) if same(x, averaged) else (None, [])
 
 
@@ -42,7 +34,7 @@ def _squared(builder: Builder, value: Value) -> Any:
 def _standardised(builder: Builder, centred: Value, deviation: Value) -> Tensor | None:
     x, axes = _centred(builder, centred)
     variance, epsilon = beside_number(*inputs_of(builder, inputs_of(builder, deviation, "Sqrt")[0], "Add"))
-    squares, squared_axes = _averaged(builder, variance)
+    squares, squared_axes = reduced_by(builder, variance, "ReduceMean")
     again, centred_axes = _centred(builder, _squared(builder, squares))
     if not (axes and same(x, again) and axes == squared_axes == centred_axes and 0 <= epsilon < math.inf):
         return None
