@@ -35,10 +35,11 @@ if TYPE_CHECKING:
 
 def schedule_separable(
     schedule: Schedule, separable: Separable, tile: Loop | None, cells: Sequence[Loop], channel: Loop
-) -> None:
+) -> Loop | None:
     """Schedules one tile's transform, given the loops of the stage that does its last axis.
 
     Each axis keeps one line of the tile in registers. The first two go slice by slice, to stay in L1.
+    Returns any loop over the parts of what it loads, before which that must be zeroed.
     """
     under, stages, last = tile, list(separable.stages), separable.axes[-1]
     for axis in reversed(separable.axes):
@@ -53,19 +54,36 @@ def schedule_separable(
             loops = place(schedule, separable.held, vector)
             registers(schedule, *loops.each("cell"), loops.channel)
         under = tile if axis == last else cells[others[0]]
-    if separable.loaded is not None:
-        loops = place(schedule, separable.loaded, vector)
-        registers(schedule, *loops.each("cell"), loops.channel)
+    if separable.loaded is None:
+        return None
+    loops = place(schedule, separable.loaded, vector)
+    nest = [*(loops[axis] for axis in separable.loaded.over), *loops.each("cell"), loops.channel]
+    schedule.reorder(*nest)
+    registers(schedule, *nest)
+    return loops.get("part")
 
 
-def _transform_in(schedule: Schedule, transformed: Transformed, under: Loop | None, item_bytes: int) -> None:
+def _transform_in(
+    schedule: Schedule, transformed: Transformed, under: Loop | None, item_bytes: int
+) -> Loop | None:
     loops = place(schedule, transformed.points, under)
     stagger(schedule, transformed.points, "cell_w", item_bytes)  # the last axis writes to every point at once
     tiles = (loops.run, loops.line, loops.tile) if transformed.patch else (loops.run, loops.tile, loops.line)
     schedule.reorder(*tiles, *loops.each("cell"), loops.channel)
-    schedule_separable(schedule, transformed.separable, tiles[-1], loops.each("cell"), loops.channel)
+    parts = schedule_separable(schedule, transformed.separable, tiles[-1], loops.each("cell"), loops.channel)
+    for table in transformed.tables:
+        cells = place(schedule, table, loops.tile)
+        for axis in list(table.axes)[list(table.axes).index("cell_w") :]:
+            schedule.unroll(cells[axis])
     if transformed.patch:
         stage_in(schedule, transformed.patch, loops.line, item_bytes)
+    return parts
+
+
+def _zero_rows(schedule: Schedule, transformed: Transformed, parts: Loop | None) -> None:
+    """A row in the padding skips every part. This comes last, as `zero_before` does."""
+    if parts is not None and transformed.separable.loaded:
+        zero_before(schedule, transformed.separable.loaded, parts)
 
 
 def _transform_out(schedule: Schedule, gather: WinogradGather) -> Loop:
@@ -121,7 +139,7 @@ def schedule_around_sums(gather: WinogradGather, products: At, steps: Sequence[L
     schedule = gather.launch.schedule
     fetch_under(schedule, [gather.weight_fetch], steps[-1])
     fetch_under(schedule, gather.fetches, products.point_w)
-    _transform_in(schedule, gather.source, None, gather.tiling.item_bytes)
+    parts = _transform_in(schedule, gather.source, None, gather.tiling.item_bytes)
     tabulate(schedule, gather.runs.coordinates, None)
     if gather.operands.moments:
         schedule_moments(schedule, gather.operands.moments)
@@ -129,6 +147,7 @@ def schedule_around_sums(gather: WinogradGather, products: At, steps: Sequence[L
         schedule_guard(schedule, gather.guard)
         schedule_term_by_term(gather.term_by_term)
     zero_before(schedule, gather.sums, steps[0])
+    _zero_rows(schedule, gather.source, parts)
 
 
 def schedule_gather(gather: WinogradGather) -> None:
@@ -145,8 +164,10 @@ def schedule_gradient(gradient: WinogradGradient) -> None:
     total, first_step = sum_round(schedule, gradient.total, gradient.sums, result.round)
     fetch_under(schedule, gradient.fetches, total.point_w)
     stagger(schedule, gradient.total, "point_w", item_bytes)
-    _transform_in(schedule, gradient.source, total.block, item_bytes)
-    _transform_in(schedule, gradient.grad, total.block, item_bytes)
+    operands = (gradient.source, gradient.grad)
+    parts = [_transform_in(schedule, operand, total.block, item_bytes) for operand in operands]
     tabulate(schedule, gradient.runs.coordinates, total.block)
     zero_before(schedule, gradient.sums, first_step)
+    for operand, loop in zip(operands, parts, strict=True):
+        _zero_rows(schedule, operand, loop)
     # The totals outgrow L2, so the first block zeroes them as it goes, with no pass of their own.

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from support.convolutions import HOST, conv
+from support.convolutions import HOST, conv, plan_of
 from support.guarded import check, runnable_machines
 from tvm_ops.kernels.winograd.tiling import WinogradTiling
-from tvm_ops.machine.table import MACHINES
+from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning.classes import class_of, classes_of
 from tvm_ops.planning.planner import compiled_for, shared_plan
 from tvm_ops.problem.base import Axis
@@ -91,3 +91,16 @@ def test_narrow_layers_need_no_search_with_avx512(contraction, channels, filters
     assert general.holds(problem)
     if HOST.isa == machine.isa:
         check(general, plan, machine, sizes=[problem])
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa in runnable_machines()])
+def test_parts_that_share_a_line_keep_to_their_own_lanes(isa):
+    """A sigmoid is not zero where its part has no channel."""
+    parts = (
+        Part(5, Normalization(5), Activation("sigmoid")),
+        Part(14, upsampling=(2, 1, 2)),
+        Part(3, Normalization(1)),
+    )
+    problem = replace(layer("forward", 22, 16, (4, 3, 6)), prologue=Prologue(parts))
+    machine = runnable_machines()[isa]
+    check(problem, plan_of("winograd", problem, machine), machine)

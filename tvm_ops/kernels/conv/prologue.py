@@ -20,20 +20,30 @@ from tvm_ops.problem.sizes import Extent, ceil_div
 
 
 @dataclass(frozen=True)
-class _Array:
+class SourceArray:
     """`affine` holds the scale and the shift of each item's channels."""
 
     part: Part
     view: View
     affine: Stage | None
 
+    def offset(self, at: Sequence[Expr]) -> Expr:
+        return self.view.strided.offset(
+            (*at[:2], *map(operator.floordiv, at[2:], self.part.upsampling)), lowered
+        )
+
     def stored(self, at: Sequence[Expr]) -> Expr:
-        return self.view.cell((*at[:2], *map(operator.floordiv, at[2:], self.part.upsampling)))
+        return self.view.holder(self.offset(at))
 
     def cell(self, at: Sequence[Expr]) -> Expr:
-        (n, channel, *_), value = at, self.stored(at)
+        return self.finished(self.stored(at), *at[:2])
+
+    def finished(self, value: Expr, n: Expr, channel: Expr, valid: Expr = True) -> Expr:
+        """A stored value, normalised and activated. The channel need exist only where it is `valid`."""
         if self.affine:
-            scale, shift = (self.affine(item=n, term=term, channel=channel) for term in (0, 1))
+            terms = (self.affine(item=n, term=term, channel=channel) for term in (0, 1))
+            zero = tirx.const(0, "float32")
+            scale, shift = (term if valid is True else te.if_then_else(valid, term, zero) for term in terms)
             value = value * scale + shift
         return activated(value, self.part.activation)
 
@@ -51,7 +61,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class _Joined(View):
-    parts: Sequence[_Array]
+    parts: Sequence[SourceArray]
 
     def behind(self, box: Box) -> list[tuple[View, Box]]:
         return [(array.view, array.shrunk(box)) for array in self.parts]
@@ -74,6 +84,11 @@ class _Joined(View):
         return value
 
 
+def arrays_of(view: View) -> Sequence[SourceArray]:
+    """Those that a source joins. A plain one is its only array."""
+    return view.parts if isinstance(view, _Joined) else [SourceArray(Part(view.strided.shape[1]), view, None)]
+
+
 def source_of(problem: Conv, geometry: Geometry) -> tuple[View, list[Launch]]:
     """The source, and any launch that must come before it is read."""
     if not problem.prologue.parts:
@@ -90,7 +105,7 @@ def source_of(problem: Conv, geometry: Geometry) -> tuple[View, list[Launch]]:
                 "float32",
             )
             tables.append(_tabulated(affine, part.normalization, part.channels, given))
-        arrays.append(_Array(part, view, affine))
+        arrays.append(SourceArray(part, view, affine))
     return _Joined(arrays[0].view.memory, "float32", strided, arrays), [
         Launch(Task(), *tables)
     ] if tables else []

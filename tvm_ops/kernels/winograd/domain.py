@@ -9,6 +9,7 @@ from tvm_ops.kernels.stages.packing import read_word, settled
 from tvm_ops.kernels.stages.prefetch import claiming, fetching, prefetches
 from tvm_ops.kernels.stages.staging import Region, Staged, staged
 from tvm_ops.kernels.stages.views import View
+from tvm_ops.kernels.winograd.rows import TileRows
 from tvm_ops.kernels.winograd.separable import Separable, Watch, separable
 from tvm_ops.kernels.winograd.tiling import MOST_BLOCK_TILES, TileBlocks
 from tvm_ops.machine.table import LINE_BYTES
@@ -84,6 +85,7 @@ class Transformed:
     points: Stage
     separable: Separable
     patch: Staged | None
+    tables: Sequence[Stage]  # one of each for a tile
 
     def read(self, at: At, point: Sequence[Expr], slot: Expr, channel: Expr) -> Expr:
         """`slot` counts the tiles of the block."""
@@ -131,8 +133,15 @@ def transformed(
             region = replace(region, is_read=is_read)
         patch = staged(f"{name}_patch", view, word, region, locate, linear=True)
 
+    def in_run(at: At) -> At:
+        return at.moved(cell_w=tiling.within_run(at.tile, at.cell_w, source))
+
+    # The weights have since pushed most of this block out of L2, so fetch what the next tile adds.
+    is_fetched = tiling.prefetched and tiling.transforms[2].spread == 1
+    advance, width = tiling.within_run(1, 0, source) if is_fetched else 0, matrices[2].shape[1]
+
     def load(at: At) -> Expr:
-        at = at.moved(cell_w=tiling.within_run(at.tile, at.cell_w, source))
+        at = in_run(at)
         if patch:
             return patch.copy(at)
 
@@ -144,15 +153,23 @@ def transformed(
             value = view.read_in_row(locate(at), word.part)
         else:
             value = read_word(word, at.channel, line * word.size, view.dtype, stored, linear=True)
-        if not tiling.prefetched or tiling.transforms[2].spread > 1:
+        if not advance:
             return value
-        # The weights have since pushed most of this block out of L2, so fetch what the next tile adds.
-        advance = tiling.within_run(1, 0, source)
         ahead = locate(at.moved(cell_w=at.cell_w + advance, channel=at.channel * word.size))
-        return fetching(view, ahead, at.cell_w >= matrices[2].shape[1] - advance, value)
+        return fetching(view, ahead, at.cell_w >= width - advance, value)
 
     tiles = runs.outer | run | lines | tile
-    steps = separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, not patch, watch)
+    if patch or word.size > 1 or view.interleaved:
+        rows, steps = None, separable(name, matrices, (2, 1, 0), load, tiles, line, lanes, not patch, watch)
+    else:
+        per_group = tiling.geometry.source_channels if source else tiling.filters
+        rows = TileRows(
+            name, view, word.part, runs.outer | run | tile, width, lambda at: locate(in_run(at)), line,
+            (channels, per_group), advance,
+        )  # fmt: skip
+        steps = separable(
+            name, matrices, (2, 1, 0), rows.read, tiles, line, lanes, True, watch, rows.parts, rows.reducer
+        )
     # A product that sums over tiles wants them side by side, and one that sums over channels wants those.
     # With open channels, though, only tiles that lie side by side are at known distances.
     by_line = tiling.problem.contraction == "weights" or is_open(channels)
@@ -165,4 +182,4 @@ def transformed(
         return only_if(runs.holds(at, at.run * tiling.run + at.tile, step), value)
 
     points = stage(name, axes, point, whole_from="cell_d")
-    return Transformed(points, steps, patch)
+    return Transformed(points, steps, patch, rows.tables if rows else ())

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -100,11 +101,17 @@ class Separable:
 
 def separable(
     name: str, matrices: Sequence[np.ndarray], order: Sequence[int], read: Read, tiles: Axes, channels: int,
-    lanes: int, costly_read: bool = False, watch: Watch | None = None,
+    lanes: int, costly_read: bool = False, watch: Watch | None = None, parts: Axes | None = None,
+    reducer: Any = None,
 ) -> Separable:  # fmt: skip
+    """A costly `read` may give the terms of a reduction over `parts`."""
     axes = [axis for axis in order if not is_identity(matrices[axis])] or [2]
     cells, channel = each("cell", [matrix.shape[1] for matrix in matrices]), {"channel": channels}
-    loaded = stage(f"{name}_loaded", tiles | cells | channel, read) if costly_read else None
+    loaded = (
+        stage(f"{name}_loaded", tiles | cells | channel, read, parts, reducer=reducer)
+        if costly_read
+        else None
+    )
     read, stages = loaded or read, []
     for axis in axes:
         along = list(cells)[axis]
