@@ -324,3 +324,11 @@ def test_a_residual_block_normalises_its_shortcut_as_it_adds_it(tmp_path):
         "normalize",
         "conv",
     ]
+
+
+@pytest.mark.parametrize("opened", [(), (0, 2, 3, 4)])
+def test_large_patches_are_embedded_by_a_linear_layer(opened, tmp_path):
+    def embedded(s, x):
+        return s.Conv(x, s.weight(256, 2, 2, 8, 16), s.weight(256), strides=[2, 8, 16])
+
+    assert kernels_of(embedded, (2, 2, 5, 17, 35), tmp_path, opened=opened) == ["strided_copy", "conv"]

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.movement import Padding
+from tvm_ops.graph.network import PLANAR
 from tvm_ops.graph.pooling import MaxIndices, WindowPooling
+from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.formulas import calculated, converted
@@ -14,7 +16,7 @@ from tvm_ops.onnx.operators.ranges import arange, computed_sizes
 from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import known
 from tvm_ops.onnx.registry import completes, reads
-from tvm_ops.onnx.values import Origin, Tensor, Value, channels_at, constant
+from tvm_ops.onnx.values import Extents, Origin, Tensor, Value, channels_at, constant
 from tvm_ops.problem.arguments import MAX_STEP, MAX_WINDOW
 from tvm_ops.problem.axes import in_3d
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger
@@ -22,6 +24,7 @@ from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, larger
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _MOST_TAPS = 2**20  # of a pooling window
 _EACH_CELL = WindowPooling("max", (1, 1, 1), (1, 1, 1))
+_LARGE_EMBEDDING = 256  # filters, and cells of a patch
 
 
 class _Window:
@@ -64,6 +67,16 @@ class _Window:
             self.before = self.after = (0, 0, 0)
             self.is_copied = True
 
+    def gather_patches(self) -> None:
+        """Makes the cells of each window, which must not overlap, the channels of one position."""
+        (batch, channels, *_), axes = (shape := self._builder.shape_of(self._x.value)), (2, 3, 4)
+        taps = tuple(map(Loop, axes, (1, 1, 1), self.kernel))
+        positions = (
+            (Loop(axis, step, shape[axis] // step),) for axis, step in zip(axes, self.kernel, strict=True)
+        )
+        loops = ((Loop(0, 1, batch),), (Loop(1, 1, channels), *taps), *positions)
+        self._x = self.result(Rearrangement(loops, view=shape, layout=PLANAR))
+
     def result(self, operator: Any, *operands: int | None, dtype: str = "") -> Tensor:
         value = self._builder.add(operator, self._x.value, *operands, dtype=dtype)
         return self._builder.result(value, self._axis_map)
@@ -98,6 +111,13 @@ def _precision(builder: Builder) -> str:
     return "half" if builder.types[0] == "float16" else "single"
 
 
+def _embeds_patches(operator: Convolution, weight: Extents, channels: Extent) -> bool:
+    """As a transformer's first layer does. A copy and a linear layer then take little over half as long."""
+    tiles = operator == Convolution(weight[2:], precision=operator.precision)
+    is_large = min(weight[0], math.prod(weight[2:])) >= _LARGE_EMBEDDING
+    return tiles and is_large and weight[1] == channels
+
+
 @reads("Conv")
 def conv(
     builder: Builder, x: Value, weight: Value, bias: Value | None = None, *, auto_pad: AutoPad = "NOTSET",
@@ -109,6 +129,11 @@ def conv(
     window.pad_as(auto_pad, 0.0)
     options = (window.stride, window.before, window.after, window.dilation, group)
     operator = Convolution(*options, precision=_precision(builder))
+    if _embeds_patches(operator, builder.shape_of(stored), x.shape[1]):
+        window.gather_patches()
+        matrix = (weight.shape[0], math.prod(weight.shape[1:]), 1, 1, 1)
+        stored = builder.stored(constant(weight, "a weight"), matrix, "OIDHW")
+        operator = Convolution()
     return window.result(operator, stored, builder.vector(bias, "a bias"))
 
 
