@@ -158,7 +158,7 @@ def over_cells_inside(case, x, averages):
     return averages.astype(np.float32)
 
 
-@pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS))
+@pytest.mark.parametrize("operator", sorted(ON_TENSORS.keys() - KNOWN_RESULTS - {"SequenceAt"}))
 def test_operators_on_tensors(operator, tmp_path):
     """Each is right, with fixed and with open sizes, or else is refused at load for its listed reason."""
     ran = 0

@@ -133,6 +133,31 @@ CASES = {
         lambda s, x: under_mask(s, x, lambda places: s.Mul(s.GatherND(x, places), 2.0)),
         lambda x: assigned(x, x > 0.5, x[x > 0.5] * 2),
     ),
+    "a roll by nothing": (
+        "float32",
+        lambda s, x: s.Concat(s.Slice(x, [0], [END], [2]), s.Slice(x, [0], [0], [2]), axis=2),
+        lambda x: x,
+    ),
+    "labels of six axes": (
+        "float32",
+        lambda s, x: s.ArgMax(s.Unsqueeze(x, [0]), axis=2, keepdims=0),
+        lambda x: x.argmax(1)[None],
+    ),
+    "a sum of truths": (
+        "bool",
+        lambda s, x: s.Not(s.ScatterND(x, [[1]], s.Slice(x, [0], [1]), reduction="add")),
+        lambda x: ~assigned(x, 1, x[0] | x[1]),
+    ),
+    "a last part": (
+        "int32",
+        lambda s, x: s.SequenceAt(s.SplitToSequence(x, 4, axis=3), -1),
+        lambda x: x[:, :, :, 4:],
+    ),
+    "a listed part": (
+        "float32",
+        lambda s, x: s.SequenceAt(s.SplitToSequence(x, [1, 2], axis=1), 1),
+        lambda x: x[:, 1:],
+    ),
     "a flip": ("float32", keras_flip, lambda x: x[:, :, ::-1]),
 }
 
@@ -175,6 +200,16 @@ def test_a_clip_of_six_axes_comes_and_goes(shape, tmp_path):
     assert_same(rows, x.reshape(6, -1))
 
 
+def test_eight_axes_may_alternate(tmp_path):
+    def build(s, x):
+        return s.Sub(x, s.ReduceMean(x, [3, 5, 7])), s.ReduceMax(x, [0, 3, 5, 7])
+
+    x = volume(2, 3, 2, 2, 3, 2, 4, 2)
+    centred, largest = interpreted(saved(tmp_path, build, (("n", 3, "d", 2, "h", 2, "w", 2), x)), x)
+    assert_close(centred, x - x.mean((3, 5, 7), keepdims=True))
+    assert_same(largest, x.max((0, 3, 5, 7), keepdims=True))
+
+
 def test_open_axes_broadcast_when_they_are_one(tmp_path):
     def build(s, x, y):
         return s.Add(s.Mul(s.Sub(x, y), y), np.ones((4, 1, 1), "f"))
@@ -198,12 +233,13 @@ def test_axes_of_one_name_take_no_copy(tmp_path):
         (lambda s, x: s.Conv(x, s.weight(2, 1, 1, 1, 1)), "Conv with a tensor of int16"),
         (lambda s, x: s.Add(x, s.Cast(x, to=FLOAT)), "cannot mix the types float32 and int16"),
         (lambda s, x: s.Concat(x, s.Cast(x, to=INT32), axis=1), "the types int16, int32"),
+        (lambda s, x: s.Neg(s.Slice(x, [0], [0], [2])), "an axis would be empty"),
         (lambda s, x: s.Exp(x), "exp is not defined on int16"),
         (lambda s, x: s.Gather(x, s.Cast(x, to=FLOAT)), "indices must be integers"),
         (lambda s, x: s.Gather(x, [0, 0, 0, 1, 0], axis=1), "out of range"),
     ],
 )
-def test_types_that_do_not_fit_are_refused(build, message, tmp_path):
+def test_operands_that_do_not_fit_are_refused(build, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         read_model(saved(tmp_path, build, (OPEN, scan("int16", 1))))
 

@@ -228,9 +228,12 @@ class Builder:
         return self._copied(value, identity_loops(value.shape), (), axis_map).value
 
     def along_channels(self, value: Value, axis: int) -> Tensor:
-        """On a volume whose channels are that axis."""
+        """On a volume whose channels are that axis. Of more than five, those on either side are merged."""
         if is_open(value.shape[axis]):
             raise Unsupported("an open axis")
+        if value.ndim > 5:
+            runs = (math.prod(value.shape[:axis]), value.shape[axis], math.prod(value.shape[axis + 1 :]))
+            value, axis = replace(self.tensor(value), shape=runs), 1
         axis_map = self.axis_map(value)
         return self.laid_out(value, axis_map if axis_map[axis] == CHANNELS else channels_at(axis, value.ndim))
 

@@ -1,6 +1,6 @@
 """An ONNX file as plain records, with its nodes in an order in which they can run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,27 @@ def read_document(path: Path) -> Document:
         for name, number in stored.items()
         if name in read
     }
-    if any(node.operator == "NonZero" for node in nodes):
-        nodes = in_order(with_masks_as_where(nodes, constants), given, needed)
+    if any(node.operator in ("NonZero", "SplitToSequence") for node in nodes):
+        nodes = in_order(_without_sequences(with_masks_as_where(nodes, constants)), given, needed)
     return Document(opsets[0], inputs, outputs, constants, nodes)
+
+
+def _without_sequences(nodes: list[OnnxNode]) -> list[OnnxNode]:
+    """Each SequenceAt takes over the SplitToSequence that it reads, so that no value is a sequence."""
+    splits = {node.outputs[0]: node for node in nodes if node.operator == "SplitToSequence" and node.inputs}
+
+    def merged(node: OnnxNode) -> OnnxNode:
+        if (
+            node.operator != "SequenceAt"
+            or len(node.inputs) != 2
+            or not (split := splits.get(node.inputs[0]))
+        ):
+            return node
+        return replace(
+            node, inputs=(split.inputs[0], node.inputs[1], *split.inputs[1:]), attributes=split.attributes
+        )
+
+    return list(map(merged, nodes))
 
 
 def _array(storage: Storage, tensor: Any, name: str, raw: Any = None) -> Any:

@@ -55,6 +55,11 @@ def _reader(node: OnnxNode, on_tensors: bool) -> Any:
     return function
 
 
+def _check_cells(*values: Any) -> None:
+    if any(isinstance(each, Tensor) and 0 in each.shape for each in values):
+        raise ValueError("an axis would be empty (1 against 0)")
+
+
 def _in_type(value: Value, dtype: str) -> tuple[Value, str]:
     """What follows from open sizes comes out as int64 if it turns out not to depend on them."""
     strayed = isinstance(value, np.ndarray) and value.dtype == np.int64 and dtype not in ("", "int64")
@@ -209,6 +214,8 @@ class Importer:
         function = _reader(node, on_tensors)
         if on_tensors and node.operator not in ON_TENSORS:
             raise Unsupported("the values of an input")
+        if node.operator not in ("Concat", *_READ_ONLY_SHAPES):
+            _check_cells(*operands)
         self._builder.results = len(node.outputs)
         self._builder.types = types = [self._types.get(name, "") for name in node.inputs]
         self._builder.feeds_layers = self._feeding_layers >= {*node.outputs}
@@ -295,6 +302,7 @@ class Importer:
         builder.label, builder.place = Label(declared.name, "output"), f"at output {quoted(declared.name)}"
         try:
             tensor = builder.tensor(self._computed(declared.name, supported(value)))
+            _check_cells(tensor)
             if builder.dtype_of(tensor) != held_as(dtype):
                 raise Unsupported(f"{builder.dtype_of(tensor)} values to leave as {dtype}")
             if dtype == "bool":

@@ -3,20 +3,33 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.pointwise import WHOLE, Activate, Calculate, Sum
-from tvm_ops.graph.rearrangement import Rearrangement
+from tvm_ops.graph.rearrangement import Loop, Rearrangement
 from tvm_ops.onnx.building import Builder, fits_volume
+from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.reshaping import five_runs, merged_shape, reshaped
 from tvm_ops.onnx.operators.size_arithmetic import cast
-from tvm_ops.onnx.values import Extents, Tensor, Value, constant, scalar, volume_shape, with_rank
+from tvm_ops.onnx.values import (
+    CHANNELS,
+    Extents,
+    Tensor,
+    Value,
+    constant,
+    scalar,
+    spliced,
+    volume_shape,
+    with_rank,
+)
 from tvm_ops.problem import formula
 from tvm_ops.problem.formula import CASTS, MOST_INPUTS, MOST_WORDS, Formula, source
 from tvm_ops.problem.fusion import Activation
+from tvm_ops.problem.sizes import is_open
 
 
 def _parsed(text: str) -> Formula:
@@ -72,8 +85,30 @@ def _aligned(builder: Builder, operands: list[Value], shape: Extents) -> tuple[l
         if len(views) == 1:
             return [each.value for each in operands if isinstance(each, Tensor)], leader, volume
     axis_map = builder.axis_map(leader, shape)
+    if CHANNELS in axis_map:  # an open size that is required to equal the fixed one cannot stand for it there
+        at = axis_map.index(CHANNELS)
+        operands = [
+            reshaped(x, spliced(x.shape, at, shape[at])) if is_open(x.shape[at]) else x for x in operands
+        ]
     values = [builder.volume(each, axis_map) for each in operands]
     return values, Tensor.on_axes(0, shape, axis_map), volume_shape(shape, axis_map)
+
+
+def _on_fewer_axes(builder: Builder, operands: Sequence[Value], shape: Extents) -> list[Value]:
+    """Neighbours that broadcast alike are merged. If that leaves too many, operands are copied in full."""
+    operands = [reshaped(each, with_rank(each.shape, len(shape))) for each in operands]
+    try:
+        runs = five_runs(shape, [tuple(x.shape[axis] == 1 for x in operands) for axis in range(len(shape))])
+    except Unsupported:
+        return _on_fewer_axes(builder, [_in_full(builder, each, shape) for each in operands], shape)
+    return [reshaped(each, merged_shape(each.shape, runs)) for each in operands]
+
+
+def _in_full(builder: Builder, x: Value, shape: Extents) -> Value:
+    if set(x.shape) == {1}:
+        return x
+    loops = [(Loop(axis, int(x.shape[axis] != 1), size),) for axis, size in enumerate(shape)]
+    return builder.strided_copy(builder.tensor(x), loops)
 
 
 def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
@@ -85,10 +120,7 @@ def calculated(builder: Builder, text: str, *operands: Value) -> Tensor:
     operands = tuple(stretched(builder, each, shape) for each in operands)
     operands = _unexpanded(builder, operands, shape)
     if not fits_volume(shape):
-        shapes = [with_rank(each.shape, len(shape)) for each in operands]
-        runs = five_runs(shape, [tuple(each[axis] == 1 for each in shapes) for axis in range(len(shape))])
-        merged = (reshaped(x, merged_shape(each, runs)) for x, each in zip(operands, shapes, strict=True))
-        return replace(calculated(builder, text, *merged), shape=shape)
+        return replace(calculated(builder, text, *_on_fewer_axes(builder, operands, shape)), shape=shape)
     arrays = [n for n, each in enumerate(operands) if not _is_number(each)] or [0]
     values, result, volume = _aligned(builder, [operands[n] for n in arrays], shape)
     leaves = [

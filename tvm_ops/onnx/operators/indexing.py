@@ -227,6 +227,10 @@ def _of_elements(builder: Builder, x: Value, indices: Value, axis: int) -> list[
     return [indices if each == axis else places(builder, indices.shape, each) for each in range(x.ndim)]
 
 
+def _on_truths(builder: Builder, reduction: Reduction) -> Reduction:
+    return "max" if (reduction, builder.types[0]) == ("add", "bool") else reduction
+
+
 @folds("Gather")
 @reads("Gather")
 def _gather(builder: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
@@ -250,7 +254,8 @@ def _gather_elements(builder: Builder, x: Value, indices: Value, *, axis: int = 
 def _scatter_nd(
     builder: Builder, x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none"
 ) -> Value:
-    return assigned(builder, x, _of_tuples(builder, x, indices), indices.shape[:-1], updates, reduction)
+    coordinates = _of_tuples(builder, x, indices)
+    return assigned(builder, x, coordinates, indices.shape[:-1], updates, _on_truths(builder, reduction))
 
 
 @folds("ScatterElements")
@@ -260,6 +265,7 @@ def _scatter_elements(
     reduction: Reduction = "none",
 ) -> Value:  # fmt: skip
     coordinates, axis = _of_elements(builder, x, indices, axis), axis_of(axis, x.ndim)
+    reduction = _on_truths(builder, reduction)
     if indices.shape == updates.shape == spliced(x.shape, axis, 1) and isinstance(indices, Tensor):
         # One cell of each line, as for a one-hot label, is chosen by a comparison.
         (index,) = _checked(builder, [indices], indices.shape)

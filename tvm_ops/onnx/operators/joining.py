@@ -46,6 +46,8 @@ def joined(builder: Builder, *given: Value, axis: int) -> Value:
         raise ValueError(f"its inputs have {', '.join(str(part.ndim) for part in given):.80} axes")
     axis = axis_of(axis, rank)
     parts = [part for part in given if part.shape[axis] != 0]
+    if not parts or any(0 in part.shape for part in parts):
+        raise ValueError("an axis would be empty (1 against 0)")
     columns = zip(*(part.shape for part in parts), strict=True)
     shape = [
         sum(sizes) if each == axis else builder.agreed(sizes, each) for each, sizes in enumerate(columns)

@@ -10,6 +10,7 @@ import numpy as np
 from tvm_ops.graph.pooling import AdaptivePooling, AxisSum
 from tvm_ops.graph.sequences import Accumulation
 from tvm_ops.onnx.building import Builder, fits_volume
+from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined, mean, variadic
 from tvm_ops.onnx.operators.dense import mixed_channels
 from tvm_ops.onnx.operators.formulas import calculated
@@ -51,7 +52,12 @@ def reduced(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:
         return calculated(builder, "x0 neg", reduced("max", builder, calculated(builder, "x0 neg", x), axes))
     if kind in _STACKED and x in builder.stacks and axes == [builder.stacks[x][0]]:
         return builder.tensor(_STACKED[kind](builder, *builder.stacks[x][1]))
-    own, along = on_five_axes(builder, x, axes)
+    try:
+        own, along = on_five_axes(builder, x, axes)
+    except Unsupported:  # they alternate with too many that are kept, as in pooling by a reshape
+        part: Kind = "sum" if kind == "avg" else kind
+        y = functools.reduce(lambda y, axis: reduced(part, builder, y, [axis]), axes, x)
+        return _over_count(builder, y, x, axes) if kind == "avg" else y
     if kind == "prod" or not floats:
         y = _accumulated(kind, builder, own, along)
     else:
@@ -80,10 +86,12 @@ def _accumulated(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Te
     y, axis_map = x, builder.axis_map(x)
     for axis in axes:
         y = builder.applied_in(axis_map, Accumulation(_WORDS[kind], axis_map[axis]), y)
-    if kind != "avg":
-        return y
+    return _over_count(builder, y, x, axes) if kind == "avg" else y
+
+
+def _over_count(builder: Builder, total: Tensor, x: Tensor, axes: list[int]) -> Tensor:
     count = known([math.prod(x.shape[axis] for axis in axes)], ())
-    return calculated(builder, "x0 x1 div", y, computed_sizes(builder, count, builder.dtype_of(x)))
+    return calculated(builder, "x0 x1 div", total, computed_sizes(builder, count, builder.dtype_of(x)))
 
 
 def _summed(kind: Kind, builder: Builder, x: Tensor, axes: list[int]) -> Tensor:

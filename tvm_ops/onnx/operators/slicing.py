@@ -9,6 +9,7 @@ from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.rearrangement import Loop
 from tvm_ops.graph.sequences import Progression
 from tvm_ops.onnx.building import Builder, identity_loops
+from tvm_ops.onnx.operators.reshaping import reshaped
 from tvm_ops.onnx.operators.size_arithmetic import is_less, settled
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.values import (
@@ -21,8 +22,9 @@ from tvm_ops.onnx.values import (
     axis_of,
     extents,
     integers,
+    spliced,
 )
-from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent, ceil_div, is_open, larger, smaller, surely
 
 
 def _cropped_deconvolution(builder: Builder, x: Tensor, slices: Mapping[int, Slice]) -> Tensor | None:
@@ -105,7 +107,34 @@ def _slice(
         end = _clamped(builder, last, size, -back, size - back)
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
         slices[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
+    if isinstance(x, Tensor) and any(surely(count, 0) for _, _, count in slices.values()):
+        # A roll by nothing joins such a slice to the whole. The reader lets no kernel have it.
+        return reshaped(
+            x, [larger(slices[axis][2], 0) if axis in slices else n for axis, n in enumerate(x.shape)]
+        )
     return sliced(builder, x, slices)
+
+
+@reads("SequenceAt")
+def _part(
+    builder: Builder, x: Value, position: Value, split: Value | None = None, *,
+    axis: int = 0, keepdims: int = 1,
+) -> Value:  # fmt: skip
+    """Of a SplitToSequence, whose inputs and attributes the document has given it."""
+    axis, (at,) = axis_of(axis, x.ndim), integers(position, "a position")
+    size, lengths = x.shape[axis], [1] if split is None else extents(split, "a split")
+    if split is not None and split.ndim:
+        at = axis_of(at, len(lengths))
+        builder.require(sum(lengths), size, "the parts do not add up to the axis", equal=True)
+        start, count = sum(lengths[:at]), lengths[at]
+    else:
+        builder.require(1, lengths[0], "a part would be empty")
+        start = (at + (at < 0) * ceil_div(size, lengths[0])) * lengths[0]
+        count = smaller(lengths[0], size - start)
+    for least, most in ((0, start), (1, count), (start + count, size)):
+        builder.require(least, most, "there is no such part")
+    y = sliced(builder, x, {axis: (start, 1, count)})
+    return reshaped(y, spliced(x.shape, axis)) if split is None and not keepdims else y
 
 
 @reads("Split")
