@@ -332,3 +332,16 @@ def test_large_patches_are_embedded_by_a_linear_layer(opened, tmp_path):
         return s.Conv(x, s.weight(256, 2, 2, 8, 16), s.weight(256), strides=[2, 8, 16])
 
     assert kernels_of(embedded, (2, 2, 5, 17, 35), tmp_path, opened=opened) == ["strided_copy", "conv"]
+
+
+@pytest.mark.parametrize(("items", "masks"), [(3, 1), (1, 3), (3, 3)])
+def test_an_open_batch_broadcasts_in_attention_and_in_products(items, masks, tmp_path):
+    s, arrays = Sketch(), (volume(items, 5, 6), volume(masks, 1, 5, 5))
+    (q, k, v), mask = in_heads(s, s.input("x", ("n", 5, 6))), s.input("mask", ("m", 1, 5, 5))
+    y = s.MatMul(mask, s.MatMul(s.Softmax(s.Add(scores_of(s, q, k), mask)), v))
+    path = s.save(tmp_path / "m.onnx", y)
+    assert_close(interpreted(path, *arrays)[0], expected(path, *arrays)[0])
+    assert [step.problem.op for step in read_model(path).program.steps][1:3] == [
+        "attention",
+        "batched_product",
+    ]

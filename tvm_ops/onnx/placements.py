@@ -26,13 +26,6 @@ class Placed(NamedTuple):
         return self._replace(placement=(*others, columns, rows))
 
 
-def common_shape(builder: Builder, *shapes: Extents) -> Extents:
-    """Broadcast. A stride cannot follow whether an open size is 1, so each is required to match."""
-    rank = max(map(len, shapes))
-    sizes = ([each[axis] for each in shapes if len(each) >= -axis] for axis in range(-rank, 0))
-    return tuple(builder.agreed([n for n in each if n != 1] or [1], axis) for axis, each in enumerate(sizes))
-
-
 def _views(builder: Builder, x: Value) -> Iterator[View | None]:
     """First the one that needs no copy."""
     if isinstance(x, Tensor):

@@ -127,6 +127,14 @@ def _extended(builder: Builder, scores: Scores, x: Tensor, place: int) -> Scores
     operator, inputs, _ = builder.origin(x)
     if any(term.replaces and term.fill != -math.inf for term in scores.terms):
         return None  # the kernel replaces last
+
+    def widened(term: Term) -> Term:
+        """The other input may have a batch where an open one of the scores is 1."""
+        is_alike = term.shape[:-2] == inputs[place].shape[:-2]
+        return term._replace(shape=(*x.shape[:-2], *term.shape[-2:])) if is_alike else term
+
+    queries, keys, *terms = map(widened, (scores.queries, scores.keys, *scores.terms))
+    scores = replace(scores, queries=queries, keys=keys, terms=tuple(terms))
     if operator == "Add":
         return replace(scores, terms=scores.terms + addends(builder, inputs[1 - place], x.shape))
     if operator == "Where":

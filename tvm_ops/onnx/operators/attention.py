@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
+from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
-from tvm_ops.onnx.placements import Placed, common_shape, finest_batch, placed, product_of
+from tvm_ops.onnx.placements import Placed, finest_batch, placed, product_of
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.scores import Scores, Term, addends, spans
 from tvm_ops.onnx.values import Extents, Tensor, Value, with_rank
@@ -35,14 +36,18 @@ def attended(builder: Builder, scores: Scores, values: Value, shape: Extents) ->
     """For scores of that shape. None if the kernel cannot take the operands."""
     *leading, queries, keys = shape
     widths = scores.queries.shape[-1], values.shape[-1]
-    terms = sorted(scores.terms, key=lambda term: term.kind != "added")
+    q, k, *terms = (
+        term._replace(value=stretched(builder, term.value, term.shape))
+        for term in (scores.queries, scores.keys, *scores.terms)
+    )
+    terms.sort(key=lambda term: term.kind != "added")
     biases = sum(term.kind == "added" for term in terms)
     if any(is_open(each) or each > MOST_WIDTH for each in widths) or len(terms) > 1 + bool(biases):
         return None
-    factors = (scores.queries, scores.keys, Term(values, (*leading, keys, widths[1])))
+    factors = (q, k, Term(values, (*leading, keys, widths[1])))
     # Swin splits its batch only to add the mask, and MultiheadAttention joins its batch and heads.
     batches = ([size for size in term.shape[:-2] if size != 1] for term in (*factors[::-1], *terms))
-    outer = max((*batches, finest_batch(builder, scores.queries.value, scores.queries.shape)), key=len)
+    outer = max((*batches, finest_batch(builder, q.value, q.shape)), key=len)
     has_heads = len(leading) > 1 and outer[-1:] == leading[-1:]
     heads = outer.pop() if has_heads else 1
     batch = (*(outer or [1]), heads)
@@ -53,21 +58,18 @@ def attended(builder: Builder, scores: Scores, values: Value, shape: Extents) ->
         sizes = zip((math.prod(term.shape[:-2]), *term.shape[-2:]), (math.prod(batch), *matrix), strict=True)
         for size, other in sizes:
             builder.require(size, other, "the operands of attention differ in size", equal=True)
-        common_shape(builder, term.value.shape, term.shape)
+        broadcast(builder, [term.value.shape, term.shape])
     operands: list[Any] = [placed(builder, term.value, term.shape, batch) for term in factors]
     operands += [_term(builder, term, batch) for term in terms]
     if None in operands:
         return None
     operands[1] = operands[1].transposed()
-    q, k, v, *others = (each.placement for each in operands)
-    options: dict[str, Any] = {"bias": others.pop(0)} if biases else {}
-    if others:
-        *_, kind, fill, replaces = terms[-1]
-        options |= {"mask": others[0], "mask_kind": kind, "fill": fill, "replaces": replaces}
-    problem = Attention(
-        batch[:-1], batch[-1:], queries, keys, *widths, q, k, v, scores.scale, scores.cap,
-        band=scores.band, safe=scores.safe, **options,
-    )  # fmt: skip
+    names = ("q", "k", "v", *["bias"] * bool(biases), "mask")
+    options: dict[str, Any] = {name: each.placement for name, each in zip(names, operands, strict=False)}
+    if "mask" in options:
+        options |= {"mask_kind": terms[-1].kind, "fill": terms[-1].fill, "replaces": terms[-1].replaces}
+    options |= {"scale": scores.scale, "cap": scores.cap, "band": scores.band, "safe": scores.safe}
+    problem = Attention(batch[:-1], batch[-1:], queries, keys, *widths, **options)
     items = math.prod(leading[:-1] if has_heads else leading)
     value = product_of(builder, problem, operands, (items, widths[1], 1, queries, heads))
     return Tensor.on_axes(value, (*leading, queries, widths[1]), (0, 4, 3, 1))
@@ -97,7 +99,7 @@ def _attention(
         raise Unsupported("past_key, past_value or nonpad_kv_seqlen")
     is_packed, counts = q.ndim == 3, (q_num_heads, kv_num_heads, kv_num_heads)
     q, k, v = (_in_heads(builder, x, heads) for x, heads in zip((q, k, v), counts, strict=True))
-    (batch,) = common_shape(builder, q.shape[:1], k.shape[:1], v.shape[:1])
+    (batch,) = broadcast(builder, [q.shape[:1], k.shape[:1], v.shape[:1]])
     shared, keys = (builder.agreed([k.shape[axis], v.shape[axis]], axis) for axis in (1, 2))
     (_, heads, queries, _), width = q.shape, builder.agreed([q.shape[3], k.shape[3]], 3)
     builder.require(1, shared, "there would be no heads")
@@ -111,7 +113,7 @@ def _attention(
         if not is_open(last) and not is_open(keys) and last < keys:
             raise Unsupported("a mask that is shorter than the keys")
         builder.require(last, keys, "the mask does not fit the keys", equal=True)
-        if not spans(whole, common_shape(builder, attn_mask.shape, whole)) or attn_mask.ndim > len(whole):
+        if not spans(whole, broadcast(builder, [attn_mask.shape, whole])) or attn_mask.ndim > len(whole):
             raise ValueError("the mask is larger than the scores")
         is_truths = builder.types[3] == "bool"
         terms = (Term(attn_mask, whole, "keeps"),) if is_truths else addends(builder, attn_mask, whole)

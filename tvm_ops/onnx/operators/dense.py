@@ -13,8 +13,9 @@ from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.attention import attended
+from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
-from tvm_ops.onnx.placements import common_shape, placed, product_of
+from tvm_ops.onnx.placements import placed, product_of
 from tvm_ops.onnx.registry import reads
 from tvm_ops.onnx.scores import before_swap, scores_behind, spans
 from tvm_ops.onnx.values import (
@@ -44,7 +45,8 @@ def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, la
 
 def _product(builder: Builder, a: Value, b: Value) -> Tensor:
     """Of two batches of matrices."""
-    leading = common_shape(builder, a.shape[:-2], b.shape[:-2])
+    leading = broadcast(builder, [a.shape[:-2], b.shape[:-2]], at_run_time=True)
+    a, b = (stretched(builder, x, (*leading, *x.shape[-2:])) for x in (a, b))
     builder.require(a.shape[-1], b.shape[-2], "the sizes of the two factors differ", equal=True)
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     shape = (*leading, rows, columns)
