@@ -166,6 +166,24 @@ OURS = [
     lambda m, a, b: a + b,
     lambda m, a, b: a.add_(b),
 ]
+# They take the last axis for the channels, and the last two for matrices.
+ON_TOKENS = [
+    lambda m, a, b: m.linear(a),
+    lambda m, a, b: a + m.linear(F.gelu(m.linear(m.layer(a)))),
+    lambda m, a, b: a @ b.mT,
+    lambda m, a, b: (a @ b.mT * 0.4).softmax(-1),
+    lambda m, a, b: a @ b,
+    lambda m, a, b: (a @ b.mT + b).softmax(-1) @ a,
+    lambda m, a, b: F.scaled_dot_product_attention(a[0], b[1], a[1]).expand(SHAPE).contiguous(),
+    lambda m, a, b: a.view(8, 4, 6, 6).view(SHAPE),
+    lambda m, a, b: a.masked_fill(m.buffer > 0.9, -3),
+    lambda m, a, b: a.softmax(-1),
+    lambda m, a, b: m.layer(a),
+    lambda m, a, b: m.conv(a),
+    lambda m, a, b: F.relu(a, inplace=True),
+    lambda m, a, b: a + b,
+    lambda m, a, b: a.add_(b),
+]
 THEIRS = [
     lambda m, a, b: a * b.sigmoid(),
     lambda m, a, b: a.mul_(0.5),
@@ -207,7 +225,7 @@ THEIRS = [
 
 
 class Program(nn.Module):
-    def __init__(self, random):
+    def __init__(self, random, ours):
         super().__init__()
         self.conv, self.mix, self.up = (
             nn.Conv3d(4, 4, 3, padding=1),
@@ -219,9 +237,11 @@ class Program(nn.Module):
             nn.GroupNorm(2, 4),
             nn.BatchNorm3d(4),
         )
+        if ours is ON_TOKENS:
+            self.linear, self.layer = nn.Linear(6, 6), nn.LayerNorm(6)
         self.kept, self.calls, self.statements = [], 0, []
         for count in range(1, random.randint(3, 8)):
-            statement = random.choice(OURS[:4] if count == 1 else random.choice([OURS, THEIRS]))
+            statement = random.choice(ours[:4] if count == 1 else random.choice([ours, THEIRS]))
             # Forgetting a value lets it die, and so be fused away.
             self.statements.append((statement, random.random() < 0.6, random.randrange(99)))
         self.hooked = random.choice([None, None, "conv", "instance"])
@@ -280,11 +300,11 @@ def _outcome(model, x, mode, kind):
     )
 
 
-def check(seed, dtype=torch.float32):
+def check(seed, dtype=torch.float32, ours=OURS):
     """Returns how many of its layers ran on our kernels."""
     random = Random(seed)
     torch.manual_seed(seed)
-    model, x = Program(random).to(dtype).train(random.random() < 0.4), torch.randn(SHAPE, dtype=dtype)
+    model, x = Program(random, ours).to(dtype).train(random.random() < 0.4), torch.randn(SHAPE, dtype=dtype)
     mode = random.choice([torch.no_grad, torch.inference_mode, contextlib.nullcontext])
     kind = random.choice([torch.Tensor] * 3 + [Tagged])
     fast, wide = optimize(copy.deepcopy(model)), copy.deepcopy(model).double()

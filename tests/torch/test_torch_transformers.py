@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from support.random_programs import Tagged
+from support.random_programs import ON_TOKENS, Tagged, check
 from support.torch_models import kernels, trains_alike
 from tvm_ops.torch import optimize
 from tvm_ops.torch.capture import attention, entry, support_check
@@ -303,3 +303,8 @@ def test_a_script_is_fused_too():
         fast = optimize(torch.jit.trace(plain, inputs))
         torch.testing.assert_close(fast(*inputs), plain(*inputs), rtol=1e-4, atol=2e-5)
     assert sorted(kernels(fast)) == sorted([*FUSED, "attention", "_convolution"])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_random_programs_on_tokens_behave_as_in_pytorch():
+    assert sum(check(seed, ours=ON_TOKENS) for seed in range(8)) > 4
