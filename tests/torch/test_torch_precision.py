@@ -10,6 +10,7 @@ from torch import nn
 import tvm_ops
 from support.torch_models import Custom, conv
 from tvm_ops.graph.options import Options
+from tvm_ops.machine import cpu
 from tvm_ops.problem.conv import Conv
 from tvm_ops.torch import disable, enable, optimize, precision
 from tvm_ops.torch.exporting import _options_of
@@ -60,7 +61,7 @@ def test_training_keeps_weight_gradients_single(x):
     assert found == {("forward", "half"), ("data", "half"), ("weights", "single")}
 
 
-@pytest.mark.skipif("amx_bf16" in tvm_ops.machine.cpu.flags(), reason="PyTorch runs autocast's layers")
+@pytest.mark.skipif("amx_bf16" in cpu.flags(), reason="PyTorch runs autocast's layers")
 def test_autocast_takes_it_by_itself(x):
     with torch.autocast("cpu"):
         assert inferring(optimize(conv()), x) == {"half"}

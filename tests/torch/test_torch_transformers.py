@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from support.random_programs import ON_TOKENS, Tagged, check
 from support.torch_models import kernels, trains_alike
+from tvm_ops.machine import cpu
 from tvm_ops.torch import optimize
 from tvm_ops.torch.capture import attention, entry, support_check
 
@@ -176,6 +177,23 @@ def test_shifted_windows_take_any_mask_a_subclass_and_inference_mode():
     assert run(shifted_windows, packed(), bias, labels, mode=torch.inference_mode) == ["attention"]
     labels[0, 0] = math.inf  # which differs from itself
     assert run(shifted_windows, packed(2), bias, labels) == ["attention"]
+
+
+@pytest.mark.skipif("amx_bf16" in cpu.flags(), reason="PyTorch runs autocast's layers")
+def test_attention_under_autocast_has_pytorchs_types_and_no_more_error():
+    def body(m, qkv, bias, labels):
+        kept = _keeps_the_weights(m, qkv)
+        return shifted_windows(m, qkv, bias, labels), F.scaled_dot_product_attention(*heads(qkv)), *kept
+
+    plain, (qkv, *others) = Block(body), (packed().bfloat16(), *bias_and_labels())
+    with torch.no_grad():
+        exact = plain(qkv.float(), *others)
+        with torch.autocast("cpu"):
+            ours, theirs = (fast := optimize(plain))(qkv, *others), plain(qkv, *others)
+    assert len(kernels(fast)) == 3
+    for got, want, right in zip(ours, theirs, exact, strict=True):
+        assert (got.dtype, got.stride()) == (want.dtype, want.stride())
+        assert (got - right).norm() <= 1.1 * (want - right).norm()
 
 
 def by_einsum(m, qkv, hidden):

@@ -24,8 +24,9 @@ from tvm_ops.problem.base import Operand
 from tvm_ops.torch.capture.calls import DeclinedError, require
 from tvm_ops.torch.capture.converters import CONVERTERS
 from tvm_ops.torch.capture.deferred_calls import DeferredCall
-from tvm_ops.torch.capture.miniatures import result_strides
+from tvm_ops.torch.capture.miniatures import result_dtype, result_form
 from tvm_ops.torch.capture.pending import PendingState
+from tvm_ops.torch.capture.support_check import check_narrow
 from tvm_ops.torch.runtime.attention import Scores, attention_of, batch_axes, cuts_of
 from tvm_ops.torch.runtime.availability import UnavailableError, fall_back
 from tvm_ops.torch.runtime.events import Event
@@ -50,29 +51,46 @@ class Regions(NamedTuple):
 def take(name: str, args: Any, kwargs: dict[str, Any], pending: PendingState) -> Tensor:
     """The result of a call, or a placeholder for it. Raises DeclinedError."""
     require(name in RULES, _NOT_ATTENTION)
-    require(not torch.is_autocast_enabled("cpu"), "autocast has it compute in 16 bits")
+    if torch.is_autocast_enabled("cpu"):
+        check_narrow({torch.get_autocast_dtype("cpu")})
     try:
         found = RULES[name](pending, *args, **kwargs)
     except (AttributeError, IndexError, TypeError, ValueError):
         raise DeclinedError("it is called with arguments that we do not know") from None
-    return pending.calls.add(found) if isinstance(found, DeferredCall) else found
+    if not isinstance(found, DeferredCall):
+        return found
+    return pending.calls.add(
+        found._replace(dtype=found.dtype or result_dtype(found.function, *found.arguments))
+    )
 
 
-def _meaning(pending: PendingState, x: Any, kind: type) -> Any:
+def _meaning(pending: PendingState, x: Any, kind: Any) -> Any:
     require(isinstance(found := pending.calls.meaning(x), kind), _NOT_ATTENTION)
     return found
 
 
-def _check_stored(pending: PendingState, *tensors: Any, dtype: torch.dtype = torch.float32) -> None:
-    require(all(is_readable(each) and each.dtype == dtype for each in tensors), "it is not in float32")
+def _check_stored(pending: PendingState, *tensors: Any, dtype: torch.dtype | None = None) -> None:
+    """They must have that type, or else one that we compute in float32."""
+    require(all(map(is_readable, tensors)), "its tensors are not dense and on the CPU")
+    if (dtypes := {each.dtype for each in tensors}) != {dtype or torch.float32}:
+        require(dtype is None)
+        check_narrow(dtypes)
     require(not needs_grad(*tensors), "we have no gradient for it")
     require(all(each not in pending.calls and each.numel() for each in tensors), _NOT_ATTENTION)
     pending.materialize(tensors)
 
 
+def _stored(x: Tensor) -> Tensor:
+    return x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return _stored(x).float().expand(x.shape) if x.dtype == torch.bfloat16 else x
+
+
 def _copied(x: Tensor) -> Tensor:
     """For a deferred call, which must not see later edits. It is contiguous, but stays broadcast."""
-    stored = x.detach()[tuple(slice(None if stride else 1) for stride in x.stride())]
+    stored = _stored(x)
     if x.dtype != torch.float32:
         return stored.clone(memory_format=torch.contiguous_format).expand(x.shape)
     room = spec_of(Operand("copy", (stored.numel(),), "float32"), 0).empty_in_arena()
@@ -94,18 +112,22 @@ def _check_worth(q: Tensor, keys: int) -> None:
     require(scores >= _LEAST_SCORES and q.shape[-1] <= _MOST_WIDTH, "it is too little work to gain")
 
 
-def _attend(pending: PendingState, name: str, scores: Scores, v: Tensor, strides: tuple[int, ...]) -> Tensor:
+def _attend(
+    pending: PendingState, name: str, scores: Scores, v: Tensor, strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
     shape, start = (*v.shape[:-2], scores.q.shape[-2], v.shape[-1]), time.perf_counter()
     require(v.shape[-1] <= _MOST_WIDTH, "its heads are too wide to gain")
     require(strides[-1] == 1 or shape[-1] == 1, "PyTorch gives its result unusual strides")
     y = spec_of(Operand("y", (math.prod(shape),), "float32"), 0).resizable()
     y = y.as_strided(shape, strides).detach()
-    problem, inputs = attention_of(scores, v, y)
+    wide: Any = {name: _widened(x) for name, x in scores._asdict().items() if isinstance(x, Tensor)}
+    problem, inputs = attention_of(scores._replace(**wide), _widened(v), y)
     event = Event(name, shape, ())
     try:
         run_problem(problem, "auto", inputs, [y], event=event)
     except UnavailableError as error:
         raise DeclinedError(fall_back(error, [problem])) from None
+    y = y.to(dtype)
     event.seconds = time.perf_counter() - start
     pending.events.append(event)
     return y
@@ -135,13 +157,13 @@ def _whole(
     scores = scores._replace(causal=bool(is_causal), replaces=bool(is_causal))
     if attn_mask is not None:
         is_truths, shape = attn_mask.dtype == torch.bool, (*query.shape[:-1], key.shape[-2])
-        _check_stored(pending, attn_mask, dtype=torch.bool if is_truths else torch.float32)
+        _check_stored(pending, attn_mask, dtype=torch.bool if is_truths else None)
         require(_fits(attn_mask.shape, shape))
         scores = scores._replace(**{"mask" if is_truths else "bias": attn_mask.detach().expand(shape)})
     options = {"is_causal": is_causal, "scale": scale} | ({"enable_gqa": enable_gqa} if enable_gqa else {})
     function = functools.partial(functional.scaled_dot_product_attention, **options)
-    strides = result_strides(function, query, key, value, attn_mask)
-    return _attend(pending, "scaled_dot_product_attention", scores, value, strides)
+    form = result_form(function, query, key, value, attn_mask)
+    return _attend(pending, "scaled_dot_product_attention", scores, value, *form)
 
 
 def _product(pending: PendingState, a: Tensor, b: Tensor, function: Any, *equation: str) -> Any:
@@ -153,8 +175,8 @@ def _product(pending: PendingState, a: Tensor, b: Tensor, function: Any, *equati
         require(scores.has_softmax, _NOT_ATTENTION)
         _check_stored(pending, b)
         call = functools.partial(function, *equation)
-        strides = result_strides(call, a, b) if equation else strides_in(PLANAR, shape)
-        return _attend(pending, "attention", scores, b, strides)
+        form = result_form(call, a, b) if equation else (strides_in(PLANAR, shape), result_dtype(call, a, b))
+        return _attend(pending, "attention", scores, b, *form)
     _check_worth(a, b.shape[-1])
     require(a.shape[-1] <= min(a.shape[-2], b.shape[-1]), _NOT_ATTENTION)  # so the copies are small
     _check_stored(pending, a, b)
@@ -224,7 +246,7 @@ def _add(pending, input, other, alpha=1):
     else:
         require(scores.bias is None or is_free, _NOT_ATTENTION)
         _check_stored(pending, other)
-        other = _copied(other.mT).mT  # the kernel's vectors run along the queries
+        other = _copied(other)
         term = other.expand(input.shape)
         scores = scores._replace(
             **{"bias": term} if scores.bias is None else {"mask": term, "mask_kind": "added"}
@@ -234,7 +256,7 @@ def _add(pending, input, other, alpha=1):
 
 def _masked_fill(pending, input, mask, value):
     fill = _number(value)
-    require(mask.dtype == torch.bool and input.dtype == torch.float32 and _fits(mask.shape, input.shape))
+    require(mask.dtype == torch.bool and input.dtype != torch.bool and _fits(mask.shape, input.shape))
     meaning = _meaning(pending, input, Scores | Regions)
     if isinstance(meaning, Regions):
         where = _meaning(pending, mask, Regions)
@@ -252,7 +274,7 @@ def _softmax(pending, input, dim, dtype=None, _stacklevel=None):
     scores = _meaning(pending, input, Scores)
     require(type(dim) is int and dim in (-1, input.dim() - 1) and dtype in (None, torch.float32))
     require(not scores.has_softmax, _NOT_ATTENTION)
-    return DeferredCall(torch.softmax, (input, -1), scores._replace(has_softmax=True), input.shape)
+    return DeferredCall(torch.softmax, (input, -1, dtype), scores._replace(has_softmax=True), input.shape)
 
 
 def _regrouped(pending: PendingState, x: Tensor, function: Any, argument: Any) -> DeferredCall:
@@ -292,7 +314,7 @@ def _sub(pending, input, other, alpha=1):
     tokens = rows * columns
     require(tokens in (rows, columns) and other.shape == (*batch, columns, rows), _NOT_ATTENTION)
     require(tokens > 1 and input.numel() * tokens >= _LEAST_SCORES, "it is too little work to gain")
-    _check_stored(pending, input, other)
+    _check_stored(pending, input, other, dtype=torch.float32)
     require(input.is_contiguous() and other.is_contiguous(), _NOT_ATTENTION)
     labels = _copied(input).view(*batch, tokens)
     # Only then is a difference zero just where two labels are equal.
@@ -306,7 +328,22 @@ def _compared(function, pending, input, other):
     regions = _meaning(pending, input, Regions)
     require(_number(other) == 0 and (regions.same, regions.different) == (0, None), _NOT_ATTENTION)
     truths = regions._replace(same=function is torch.eq, different=function is torch.ne)
-    return DeferredCall(function, (input, other), truths, input.shape, torch.bool)
+    return DeferredCall(function, (input, other), truths, input.shape)
+
+
+def _to(pending, input, dtype):
+    """The scores stay in float32 meanwhile."""
+    meaning = _meaning(pending, input, Scores | Regions)
+    if dtype == input.dtype:
+        return input
+    require(isinstance(meaning, Scores) and isinstance(dtype, torch.dtype), _NOT_ATTENTION)
+    check_narrow({dtype})
+    return DeferredCall(Tensor.to, (input, dtype), meaning, input.shape)
+
+
+def _type_as(pending, input, other):
+    require(is_readable(other))
+    return _to(pending, input, other.dtype)
 
 
 def _unchanged(name, pending, *args, **kwargs):
@@ -316,14 +353,14 @@ def _unchanged(name, pending, *args, **kwargs):
     return x
 
 
-_MAY_CHANGE_NOTHING = ("dropout", "to", "type_as", "float", "contiguous")
 # These may begin attention. The other rules only go on with deferred calls.
 BEGINNINGS = {"scaled_dot_product_attention", "matmul", "bmm", "einsum", "sub"}
 RULES: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _whole, "matmul": _matmul, "bmm": _bmm, "einsum": _einsum,
     "mul": _mul, "div": _div, "add": _add, "masked_fill": _masked_fill, "softmax": _softmax,
     "view": _view, "reshape": _view, "unsqueeze": _unsqueeze, "sub": _sub,
+    "to": _to, "type_as": _type_as, "float": functools.partial(_to, dtype=torch.float32),
     **dict.fromkeys(("eq", "__eq__"), functools.partial(_compared, torch.eq)),
     **dict.fromkeys(("ne", "__ne__"), functools.partial(_compared, torch.ne)),
-    **{name: functools.partial(_unchanged, name) for name in _MAY_CHANGE_NOTHING},
+    **{name: functools.partial(_unchanged, name) for name in ("dropout", "contiguous")},
 }  # fmt: skip

@@ -24,7 +24,7 @@ class DeferredCall(NamedTuple):
     arguments: tuple[Any, ...]
     meaning: Any  # what a kernel can take in the result's place
     shape: Sequence[int]
-    dtype: torch.dtype = torch.float32
+    dtype: Any = None  # it must be known when the call is added
 
 
 class _Waiting(NamedTuple):
@@ -32,6 +32,7 @@ class _Waiting(NamedTuple):
     placeholder: "weakref.ref[Tensor]"
     with_grad: bool
     inference: bool
+    autocast: bool  # to bfloat16
 
 
 class DeferredCalls:
@@ -57,7 +58,11 @@ class DeferredCalls:
         key, drop = id(result), self._waiting.pop
         reference = weakref.ref(result, lambda _: drop(key, None))
         self._waiting[key] = _Waiting(
-            call, reference, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+            call,
+            reference,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled("cpu"),
         )
         return result
 
@@ -82,7 +87,7 @@ class DeferredCalls:
         start = time.perf_counter()
         with internals.without_subclasses(), internals.inference_mode(waiting.inference):
             torch.set_grad_enabled(waiting.with_grad)
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", torch.bfloat16, enabled=waiting.autocast):
                 real = large_result(function.__name__, arguments, {})
                 real = function(*arguments) if real is None else real
             if type(placeholder) is not Tensor:  # PyTorch wraps a subclass's result in a view

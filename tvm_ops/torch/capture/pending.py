@@ -28,7 +28,7 @@ class PendingState:
 
     def channels_come_last(self, tensor: Tensor) -> bool | None:
         """Of a deferred result. None for any other tensor."""
-        return self._lazy_graph and self._lazy_graph.channels_come_last(tensor)
+        return self._lazy_graph.channels_come_last(tensor) if self._lazy_graph else None
 
     def __contains__(self, tensor: Tensor) -> bool:
         return self.is_deferred(tensor) or tensor in self.layouts

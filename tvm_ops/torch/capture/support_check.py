@@ -32,7 +32,7 @@ from tvm_ops.torch.runtime.tensors import (
 )
 
 _LEAST_FLAT_FLOPS = 20e6  # of a 1D or 2D convolution; PyTorch is done with less before we have begun
-_LEAST_LINEAR_FLOPS = 60e6
+_LEAST_LINEAR_FLOPS = 100e6
 _LEAST_ROWS = 32  # of a linear layer. With fewer, packing its weight takes longer than PyTorch does
 _LEAST_NORMALIZED = 1 << 21  # values, of a layer normalisation that is not of a volume
 _CHECKED_FROM_BYTES = 1 << 30
@@ -150,14 +150,19 @@ def _result_dtype(call: OperatorCall) -> torch.dtype:
     found = {*dtypes, autocast} - {None}
     if found == {torch.float32} or found == {torch.float64}:
         return found.pop()
-    if not found <= {torch.float32, torch.bfloat16}:
-        raise DeclinedError(f"it computes in {' and '.join(sorted(map(str, found)))}")
-    if "amx_bf16" in cpu.flags():
-        raise DeclinedError("PyTorch's own bfloat16 kernels use this CPU's AMX, and ours do not")
+    check_narrow(found)
     axes = tuple([0 if each is None else each.dim() for each in call.operands])
     if dtype := _tried(_smallest(call.operator), axes, dtypes, autocast):
         return dtype
     raise DeclinedError("PyTorch refuses its mix of types")
+
+
+def check_narrow(dtypes: set[Any]) -> None:
+    """Of a call that is not all in float32."""
+    if not dtypes <= {torch.float32, torch.bfloat16}:
+        raise DeclinedError(f"it computes in {' and '.join(sorted(map(str, dtypes)))}")
+    if "amx_bf16" in cpu.flags():
+        raise DeclinedError("PyTorch's own bfloat16 kernels use this CPU's AMX, and ours do not")
 
 
 def _smallest(operator: Any) -> Any:
