@@ -141,7 +141,7 @@ NETWORKS = {
     "dints": Network(dints, (8, 16, 24), None),
     "flexible_unet": Network(
         monai("FlexibleUNet", 1, 2, "resnet10", decoder_channels=(8, 8, 4, 4, 4), spatial_dims=3),
-        (16, 32, 16),
+        (32, 64, 32),
         batch=1,
     ),
     "vista3d": Network(
@@ -179,11 +179,14 @@ NETWORKS = {
     # Classification
     "resnet": Network(monai("ResNet", "basic", [1] * 4, [4, 8, 8, 16], n_input_channels=1), ODD),
     "resnet_padded": Network(
-        monai("ResNet", "bottleneck", [1] * 4, [2, 4, 4, 8], n_input_channels=1, shortcut_type="A"), ODD, None
+        monai("ResNet", "bottleneck", [1] * 4, [2, 4, 4, 8], n_input_channels=1, shortcut_type="A"),
+        ODD,
+        None,
+        batch=None,
     ),
     "densenet": Network(monai("DenseNet", 3, 1, 2, 8, 4, (2, 2)), ODD),
     "senet": Network(
-        monai("SENet", 3, 1, "se_resnetxt_bottleneck", (1,) * 4, 2, 16, inplanes=8), ODD, batch=1
+        monai("SENet", 3, 1, "se_resnetxt_bottleneck", (1,) * 4, 2, 16, inplanes=8), ODD, None, batch=1
     ),
     "efficientnet": Network(monai("EfficientNet", _EFFICIENT, 3, 1, 2, 0.25, image_size=32), ODD),
     "convnext": Network(monai("ConvNeXt", 3, 1, 2, (1,) * 4, (4, 8, 8, 8)), (32, 64, 40), (64, 64, 64)),
@@ -193,12 +196,18 @@ NETWORKS = {
     "critic": Network(monai("Critic", SHAPED, (4, 8), (2, 2)), SMALL, None),
     "patch_discriminator": Network(monai("MultiScalePatchDiscriminator", 2, 1, 3, 4, 1), (24, 32, 40)),
     "fully_connected": Network(monai("FullyConnectedNet", 64, 2, (8,)), (4, 4, 4), None),
-    # Registration
+    # Registration. A warp fixes the batch that it is traced at.
     "regunet": Network(monai("RegUNet", 3, 2, 4, 2), SMALL, inputs=volumes(2)),
-    "localnet": Network(warping(monai("LocalNet", 3, 2, 4, (0, 1, 2))), SMALL, None, volumes(2), warped),
-    "globalnet": Network(warping(monai("GlobalNet", SMALL, 3, 2, 4, 2)), SMALL, None, volumes(2), warped),
-    "voxelmorph": Network(voxelmorph(), SMALL, inputs=volumes(1, 1)),
-    "voxelmorph_half": Network(voxelmorph(half_res=True, integration_steps=2), SMALL, None, volumes(1, 1)),
+    "localnet": Network(
+        warping(monai("LocalNet", 3, 2, 4, (0, 1, 2))), SMALL, None, volumes(2), warped, batch=2
+    ),
+    "globalnet": Network(
+        warping(monai("GlobalNet", SMALL, 3, 2, 4, 2)), SMALL, None, volumes(2), warped, batch=2
+    ),
+    "voxelmorph": Network(voxelmorph(), SMALL, inputs=volumes(1, 1), batch=2),
+    "voxelmorph_half": Network(
+        voxelmorph(half_res=True, integration_steps=2), SMALL, None, volumes(1, 1), batch=2
+    ),
     # Generation
     "autoencoder": Network(monai("AutoEncoder", 3, 1, 1, (4, 8), (2, 2), inter_channels=(8,)), SMALL),
     "variational": Network(
