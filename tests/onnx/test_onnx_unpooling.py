@@ -45,7 +45,7 @@ def test_unpooling_puts_each_maximum_back_once(build, tmp_path):
     s, x = Sketch(), volume(2, 3, 5, 6, 7)
     path = s.save(tmp_path / "unpooled.onnx", build(s, s.input("x", OPEN)))
     y, indices = functional.max_pool3d(torch.tensor(x), 3, 2, 1, return_indices=True)
-    got = tvm_ops.load_model(path)(x) if build is unpooled else interpreted(path, x)[0]
+    (got,) = interpreted(path, x)
     np.testing.assert_array_equal(got, functional.max_unpool3d(y, indices, 3, 2, 1, x.shape))
 
 
