@@ -63,6 +63,6 @@ class PoolStrips:
             return [places.task.item, *places.source(at.moved(band=band, tap_d=tap_d, row=row, cell=0))]
 
         # From a cache, the hardware fetches fast enough.
-        is_far = outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes * 2)
+        is_far = outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes // 2)
         cells = tiling.positions * width.step if width.positions != 1 else tiling.cells
         return prefetch_runs(self.x, places.tiles, planes * rows, cells, start, lambda _: is_far)

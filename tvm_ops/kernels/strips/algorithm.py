@@ -55,7 +55,7 @@ class DepthwiseStrips(Algorithm[Conv]):
             "lines": (1, 2) if shares_rows else (1,),
             "bands": (4, 1, 2, 8, 16),
             "strips": (16, 1, 2, 4, 8, 32),
-            "prefetched": (0, 1),
+            "prefetched": (1, 0),
             "streamed": (1, 0) if in_lines and large else (0,),
         }
 
@@ -64,18 +64,21 @@ class DepthwiseStrips(Algorithm[Conv]):
         has_phases = any(
             sweep.phases > 1 for sweep in geometry_of(kind).sweeps
         )  # staging those may be faster
-        if kind.contraction == "weights" or has_phases or not is_depthwise_in_vectors(kind, LINE_CHANNELS):
+        if kind.contraction == "weights" or has_phases or not kind.is_depthwise or kind.x_dtype != "float32":
             return []
         choices = self.choices(kind, machine, threads)
         usual = {knob: values[0] for knob, values in choices.items()} | dict.fromkeys(
             ("bands", "strips"), DERIVED
         )
-        tiles = itertools.product(choices["positions"], choices["lines"])
+        # With a stride, the prefetches of two lines would come at once and outnumber the miss buffers.
+        lines = choices["lines"] if geometry_of(kind).sweeps[2].step == 1 else (1,)
+        tiles = itertools.product(choices["positions"], lines)
         return [usual | {"positions": positions, "lines": lines} for positions, lines in tiles]
 
     def generalized(self, kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
         """A lone vector of channels stays fixed, since its loop would cost a third more."""
-        is_shared = kind.channels != LINE_CHANNELS and knobs in self.menu(kind, machine, 1)
+        is_shared = kind.channels != LINE_CHANNELS and knobs["bands"] == DERIVED
+        is_shared = is_shared and is_depthwise_in_vectors(kind, LINE_CHANNELS)
         return generalized(kind, LINE_CHANNELS, LINE_CHANNELS) if is_shared else kind
 
     def estimate(self, problem: Conv, machine: Machine, knobs: Knobs) -> Estimate | None:

@@ -17,6 +17,7 @@ from tvm_ops.kernels.stages.markers import (
     index,
     lowered,
     only_if,
+    outgrows,
     put,
     with_producers,
 )
@@ -164,14 +165,15 @@ class StripGather:
             plane, line = following(at)
             return [task.item, plane, line + at.piece, self._first_position(at) * width.phases]
 
+        # From a cache, the hardware fetches fast enough.
+        is_far = outgrows(tiling.problem.nbytes, tiling.machine.last_level_bytes // 2)
         new_planes, new_rows = min(depth.step, depth.taps), tiling.lines * min(height.step, height.taps)
         rows, cells = new_planes * new_rows, tiling.positions * width.step
-        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, lambda _: True)]
+        fetches = [prefetch_runs(operands.source, tiles, rows, cells, source, lambda _: is_far)]
         if operands.streamed is not True:
+            is_due = all_of(is_far, operands.cached)
             fetches.append(
-                prefetch_runs(
-                    operands.target, tiles, tiling.lines, tiling.targets, target, lambda _: operands.cached
-                )
+                prefetch_runs(operands.target, tiles, tiling.lines, tiling.targets, target, lambda _: is_due)
             )
         return fetches
 

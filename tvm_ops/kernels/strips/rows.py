@@ -25,20 +25,22 @@ class Rows:
     ) -> None:  # fmt: skip
         """`first` and the axis `vector` go by the `outer` axes, and a row's `start` by `rows` too."""
         lanes, width, dtype = tiling.lanes, index(view.strided.shape[4]), tiling.problem.sum_dtype
-        bits = "int32" if tiling.has_tail else bits_type(dtype)
+        bits = bits_type(dtype) if tiling.steps_back else "int32"
 
         def offset(at: At) -> Expr:
-            return tirx.min(tirx.max(first(at) + at.cell, index(0)), width - 1) * lowered(tiling.channels)
+            cell = first(at) + at.cell
+            nearest = tirx.min(tirx.max(cell, index(0)), width - 1) if tiling.steps_back else cell
+            return nearest * lowered(tiling.channels)
 
         def live(at: At) -> Expr:
-            """Their count, or without a tail all bits set."""
+            """All bits set, or for a masked load the count of its lanes."""
             cell, left = first(at) + at.cell, lowered(tiling.channels) - at.vector * lanes
-            inside = tirx.min(left, index(lanes)) if tiling.has_tail else index(-1)
+            inside = index(-1) if tiling.steps_back else tirx.min(left, index(lanes))
             return tirx.Select(all_of(cell >= 0, cell < width), inside, index(0)).astype(bits)
 
         def load(at: At) -> Expr:
             place = (0, start(at) + channel_of(tiling, at) + self.offsets(at), 0, 0, 0)
-            if not tiling.has_tail:
+            if tiling.steps_back:
                 value = tirx.reinterpret(bits, view.read(place, dtype))
                 return only_if(needed(at), tirx.reinterpret(dtype, value & self.live(at)))
             valid = at.lane.astype(bits) < self.live(at)

@@ -10,7 +10,7 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, evened, larger, smaller, surely, usual
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, evened, larger, smaller, surely, usual
 
 _MOST_BANDS, _LEAST_STRIPS, _RUN_BYTES = 8, 2, 16 << 10  # of a task that the kernel sizes
 _MOST_PLANE_PRODUCTS = 64  # that are unrolled for a single line
@@ -36,9 +36,9 @@ class Strips:
         self.cells = self.width.span(self.positions)
         self.row_strips = ceil_div(self.width.positions, self.positions)
         self.prefetched = bool(knobs["prefetched"])
-        # The last vector steps back over the one before, if it can, and then needs no mask.
-        self.steps_back = problem.contraction != "weights" and surely(self.lanes, self.channels)
-        self.has_tail = not self.steps_back and not divides(self.lanes, self.channels)
+        # A last vector that steps back over the one before needs no masked load. Groups keep those, since
+        # their many sums leave no register for a mask.
+        self.steps_back = self.turns == 1 and surely(self.lanes, self.channels)
 
 
 class GatherStrips(Strips):
