@@ -164,6 +164,8 @@ class DirectGather:
         ]
         if tiling.staged:
             source = self.patch.read(at, position, phases, taps, at.word, self._filter(at))
+        elif tiling.across == "width":
+            source = self._row_in_place(at, cells, self._in_volume(position)[3])
         else:
             channel = task.group * lowered(tiling.geometry.source_channels) + at.word * tiling.word.size
             source = self.source.cell((cells[0], channel, *cells[1:])).astype(word_dtype(tiling.word))
@@ -177,9 +179,18 @@ class DirectGather:
         firsts = self._in_volume(self._position(first_unit, 0))
         for sweep, phase, tap in zip(sweeps, phases, taps, strict=True):
             needed += sweep.has_tap(phase, tap)
-        return Factors(
-            source, self._with_prefetches(at, firsts, weight) if tiling.source_per_step else weight, needed
-        )
+        if tiling.source_per_step and tiling.across != "width":
+            weight = self._with_prefetches(at, firsts, weight)
+        return Factors(source, weight, needed)
+
+    def _row_in_place(self, at: At, cells: Sequence[Expr], position: Expr) -> Expr:
+        """A vector of one channel's cells, masked at the row's end. Each load fetches its like in a later block."""
+        tiling, width, (n, d, h, _) = self.tiling, self.sweeps[3], cells
+        channel = self.task.group * lowered(tiling.geometry.source_channels) + at.word
+        w, (*_, down, along) = width.source_cell(position, at.tap_w), tiling.prefetch_distance
+        value = self.source.read((n, channel, d, h, w), tiling.word.part, position < lowered(width.positions))
+        later = (n, channel, d, h + down * self.sweeps[2].step, w + along)
+        return fetching(self.source, later, at.column < 1, value) if tiling.source_per_step else value
 
     def _with_prefetches(self, at: At, firsts: Sequence[Expr], value: Expr) -> Expr:
         """The register tiles at the same positions share out the source of a later block's, in order."""

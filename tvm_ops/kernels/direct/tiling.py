@@ -35,6 +35,7 @@ Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
 PER_TILE, PER_STEP = 1, 2  # values of `prefetched`: before each register tile, or in each step of its sum
 _MOST_RUNS_PER_STEP = 4  # that are prefetched, of one operand
+_MOST_FILTERS_IN_PLACE = 8
 _ENOUGH_TASKS, _CHUNK_TILES = 128, (2, 8)  # a derived chunk is at least worth staging for, and stays in L2
 
 
@@ -216,6 +217,8 @@ class DirectTiling(Blocking):
             and width.taps >= width.step
             and not any(max(part.upsampling) > 1 for part in parts)
         )
+        if across == "width" and not self.staged:
+            self.source_per_step = self.prefetched
         self.fetches_residual = self._may_prefetch_per_step(geometry.target)
         # Where each filter's channels are contiguous, packing transposes so many of them at a time.
         is_matrix = geometry.channel_digits == ((geometry.channels, 1),) and across == "filters"
@@ -227,11 +230,17 @@ class DirectTiling(Blocking):
 
 def can_skip_staging(problem: Conv, across: Across, word: Word) -> bool:
     """Whether the register tile can read the source where it lies."""
-    unpadded = not any(sweep.padded for sweep in geometry_of(problem).sweeps)
+    geometry = geometry_of(problem)
+    unpadded = not any(sweep.padded for sweep in geometry.sweeps)
     as_stored = problem.source.dtype == problem.sum_dtype or (
         holds_words(problem, word) and word.size * ITEM_BYTES[problem.source.dtype] == 4
     )
-    return across == "filters" and unpadded and as_stored and not problem.prologue.parts
+    # Planes may all fall in the same sets of the cache, so a row is read in place only by one register tile.
+    in_rows = (
+        across == "width" and geometry.source.planar and geometry.sweeps[3].axis.stride == word.size == 1
+    )
+    in_rows = in_rows and surely(geometry.target_channels, _MOST_FILTERS_IN_PLACE)
+    return (across == "filters" or in_rows) and unpadded and as_stored and not problem.prologue.parts
 
 
 class GradientTiling(Blocking):
