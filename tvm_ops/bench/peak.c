@@ -29,7 +29,7 @@ int64_t multiply_and_add(int threads, int64_t steps) {
 
 typedef struct { const vector *source; vector *target; int64_t reads, writes; int streamed; } Traffic;
 
-/* One core needs several streams at once to keep the memory busy. Reads and writes advance together. */
+/* One core needs several streams of reads at once to keep the memory busy. The writes advance with them. */
 static void move_share(void *argument) {
     Traffic traffic = *(Traffic *)argument;
     int64_t reads = traffic.reads, writes = traffic.writes, read = 0, written = 0;
@@ -42,11 +42,13 @@ static void move_share(void *argument) {
             for (int at = 0; at < STREAMS * RUN; at++) sums[at / RUN] += source[at / RUN * reads + read + at % RUN];
             read += RUN, lead += writes;
         } else {
-            for (vector *run = target + written; run < target + STREAMS * writes; run += writes)
+            vector *run = target + STREAMS * written;
+            if (traffic.streamed)
 #pragma GCC unroll 16
-                for (int at = 0; at < RUN; at++)
-                    if (traffic.streamed) STREAM((float *)(run + at), value);
-                    else run[at] = value;
+                for (int at = 0; at < STREAMS * RUN; at++) STREAM((float *)(run + at), value);
+            else
+#pragma GCC unroll 16
+                for (int at = 0; at < STREAMS * RUN; at++) run[at] = value;
             written += RUN, lead -= reads;
         }
     fence_stores();
