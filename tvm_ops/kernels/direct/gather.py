@@ -184,7 +184,7 @@ class DirectGather:
         return Factors(source, weight, needed)
 
     def _row_in_place(self, at: At, cells: Sequence[Expr], position: Expr) -> Expr:
-        """A vector of one channel's cells, masked at the row's end. Each load fetches its like in a later block."""
+        """A vector of one channel's cells, masked at the row's end. It fetches the same of a later block."""
         tiling, width, (n, d, h, _) = self.tiling, self.sweeps[3], cells
         channel = self.task.group * lowered(tiling.geometry.source_channels) + at.word
         w, (*_, down, along) = width.source_cell(position, at.tap_w), tiling.prefetch_distance

@@ -126,6 +126,8 @@ def _gather(kind: Conv, machine: Machine) -> _Knobs:
     elif is_pointwise:  # a shortcut with a stride, whose rows are short
         knobs = _block(1, 8, rows // 2)
     else:
+        if machine.registers >= 32 and columns == 2 and divides(6 * LINE_CHANNELS, filters):
+            rows, columns = 4, 6  # fewer rows waste less at the end of a short line
         knobs = _block(1, 4, round_up(_BLOCK_ROW, rows)) | {"filters_inner": 1, "prefetched": PER_STEP}
     return knobs | {"rows": rows, "columns": columns}
 
