@@ -46,7 +46,6 @@ REFUSED = {
     MEAN: "scatter.*_mean.*",
     "past_key, past_value or nonpad_kv_seqlen": "attention_.*(past|nonpad|padded_kv|ext_cache).*",
     "output number 4 in use": "attention_.*(qk_matmul|gqa_rank4_mask).*",
-    "other than two factors": "einsum_(transpose|sum|batch_diagonal|scalar)",
 }
 REFUSED_IF_OPEN = {
     "a number of coordinates that is open": "gathernd_example_float32",

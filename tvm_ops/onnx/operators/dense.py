@@ -1,8 +1,6 @@
 """Products of matrices: by a constant as pointwise convolutions, and otherwise as batched products."""
 
 import math
-import re
-import string
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +8,6 @@ import numpy as np
 
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.onnx.building import Builder
-from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.attention import attended
 from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
@@ -43,7 +40,7 @@ def mixed_channels(builder: Builder, x: Value, axis: int, matrix: np.ndarray, la
     return replace(y, shape=spliced(x.shape, axis, filters))
 
 
-def _product(builder: Builder, a: Value, b: Value) -> Tensor:
+def product(builder: Builder, a: Value, b: Value) -> Tensor:
     """Of two batches of matrices."""
     leading = broadcast(builder, [a.shape[:-2], b.shape[:-2]], at_run_time=True)
     a, b = (stretched(builder, x, (*leading, *x.shape[-2:])) for x in (a, b))
@@ -89,68 +86,12 @@ def _batched_product(builder: Builder, a: Value, b: Value, shape: Extents) -> Te
 def matmul(builder: Builder, a: Value, b: Value) -> Value:
     if not a.ndim or not b.ndim:
         raise ValueError("each factor must have an axis")
-    y = _product(
+    y = product(
         builder,
         a if a.ndim > 1 else reshaped(a, (1, *a.shape)),
         b if b.ndim > 1 else reshaped(b, (*b.shape, 1)),
     )
     return reshaped(y, (*y.shape[:-2], *y.shape[-2:-1] * (a.ndim > 1), *y.shape[-1:] * (b.ndim > 1)))
-
-
-def _in_order(builder: Builder, x: Value, letters: str, wanted: str) -> Value:
-    if letters == wanted:
-        return x
-    y = transposed(builder, x, perm=(order := list(map(letters.index, wanted))))
-    if isinstance(y, Tensor) and y != x:
-        builder.origins.setdefault(y, Origin("Transpose", (x,), {"perm": order}))
-    return y
-
-
-def _contracted(builder: Builder, a: Value, first: str, b: Value, second: str, result: str) -> Value:
-    """As einsum("first,second->result")."""
-    # A constant is best as the weight. Otherwise the result's last axis is best as the product's.
-    is_swapped = isinstance(b, Tensor) and (not isinstance(a, Tensor) or result[-1:] not in second)
-    if is_swapped:
-        a, first, b, second = b, second, a, first
-    shared, rows, columns = (
-        "".join(letter for letter in result if (letter in first, letter in second) == place)
-        for place in ((True, True), (True, False), (False, True))
-    )
-    summed = "".join(letter for letter in first if letter not in result)
-    sizes = dict(zip(first + second, a.shape + b.shape, strict=True))
-    for letter in summed:
-        builder.require(a.shape[first.index(letter)], sizes[letter], "the factors' sizes differ", equal=True)
-
-    def matrices(x: Value, letters: str, outer: str, inner: str) -> Value:
-        x = _in_order(builder, x, letters, shared + outer + inner)
-        counts = (math.prod(sizes[letter] for letter in each) for each in (outer, inner))
-        return reshaped(x, (*x.shape[: len(shared)], *counts))
-
-    y = _product(builder, matrices(a, first, rows, summed), matrices(b, second, summed, columns))
-    shape = (*y.shape[:-2], *(sizes[letter] for letter in rows + columns))
-    return _in_order(builder, reshaped(y, shape), shared + rows + columns, result)
-
-
-@reads("Einsum")
-def _einsum(builder: Builder, *factors: Value, equation: str) -> Value:
-    term = r"([A-Za-z]*(?:\.\.\.)?[A-Za-z]*)"
-    found = len(equation) < 200 and re.fullmatch(f"{term},{term}(?:->{term})?", equation.replace(" ", ""))
-    if not found or len(factors) != 2:
-        raise Unsupported("other than two factors")
-    # Digits name the axes of an ellipsis, from its end.
-    counts = [
-        x.ndim + 3 - len(each) if "." in each else 0 for x, each in zip(factors, found.groups(), strict=False)
-    ]
-    spans = [string.digits[: max(count, 0)][::-1] for count in (*counts, max(counts))]
-    first, second = (each.replace("...", span) for each, span in zip(found.group(1, 2), spans, strict=False))
-    alone = set(first) ^ set(second)
-    implied = "..." + "".join(sorted(filter(str.isalpha, alone)))
-    result = (implied if found[3] is None else found[3]).replace("...", spans[2])
-    if [len(first), len(second)] != [each.ndim for each in factors] or not {*result} <= {*first, *second}:
-        raise ValueError(f"equation {equation!a:.60} does not fit its inputs")
-    if any(len(set(each)) < len(each) for each in (first, second, result)) or not alone <= set(result):
-        raise Unsupported("a diagonal, or a sum over one factor")
-    return _contracted(builder, factors[0], first, factors[1], second, result)
 
 
 @reads("Gemm")
@@ -163,10 +104,10 @@ def _gemm(
         raise ValueError("B must be a matrix, and A must have at least one axis and as many as C")
     a = transposed(builder, a, perm=[*range(last - 1), last, last - 1]) if transA and last else a
     if isinstance(b, Tensor):
-        product = matmul(builder, a, transposed(builder, b) if transB else b)
+        y = matmul(builder, a, transposed(builder, b) if transB else b)
     else:
-        product = mixed_channels(builder, a, last, constant(b, "a factor"), "OIDHW" if transB else "IODHW")
-    y = combined("Mul", builder, product, np.array(alpha, np.float32))
+        y = mixed_channels(builder, a, last, constant(b, "a factor"), "OIDHW" if transB else "IODHW")
+    y = combined("Mul", builder, y, np.array(alpha, np.float32))
     if c is None or not beta:
         return y
     return combined("Add", builder, y, combined("Mul", builder, c, np.array(beta, np.float32)))
