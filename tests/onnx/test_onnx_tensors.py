@@ -277,6 +277,32 @@ def test_kernels_wrap_and_divide_as_python_s_integers_cut_to_the_type(dtype):
         assert got.ravel().tolist() == [(right(*pair) - low) % (high - low + 1) + low for pair in pairs], text
 
 
+CELLS = {
+    "first": (lambda s, n: ([0], [1]), 0),
+    "second": (lambda s, n: ([1], [2]), 1),
+    "last": (lambda s, n: ([-1], [END]), -1),
+    "last but one": (lambda s, n: ([-2], [-1]), -2),
+    "narrowed": (lambda s, n: (s.Sub(n, [1]), n), -1),
+    "middle": (lambda s, n: (s.Div(n, [2]), s.Add(s.Div(n, [2]), [1])), 2),
+}
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_one_cell_of_an_open_axis_broadcasts_along_it(name, tmp_path):
+    """As in DETR's position embedding, y / y[:, -1:]."""
+    (bounds, cell), x = CELLS[name], volume(1, 1, 2, 6, 3)
+
+    def build(s, x):
+        y = s.MaxPool(x, kernel_shape=[1, 2, 1])
+        return s.Sub(y, s.Slice(y, *bounds(s, size(s, y, [3])), [3]))
+
+    path, y = saved(tmp_path, build, (OPEN, x)), np.maximum(x[..., 1:, :], x[..., :-1, :])
+    assert_same(interpreted(path, x)[0], y - y[..., [cell], :])
+    if cell in (1, -2):
+        with pytest.raises(ValueError, match="an axis would be empty"):
+            interpreted(path, x[..., :2, :])
+
+
 class Port(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),

@@ -86,6 +86,11 @@ def _clamped(builder: Builder, index: Extent, size: Extent, least: int, most: Ex
     return smaller(larger(index + is_less(builder, index, 0) * size, least), most)
 
 
+def _takes_one_cell(first: Extent, last: Extent, size: Extent) -> bool:
+    """At most, going forwards. Clamping hides that from its count, which would then not broadcast."""
+    return first in (-1, size - 1, last - 1) or last == 1
+
+
 @reads("Slice")
 def _slice(
     builder: Builder,
@@ -106,7 +111,11 @@ def _slice(
         start = _clamped(builder, first, size, 0, size - back)
         end = _clamped(builder, last, size, -back, size - back)
         step = max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        slices[axis] = (start, step, ceil_div(start - end if back else end - start, abs(step)))
+        count = ceil_div(start - end if back else end - start, abs(step))
+        if is_open(count) and step > 0 and _takes_one_cell(first, last, size) and not surely(count, 0):
+            builder.require(1, count, "an axis would be empty")
+            count = 1
+        slices[axis] = (start, step, count)
     if isinstance(x, Tensor) and any(surely(count, 0) for _, _, count in slices.values()):
         # A roll by nothing joins such a slice to the whole. The reader lets no kernel have it.
         return reshaped(
