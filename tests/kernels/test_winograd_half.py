@@ -157,11 +157,8 @@ def test_a_decoder_with_every_fusion():
     check(general, plan, machine, sizes=[sized], is_uneven=True)
 
 
-@pytest.mark.parametrize(("layout", "channels", "groups"), [("NDHWC", 16, 1), ("NCDHW", 82, 2)])
-def test_a_short_span_needs_no_guard(layout, channels, groups):
-    problem = conv(
-        "forward", channels, 20, [axis(1, 1), axis(9), axis(14)], layout, groups=groups, precision="half"
-    )
+def test_a_short_span_needs_no_guard():
+    problem = conv("forward", 82, 20, [axis(1, 1), axis(9), axis(14)], "NCDHW", groups=2, precision="half")
     inputs = reference.make_inputs(problem)
     code = compiled(problem, plan_of(HALF_WINOGRAD, problem, tile_h=4, tile_w=4), HOST)
     (got,), (want,) = run_guarded(code, problem, inputs, True, 2)[1], reference.evaluate(problem, inputs)

@@ -14,12 +14,13 @@ _OF_STEPS = ("stalls", "operands", "iterations", "few_sums")  # causes that go b
 _QUANTIZE_CYCLES, _SCALE_CYCLES = 2.5, 12  # for a vector of the source, and for a vector of its scales
 _RESCALE_CYCLES = 1.5  # for a vector of a span's sums
 _PACKING = 2.0  # over that of float32
+_LEAST_GAIN = 1.05  # a plan that gains less is not worth its error
 
 
 def _pair_cycles(machine: Machine) -> float:
     """Of a vector of products of pairs, over those of one FMA. Without VNNI they take an addition too, for
     which cores with AVX2 have a port to spare."""
-    return 1.0 if machine.cpu_flags & {"avx512_vnni", "avx_vnni"} else 2.0 if machine.isa == "avx512" else 1.2
+    return 1.0 if machine.cpu_flags & {"avx512_vnni", "avx_vnni"} else 2.0 if machine.isa == "avx512" else 1.3
 
 
 def estimate_half(tiling: HalfTiling, machine: Machine) -> Estimate | None:
@@ -41,4 +42,4 @@ def estimate_half(tiling: HalfTiling, machine: Machine) -> Estimate | None:
     vectors = tiling.rows * tiling.span / tiling.source_lanes
     scales = ceil_div(tiling.rows, tiling.source_lanes)
     cycles["transform"] += spans * (vectors * _QUANTIZE_CYCLES + scales * _SCALE_CYCLES)
-    return replace(twin, cycles=cycles)
+    return replace(twin, cycles={cause: count * _LEAST_GAIN for cause, count in cycles.items()})
