@@ -26,7 +26,7 @@ from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import Extent, divides, round_up
 
 WIDE = "float64"
-# Powers of two that keep squares within float32, for a source of about 1e-16 to 1e9. The guard has the rest.
+# Powers of two that keep squares within float32, for a source of 1e-19 to 1e10. The guard has the rest.
 _SOURCE_GAIN, VARIANCE_GAIN = 2.0**16, 2.0**88
 _LEAST_SHARE = 2.0**-60  # of a channel's squares in the largest, as far as equalising goes
 # Equal channels would be rounded alike, and their errors add up. So each factor is varied by up to a
