@@ -14,7 +14,7 @@ from tvm_ops.problem.sizes import Extent, evaluator
 _LENGTHS = np.array(
     sorted({*range(1, 1100), *((1 << bits) + by for bits in range(11, 31) for by in range(64))}), float
 )
-_DRAWS = 3000
+_DRAWS, _MOST_ITEMS = 3000, 16
 USUAL_VOLUMES = tuple(edge**3 for edge in (64, 96, 128, 192, 256))  # of an input
 
 
@@ -57,7 +57,7 @@ class Sampler:
         self._edges = [slot for axis, slots in self._groups.items() if axis for slot in slots]
 
     def usual(self, asked: Sequence[Sequence[int]]) -> np.ndarray:
-        """For each usual volume the nearest row of one item with equal edges, of those that it takes if any.
+        """For each usual volume the nearest row with equal edges, of the fewest items that it takes if any.
 
         An axis that the model keeps short, or at another batch, stays as in the first row that is `asked`.
         """
@@ -72,8 +72,7 @@ class Sampler:
             # Edges that must equal each other only seem held.
             edges = [slot for slot in edges if slot not in held] or edges
             base[held] = row[held]
-        rows = self._swept(base, edges)
-        rows = taken if len(taken := self._taken(rows)) else rows
+        rows = self._of_fewest_items(self._swept(base, edges))
         own = rows[:, : len(self._first)]
         channels = next((size for size in self._first[1:] if isinstance(size, int)), 1)
         positions = own.prod(axis=1) / channels
@@ -85,7 +84,7 @@ class Sampler:
         base, random = known[0], np.random.default_rng(0)
         # With no size that it is known to take, every size has to be provided for.
         taken = functools.partial(self._taken, equalities=len(self._taken(known[:1])) > 0)
-        found, drawn = [known], np.tile(base, (_DRAWS, 1))
+        found, drawn = [taken(known)], np.tile(base, (_DRAWS, 1))
         for slots in self._groups.values():
             found += [taken(self._swept(base, [slot])) for slot in slots if len(slots) > 1]
             found.append(swept := taken(self._swept(base, slots)))
@@ -98,6 +97,15 @@ class Sampler:
         edges = rows[:, self._edges]
         shortest = edges.min(axis=1, initial=np.inf)
         return rows[np.lexsort((edges.max(axis=1, initial=0), -shortest))]
+
+    def _of_fewest_items(self, rows: np.ndarray) -> np.ndarray:
+        """A model may take its batch in pairs. The rows stay as they are if it takes none."""
+        more, batch = rows.copy(), self._groups.get(0, [])
+        for items in range(1, _MOST_ITEMS + 1 if batch else 2):
+            more[:, batch] = np.maximum(rows[:, batch], items)
+            if len(taken := self._taken(more)):
+                return taken
+        return rows
 
     def _swept(self, base: np.ndarray, slots: list[int]) -> np.ndarray:
         rows = np.tile(base, (len(_LENGTHS), 1))

@@ -13,7 +13,7 @@ from tvm_ops.onnx.building import Builder
 from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.values import Extents, Tensor, Value, constant
 from tvm_ops.problem.products import Attention, BatchedProduct, Placement
-from tvm_ops.problem.sizes import Extent
+from tvm_ops.problem.sizes import MAX_EXTENT, Extent
 
 
 class Placed(NamedTuple):
@@ -66,6 +66,8 @@ def product_of(
     for each, operand in zip(operands, problem.inputs, strict=True):
         if builder.dtype_of(each.value) != operand.dtype:
             raise Unsupported(f"a tensor of {builder.dtype_of(each.value)}")
+    summed = problem.depth if isinstance(problem, BatchedProduct) else problem.keys
+    builder.require(summed, MAX_EXTENT, "an axis would be too long")  # the result's own checks miss it
     layouts = tuple(each.layout for each in operands)
     operator = MatrixProduct(problem, layouts, volume, CHANNELS_LAST)
     return builder.add(operator, *(each.value for each in operands), dtype="float32")
