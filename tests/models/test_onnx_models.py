@@ -131,8 +131,7 @@ def test_a_bad_input_is_named(model, arrays, named, error, message):
 def test_two_inputs_must_agree_where_they_meet(tmp_path):
     s = Sketch()
     path = s.save(tmp_path / "m.onnx", s.Add(s.input("a", OPEN), s.input("b", (None,) * 5), name="meet"), "a")
-    with pytest.raises(ValueError, match=r"input 'b' .*channels"):
-        read_model(path)
+    assert_close(interpreted(path, X, X.repeat(2, 1))[0], 2 * X.repeat(2, 1))
     s.inputs[1].type.tensor_type.shape.dim[1].dim_value = 1
     s.save(path, "add0", "a")
     total, same = interpreted(path, X, 2 * X)

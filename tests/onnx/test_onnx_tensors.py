@@ -200,6 +200,14 @@ def test_a_clip_of_six_axes_comes_and_goes(shape, tmp_path):
     assert_same(rows, x.reshape(6, -1))
 
 
+def test_a_first_layer_says_how_many_channels_an_open_axis_holds(tmp_path):
+    def build(s, x):
+        return s.Conv(s.Clip(s.Cast(x, to=FLOAT), -900.0, 400.0), s.weight(2, 3, 1, 1, 1))
+
+    (port,) = read_model(saved(tmp_path, build, (tuple("ncdhw"), scan("int16", 1)))).inputs
+    assert port.shape == ("n", 3, "d", "h", "w")
+
+
 def test_eight_axes_may_alternate(tmp_path):
     def build(s, x):
         return s.Sub(x, s.ReduceMean(x, [3, 5, 7])), s.ReduceMax(x, [0, 3, 5, 7])

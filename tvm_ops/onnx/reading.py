@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from tvm_ops.graph.lowering import Output
-from tvm_ops.graph.network import memory_order
-from tvm_ops.graph.open_program import Label, OpenProgram, Port, stored_as
+from tvm_ops.graph.open_program import Label, OpenProgram, Port
 from tvm_ops.graph.passes import lower
 from tvm_ops.machine.system import plain_arithmetic
 from tvm_ops.onnx import operators  # noqa: F401  (it fills the registry)
@@ -23,6 +22,7 @@ from tvm_ops.onnx.element_types import feeding_layers, result_type
 from tvm_ops.onnx.errors import Unsupported, quoted, supported
 from tvm_ops.onnx.evaluation import EVALUATED, evaluated
 from tvm_ops.onnx.folding import Folding
+from tvm_ops.onnx.inputs import added_input
 from tvm_ops.onnx.nodes import Branch, OnnxNode
 from tvm_ops.onnx.operators.formulas import calculated, converted
 from tvm_ops.onnx.operators.ranges import computed_sizes
@@ -30,9 +30,8 @@ from tvm_ops.onnx.quantized_layers import join_quantized_layers
 from tvm_ops.onnx.registry import ON_KNOWN, ON_TENSORS, PATTERNS, check_node
 from tvm_ops.onnx.tensors import MAX_RANK
 from tvm_ops.onnx.values import Origin, Tensor, Value, is_constant
-from tvm_ops.problem.sizes import MAX_EXTENT, Extent, argument, is_open
+from tvm_ops.problem.sizes import is_open
 
-_TYPICAL_BATCH, _TYPICAL_EDGE = 1, 96
 _READ_ONLY_SHAPES = ("Shape", "Size")
 
 
@@ -82,9 +81,11 @@ class Importer:
         self._types = {each.name: each.dtype for each in document.inputs}
         self._note_types(document.constants)
         self._refused: dict[str, list[str]] = {}  # the nodes, by what they need
-        self._names: dict[Extent, str] = {}  # of the inputs' open axes
         self.values: MutableMapping[str, Any] = dict(document.constants)
-        self._inputs = list(map(self._input, document.inputs))  # which are the graph's first values
+        # They are the graph's first values.
+        self._inputs = [
+            added_input(self._builder, each, self._readers, document.constants) for each in document.inputs
+        ]
         for declared, tensor in zip(document.inputs, self._inputs, strict=True):
             truths = declared.dtype == "bool"
             self._bind(
@@ -118,51 +119,6 @@ class Importer:
         self.values[name] = value
         if isinstance(value, Tensor) and len(self._readers[name]) + (name in self._output_names) > 1:
             self._builder.shared.add(value.value)
-
-    def _input(self, declared: ValueInfo) -> Tensor:
-        builder, name, sizes = self._builder, quoted(declared.name), declared.shape
-        if sizes is None:
-            raise Unsupported(f"input {name} must declare its number of axes")
-        shape, first_slot = list[Extent](), len(builder.axis_names)
-        for axis, size in enumerate(sizes):
-            slot, typical = first_slot + axis, _TYPICAL_EDGE if axis else _TYPICAL_BATCH
-            shape.append(size if isinstance(size, int) else argument(slot, typical, 1, MAX_EXTENT))
-            self._names[shape[-1]] = str(size)
-            builder.axis_names.append(
-                size if isinstance(size, str) and size not in ("", "?", "None") else slot
-            )
-        if len(shape) > 2 and is_open(shape[1]):
-            shape[1] = self._channels_of_first_weight(declared.name) or shape[1]
-        last = len(shape) > 2 and self._has_channels_last(declared.name, shape)
-        try:
-            builder.place = f"at input {name}"
-            volume, layout = builder.in_c_order(tuple(shape), last)
-            builder.check_volume(volume)
-        except ValueError as error:
-            raise ValueError(f"input {name} cannot have shape {sizes!s:.200}: {error}") from None
-        value = builder.graph.input(volume, stored_as(declared.dtype), layout)
-        builder.labels[value] = Label(declared.name, "input")
-        return Tensor(value, tuple(shape), memory_order(layout))
-
-    def _channels_of_first_weight(self, name: str) -> int | None:
-        """For an input whose every axis is declared open."""
-        for node in self._readers[name]:
-            weight = self.values.get(node.inputs[-1] if len(node.inputs) < 2 else node.inputs[1])
-            groups = node.attributes.get("group", 1)
-            if node.operator == "Conv" and isinstance(weight, np.ndarray) and isinstance(groups, int):
-                return weight.shape[1] * groups if weight.ndim > 2 else None
-        return None
-
-    def _has_channels_last(self, name: str, shape: list[Extent]) -> bool:
-        """A wrong guess costs a copy."""
-        if is_open(shape[1]) or is_open(shape[-1]):
-            return is_open(shape[1]) and not is_open(shape[-1])
-        readers = self._readers[name]
-        while readers and readers[0].operator in ("Add", "Cast", "Div", "Identity", "Mul", "Pad", "Sub"):
-            readers = self._readers[next(filter(None, readers[0].outputs))]
-        if readers and readers[0].operator == "Reshape":  # how a converter transposes one channel
-            return shape[-1] == 1
-        return bool(readers) and readers[0].operator == "Transpose"
 
     def _read(self, node: OnnxNode) -> None:
         builder, spent = self._builder, self._builder.budget.spent
@@ -270,11 +226,16 @@ class Importer:
         join_quantized_layers(builder, {output.value for output in leaving})
         program = lower(builder.finished_nodes(), leaving)
 
+        pairs = zip(self._inputs, document.inputs, strict=True)
+        axes = {
+            size: str(name) for x, own in pairs for size, name in zip(x.shape, own.shape or (), strict=True)
+        }
+
         def port(declared: ValueInfo, tensor: Tensor) -> Port:
             given = declared.shape if len(declared.shape or ()) == tensor.ndim else None
             names = (each if isinstance(each, str) else "" for each in given or [""] * tensor.ndim)
             shape = (
-                (self._names.get(extent) or name or "?") if is_open(extent) else extent
+                (axes.get(extent) or name or "?") if is_open(extent) else extent
                 for extent, name in zip(tensor.shape, names, strict=True)
             )
             return Port(declared.name, self._port_type(declared), tuple(shape))

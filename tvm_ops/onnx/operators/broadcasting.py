@@ -27,8 +27,10 @@ def _are_unrelated(builder: Builder, first: Extent, second: Extent) -> bool:
     """Whether the file lets one be 1 while the other is not.
 
     Sizes that follow from the same named axes are meant to agree, as at a U-Net's sums, which must not pay
-    for a copy.
+    for a copy. Nor must a model traced from PyTorch, whose user has no way to name its axes.
     """
+    if builder.as_pytorch:
+        return False
     if (first, second, True) in builder.requirements or (second, first, True) in builder.requirements:
         return False
     names = [{builder.axis_names[slot] for slot in slots_of(size)} for size in (first, second)]
@@ -44,9 +46,8 @@ def _largest(builder: Builder, sizes: list[Extent], axis: int) -> Extent:
     result = covering[0] if covering else functools.reduce(larger, sizes)
     for size in sizes:
         if size != result:
-            failure = f"the inputs differ on axis {axis}"
-            builder.require(size, result, failure)
-            builder.require(smaller(size - 1, result - size), 0, failure)
+            reached = size + (result - 1) * (1 - smaller(size - 1, 1))  # the size itself, unless that is 1
+            builder.require(result, reached, f"the inputs differ on axis {axis}", equal=True)
             builder.broadcasts.add((size, result))
     return result
 
