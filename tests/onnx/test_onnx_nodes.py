@@ -32,7 +32,7 @@ SEVERAL_TENSORS = {
     "Add", "And", "Attention", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Concat", "Div", "Einsum",
     "Equal", "Gather", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "GridSample", "Less",
     "LessOrEqual", "MatMul", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "ReverseSequence",
-    "ScatterElements", "ScatterND", "Sub", "Sum", "Where", "Xor",
+    "ScatterElements", "ScatterND", "Sub", "Sum", "Where", "Xor", "RotaryEmbedding",
 }  # fmt: skip
 KNOWN_RESULTS = {"ConstantOfShape", "Shape", "Size"}
 NUMBERS = {"bool", "float16", *CASTS}

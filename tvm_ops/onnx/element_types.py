@@ -13,7 +13,13 @@ _FIXED = {
     **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", "IsNaN"), "bool"),
     **dict.fromkeys(("ArgMax", "ArgMin", "Shape", "Size"), "int64"),
 }
-_TYPED_AS = {"CastLike": 1, "DequantizeLinear": 1, "OneHot": 2, "Where": 1}  # which input
+_TYPED_AS = {
+    "CastLike": 1,
+    "DequantizeLinear": 1,
+    "OneHot": 2,
+    "RMSNormalization": 1,
+    "Where": 1,
+}  # which input
 _GIVE_INTEGERS = {
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "MaxPool", "QLinearConv", "QLinearMatMul",
     "QuantizeLinear",

@@ -62,11 +62,29 @@ def _softmax(log: bool, builder: Builder, x: Value, *, axis: int | None = None) 
     return replace(builder.applied(ChannelSoftmax(log), as_rows(builder, x, axes)), shape=x.shape)
 
 
+def _over_root_mean_square(builder: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
+    squares = reduced("avg", builder, calculated(builder, "x0 x0 mul", _shared(builder, x)), axes)
+    return calculated(builder, f"x0 x1 {epsilon} add sqrt div", x, squares)
+
+
 def _long_layer_norm(builder: Builder, x: Tensor, axes: list[int], epsilon: float) -> Tensor:
     x, axes = on_five_axes(builder, _shared(builder, x), axes)
-    centred = _shared(builder, calculated(builder, "x0 x1 sub", x, reduced("avg", builder, x, axes)))
-    variance = reduced("avg", builder, calculated(builder, "x0 x0 mul", centred), axes)
-    return calculated(builder, f"x0 x1 {epsilon} add sqrt div", centred, variance)
+    centred = calculated(builder, "x0 x1 sub", x, reduced("avg", builder, x, axes))
+    return _over_root_mean_square(builder, centred, axes, epsilon)
+
+
+def _normalised_axes(x: Value, axis: int, epsilon: float) -> list[int]:
+    if not 0 <= epsilon < math.inf:
+        raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
+    return list(range(axis_of(axis, x.ndim), x.ndim))
+
+
+@reads("RMSNormalization")
+def _rms_norm(
+    builder: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    y = _over_root_mean_square(builder, builder.tensor(x), _normalised_axes(x, axis, epsilon), epsilon)
+    return combined("Mul", builder, y, scale)
 
 
 @reads("LayerNormalization")
@@ -74,9 +92,7 @@ def _layer_norm(
     builder: Builder, x: Value, scale: Value, bias: Value | None = None, *,
     axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1,
 ) -> Value:  # fmt: skip
-    if not 0 <= epsilon < math.inf:
-        raise ValueError(f"epsilon must be finite and at least 0, not {epsilon}")
-    axes = list(range(axis_of(axis, x.ndim), x.ndim))
+    axes = _normalised_axes(x, axis, epsilon)
     bias = np.zeros((), np.float32) if bias is None else bias
     if fits_kernel(x, axes):
         rows = as_rows(builder, x, axes)
