@@ -400,7 +400,13 @@ def is_whole(problem):
         return problem.positions >= 8
     if isinstance(problem, Conv) and problem.epilogue.moment_groups and max(problem.target.shape[2:]) == 1:
         return False
-    return not isinstance(problem, Conv) or why_not_fused(problem) is None
+    if not isinstance(problem, Conv):
+        return True
+    # A kernel's step of channels may have rounded a part down, but not its groups.
+    parts = (part for part in problem.prologue.parts if part.normalization)
+    return why_not_fused(problem) is None and not any(
+        part.channels % part.normalization.groups for part in parts
+    )
 
 
 def random_case(random, algorithm, layout, machine, sampled, opened=False):
