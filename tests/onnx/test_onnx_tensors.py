@@ -311,6 +311,22 @@ def test_one_cell_of_an_open_axis_broadcasts_along_it(name, tmp_path):
             interpreted(path, x[..., :2, :])
 
 
+def test_kernels_keep_the_digits_of_powers_angles_and_remainders(tmp_path):
+    def build(s, base, exponent, x):
+        return s.Pow(base, exponent), s.Sin(x), s.Cos(x), s.Atan(x), s.Mod(x, -0.7, fmod=1)
+
+    pairs = [(base, power) for base in range(-40, 41) for power in range(46) if abs(base**power) <= 2**45]
+    x = np.array([0, 1e-30, -0.3, np.pi, -np.pi / 2, 999.5, 1e6, np.inf, np.nan], np.float32)
+    arrays = [*np.array(pairs).T, x]
+    powers, *others = tvm_ops.load_model(saved(tmp_path, build, *((each.shape, each) for each in arrays)))(
+        *arrays
+    )
+    assert powers.tolist() == [base**power for base, power in pairs]
+    with np.errstate(invalid="ignore"):
+        wanted = [f(x.astype(float)) for f in (np.sin, np.cos, np.arctan)] + [np.fmod(x, np.float32(-0.7))]
+    np.testing.assert_allclose(others, wanted, rtol=1e-7)
+
+
 class Port(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),

@@ -123,6 +123,7 @@ def _tiled(builder: Builder, x: Value, times: list[Extent]) -> Value:
 def unexpanded(builder: Builder, x: Value) -> Value:
     """With one cell on each axis along which it is known to repeat."""
     if is_constant(x) and x.size:
+        builder.spend(x.size)  # for the time
         for axis in range(x.ndim):
             bits = x.view(f"u{x.itemsize}")
             x = x.take([0], axis) if (bits == bits.take([0], axis)).all() else x
