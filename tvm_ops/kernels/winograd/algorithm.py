@@ -6,11 +6,18 @@ from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.refusals import why_not_fused
 from tvm_ops.kernels.winograd import menu
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
-from tvm_ops.kernels.winograd.tiling import NEXT_TILE, TILE_KNOBS, WinogradGradientTiling, WinogradTiling
+from tvm_ops.kernels.winograd.tiling import (
+    NEXT_TILE,
+    TILE_KNOBS,
+    WinogradGradientTiling,
+    WinogradTiling,
+    for_scattered_stores,
+)
 from tvm_ops.kernels.winograd.transforms import transform_of
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
+from tvm_ops.problem.sizes import is_open
 
 _TILES = (4, 2, 3, 1, 6, 5)
 _FEW_CHANNELS = 4  # the narrowest vector
@@ -51,7 +58,9 @@ class Winograd(Algorithm[Conv]):
         )
         found["even"] = (0, 1) if uneven else (0,)
         is_planar = geometry.x.planar or geometry.y.planar
-        found["run"] = (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, 32, 48) if is_planar else (1,)
+        # At an open size longer runs are mostly empty, and took 1.4x as long.
+        long_runs = () if is_open(geometry.sweeps[-1].positions) else (32, 48)
+        found["run"] = (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, *long_runs) if is_planar else (1,)
         found["prefetched"] = (1, 0) if is_planar else (1, 0, NEXT_TILE)
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
@@ -70,7 +79,7 @@ class Winograd(Algorithm[Conv]):
             "columns": shapes["columns"],
             "pass_tiles": (1, 2, 3, 4, 6, 8),
             "filter_tasks": (1, 2, 3, 4, 6, 8, 16, 32, 64),
-            "streamed": costs.streaming(problem, machine),
+            "streamed": costs.streaming(problem, for_scattered_stores(machine)),
         }
 
     def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:

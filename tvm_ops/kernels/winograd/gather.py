@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
@@ -31,7 +30,7 @@ from tvm_ops.kernels.winograd.domain import Runs, transformed
 from tvm_ops.kernels.winograd.guard import Guard
 from tvm_ops.kernels.winograd.separable import separable
 from tvm_ops.kernels.winograd.term_by_term import TermByTerm
-from tvm_ops.kernels.winograd.tiling import WinogradTiling
+from tvm_ops.kernels.winograd.tiling import WinogradTiling, for_scattered_stores
 from tvm_ops.kernels.winograd.weights import PackedWeights
 from tvm_ops.machine.table import LINE_BYTES, lanes_for
 from tvm_ops.problem.sizes import ceil_div, divides, is_open, larger, round_up
@@ -50,8 +49,7 @@ class WinogradGather:
     def __init__(self, tiling: WinogradTiling) -> None:
         self.tiling, self.task = tiling, Task(**tiling.grid)
         task, channels = self.task, tiling.geometry.source_channels
-        # A tile's stores are scattered, and each would wait for its line, even from L3. So only L2 counts.
-        machine = replace(tiling.machine, last_level_bytes=tiling.machine.l2_bytes)
+        machine = for_scattered_stores(tiling.machine)
         self.operands = GatherOperands(
             tiling.problem, machine, tiling.streamed, self._moments(), tiling.phased
         )

@@ -1,6 +1,7 @@
 """Blocks and register tiles of Winograd's algorithm."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tvm_ops.kernels.algorithm import DERIVED
@@ -23,6 +24,13 @@ _MOST_BLOCK_BYTES = 8 << 20
 _LEAST_TASK_FILTERS = 64
 _LEAST_BLOCK_TILES = 16  # with fewer, a core waits for weights that come from memory
 _FEW_ROUNDS = 4  # of a task on each thread. With no more, a last round that is not full shows.
+
+
+def for_scattered_stores(machine: Machine) -> Machine:
+    """Each of a tile's stores would wait for its line, even from L3. So a result is streamed once it outgrows
+    L2, where a vector is a whole line."""
+    is_whole = machine.vector_bytes == LINE_BYTES
+    return replace(machine, last_level_bytes=machine.l2_bytes) if is_whole else machine
 
 
 def transforms_of(geometry: Geometry, knobs: Knobs, whole: bool) -> list[Transform]:
