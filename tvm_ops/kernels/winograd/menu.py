@@ -25,7 +25,8 @@ _TILES = ((6, 6, 6), (4, 6, 4), (4, 5, 4), (4, 4, 4), (4, 2, 4), (2, 4, 2), (2, 
 _MOST_GROWTH = 8  # of a wide layer's weights in Winograd's domain: F(4, 3) on three axes
 _FEW_POSITIONS = 512  # with no more, reading the weights of large tiles takes longer than using them
 _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by the registers and its columns
-_STRIDED_TILES, _STRIDED_BLOCK_TILES = ((2, 2, 4), (2, 2, 2)), 16
+_STRIDED_TILES = ((4, 4, 4), (2, 2, 4), (2, 2, 2))
+_MOST_STRIDED_BYTES = 8 << 20  # of the weights of a narrow strided layer's large tiles
 _GRADIENT_CHANNELS, _GRADIENT_CHUNK = 32, (48, 96)
 _GRADIENT_ROWS = {1: 16, 2: 8, 3: 8, 4: 4}  # which divide a line of channels
 _GRADIENT_BLOCK_TILES = 24  # each block reads and writes all of its task's totals
@@ -76,13 +77,16 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
 
 
 def _strided_tiles(kind: Conv, machine: Machine, choices: Choices) -> list[dict[str, int]]:
-    """A stride leaves large tiles little to save, and gives them so many points that a block outgrows L2."""
+    """A stride leaves large tiles so little to save that many weights, or few channels, outweigh it."""
     is_usual = all((axis.kernel, axis.stride) == (3, 2) for axis in kind.axes)
-    if not is_usual or machine.isa != "avx512" or kind.contraction == "weights":
+    if not is_usual or machine.isa != "avx512":
         return []
-    larger, smaller = _tiles(choices, _STRIDED_TILES)
-    block = _points(kind, larger) * max(kind.channels, kind.filters) * _STRIDED_BLOCK_TILES * _FLOAT_BYTES
-    return [larger if block <= machine.l2_bytes else smaller]
+    large, middling, small = _tiles(choices, _STRIDED_TILES)
+    if _points(kind, large) * kind.channels * kind.filters * _FLOAT_BYTES > _MOST_STRIDED_BYTES:
+        return [small]
+    if kind.contraction == "weights":  # the search finds better tiles for these
+        return []
+    return [large if min(kind.channels, kind.filters) > LINE_CHANNELS else middling]
 
 
 def most_open(kind: Conv, machine: Machine, knobs: Knobs) -> Conv:
