@@ -30,7 +30,7 @@ from tvm_ops.onnx.values import (
     volume_shape,
     with_rank,
 )
-from tvm_ops.problem.sizes import Extent, is_open
+from tvm_ops.problem.sizes import Extent, is_open, larger, smaller
 
 
 @folds("Concat")
@@ -101,7 +101,8 @@ def _rolled(builder: Builder, parts: list[Value], axis: int) -> Tensor | None:
     if not cuts[0] or not is_open(size := (whole := cuts[0][0]).shape[axis]):
         return None
     shift = parts[-1].shape[axis]
-    is_roll = cuts == [(whole, {axis: (shift, 1, size - shift)}), (whole, {axis: (0, 1, shift)})]
+    rest = 1 if shift == smaller(larger(size - 1, 0), size) else size - shift  # as Slice counts the last cell
+    is_roll = cuts == [(whole, {axis: (shift, 1, rest)}), (whole, {axis: (0, 1, shift)})]
     if not is_roll or not fits_volume(whole.shape):
         return None
     source = builder.volume(whole, axis_map := builder.axis_map(whole))
