@@ -68,7 +68,7 @@ class TileRows:
 
     def _of_array(self, at: At, number: int, array: SourceArray, row: Sequence[Expr]) -> Expr:
         (n, channel, *_), view, zero = row, array.view, tirx.const(0, self._dtype)
-        valid = self._is_whole or all_of(channel >= 0, channel < lowered(array.part.channels))
+        valid: Expr = self._is_whole or all_of(channel >= 0, channel < lowered(array.part.channels))
         offset = array.offset(row) + self._offsets(at, array=number)
         stored = decode(view.holder(offset), view.dtype, self._dtype)
         stored = stored if valid is True else te.if_then_else(valid, stored, zero)
