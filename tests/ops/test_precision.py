@@ -24,7 +24,7 @@ LAYER |= {"layout": "NDHWC"}
 X, WEIGHT = volume(1, 12, 12, 12, 64), Sketch().weight(64, 64, 3, 3, 3)
 CALL = {"padding": 1, "layout": "NDHWC"}
 needs_half = pytest.mark.skipif(
-    not host_machine().has_fma, reason="half precision gains nothing without AVX2"
+    host_machine().name == "avx512", reason="AVX-512 without VNNI stays in float32"
 )
 
 
