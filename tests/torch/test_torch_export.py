@@ -418,7 +418,7 @@ VALUES = r"test_torch_export.py:\d+ `.*`, it reads values"
         (Averaging(), "self.total.add_.*outlives the call"),
         (Remembering(), "kept from an earlier call"),
         (lambda x: (x, 1), "must return tensors"),
-        (lambda x: x.cos().sin(), "Cos.*Sin"),
+        (lambda x: x[..., :2, :].topk(2).values.det(), "TopK.*Det"),
         (torch.lgamma, "lgamma"),
     ],
 )
