@@ -315,7 +315,9 @@ GENERATORS = {
     Concat: concat,
     Elementwise: elementwise,
     Softmax: softmax,
-    LayerNorm: lambda random, layout: channelwise(LayerNorm, random, layout, 0.1, random.random() < 0.5),
+    LayerNorm: lambda random, layout: channelwise(
+        LayerNorm, random, layout, 0.1, random.random() < 0.5, random.random() < 0.5
+    ),
     ArgMax: lambda random, layout: channelwise(ArgMax, random, layout, random.random() < 0.5),
     Resize: resize,
     GridSample: grid_sample,

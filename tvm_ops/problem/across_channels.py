@@ -1,6 +1,6 @@
 """Operators that reduce over the channels at each position."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tvm_ops.problem.base import Operand
@@ -40,24 +40,32 @@ class LayerNorm(Channelwise):
     """(x - mean) / sqrt(variance + eps) * gamma + beta, by the moments of each position's channels.
 
     With `backward`, the gradients of x, gamma and beta. The vectors are float32, or float64 if x is.
+    With `moments`, the forward pass also gives each position's mean and inverse deviation, and the backward
+    pass takes those in place of working them out again.
     """
 
     op: ClassVar[str] = "layer_norm"
 
     eps: float = 1e-5
     backward: bool = False
+    moments: bool = False
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
         if self.backward:
-            return (self._volume("grad_y", self.out_dtype), self.x, self._vector("gamma"))
+            return (self._volume("grad_y", self.out_dtype), self.x, self._vector("gamma"), *self._moments)
         return (self.x, self._vector("gamma"), self._vector("beta"))
 
     @property
     def outputs(self) -> tuple[Operand, ...]:
         if self.backward:
             return (self._volume("grad_x", self.dtype), self._vector("grad_gamma"), self._vector("grad_beta"))
-        return (self._volume("y", self.out_dtype),)
+        return (self._volume("y", self.out_dtype), *self._moments)
+
+    @property
+    def _moments(self) -> list[Operand]:
+        names = ("mean", "rstd") if self.moments else ()
+        return [replace(self._vector(name), shape=(self.batch * self.positions,)) for name in names]
 
     def _volume(self, name: str, dtype: str) -> Operand:
         return Operand(name, self.x.shape, dtype, self.layout)

@@ -45,14 +45,17 @@ def _softmax(problem: Softmax, inputs: Arrays) -> tuple[np.ndarray, ...]:
 @definition
 def _layer_norm(problem: LayerNorm, inputs: Arrays) -> tuple[np.ndarray, ...]:
     x, gamma = inputs[problem.backward], inputs[problem.backward + 1].reshape(-1, 1, 1, 1)
-    deviation = np.sqrt(x.var(1, keepdims=True) + problem.eps)
-    standard = (x - x.mean(1, keepdims=True)) / deviation
+    mean, rstd = x.mean(1, keepdims=True), 1 / np.sqrt(x.var(1, keepdims=True) + problem.eps)
+    if problem.moments and problem.backward:
+        mean, rstd = (each.reshape(mean.shape) for each in inputs[3:])
+    standard = (x - mean) * rstd
     if not problem.backward:
-        return (standard * gamma + inputs[2].reshape(gamma.shape),)
+        moments = (mean.ravel(), rstd.ravel()) if problem.moments else ()
+        return (standard * gamma + inputs[2].reshape(gamma.shape), *moments)
     grad_y, others = inputs[0], (0, 2, 3, 4)
     grad = grad_y * gamma
     common = grad.mean(1, keepdims=True) + standard * (grad * standard).mean(1, keepdims=True)
-    return ((grad - common) / deviation, (grad_y * standard).sum(others), grad_y.sum(others))
+    return ((grad - common) * rstd, (grad_y * standard).sum(others), grad_y.sum(others))
 
 
 @definition

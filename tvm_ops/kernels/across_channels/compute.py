@@ -76,12 +76,19 @@ def argmax(problem: ArgMax, machine: Machine, knobs: Knobs) -> list[Launch]:
 
 def _standardised(problem: LayerNorm, tile: Tile, x: Stage) -> tuple[Stage, Stage]:
     """x less its mean, and the factor that gives that a variance of one."""
+    if problem.moments and problem.backward:
+        mean, factor = map(tile.load_positions, problem.inputs[3:])
+        return tile.cells("centred", lambda at: operated("sub", x(at), mean(at))), factor
     share, eps, one = (tirx.const(value, tile.dtype) for value in (1 / problem.channels, problem.eps, 1))
     # Summing the distances from the first channel keeps the digits that a large mean would take.
     total = tile.over_channels("total", lambda at: operated("sub", x(at), x(at, channel=0)))
     centred = tile.cells("centred", lambda at: operated("sub", x(at), x(at, channel=0)) - total(at) * share)
     squares = tile.over_channels("squares", lambda at: centred(at) * centred(at))
-    return centred, tile.by_position("factor", lambda at: one / tirx.sqrt(squares(at) * share + eps))
+    factor = tile.by_position("factor", lambda at: one / tirx.sqrt(squares(at) * share + eps))
+    if problem.moments:
+        tile.store_positions(problem.outputs[1], lambda at: x(at, channel=0) + total(at) * share)
+        tile.store_positions(problem.outputs[2], factor)
+    return centred, factor
 
 
 def layer_norm(problem: LayerNorm, machine: Machine, knobs: Knobs) -> list[Launch]:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
 
 from tvm_ops.kernels.across_channels.tiling import tile_width, work_dtype
 from tvm_ops.kernels.stages.axes import At, Stage, Task, own_memory, stage
 from tvm_ops.kernels.stages.launch import Launch
 from tvm_ops.kernels.stages.markers import Expr, all_of, index, only_if, outgrows, put
-from tvm_ops.kernels.stages.views import View
+from tvm_ops.kernels.stages.views import View, flat
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES, Operand
 from tvm_ops.problem.channelwise import Channelwise
@@ -127,6 +127,24 @@ class Tile:
             axes = {"position": self.width, "run": self.runs, "member": self.run}
             self._add_turned(Turned(stage(f"{name}_whole", axes, turned), "position", "member"))
         self.results.append(stage(f"{name}_ragged", cells, ragged))
+
+    def load_positions(self, operand: Operand) -> Stage:
+        """Of a vector that has a value for each position of the batch. It is zero past the last."""
+        vector, zero = flat(operand), tirx.const(0, self.dtype)
+        return self.by_position(
+            f"{operand.name}_held", lambda at: te.if_then_else(self.live(at), self._of(vector, at), zero)
+        )
+
+    def store_positions(self, operand: Operand, value: Callable[[At], Expr]) -> None:
+        vector = flat(operand)
+        self.results.append(
+            self.by_position(
+                f"{operand.name}_stored", lambda at: put(self._of(vector, at), value(at), self.live(at))
+            )
+        )
+
+    def _of(self, vector: Stage, at: At) -> Expr:
+        return vector(offset=self.task.item * index(self.positions) + self._first + at.position)
 
     def scheduled(self) -> Launch:
         schedule_tile(launch := Launch(self.task, *self.results), self)

@@ -27,7 +27,7 @@ def tile_width(problem: Channelwise, machine: Machine, knobs: Knobs) -> int:
 def is_by_rows(problem: LayerNorm) -> bool:
     """Whether vectors run along the channels, and not across a transposed tile of positions."""
     is_plain = (problem.layout, problem.dtype, problem.out_dtype) == ("NDHWC", "float32", "float32")
-    return is_plain and not problem.backward and surely(LINE_CHANNELS, problem.channels)
+    return is_plain and not (problem.backward or problem.moments) and surely(LINE_CHANNELS, problem.channels)
 
 
 def with_open_channels(kind: LayerNorm) -> LayerNorm:

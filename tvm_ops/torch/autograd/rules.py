@@ -87,6 +87,8 @@ def _rule(operator: Any, x: Any, shapes: tuple[Any, ...], dtype: torch.dtype, sl
         return _activation_rule(operator, x, dtype)
     if isinstance(operator, WindowPooling | AdaptivePooling):
         forward = replace(operator.problem(x), indices=operator.kind == "max")
+    elif isinstance(operator, ChannelNorm):  # as PyTorch's, its gradient keeps to them if x is edited
+        forward = replace(operator.problem(x), moments=True)
     elif isinstance(operator, Concatenation):
         forward = Concat(x.shape[0], tuple(shape[1] for shape in shapes), x.shape[2:], x.dtype)
     else:
