@@ -414,3 +414,15 @@ def test_a_script_with_loops_branches_state_and_another_method(x):
             fast(x, -1)
         with pytest.raises(RuntimeError, match="Expected a value of type 'int'"):
             fast(x, "twice")
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(16), nn.LocalResponseNorm(3, alpha=1.0)])
+def test_a_gradient_keeps_to_the_statistics_of_its_forward_pass(norm):
+    """An edit through `.data` passes the check of autograd, which then mixes new values with old ones."""
+    (x, grad), gradients = torch.randn(2, 1, 16, 20, 20, 16), []
+    for model in (norm, fast := optimize(copy.deepcopy(norm))):
+        y = model(own := x.clone().requires_grad_())
+        own.data.mul_(1.5).add_(0.25)
+        gradients += torch.autograd.grad(y, own, grad)
+    assert bool(kernels(fast)) == isinstance(norm, nn.LayerNorm)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

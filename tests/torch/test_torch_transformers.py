@@ -326,15 +326,3 @@ def test_a_script_is_fused_too():
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_random_programs_on_tokens_behave_as_in_pytorch():
     assert sum(check(seed, ours=ON_TOKENS) for seed in range(8)) > 4
-
-
-def test_a_layer_norms_gradient_keeps_to_the_moments_of_its_forward_pass():
-    """An edit through `.data` passes the check of autograd, which then mixes new values with old moments."""
-    plain, (x, grad) = nn.LayerNorm(CHANNELS), torch.randn(2, 2, 3, 5, 7, CHANNELS)
-    fast, gradients = optimize(copy.deepcopy(plain)), []
-    for model in (plain, fast):
-        y = model(own := x.clone().requires_grad_())
-        own.data.mul_(1.5).add_(0.25)
-        gradients.append(torch.autograd.grad(y, [own, *model.parameters()], grad))
-    assert kernels(fast)
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from tvm_ops.graph.convolution import Convolution
 from tvm_ops.graph.movement import Concatenation
 from tvm_ops.graph.network import CHANNELS_LAST
-from tvm_ops.graph.normalization import VolumeNorm
+from tvm_ops.graph.normalization import ResponseNorm, VolumeNorm
 from tvm_ops.graph.pointwise import Activate
 from tvm_ops.torch import internals
 from tvm_ops.torch.autograd.convolution import ConvolutionCall
@@ -123,6 +123,8 @@ def _check_differentiable(call: OperatorCall) -> None:
     convolves = isinstance(operator, Convolution)
     if call.in_place or not (convolves or isinstance(operator, WITH_RULES)):
         raise DeclinedError("we have no gradient for it")
+    if isinstance(operator, ResponseNorm) and needs_grad(*call.operands):
+        raise DeclinedError("its gradient saves more than ours, which an edit through .data would show")
     if needs_grad(*call.operands) and internals.has_saved_tensors_hooks():
         # A checkpoint runs again without us, and must then save the same tensors.
         alike = convolves and (operator.transposed or operator.before == operator.after)
