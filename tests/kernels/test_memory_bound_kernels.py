@@ -40,6 +40,12 @@ def test_an_operator_treats_special_values_as_pytorch_does(operator, peer):
     np.testing.assert_allclose(run(problem, inputs)[0], peer(*map(torch.tensor, inputs)), rtol=2e-5)
 
 
+def test_gelu_compiles_as_a_formula_of_its_own():
+    problem = Elementwise(2, 8, (3, 5, 7), applied("gelu", source(0)))
+    inputs = reference.make_inputs(problem)
+    reference.assert_matches(problem, inputs, run(problem, inputs))
+
+
 def test_softmax_and_argmax_treat_special_values_as_pytorch_does():
     x = torch.tensor(special_pairs())
     shape = (1, 2, tuple(x.shape[2:]))

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_ops.kernels.elementwise.integers import cast, on_integers, selected
 from tvm_ops.kernels.elementwise.periodic import PERIODIC, periodic
 from tvm_ops.kernels.stages.axes import At, own_memory
-from tvm_ops.kernels.stages.elementary import Shared, expanded
+from tvm_ops.kernels.stages.elementary import Shared, expanded, fence
 from tvm_ops.kernels.stages.markers import Expr, dtype_of, put
 from tvm_ops.kernels.stages.operators import operated
 from tvm_ops.problem.base import INTEGERS
@@ -35,7 +35,7 @@ _MOST_NESTED = 3  # of those
 @expanded
 def _fenced(_: Shared, x: Expr) -> Expr:
     """Or LLVM would contract a product and the sum after it, and x * y - x * y would not be zero."""
-    return tirx.call_llvm_pure_intrin(dtype_of(x), "llvm.arithmetic.fence", x)
+    return fence(x)
 
 
 @expanded

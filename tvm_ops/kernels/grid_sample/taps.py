@@ -10,8 +10,8 @@ from tvm import tirx
 
 from tvm_ops.kernels.resize.tables import cubic_weight
 from tvm_ops.kernels.stages.axes import At, Axes, Stage, chosen, stage
-from tvm_ops.kernels.stages.elementary import Shared, expanded
-from tvm_ops.kernels.stages.markers import Expr, dtype_of, index
+from tvm_ops.kernels.stages.elementary import Shared, expanded, fence
+from tvm_ops.kernels.stages.markers import Expr, index
 from tvm_ops.problem.grid_sample import CUBIC_COEFFICIENT, FARTHEST, LONGEST_AXIS, TAPS, GridSample
 from tvm_ops.problem.sizes import Extent
 
@@ -19,9 +19,7 @@ from tvm_ops.problem.sizes import Extent
 @expanded
 def _in_cells(shared: Shared, coordinate: Expr, span: Expr, shift: Expr, limit: Expr) -> Expr:
     """The product is rounded by itself, as in PyTorch and ONNX Runtime, since that decides ties."""
-    product = (coordinate + shared.number(1)) * span
-    fenced = tirx.call_llvm_pure_intrin(dtype_of(product), "llvm.arithmetic.fence", product)
-    place = shared((fenced - shift) * shared.number(0.5))
+    place = shared((fence((coordinate + shared.number(1)) * span) - shift) * shared.number(0.5))
     return tirx.Select(place < limit, tirx.Max(place, shared.number(0) - limit), limit)
 
 

@@ -76,6 +76,11 @@ def expanded(formula: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda *arguments: tirx.call_pure_extern(dtype_of(arguments[0]), marker, *arguments)
 
 
+def fence(x: Expr) -> Expr:
+    """The same float, rounded by itself. Neither TVM nor LLVM merges it with the arithmetic around it."""
+    return tirx.call_llvm_pure_intrin(dtype_of(x), "llvm.arithmetic.fence", x)
+
+
 def exp2(shared: Shared, log: Expr) -> Expr:
     """Of NaN it is some number."""
     number, suffix, bias = shared.number, shared.suffix, shared.info.maxexp - 1
@@ -102,7 +107,7 @@ def short_exp2(shared: Shared, log: Expr) -> Expr:
     number, suffix = shared.number, shared.suffix
     # Adding this leaves the biased exponent of the nearest power of two in the last bits.
     rounder = number(1.5 * 2**shared.info.nmant + 127)
-    rounded = shared((log := shared(log)) + rounder)
+    rounded = shared(fence((log := shared(log)) + rounder))  # or TVM would cancel the rounding
     exponent = tirx.reinterpret(shared.integer + suffix, rounded).astype("uint32" + suffix)
     octave = tirx.reinterpret("float32" + suffix, exponent << number(23, "uint32"))
     return shared.series(shared(log - shared(rounded - rounder)), _NEAR_ONE) * octave.astype(dtype_of(log))
