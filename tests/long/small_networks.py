@@ -18,6 +18,7 @@ class Network:
     call: Callable = lambda model, *inputs: model(*inputs)
     batch: int | None = 3  # or None where tracing fixes it
     bound: float = 1e-4
+    refused: str = ""  # the operator for which docs/models.md says that it is
 
 
 def monai(name, *arguments, **options):
@@ -161,7 +162,11 @@ NETWORKS = {
     "vit_perceptron": Network(monai("ViT", 1, SMALL, 4, **_VIT, proj_type="perceptron"), SMALL, None),
     "vit_autoencoder": Network(monai("ViTAutoEnc", 1, SMALL, 4, deconv_chns=4, **_VIT), SMALL, None),
     "masked_autoencoder": Network(
-        monai("MaskedAutoEncoderViT", 1, SMALL, 4, **_VIT, **_DECODER), SMALL, None, batch=None
+        monai("MaskedAutoEncoderViT", 1, SMALL, 4, **_VIT, **_DECODER),
+        SMALL,
+        None,
+        batch=None,
+        refused="Multinomial",
     ),
     "navit": Network(
         monai("NaViT", 16, 4, 2, 24, 16, 1, 2),
@@ -196,13 +201,14 @@ NETWORKS = {
     "critic": Network(monai("Critic", SHAPED, (4, 8), (2, 2)), SMALL, None),
     "patch_discriminator": Network(monai("MultiScalePatchDiscriminator", 2, 1, 3, 4, 1), (24, 32, 40)),
     "fully_connected": Network(monai("FullyConnectedNet", 64, 2, (8,)), (4, 4, 4), None),
-    # Registration. A warp fixes the batch that it is traced at.
+    # Registration. A warp fixes the batch that it is traced at. GlobalNet's displacements reach tens of
+    # cells, and its warp multiplies their rounding by the steep slopes of noise.
     "regunet": Network(monai("RegUNet", 3, 2, 4, 2), SMALL, inputs=volumes(2)),
     "localnet": Network(
         warping(monai("LocalNet", 3, 2, 4, (0, 1, 2))), SMALL, None, volumes(2), warped, batch=2
     ),
     "globalnet": Network(
-        warping(monai("GlobalNet", SMALL, 3, 2, 4, 2)), SMALL, None, volumes(2), warped, batch=2
+        warping(monai("GlobalNet", SMALL, 3, 2, 4, 2)), SMALL, None, volumes(2), warped, batch=2, bound=1e-3
     ),
     "voxelmorph": Network(voxelmorph(), SMALL, inputs=volumes(1, 1), batch=2),
     "voxelmorph_half": Network(
@@ -219,7 +225,9 @@ NETWORKS = {
     "autoencoder_kl": Network(
         monai("AutoencoderKL", 3, **_LEVELS), SMALL, (8, 8, 8), call=lambda model, x: model.reconstruct(x)
     ),
-    "autoencoder_kl_sampled": Network(monai("AutoencoderKL", 3, **_LEVELS), SMALL, None),
+    "autoencoder_kl_sampled": Network(
+        monai("AutoencoderKL", 3, **_LEVELS), SMALL, None, refused="RandomNormalLike"
+    ),
     "spade_autoencoder": Network(
         monai("SPADEAutoencoderKL", 3, 2, **_SPADE),
         SMALL,
