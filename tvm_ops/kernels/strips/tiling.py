@@ -10,7 +10,7 @@ from tvm_ops.machine.table import Machine, lanes_for
 from tvm_ops.problem.base import ITEM_BYTES
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
-from tvm_ops.problem.sizes import Extent, capped, ceil_div, evened, larger, smaller, surely, usual
+from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, evened, larger, smaller, surely, usual
 
 _MOST_BANDS, _LEAST_STRIPS, _RUN_BYTES = 8, 2, 16 << 10  # of a task that the kernel sizes
 _MOST_PLANE_PRODUCTS = 64  # that are unrolled for a single line
@@ -84,6 +84,7 @@ class GradientStrips(Strips):
 
     def __init__(self, problem: Conv, machine: Machine, knobs: Knobs) -> None:
         super().__init__(problem, machine, knobs)
+        self.steps_back &= divides(self.lanes, self.channels)  # the sums are collected in whole vectors
         self.bands = capped(knobs["bands"], self.height.target)
         self.rows = self.height.taps if knobs["all_rows"] else 1
         bands = ceil_div(self.height.target, self.bands)
