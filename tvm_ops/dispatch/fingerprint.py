@@ -11,11 +11,13 @@ from pathlib import Path
 
 from tvm_ops import autotune_logs, schedules
 
+# See stages/elementary.py.
 _WITH_EXPANSIONS = (
     "kernels/conv/moments.py",
-    "kernels/elementwise/steps.py",
+    "kernels/elementwise",
+    "kernels/grid_sample/taps.py",
     "kernels/winograd_half/quantize.py",
-)  # see stages/elementary.py
+)
 # What turns a launch's text into machine code; what writes that text; and what chooses a plan.
 COMPILER = ("compiler", "machine", "kernels/stages", "schedules/loops.py", *_WITH_EXPANSIONS)
 KERNELS = ("compiler", "machine", "kernels", "schedules", "problem")

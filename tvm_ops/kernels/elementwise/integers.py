@@ -85,17 +85,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "left_shift": lambda shared, x, by: _shifted(shared, True, x, by),
     "right_shift": lambda shared, x, by: _shifted(shared, False, x, by),
 }
-
-
-def _marker(operator: str) -> Callable[..., Expr]:
-    def formula(shared: Shared, *operands: Expr) -> Expr:
-        return _FORMULAS[operator](shared, *operands)
-
-    formula.__name__ = operator
-    return expanded(formula)
-
-
-_MARKERS = {operator: _marker(operator) for operator in _FORMULAS}
+_MARKERS = {name: expanded(formula, f"{__name__}.{name}") for name, formula in _FORMULAS.items()}
 
 
 def on_integers(operator: str, *operands: Expr) -> Expr:

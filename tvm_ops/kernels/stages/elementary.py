@@ -64,9 +64,12 @@ class Shared:
         return result
 
 
-def expanded(formula: Callable[..., Expr]) -> Callable[..., Expr]:
-    """Makes formula(shared, *arguments) a function of the arguments, for use in a stage."""
-    marker = f"{formula.__module__}.{formula.__name__}"
+def expanded(formula: Callable[..., Expr], name: str = "") -> Callable[..., Expr]:
+    """Makes formula(shared, *arguments) a function of the arguments, for use in a stage.
+
+    `name` is for a formula out of a table, and begins with the table's module.
+    """
+    marker = name or f"{formula.__module__}.{formula.__name__}"
 
     def expand(*arguments: Expr) -> Expr:
         shared = Shared(arguments[0])

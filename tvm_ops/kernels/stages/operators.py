@@ -125,18 +125,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "cube": lambda _, x: x * x * x,
 }
 _EXACT_POWERS = {2.0: "square", 3.0: "cube"}
-
-
-def _marker(operator: str) -> Callable[..., Expr]:
-    def formula(shared: Shared, *operands: Expr) -> Expr:
-        return _FORMULAS[operator](shared, *operands)
-
-    formula.__name__ = operator
-    return expanded(formula)
-
-
 # All at import: the worker that lowers a launch may not be the one that wrote it.
-_MARKERS = {operator: _marker(operator) for operator in _FORMULAS}
+_MARKERS = {name: expanded(formula, f"{__name__}.{name}") for name, formula in _FORMULAS.items()}
 
 
 def operated(operator: str, *operands: Expr) -> Expr:

@@ -9,9 +9,9 @@ from tvm_ops.onnx.errors import Unsupported
 from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.formulas import converted
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
+from tvm_ops.onnx.operators.scores import Scores, Term, addends, spans
 from tvm_ops.onnx.placements import Placed, finest_batch, placed, product_of
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.scores import Scores, Term, addends, spans
 from tvm_ops.onnx.values import Extents, Tensor, Value, with_rank
 from tvm_ops.problem.products import MASKS, MOST_BATCH_AXES, MOST_WIDTH, Attention
 from tvm_ops.problem.sizes import exact_quotient, is_open

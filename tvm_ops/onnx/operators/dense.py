@@ -12,9 +12,9 @@ from tvm_ops.onnx.operators.arithmetic import combined
 from tvm_ops.onnx.operators.attention import attended
 from tvm_ops.onnx.operators.broadcasting import broadcast, stretched
 from tvm_ops.onnx.operators.reshaping import reshaped, transposed
+from tvm_ops.onnx.operators.scores import before_swap, scores_behind, spans
 from tvm_ops.onnx.placements import placed, product_of
 from tvm_ops.onnx.registry import reads
-from tvm_ops.onnx.scores import before_swap, scores_behind, spans
 from tvm_ops.onnx.values import (
     CHANNELS,
     Extents,
