@@ -173,6 +173,24 @@ def test_ctrl_c_stops_planning_and_compiling_on_other_threads():
     assert (output, errors) == ("stopped\n", "")
 
 
+def test_a_failed_compilation_leaves_no_thread_running_at_exit(python):
+    done = python("""
+        import atexit, contextlib, threading, time
+        atexit.register(lambda: print(threading.active_count()))
+        from tvm_ops.compiler import worker
+        begun = threading.Event()
+        def plan():
+            begun.set()
+            time.sleep(0.3)
+        def fail():
+            begun.wait()
+            raise RuntimeError
+        with contextlib.suppress(RuntimeError):
+            worker.in_parallel(lambda work: work(), [(plan,), (fail,)], progress=False)
+    """)
+    assert done.stdout == "1\n"
+
+
 def test_a_compilers_error_is_shown_and_not_its_notes(tmp_path):
     warnings = "".join(f"#warning {'noise ' * 20}\n" for _ in range(30))
     (tmp_path / "bad.c").write_text(f"{warnings}int f(void) {{ return unheard_of; }}\n{warnings}")

@@ -8,6 +8,7 @@ from random import Random
 
 from tvm_ops.kernels.algorithm import Choices
 from tvm_ops.problem.plan import Plan
+from tvm_ops.runtime import background
 
 _OFFSPRING, _OFFSPRING_PER_PLAN, _PARENTS = 560, 5, 20
 _FIRST_PARENTS_SHARE = 0.7
@@ -31,6 +32,7 @@ class KnobSearch:
     def descend(self, plan: Plan, knobs: Sequence[str]) -> Plan:
         """Moves one knob at a time, while that gains."""
         while True:
+            background.check()
             start = plan
             for knob in knobs:
                 plan = min((plan, *self._variants(plan, knob)), key=self.predicted)

@@ -3,9 +3,13 @@
 A ThreadPoolExecutor cancels no work that has begun, and Python waits for its threads at exit.
 """
 
+import atexit
 import contextvars
 import threading
+import time
 from collections.abc import Callable
+
+_EXIT_SECONDS = 2.0
 
 
 class Cancelled(Exception):
@@ -31,3 +35,12 @@ def check() -> None:
         if thread.cancelled:
             raise Cancelled
         thread = thread.starter
+
+
+@atexit.register
+def _wait_for_cancelled() -> None:
+    """Python ends a daemon wherever it stands, and that aborts the process if it is freeing a tensor."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if isinstance(thread, Thread) and thread.cancelled:
+            thread.join(max(deadline - time.monotonic(), 0))
