@@ -1,6 +1,7 @@
 """Recording, explaining, threads, machine detection and memory."""
 
 import gc
+import math
 import os
 import re
 from dataclasses import replace
@@ -61,13 +62,19 @@ def test_explain_gives_the_plan_and_every_other_candidates_reason():
 
 
 @pytest.mark.parametrize("op", ["conv3d", "conv3d_backward_weights"])
-def test_scratch_does_not_grow_with_the_volume(op):
-    def scratch_bytes(depth):
+def test_scratch_grows_with_the_volume_only_by_a_word_for_each_tile(op):
+    def explained(depth):
         x = np.broadcast_to(np.float32(0), (1, 16, depth, 128, 128))
         arrays = (x, np.zeros((16, 16, 3, 3, 3), np.float32)) if op == "conv3d" else (x, x, (16, 16, 3, 3, 3))
-        return tvm_ops.explain(op, *arrays, padding=1).scratch_bytes
+        return tvm_ops.explain(op, *arrays, padding=1)
 
-    assert scratch_bytes(1280) <= 1.25 * scratch_bytes(128)
+    small, large = explained(128), explained(1280)
+    if op == "conv3d":  # Winograd's guard notes which tiles are in doubt
+        edges = {"tile_d": 1280 - 128, "tile_h": 128, "tile_w": 128}
+        tiles = math.prod(math.ceil(edge / large.knobs[knob]) for knob, edge in edges.items())
+        assert large.scratch_bytes - small.scratch_bytes <= 4 * tiles + 64
+    else:
+        assert large.scratch_bytes <= 1.25 * small.scratch_bytes
 
 
 def test_the_default_thread_count(python):
