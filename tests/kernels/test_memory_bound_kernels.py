@@ -93,3 +93,9 @@ def test_a_normalised_residual_stays_inside_its_buffers():
     ending = {"slope": 0.1, "residual": "before", "normalizes_residual": True, "layout": "NDHWC"}
     problem, machine = Normalize(2, 24, (3, 5, 7), 4, "given_by_item", **ending), host_machine()
     check(problem, default_plan(problem, machine, 2), machine)
+
+
+def test_a_formula_may_compute_with_constants_alone():
+    problem = Elementwise(1, 5, (1, 1, 1), ("x0", "5.0", "1.0", "sub", "1.0", "max", "div", "1.0", "sub"))
+    x = np.arange(5, dtype=np.float32).reshape(1, 5, 1, 1, 1)
+    np.testing.assert_array_equal(run(problem, [x])[0], x / 4 - 1)

@@ -2,7 +2,7 @@
 
 import math
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from tvm_ops.kernels.elementwise.integers import cast, on_integers, selected
 from tvm_ops.kernels.elementwise.periodic import PERIODIC, periodic
@@ -67,6 +67,8 @@ class Steps:
     def __call__(self, operator: str, dtype: str, *given: Expr) -> Expr:
         """`dtype` is the result's."""
         operands = [self._held(x) if self._depth(x) >= _MOST_NESTED else x for x in given]
+        if all(isinstance(x, ir.Constant) for x in given):  # TVM would fold them, and bind their name twice
+            operands[0] = self._held(given[0])
         value = cast(self._operated(operator, *operands), dtype)
         if dtype not in INTEGERS and (operator == "mul" or operator not in _SIMPLE):
             value = _fenced(value)
