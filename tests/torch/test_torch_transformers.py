@@ -16,6 +16,7 @@ from support.torch_models import kernels, trains_alike
 from tvm_ops.machine import cpu
 from tvm_ops.torch import optimize
 from tvm_ops.torch.capture import attention, entry, support_check
+from tvm_ops.torch.garbage_collection import collector_paused
 
 WINDOWS, HEADS, TOKENS, WIDTH = 4, 2, 20, 8
 CHANNELS = HEADS * WIDTH
@@ -28,6 +29,13 @@ def _any_size_is_worth_it(monkeypatch):
     for name in ("_LEAST_FLAT_FLOPS", "_LEAST_LINEAR_FLOPS", "_LEAST_NORMALIZED"):
         monkeypatch.setattr(support_check, name, 1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_collections():
+    """One would run Hypothesis's callback or an earlier test's finaliser, and unknown code ends a fusion."""
+    with collector_paused():
+        yield
 
 
 class Block(nn.Module):

@@ -28,6 +28,8 @@ LAYERS = [
 
 
 def kill_tree(process):
+    if process.poll() is not None:  # its number may be another's by now
+        return
     with contextlib.suppress(psutil.NoSuchProcess):
         for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
