@@ -351,6 +351,8 @@ def other_sizes(random, problem, kind, count):
     ):
         drawn = (GENERATORS[type(problem)](random, "NCDHW").extents for _ in range(500))
         others = (problem.with_extents(extents) for extents in drawn if len(extents) == len(kind.extents))
+        if isinstance(problem, GridSample):  # the axes beyond its rank have one cell
+            others = (each for each in others if set(each.size[: 3 - each.rank]) <= {1})
         return [problem, *itertools.islice(filter(is_small, filter(kind.holds, others)), count)]
     for turn in range(40 * count):
         batch, size = (1, (1, 1, 1)) if turn == 0 else (random.choice((1, 2, 3, 9)), volume(random))
