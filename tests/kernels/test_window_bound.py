@@ -160,13 +160,13 @@ def test_a_model_can_be_kept_from_winograd(layer_file):
     path = layer_file(Sketch().weight(16, 16, 3, 3, 3))
     fast = tvm_ops.export(path, path.with_name("libfast.so"), isa=HOST.isa)
     direct = tvm_ops.export(path, path.with_name("libdirect.so"), isa=HOST.isa, algorithm="direct")
-    for source, algorithm, kernel in (
+    for source, algorithm, family in (
         (path, "auto", "winograd"),
         (path, "direct", "direct"),
         (direct, "direct", "direct"),
     ):
         (model := tvm_ops.load_model(source, algorithm=algorithm))(box_mask(16))
-        assert kernel in [row.kernel for row in model.report()]
+        assert family in [ALGORITHMS[row.kernel].family for row in model.report() if row.kernel]
     with pytest.raises(ValueError, match="export it again with algorithm='direct'"):
         tvm_ops.load_model(fast, algorithm="direct")
     with pytest.raises(ValueError, match="algorithm"):
