@@ -69,8 +69,14 @@ def schedule_collection(collection: Collection) -> At:
             transposed(schedule, quad, lanes)
         else:
             schedule.vectorize(result.lane)
-    loops = loops_of(collection.summing.schedule, collection.summing.results[0])
-    collection.summing.schedule.vectorize(loops.lane)
+    schedule = collection.summing.schedule
+    loops = loops_of(schedule, collection.summing.results[0])
+    if collection.windows:
+        schedule.vectorize(place(schedule, collection.windows, loops.source_channel).lane)
+        schedule.unroll(loops.piece)
+        transposed(schedule, loops.lane, loops.place)
+    else:
+        schedule.vectorize(loops.lane)
     return loops
 
 

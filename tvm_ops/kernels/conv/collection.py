@@ -9,10 +9,10 @@ from tvm_ops.kernels.conv.geometry import Geometry
 from tvm_ops.kernels.conv.phases import view_of
 from tvm_ops.kernels.conv.split import Split
 from tvm_ops.kernels.conv.term_by_term import WholeGradient
-from tvm_ops.kernels.stages.axes import At, Stage, Task, each, memory, own_memory, stage
+from tvm_ops.kernels.stages.axes import At, Axes, Stage, Task, each, memory, own_memory, stage
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, put
+from tvm_ops.kernels.stages.markers import Expr, all_of, also_put, at_most, index, lowered, put
 from tvm_ops.kernels.stages.prefetch import claiming
 from tvm_ops.kernels.stages.views import View, encode, flat
 from tvm_ops.machine.table import Machine
@@ -33,6 +33,7 @@ class Collection:
     summing: Launch
     merging: Launch | None = None
     merged: Stage
+    windows: Stage | None = None
 
     def __init__(self, problem: Conv, machine: Machine, geometry: Geometry, split: Split) -> None:
         self.problem, self.split, self.geometry = problem, split, geometry
@@ -45,6 +46,9 @@ class Collection:
         is_scattered = math.prod(geometry.kernel) < self.run_lanes
         is_large = not surely(problem.weight.nbytes, machine.l1_bytes)
         self.is_merged = split.parts != 1 or (is_scattered and is_large)
+        self._writes_windows = (
+            self.run_lanes > 0 and geometry.has_tap_runs and not (is_scattered or self.is_merged)
+        )
         self.blocks = {"round": split.rounds, "block": split.round_blocks}
         self.chunk = {"vector": split.chunk_filters // split.lanes, "source_channel": split.chunk_channels}
         self.first_channel = (
@@ -82,22 +86,45 @@ class Collection:
             at = at.moved(**self.task)
             return put(partial(at), value, valid) if self.is_merged else self._write(at, value, valid)
 
+        def so_far(at: At) -> Expr:
+            earlier = te.if_then_else(at.round > 0, running(at, used=0), tirx.const(0, "float64"))
+            return round_sum(at).astype("float64") + earlier
+
         def add_round(at: At) -> Expr:
             if split.rounds == 1:
                 return finish(at, round_sum(at), True)
-            earlier, last = running(at, used=0), index(split.rounds - 1)
-            total = round_sum(at).astype("float64") + te.if_then_else(
-                at.round > 0, earlier, tirx.const(0, "float64")
-            )
-            return put(earlier, total, at.round < last) + finish(at, total.astype(dtype), at.round >= last)
+            total = so_far(at)
+            carried = put(running(at, used=0), total, at.round < last)
+            return carried + finish(at, total.astype(dtype), at.round >= last)
 
-        self.summing = Launch(
-            self.task, stage("result", {"round": split.rounds} | self.chunk | taps, add_round)
-        )
+        def window(at: At) -> Expr:
+            """Only the last round's is used."""
+            if split.rounds == 1:
+                return round_sum(at)
+            return also_put(running(at, used=0), total := so_far(at), at.round < last, total.astype(dtype))
+
+        outer, last = {"round": split.rounds} | self.chunk, index(split.rounds - 1)
+        if self._writes_windows:
+            self.windows = stage("windows", outer | taps, window, whole_from="tap_d")
+            self.summing = Launch(self.task, self._written_in_runs(outer, self.windows))
+        else:
+            self.summing = Launch(self.task, stage("result", outer | taps, add_round))
         if self.is_merged and self.run_lanes:
             self._merge_in_runs(partial)
         elif self.is_merged:
             self._merge_in_place(partial)
+
+    def _written_in_runs(self, outer: Axes, windows: Stage) -> Stage:
+        """A filter's taps are transposed into vectors, of which the last overlaps the one before."""
+        count, lanes = math.prod(self.geometry.kernel), self.run_lanes
+
+        def write(at: At) -> Expr:
+            tap = at_most(at.piece * lanes, count - lanes, count) + at.place
+            at = at.moved(**self.task, **each("tap", (0, 0, tap)))
+            return self._write(at, windows(at), at.round >= index(self.split.rounds - 1))
+
+        own = {"piece": ceil_div(count, lanes), "lane": self.split.lanes, "place": lanes}
+        return stage("result", outer | own, write)
 
     def _merge_in_place(self, partial: Stage) -> None:
         """Each vector of filters is written as it is summed."""

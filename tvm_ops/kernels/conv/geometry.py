@@ -191,6 +191,14 @@ class Geometry:
         )
 
     @property
+    def has_tap_runs(self) -> bool:
+        """Whether the taps that join a channel to a filter lie side by side, in order."""
+        steps = (math.prod(self.kernel[axis + 1 :]) for axis in range(3))
+        axes = zip(self.kernel, self.tap_strides, steps, strict=True)
+        is_dense = all(taps == 1 or stride == step for taps, stride, step in axes)
+        return is_dense and self.tap_strides[2] == 1 and not (self.interleaved or self.swapped)
+
+    @property
     def has_filter_runs(self) -> bool:
         """Whether each filter's weights are one run of memory, of a cache line or more, at known strides."""
         strides = (*self.tap_strides, *(stride for _, stride in self.channel_digits))

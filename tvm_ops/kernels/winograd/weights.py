@@ -41,12 +41,7 @@ class Taps:
             return operands.read_weight(tiling.word, task.group, word, filter_, taps, linear=True)
 
         count = math.prod(kernel)
-        steps = [math.prod(kernel[axis + 1 :]) for axis in range(3)]
-        is_dense = geometry.tap_strides[2] == 1 and all(
-            taps == 1 or stride == step
-            for taps, stride, step in zip(kernel, geometry.tap_strides, steps, strict=True)
-        )
-        if is_dense and count >= _QUAD and tiling.word.size == 1 and not geometry.interleaved:
+        if geometry.has_tap_runs and count >= _QUAD and tiling.word.size == 1:
             # The last quad overlaps the one before, so that it reads nothing past the weight's end.
             self.quads = stage(
                 "quads",
