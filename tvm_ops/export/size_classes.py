@@ -12,7 +12,7 @@ import numpy as np
 from tvm_ops.export.sampling import Sampler, Samples
 from tvm_ops.graph.open_program import OpenProgram, Requirement
 from tvm_ops.machine.table import Machine
-from tvm_ops.planning.classes import MANY_ITEMS, TYPICAL_VOLUMES, VOLUMES, class_of
+from tvm_ops.planning.classes import MANY_ITEMS, TYPICAL_VOLUMES, class_of, volumes_of
 from tvm_ops.problem.base import Axis, Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.pool import Pool
@@ -69,7 +69,8 @@ def _classes(sized: Problem, planned: Iterable[Problem], varied: Samples) -> lis
         return [SizeClass(sized)]
     volumes: dict[Problem, int] = {}
     for problem in planned:
-        least, kind = VOLUMES[max(bisect.bisect_right(VOLUMES, problem.volume) - 1, 0)], class_of(problem)
+        least = max((each for each in volumes_of(problem) if each <= problem.volume), default=0)
+        kind = class_of(problem)
         volumes[kind] = min(least, volumes.get(kind, least))
     lowest = min(volumes.values())
     found = [

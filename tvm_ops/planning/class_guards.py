@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-from tvm_ops.planning.classes import FEW_CHANNELS, MANY_ITEMS, SHORT_RUN, VOLUMES
+from tvm_ops.planning.classes import FEW_CHANNELS, MANY_ITEMS, SHORT_RUN, volumes_of
 from tvm_ops.problem.base import Problem
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.copies import Pad, StridedCopy
@@ -55,7 +55,7 @@ def _tests(problem: Problem, value: Callable[[Extent], int]) -> Iterator[_Test]:
         yield from map(exactly, problem.extents)
     elif isinstance(problem, Conv | Pool | AdaptivePool):
         edges = problem.size if isinstance(problem, AdaptivePool) else [axis.out for axis in problem.axes]
-        yield problem.batch * math.prod(edges), VOLUMES[1:]
+        yield problem.batch * math.prod(edges), volumes_of(problem)[1:]
         yield problem.batch, (MANY_ITEMS,)
         yield from ((edge, (2,)) for edge in edges)
         for axis in problem.axes if isinstance(problem, Conv | Pool) else ():

@@ -39,6 +39,7 @@ VOLUMES = (0, 65, 513, 4097, 32769, 262145)
 TYPICAL_VOLUMES = (53, 396, 3190, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MANY_WEIGHTS, _NARROW, _DEEP_VOLUME = 64 * 64 * 27, 32, 200
+_LARGE_FROM, _STRIDED_LARGE_FROM = 1025, 257  # positions, of a layer with that many weights
 _MIDDLING_EDGE = 24.0
 _Windowed = TypeVar("_Windowed", Conv, Pool)
 SHORT_RUN, _MOST_CELLS = 4, 2**47
@@ -143,6 +144,12 @@ def classes_of(problem: Problem) -> list[Problem]:
     return list(dict.fromkeys([class_of(problem), *(_conv_class(problem, volume) for volume in volumes)]))
 
 
+def volumes_of(problem: Problem) -> tuple[int, ...]:
+    """The volumes at which a class of it may begin, in order."""
+    few = _few_volumes(problem) if isinstance(problem, Conv) else {}
+    return tuple(sorted({*VOLUMES[:2], *few})) if few else VOLUMES
+
+
 def _few_volumes(problem: Conv) -> dict[int, int]:
     """Where each class begins, and its typical volume. Empty for a layer that has all of VOLUMES.
 
@@ -152,7 +159,8 @@ def _few_volumes(problem: Conv) -> dict[int, int]:
     if "NDHWC" not in (problem.x_layout, problem.y_layout):
         return {}
     if problem.weight.elements >= _MANY_WEIGHTS:
-        return {0: _DEEP_VOLUME, VOLUMES[2]: TYPICAL_VOLUMES[3]}
+        is_strided = any(1 < axis.stride < axis.kernel for axis in problem.axes)
+        return {0: _DEEP_VOLUME, _STRIDED_LARGE_FROM if is_strided else _LARGE_FROM: TYPICAL_VOLUMES[3]}
     return {0: TYPICAL_VOLUMES[-1 if min(problem.channels, problem.filters) <= _NARROW else -2]}
 
 

@@ -9,7 +9,8 @@
 
 #include "launch.h"
 
-enum { LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 16 << 20, LARGE_CALL_BYTES = 256 << 20 };
+/* The most that is kept has room for 256 by 256 channels in tiles of 2x2x2: 16 MiB, and some padding. */
+enum { LENT_FROM_BYTES = 1 << 20, MOST_KEPT_BYTES = 18 << 20, LARGE_CALL_BYTES = 256 << 20 };
 static const int64_t OVERFLOWED = INT64_MIN; /* and so is whatever follows from it */
 
 #define TABLE(type, plan, name) ITEMS(type, (plan)->program, (plan)->program->name)

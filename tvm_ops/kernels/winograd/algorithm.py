@@ -8,6 +8,7 @@ from tvm_ops.kernels.winograd import menu
 from tvm_ops.kernels.winograd.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.winograd.tiling import (
     NEXT_TILE,
+    NEXT_TILE_AND_STORES,
     TILE_KNOBS,
     WinogradGradientTiling,
     WinogradTiling,
@@ -61,7 +62,7 @@ class Winograd(Algorithm[Conv]):
         # At an open size longer runs are mostly empty, and took 1.4x as long.
         long_runs = () if is_open(geometry.sweeps[-1].positions) else (32, 48)
         found["run"] = (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, *long_runs) if is_planar else (1,)
-        found["prefetched"] = (1, 0) if is_planar else (1, 0, NEXT_TILE)
+        found["prefetched"] = (1, 0) if is_planar else (1, 0, NEXT_TILE, NEXT_TILE_AND_STORES)
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
             return found | {

@@ -12,9 +12,16 @@ from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
 from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_plain
 from tvm_ops.kernels.winograd.cost import estimate_gather
-from tvm_ops.kernels.winograd.tiling import NEXT_TILE, TILE_KNOBS, WinogradTiling, transforms_of
+from tvm_ops.kernels.winograd.tiling import (
+    NEXT_TILE,
+    NEXT_TILE_AND_STORES,
+    TILE_KNOBS,
+    WinogradTiling,
+    transforms_of,
+)
 from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import LINE_BYTES, Machine
+from tvm_ops.problem.base import Axis
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import ceil_div
@@ -23,10 +30,13 @@ _FLOAT_BYTES = 4
 _WIDE = 64  # channels, on both sides
 _TILES = ((6, 6, 6), (4, 6, 4), (4, 5, 4), (4, 4, 4), (4, 2, 4), (2, 4, 2), (2, 2, 2))  # the largest first
 _MOST_GROWTH = 8  # of a wide layer's weights in Winograd's domain: F(4, 3) on three axes
-_FEW_POSITIONS = 512  # with no more, reading the weights of large tiles takes longer than using them
+_FEW_POSITIONS = 1024  # with no more, reading the weights of large tiles takes longer than using them
 _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by the registers and its columns
 _STRIDED_TILES = ((4, 4, 4), (2, 2, 4), (2, 2, 2))
-_MOST_STRIDED_BYTES = 8 << 20  # of the weights of a narrow strided layer's large tiles
+# Of the weights of a narrow strided layer's large tiles, which come from L3. Intel's is the slower.
+_MOST_STRIDED_BYTES = {False: 8 << 20, True: 2 << 20}
+# At stride 2, two positions along W save a sixth of the products and take 5/3 of the weights, or of the totals.
+_LIGHT_TILE = (2, 2, 1)
 _GRADIENT_CHANNELS, _GRADIENT_CHUNK = 32, (48, 96)
 _GRADIENT_ROWS = {1: 16, 2: 8, 3: 8, 4: 4}  # which divide a line of channels
 _GRADIENT_BLOCK_TILES = 24  # each block reads and writes all of its task's totals
@@ -34,6 +44,10 @@ _GRADIENT_BLOCK_TILES = 24  # each block reads and writes all of its task's tota
 
 def _is_wide(kind: Conv) -> bool:
     return is_plain(kind) and min(kind.channels, kind.filters) >= _WIDE
+
+
+def _is_halving(axis: Axis) -> bool:
+    return (axis.kernel, axis.stride) == (3, 2)
 
 
 def _tiles(choices: Choices, tiles: Sequence[Sequence[int]]) -> list[dict[str, int]]:
@@ -56,11 +70,11 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
     vectors, tiles = kind.target.shape[1] // machine.lanes(_FLOAT_BYTES), _tiles(choices, _TILES)
     fills_tasks = kind.filters % _WIDE == 0 if kind.contraction == "weights" else vectors % 2 == 0
     if _is_wide(kind) and fills_tasks:
-        tiles = (
-            tiles[-1:]
-            if float(kind.volume) <= _FEW_POSITIONS
-            else [each for each in tiles if _is_affordable(kind, each)]
-        )
+        is_deep = float(kind.volume) <= _FEW_POSITIONS
+        if _is_halving(kind.axes[2]) and (is_deep or kind.contraction == "weights"):
+            tiles = _tiles(choices, [_LIGHT_TILE])
+        else:
+            tiles = tiles[-1:] if is_deep else [each for each in tiles if _is_affordable(kind, each)]
         if kind.contraction == "weights":
             return [usual | tile | _gradient(kind, machine, threads, choices, tile) for tile in tiles[:1]]
         offered: list[Knobs] = [usual | tile | _gather(machine, threads, choices, 2) for tile in tiles]
@@ -78,12 +92,12 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
 
 def _strided_tiles(kind: Conv, machine: Machine, choices: Choices) -> list[dict[str, int]]:
     """A stride leaves large tiles so little to save that many weights, or few channels, outweigh it."""
-    is_usual = all((axis.kernel, axis.stride) == (3, 2) for axis in kind.axes)
-    if not is_usual or machine.isa != "avx512":
+    if not all(map(_is_halving, kind.axes)) or machine.isa != "avx512":
         return []
-    large, middling, small = _tiles(choices, _STRIDED_TILES)
-    if _points(kind, large) * kind.channels * kind.filters * _FLOAT_BYTES > _MOST_STRIDED_BYTES:
-        return [small]
+    large, middling, small, light = _tiles(choices, [*_STRIDED_TILES, _LIGHT_TILE])
+    nbytes = _points(kind, large) * kind.channels * kind.filters * _FLOAT_BYTES
+    if nbytes > _MOST_STRIDED_BYTES[is_intel(cpu_name())]:
+        return [light if kind.contraction == "weights" else small]
     if kind.contraction == "weights":  # the search finds better tiles for these
         return []
     return [large if min(kind.channels, kind.filters) > LINE_CHANNELS else middling]
@@ -112,9 +126,12 @@ def _is_affordable(kind: Conv, tile: Knobs) -> bool:
 
 
 def _prefetching(kind: Conv, machine: Machine) -> int:
-    """Intel's cores wait for the lines of scattered stores one at a time, and longer for L3."""
-    has_lines = min(kind.channels, kind.filters) > LINE_CHANNELS
-    return NEXT_TILE if has_lines and machine.isa == "avx512" and not is_intel(cpu_name()) else 1
+    """A block's prefetches take all of a cell's channels, of which a wide gradient's task needs few."""
+    if min(kind.channels, kind.filters) <= LINE_CHANNELS:
+        return 1
+    if is_intel(cpu_name()):
+        return NEXT_TILE_AND_STORES
+    return NEXT_TILE if machine.isa == "avx512" or (kind.contraction == "weights" and _is_wide(kind)) else 1
 
 
 def _gather(machine: Machine, threads: int, choices: Choices, columns: int) -> dict[str, int]:

@@ -16,9 +16,10 @@ from tvm_ops.problem.plan import Knobs
 from tvm_ops.problem.sizes import Extent, capped, ceil_div, divides, is_open, larger, round_up, smaller, usual
 
 TILE_KNOBS = ("tile_d", "tile_h", "tile_w")
-# A value of `prefetched`: only the cells that the next tile adds. On Zen 5 each further prefetch costs two
-# cycles, which is more than it saves once a cell has several lines of channels.
-NEXT_TILE = 2
+# Values of `prefetched`: only the cells that the next tile adds, and with those the lines that a transform is
+# about to store. On Zen 5 each further prefetch costs two cycles, which is more than it saves once a cell has
+# several lines of channels. Intel's cores would wait for the lines of scattered stores one at a time.
+NEXT_TILE, NEXT_TILE_AND_STORES = 2, 3
 MOST_BLOCK_TILES = 32  # where the kernel derives them
 _MOST_BLOCK_BYTES = 8 << 20
 _LEAST_TASK_FILTERS = 64
@@ -59,7 +60,7 @@ class TileBlocks:
         self.word = Word(2, "int16") if problem.sum_dtype == "int32" else Word(1, problem.sum_dtype)
         self.words = ceil_div(self.geometry.source_channels, self.word.size)
         self.prefetched = bool(knobs["prefetched"])
-        self.fetches_blocks = self.prefetched and knobs["prefetched"] != NEXT_TILE
+        self.fetches_blocks = self.prefetched and knobs["prefetched"] < NEXT_TILE
         self.claims_lines = knobs["prefetched"] != NEXT_TILE
         depth, height, width = self.transforms
         planar = self.geometry.x.planar or self.geometry.y.planar
