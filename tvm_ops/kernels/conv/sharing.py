@@ -10,6 +10,7 @@ from tvm_ops.problem.sizes import Extent, argument, divides, with_typical
 LINE_CHANNELS = 16  # in a cache line. An open count is a multiple of it.
 
 _TYPICAL_EDGE, _TYPICAL_CHANNELS = 96.0, 64.0
+_FEW_POSITIONS = 1024
 
 
 def source_counts(kind: Conv) -> Sequence[Extent]:
@@ -33,6 +34,11 @@ def is_plain(problem: Conv) -> bool:
     """Whether it sums float32 over whole lines of channels, which lie last."""
     has_own_channels = len(geometry_of(problem).channel_digits) == 1
     return has_own_channels and problem.sum_dtype == "float32" and in_whole_vectors(problem, LINE_CHANNELS)
+
+
+def is_deep(kind: Conv) -> bool:
+    """Whether its positions are so few that reading its weights may take longer than using them."""
+    return float(kind.volume) <= _FEW_POSITIONS
 
 
 def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:

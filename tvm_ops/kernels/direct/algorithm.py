@@ -9,6 +9,7 @@ from tvm_ops.kernels.direct.cost import estimate_gather, estimate_gradient
 from tvm_ops.kernels.direct.menu import most_open, plans
 from tvm_ops.kernels.direct.tiling import (
     BLOCK_KNOBS,
+    NEXT_PANEL,
     PER_STEP,
     PER_TILE,
     Across,
@@ -84,7 +85,9 @@ class Direct(Algorithm[Conv]):
 
     def _prefetches(self, problem: Conv) -> tuple[int, ...]:
         per_tile = (0,) if is_open(problem.channels) else (PER_TILE, 0)
-        return (*per_tile, PER_STEP) if self.across == "filters" else per_tile
+        if self.across != "filters":
+            return per_tile
+        return (*per_tile, PER_STEP) if problem.contraction == "weights" else (*per_tile, PER_STEP, NEXT_PANEL)
 
     def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
         return [*plans(kind, machine, threads, self.across)]

@@ -112,7 +112,8 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         ledger.charge("spills", steps * max(0, rows * columns + rows + columns - machine.registers) * 0.2)
     ledger.charge("tiles", tiles * phases * (10 + (rows * columns * 1.5 + scattered * rows * 5) * live))
     ledger.charge("tasks", tasks * 100)
-    ledger.charge("per_step_prefetches", steps * tiling.source_per_step * _PREFETCH_CYCLES)
+    streams = tiling.source_per_step + tiling.fetches_weights
+    ledger.charge("per_step_prefetches", steps * streams * _PREFETCH_CYCLES)
     source = geometry.source
     if not tiling.staged and not surely(
         source.shape[1], source.block
@@ -136,7 +137,7 @@ def estimate_gather(tiling: DirectTiling, machine: Machine) -> Estimate | None:
         "l3", overflow(weights + patches, machine.l2_bytes) * tiles * (panel + patch / position_tiles) / 40
     )
     ledger.charge(
-        "l3_weights",
+        "l3_weights" + "_prefetched" * (tiling.fetches_weights and not tiling.filters_inner),
         overflow(panel * tiling.filter_tiles + patches, machine.l2_bytes)
         * tasks
         * panel

@@ -13,11 +13,12 @@ from tvm_ops.kernels.direct.tiling import DirectTiling
 from tvm_ops.kernels.stages.axes import At, Coordinates, Stage, Task, each, flatten, memory, stage, unflatten
 from tvm_ops.kernels.stages.findings import Finding
 from tvm_ops.kernels.stages.launch import Launch
-from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, lowered, only_if, put, with_producers
+from tvm_ops.kernels.stages.markers import Expr, all_of, at_most, index, lowered, only_if, put, with_producers
 from tvm_ops.kernels.stages.micro_kernel import Factors, micro_kernel
 from tvm_ops.kernels.stages.packing import word_dtype
-from tvm_ops.kernels.stages.prefetch import fetching, lines_from, with_prefetches
+from tvm_ops.kernels.stages.prefetch import fetching, fetching_cell, lines_from, with_prefetches
 from tvm_ops.kernels.stages.views import Box
+from tvm_ops.machine.table import LINE_BYTES
 from tvm_ops.problem.sizes import ceil_div, is_open, round_up
 
 
@@ -181,7 +182,19 @@ class DirectGather:
             needed += sweep.has_tap(phase, tap)
         if tiling.source_per_step and tiling.across != "width":
             weight = self._with_prefetches(at, firsts, weight)
+        if tiling.fetches_weights:
+            weight = self._fetching_weights(at.moved(**each("tap", kernel_taps[1:])), panel + 1, weight)
         return Factors(source, weight, needed)
+
+    def _fetching_weights(self, at: At, panel: Expr, value: Expr) -> Expr:
+        """The first half of a block's row tiles share out the panel, since an open size may leave the rest out."""
+        tiling = self.tiling
+        share = ceil_div(tiling.tile_filters, ceil_div(self.row_tiles, 2))
+        first = (at.row_tile * lowered(tiling.words) + at.word) * share
+        for line, offset in enumerate(range(0, share, LINE_BYTES // tiling.item_bytes)):
+            cell = self.packed(at, group=self.task.group, panel=panel, word=0, filter=first + offset)
+            value = fetching_cell(cell, all_of(tirx.EQ(at.row, index(line % tiling.rows)), at.column < 1), value)
+        return value
 
     def _row_in_place(self, at: At, cells: Sequence[Expr], position: Expr) -> Expr:
         """A vector of one channel's cells, masked at the row's end. It fetches the same of a later block."""

@@ -7,8 +7,9 @@ import math
 
 from tvm_ops.kernels.algorithm import DERIVED
 from tvm_ops.kernels.conv.geometry import Geometry, geometry_of
-from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, source_counts
-from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, PER_STEP, Across
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_deep, source_counts
+from tvm_ops.kernels.direct.tiling import BLOCK_KNOBS, NEXT_PANEL, PER_STEP, Across
+from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, round_up, surely
@@ -87,8 +88,10 @@ def plans(kind: Conv, machine: Machine, threads: int, across: Across) -> list[_K
     is_pointwise, filters = max(geometry.kernel) == 1, geometry.target_channels
     if across != "filters" or not (all(in_lines) or is_pointwise):
         return []
-    if is_gradient:  # a search fits a pointwise one's tile to its channels, which halves its time
-        return [] if is_pointwise else [_gradient(geometry, machine, threads)]
+    if is_gradient:
+        # A search fits the tile to the channels, which halves a pointwise one's time, and on Intel's cores
+        # takes a quarter off any other's.
+        return [] if is_pointwise or is_intel(cpu_name()) else [_gradient(geometry, machine, threads)]
     if is_uneven_product:
         return [usual | _uneven_product(kind, machine)]
     # Half of the last register tile would be empty.
@@ -118,13 +121,16 @@ def _gather(kind: Conv, machine: Machine) -> _Knobs:
     filters, is_pointwise = geometry.target_channels, max(geometry.kernel) == 1
     rows, columns = _tile(machine, filters, 2 if is_pointwise else 4)
     if geometry.sweeps[2].positions == 1:  # one long row
-        if machine.registers >= 32 and divides(8 * LINE_CHANNELS, filters):
+        if machine.registers >= 32 and divides((4 if is_intel(cpu_name()) else 8) * LINE_CHANNELS, filters):
             rows, columns = 6, 4
         elif not surely(LINE_CHANNELS, filters) and columns == 1 and kind.prologue.parts:
             rows = machine.registers // 2  # which a staged source keeps at constant distances
-        knobs = _block(1, 1, {2: 8, 4: 20}.get(columns, 16) * rows) | {"prefetched": PER_STEP}
+        prefetched = NEXT_PANEL if float(kind.weight.nbytes) >= machine.l2_bytes else PER_STEP
+        knobs = _block(1, 1, {2: 8, 4: 20}.get(columns, 16) * rows) | {"prefetched": prefetched}
     elif is_pointwise:  # a shortcut with a stride, whose rows are short
         knobs = _block(1, 8, rows // 2)
+    elif columns == 4 and is_deep(kind):  # whose rows are short, so a register tile takes parts of two
+        rows, knobs = 6, _block(4, 8, 3) | {"prefetched": NEXT_PANEL}
     else:
         if machine.registers >= 32 and columns == 2 and divides(6 * LINE_CHANNELS, filters):
             rows, columns = 4, 6  # fewer rows waste less at the end of a short line

@@ -33,7 +33,9 @@ from tvm_ops.problem.strides import Strided
 # channels of neighbouring groups.
 Across = Literal["filters", "width", "groups"]
 BLOCK_KNOBS = ("block_n", "block_d", "block_h", "block_w")
-PER_TILE, PER_STEP = 1, 2  # values of `prefetched`: before each register tile, or in each step of its sum
+# Values of `prefetched`: a later block before each register tile or in each step of its sum, or in each step
+# the next filters' weights.
+PER_TILE, PER_STEP, NEXT_PANEL = 1, 2, 3
 _MOST_RUNS_PER_STEP = 4  # that are prefetched, of one operand
 _MOST_FILTERS_IN_PLACE = 8
 _ENOUGH_TASKS, _CHUNK_TILES = 128, (2, 8)  # a derived chunk is at least worth staging for, and stays in L2
@@ -116,7 +118,7 @@ class Blocking:
             Word(1, problem.sum_dtype) if grouped else word_of(problem, machine, bool(knobs.get("paired")))
         )
         self.words = ceil_div(geometry.source_channels, self.word.size)
-        self.prefetched = bool(knobs["prefetched"])
+        self.prefetched = knobs["prefetched"] in (PER_TILE, PER_STEP)
         self.groups = 1 if across == "groups" else geometry.groups
         self.filters = geometry.target_channels * geometry.groups // self.groups
         along = usual(geometry.sweeps[3].positions if across == "width" else self.filters)
@@ -219,6 +221,7 @@ class DirectTiling(Blocking):
         )
         if across == "width" and not self.staged:
             self.source_per_step = self.prefetched
+        self.fetches_weights = knobs["prefetched"] == NEXT_PANEL
         self.fetches_residual = self._may_prefetch_per_step(geometry.target)
         # Where each filter's channels are contiguous, packing transposes so many of them at a time.
         is_matrix = geometry.channel_digits == ((geometry.channels, 1),) and across == "filters"

@@ -1,9 +1,8 @@
 """Operands in plain C order, read by their axes' names."""
 
-from tvm import tirx
-
 from tvm_ops.kernels.stages.axes import At, Stage, memory
-from tvm_ops.kernels.stages.markers import FETCHING, Expr, dtype_of, index
+from tvm_ops.kernels.stages.markers import Expr, index
+from tvm_ops.kernels.stages.prefetch import fetching_cell
 from tvm_ops.problem.base import Operand
 
 
@@ -24,4 +23,4 @@ def fetching_next_channel(of: Stage, at: At, value: Expr) -> Expr:
     """
     following = at.channel + 1
     wanted = following < index(of.axes["channel"])
-    return tirx.call_pure_extern(dtype_of(value), FETCHING, of(at, channel=following), wanted, value)
+    return fetching_cell(of(at, channel=following), wanted, value)

@@ -156,10 +156,15 @@ def claiming(value: Expr, distance: int = 0) -> Expr:
     return tirx.call_pure_extern(dtype_of(value), CLAIMING, index(distance), value)
 
 
+def fetching_cell(cell: Expr, wanted: Expr, value: Expr) -> Expr:
+    """`value`, whose statement also fetches the line of a stage's cell where `wanted` holds."""
+    return tirx.call_pure_extern(dtype_of(value), FETCHING, cell, wanted, value)
+
+
 def fetching(view: View, cell: Sequence[Expr], wanted: Expr, value: Expr) -> Expr:
     """`value`, whose statement also fetches the line of the view's (n, c, d, h, w) where `wanted` holds."""
     for stored, holds in view.holders(cell):
-        value = tirx.call_pure_extern(dtype_of(value), FETCHING, stored, all_of(wanted, holds), value)
+        value = fetching_cell(stored, all_of(wanted, holds), value)
     return value
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tvm_ops.kernels.algorithm import DERIVED, Choices
 from tvm_ops.kernels.conv import costs
 from tvm_ops.kernels.conv.geometry import geometry_of
-from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_plain
+from tvm_ops.kernels.conv.sharing import LINE_CHANNELS, generalized, is_deep, is_plain
 from tvm_ops.kernels.winograd.cost import estimate_gather
 from tvm_ops.kernels.winograd.tiling import (
     NEXT_TILE,
@@ -30,7 +30,6 @@ _FLOAT_BYTES = 4
 _WIDE = 64  # channels, on both sides
 _TILES = ((6, 6, 6), (4, 6, 4), (4, 5, 4), (4, 4, 4), (4, 2, 4), (2, 4, 2), (2, 2, 2))  # the largest first
 _MOST_GROWTH = 8  # of a wide layer's weights in Winograd's domain: F(4, 3) on three axes
-_FEW_POSITIONS = 1024  # with no more, reading the weights of large tiles takes longer than using them
 _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by the registers and its columns
 _STRIDED_TILES = ((4, 4, 4), (2, 2, 4), (2, 2, 2))
 # Of the weights of a narrow strided layer's large tiles, which come from L3. Intel's is the slower.
@@ -70,11 +69,10 @@ def plans(kind: Conv, machine: Machine, threads: int, choices: Choices) -> list[
     vectors, tiles = kind.target.shape[1] // machine.lanes(_FLOAT_BYTES), _tiles(choices, _TILES)
     fills_tasks = kind.filters % _WIDE == 0 if kind.contraction == "weights" else vectors % 2 == 0
     if _is_wide(kind) and fills_tasks:
-        is_deep = float(kind.volume) <= _FEW_POSITIONS
-        if _is_halving(kind.axes[2]) and (is_deep or kind.contraction == "weights"):
+        if _is_halving(kind.axes[2]) and (is_deep(kind) or kind.contraction == "weights"):
             tiles = _tiles(choices, [_LIGHT_TILE])
         else:
-            tiles = tiles[-1:] if is_deep else [each for each in tiles if _is_affordable(kind, each)]
+            tiles = tiles[-1:] if is_deep(kind) else [each for each in tiles if _is_affordable(kind, each)]
         if kind.contraction == "weights":
             return [usual | tile | _gradient(kind, machine, threads, choices, tile) for tile in tiles[:1]]
         offered: list[Knobs] = [usual | tile | _gather(machine, threads, choices, 2) for tile in tiles]

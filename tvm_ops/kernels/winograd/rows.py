@@ -7,7 +7,8 @@ from tvm import te, tirx
 from tvm_ops.kernels.conv.prologue import SourceArray, arrays_of
 from tvm_ops.kernels.stages.axes import At, Axes, chosen, stage
 from tvm_ops.kernels.stages.magnitudes import bits_type
-from tvm_ops.kernels.stages.markers import FETCHING, Expr, all_of, index, lowered, only_if
+from tvm_ops.kernels.stages.markers import Expr, all_of, index, lowered, only_if
+from tvm_ops.kernels.stages.prefetch import fetching_cell
 from tvm_ops.kernels.stages.views import View, decode
 from tvm_ops.problem.sizes import Extent, divides
 
@@ -81,4 +82,4 @@ class TileRows:
             return value
         later = view.holder(offset + array.offset((0, 0, 0, 0, self._ahead)))
         is_new = all_of(tirx.EQ(at.part, index(number)), at.cell_w >= self._width - self._ahead)
-        return tirx.call_pure_extern(self._dtype, FETCHING, later, is_new, value)
+        return fetching_cell(later, is_new, value)
