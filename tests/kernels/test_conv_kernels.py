@@ -187,6 +187,18 @@ def test_a_weight_gradient_adds_its_rounds_in_float64():
     assert run(problem, plan, inputs)[1][0, 0, 0, 0, 1] == pytest.approx(64**3 * 0.01, rel=2e-6)
 
 
+@pytest.mark.parametrize("isa", [isa for isa in ("avx512", "avx2") if isa in runnable_machines()])
+@pytest.mark.parametrize(
+    ("name", "knobs"),
+    [("direct", {"block_d": 1, "block_h": 1, "block_w": 2, "swapped": 0}), ("winograd", {"block_tiles": 8})],
+)
+def test_a_weight_gradient_of_several_rounds_is_written_in_runs_of_taps(isa, name, knobs):
+    """Its filters end within a vector, and its 27 taps within another."""
+    problem, machine = conv("weights", 5, 19, [axis(16), axis(18), axis(20)]), runnable_machines()[isa]
+    knobs |= dict.fromkeys(("tile_d", "tile_h", "tile_w"), 2) if name == "winograd" else {}
+    check(problem, plan_of(name, problem, machine, parts=1, **knobs), machine)
+
+
 def with_instructions_of(name):
     """A machine whose kernels are written for `name`, and compiled to what this CPU has."""
     return runnable_machines().get(name) or replace(MACHINES[name], llvm_cpu=HOST.llvm_cpu, llvm_features=())

@@ -7,6 +7,7 @@ import pytest
 
 from support.guarded import check, runnable_machines
 from support.random_problems import random_case, shared_case
+from tvm_ops.kernels.direct import menu
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.planning.planner import default_plan
 from tvm_ops.problem.base import LAYOUTS
@@ -67,7 +68,8 @@ SHARED = {
 
 
 @pytest.mark.parametrize("layer", SHARED)
-def test_one_kernel_serves_many_widths(layer):
+def test_one_kernel_serves_many_widths(layer, monkeypatch):
+    monkeypatch.setattr(menu, "cpu_name", lambda: "AMD EPYC")  # Intel's has no weight gradient
     (name, wanted), machine = SHARED[layer], MACHINES[list(SHARED).index(layer) % len(MACHINES)]
     if layer in ("its weight gradient", "stem", "head"):
         machine = runnable_machines()["avx512"]  # no other has a menu for these

@@ -6,7 +6,8 @@ import pytest
 
 from support.convolutions import HOST, conv, plan_of
 from support.guarded import check, runnable_machines
-from tvm_ops.kernels.winograd.tiling import WinogradTiling
+from tvm_ops.kernels.winograd import menu
+from tvm_ops.kernels.winograd.tiling import TILE_KNOBS, WinogradTiling
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning.classes import class_of, classes_of
 from tvm_ops.planning.planner import compiled_for, shared_plan
@@ -34,7 +35,7 @@ def code_of(kind, machine, threads=2):
 @pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
 @pytest.mark.parametrize(
     ("contraction", "stride", "count"),
-    [("forward", 1, 2), ("forward", 2, 1), ("data", 1, 2), ("weights", 1, 2)],
+    [("forward", 1, 2), ("forward", 2, 2), ("data", 1, 2), ("weights", 1, 2), ("weights", 2, 1)],
 )
 def test_wide_layers_need_few_kernels_and_the_first_size_finds_all(machine, contraction, stride, count):
     def layers(edges):
@@ -46,6 +47,30 @@ def test_wide_layers_need_few_kernels_and_the_first_size_finds_all(machine, cont
     first = {code_of(kind, machine) for problem in layers([10]) for kind in classes_of(problem)}
     assert len(first) == count
     assert {code_of(class_of(problem), machine) for problem in layers([2, 8, 9, 64])} == first
+
+
+@pytest.mark.parametrize("cpu", ["AMD EPYC", "Intel(R) Xeon(R)"])
+@pytest.mark.parametrize(
+    ("contraction", "stride", "edge", "tile"),
+    [
+        ("forward", 1, 10, (2, 2, 2)),
+        ("forward", 1, 11, (4, 4, 4)),
+        ("forward", 2, 6, (2, 2, 1)),
+        ("forward", 2, 7, (2, 2, 2)),
+        ("weights", 2, 20, (2, 2, 1)),
+    ],
+)
+def test_few_positions_take_tiles_with_light_weights(monkeypatch, cpu, contraction, stride, edge, tile):
+    monkeypatch.setattr(menu, "cpu_name", lambda: cpu)
+    _, plan = code_of(class_of(layer(contraction, 256, 320, [edge] * 3, stride)), MACHINES["avx512"])
+    assert tuple(plan.knobs[knob] for knob in TILE_KNOBS) == tile
+
+
+@pytest.mark.parametrize("contraction", ["forward", "data", "weights"])
+def test_the_kernel_of_deep_strided_layers_takes_any_width(contraction):
+    general, plan = code_of(class_of(layer(contraction, 256, 320, (4, 4, 4), 2)), HOST)
+    sizes = [layer(contraction, 32, 64, (3, 5, 2), 2, batch=2), layer(contraction, 96, 128, (2, 3, 7), 2)]
+    check(general, plan, HOST, sizes=sizes, is_uneven=True)
 
 
 def test_one_kernel_takes_any_parts_groups_and_blocks():

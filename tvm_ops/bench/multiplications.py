@@ -4,7 +4,7 @@ import math
 
 from tvm_ops.kernels.conv.instructions import word_of
 from tvm_ops.kernels.registry import ALGORITHMS
-from tvm_ops.kernels.winograd.algorithm import Winograd
+from tvm_ops.kernels.winograd.algorithm import PhasedWinograd
 from tvm_ops.kernels.winograd.tiling import TileBlocks
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import ITEM_BYTES, Problem
@@ -21,8 +21,8 @@ def float32_flops(problem: Problem, plan: Plan, machine: Machine) -> float:
         return problem.flops
     algorithm, flops = ALGORITHMS[plan.algorithm], float(problem.flops)
     word = word_of(problem, machine, bool(plan.knobs.get("paired")))
-    if isinstance(algorithm, Winograd):
-        tiling = TileBlocks(problem, machine, plan.knobs, algorithm.phased)
+    if algorithm.family == "winograd":
+        tiling = TileBlocks(problem, machine, plan.knobs, isinstance(algorithm, PhasedWinograd))
         geometry, word = tiling.geometry, tiling.word
         products = math.prod(
             each.points * each.folds * sweep.target / each.outputs

@@ -102,9 +102,9 @@ class _Body:
         """The offset of each buffer in the scratch that these launches share, and its size."""
         offsets: dict[str, Any] = {}
         used: Any = 0
-        for buffer in (buffer for call in calls for buffer in call.buffers):
-            if buffer.name not in (*offsets, *operands, STATUS, FINDINGS):
-                offsets[buffer.name] = used
+        for name, buffer in (pair for call in calls for pair in call.buffers):
+            if name not in (*offsets, *operands, STATUS, FINDINGS):
+                offsets[name] = used
                 used += self.quotient(self.bytes_of(buffer) + (LINE_BYTES - 1), LINE_BYTES) * LINE_BYTES
         return offsets, used
 
@@ -120,14 +120,15 @@ class _Body:
 class _LaunchCall:
     symbol: str
     text: str
-    buffers: list[Node]
+    buffers: list[tuple[str, Node]]  # each with the name of the kernel's memory that it is
     sizes: list[Size]
 
     @staticmethod
     def of(launch: Launch, machine: Machine) -> "_LaunchCall":
         source = LaunchSource.of(launch)
         text, sizes = source.to_text()
-        return _LaunchCall(symbol_of(text, machine), text, source.passed, sizes)
+        buffers = [(launch.bound.get(each.name, each.name), each) for each in source.passed]
+        return _LaunchCall(symbol_of(text, machine), text, buffers, sizes)
 
     @property
     def declarations(self) -> str:
@@ -171,8 +172,8 @@ class Entries:
         for role, calls in self._calls.items():
             used = body.scratch(calls, self._operands[role])[1]
             shared = body.value(f"call i64 @llvm.smax.i64(i64 {shared}, i64 {used})")
-        for buffer in (buffer for call in self._calls.get("pack", ()) for buffer in call.buffers):
-            if buffer.name == "packed":
+        for name, buffer in (pair for call in self._calls.get("pack", ()) for pair in call.buffers):
+            if name == "packed":
                 packed = body.bytes_of(buffer) + FINDINGS_BYTES
         found = (packed, shared, 0, body.size(work) if is_open(work) else min(work, _MOST_WORK))
         for slot, value in enumerate(found):
@@ -209,7 +210,7 @@ class Entries:
         for name, offset in body.scratch(self._calls[role], operands)[0].items():
             pointers[name] = body.address("%scratch", offset)
         for number, call in enumerate(self._calls[role]):
-            result = body.call(call.symbol, [pointers[buffer.name] for buffer in call.buffers], call.sizes)
+            result = body.call(call.symbol, [pointers[name] for name, _ in call.buffers], call.sizes)
             # Ctrl-C leaves a launch's results unfinished, so none may follow it.
             body.lines += [
                 f"%stopped{number} = {result}",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.base import Problem
@@ -53,12 +53,10 @@ class Algorithm(ABC, Generic[P]):
 
     name: str
     solves: type[Problem]
-    family: ClassVar[str] = "direct"  # what the `algorithm=` keyword calls it
-    precision: ClassVar[str] = "single"  # one in "half" serves only the problems that allow it
-    fitted: ClassVar[tuple[str, ...]] = ()  # knobs whose best value follows the exact size
-    timed: ClassVar[
-        tuple[str, ...]
-    ] = ()  # knobs that only timings tell apart; untuned, they keep their first
+    family: str = "direct"  # what the `algorithm=` keyword calls it
+    precision: str = "single"  # one in "half" serves only the problems that allow it
+    fitted: tuple[str, ...] = ()  # knobs whose best value follows the exact size
+    timed: tuple[str, ...] = ()  # knobs that only timings tell apart; untuned, they keep their first
 
     def declines(self, problem: P, machine: Machine) -> str | None:
         """Why this algorithm cannot solve the problem, or None if it can."""

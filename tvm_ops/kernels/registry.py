@@ -3,6 +3,7 @@
 from typing import Any
 
 from tvm_ops.kernels.algorithm import Algorithm
+from tvm_ops.kernels.conv.reordering import Reordering
 from tvm_ops.kernels.direct.algorithm import Depthwise, Direct, DirectRows
 from tvm_ops.kernels.lrn.algorithm import TiledLrn
 from tvm_ops.kernels.memory_bound import MEMORY_BOUND
@@ -22,7 +23,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     DirectRows(),
     Depthwise(),
     DepthwiseStrips(),
-    Winograd(),
+    Reordering(Winograd()),
     PhasedWinograd(),
     TiledPool(),
     GlobalAverage(),
@@ -34,7 +35,7 @@ _LISTED: tuple[Algorithm[Any], ...] = (
     *MEMORY_BOUND,
     TiledProduct(),
     OnlineAttention(),
-    HalfWinograd(),
+    Reordering(HalfWinograd()),
 )
 ALGORITHMS = {algorithm.name: algorithm for algorithm in _LISTED}
 

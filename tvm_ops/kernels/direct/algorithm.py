@@ -87,7 +87,9 @@ class Direct(Algorithm[Conv]):
         per_tile = (0,) if is_open(problem.channels) else (PER_TILE, 0)
         if self.across != "filters":
             return per_tile
-        return (*per_tile, PER_STEP) if problem.contraction == "weights" else (*per_tile, PER_STEP, NEXT_PANEL)
+        return (
+            (*per_tile, PER_STEP) if problem.contraction == "weights" else (*per_tile, PER_STEP, NEXT_PANEL)
+        )
 
     def menu(self, kind: Conv, machine: Machine, threads: int) -> list[Knobs]:
         return [*plans(kind, machine, threads, self.across)]

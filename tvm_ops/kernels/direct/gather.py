@@ -187,13 +187,15 @@ class DirectGather:
         return Factors(source, weight, needed)
 
     def _fetching_weights(self, at: At, panel: Expr, value: Expr) -> Expr:
-        """The first half of a block's row tiles share out the panel, since an open size may leave the rest out."""
+        """Half of a block's row tiles share out the panel, since an open size may leave the rest empty."""
         tiling = self.tiling
         share = ceil_div(tiling.tile_filters, ceil_div(self.row_tiles, 2))
         first = (at.row_tile * lowered(tiling.words) + at.word) * share
         for line, offset in enumerate(range(0, share, LINE_BYTES // tiling.item_bytes)):
             cell = self.packed(at, group=self.task.group, panel=panel, word=0, filter=first + offset)
-            value = fetching_cell(cell, all_of(tirx.EQ(at.row, index(line % tiling.rows)), at.column < 1), value)
+            value = fetching_cell(
+                cell, all_of(tirx.EQ(at.row, index(line % tiling.rows)), at.column < 1), value
+            )
         return value
 
     def _row_in_place(self, at: At, cells: Sequence[Expr], position: Expr) -> Expr:

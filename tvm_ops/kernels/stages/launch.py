@@ -1,8 +1,8 @@
 """One parallel loop of a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
@@ -55,6 +55,12 @@ class Launch:
         free = [each for each in unbound if each.name in SIZE_OF_VARIABLE or each.name in task]
         function = tirx.PrimFunc([*function.params, *free], function.body, attrs=function.attrs)
         self.schedule = s_tir.Schedule(function, error_render_level="fast")
+        self.bound: Mapping[str, str] = {}
+
+    def binding(self, names: Mapping[str, str]) -> Self:
+        """For each of its memories that has one of these names, the kernel passes it another."""
+        self.bound = names
+        return self
 
 
 def _placeholders(tensors: list[Any]) -> list[Any]:

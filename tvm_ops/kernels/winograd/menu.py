@@ -34,7 +34,7 @@ _ROWS = {32: {1: 12, 2: 8, 3: 8, 4: 6}, 16: {2: 6}}  # of a register tile, by th
 _STRIDED_TILES = ((4, 4, 4), (2, 2, 4), (2, 2, 2))
 # Of the weights of a narrow strided layer's large tiles, which come from L3. Intel's is the slower.
 _MOST_STRIDED_BYTES = {False: 8 << 20, True: 2 << 20}
-# At stride 2, two positions along W save a sixth of the products and take 5/3 of the weights, or of the totals.
+# At stride 2, two positions along W save a sixth of the products, but take 5/3 of the weights or the totals.
 _LIGHT_TILE = (2, 2, 1)
 _GRADIENT_CHANNELS, _GRADIENT_CHUNK = 32, (48, 96)
 _GRADIENT_ROWS = {1: 16, 2: 8, 3: 8, 4: 4}  # which divide a line of channels
