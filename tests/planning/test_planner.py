@@ -5,6 +5,7 @@ from support.convolutions import CONTRACTIONS, axis, conv
 from tvm_ops.kernels.registry import ALGORITHMS
 from tvm_ops.machine.table import ISAS, MACHINES
 from tvm_ops.planning import planner
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.knob_search import KnobSearch
 from tvm_ops.planning.records import Record
 from tvm_ops.planning.weights import SETS, select, weights_for
@@ -72,6 +73,21 @@ def test_a_plan_tuned_on_two_cores_is_cut_finer_for_32(contraction):
     guided = planner.guided_plan(problem, tuned, AVX2, 32, "auto")
     before, after = (planner.busiest_share(tasks(problem, plan), 32) for plan in (tuned, guided))
     assert guided.algorithm == tuned.algorithm and after < 1.3 / 32 < before
+
+
+@pytest.mark.parametrize(
+    ("layout", "kernel", "groups"), [("NDHWC", 3, 1), ("NCDHW", 3, 1), ("NDHWC", 1, 1), ("NDHWC", 3, 64)]
+)
+def test_the_tuner_starts_from_the_plan_of_a_menu(layout, kernel, groups):
+    problem, machine = (
+        conv("forward", 64, 64, [axis(24, kernel)] * 3, layout, groups=groups),
+        MACHINES["avx512"],
+    )
+    offered = planner.shared_plan(class_of(problem), machine, 2)
+    start = planner.guided_plan(problem, offered, machine, 2, "auto")
+    assert start.algorithm == offered.algorithm and planner.suits(problem, start, machine, 2)
+    kept = ("rows", "columns", "positions", "prefetched", "reordered")
+    assert [start.knobs.get(knob) for knob in kept] == [offered.knobs.get(knob) for knob in kept]
 
 
 def test_a_set_without_trials_takes_the_nearest_and_intel_scales_it():

@@ -49,7 +49,8 @@ def trials_of(job: Job, model: ResidualModel, count: int, runner: Runner, folder
     """On one thread: the untuned plans, any recorded one, and then the tuner's choices."""
     subject = (host_machine(), _THREADS, job.family)
     space, match = SearchSpace(job.problem, *subject), records.find(job.problem, *subject)
-    of_class = planner.default_plan(class_of(job.problem), *subject)
+    kind = class_of(job.problem)
+    of_class = planner.shared_plan(kind, *subject) or planner.default_plan(kind, *subject)
     first = [space.default, planner.guided_plan(job.problem, of_class, *subject)]
     trials = Trials(space, space.default, SearchOptions(math.inf, count, cpu_time=True), runner, folder)
     trials.run(space.without_duplicates([*first, *([match.plan] if match else [])], ()))

@@ -56,6 +56,7 @@ class Algorithm(ABC, Generic[P]):
     family: str = "direct"  # what the `algorithm=` keyword calls it
     precision: str = "single"  # one in "half" serves only the problems that allow it
     fitted: tuple[str, ...] = ()  # knobs whose best value follows the exact size
+    derivable: tuple[str, ...] = ()  # knobs that the kernel works out if one of them is DERIVED
     timed: tuple[str, ...] = ()  # knobs that only timings tell apart; untuned, they keep their first
 
     def declines(self, problem: P, machine: Machine) -> str | None:

@@ -112,7 +112,7 @@ def default_plan(problem: Problem, machine: Machine, threads: int, family: str =
 
 
 def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, family: str) -> Plan:
-    """A class's plan, from one that was timed at one of its sizes.
+    """A class's plan from one that was timed at one of its sizes, or a size's plan from that of its class.
 
     Timings outrank the estimate, so knobs move only for a clear gain: those that were fitted to that size,
     or any if threads would starve.
@@ -121,14 +121,17 @@ def guided_plan(kind: Problem, tuned: Plan, machine: Machine, threads: int, fami
     if algorithm.declines(kind, machine):
         return default_plan(kind, machine, threads, family)
     search, wanted = _search(algorithm, kind, machine, threads), tuned.knobs
-    if any(wanted[knob] == DERIVED and DERIVED not in values for knob, values in search.choices.items()):
-        return default_plan(kind, machine, threads, family)  # a menu's plan has no count to start from
     nearest = {
         knob: min(values, key=lambda value: abs(value - wanted[knob]))
         for knob, values in search.choices.items()
     }
-    kept = Plan.of(tuned.algorithm, nearest)
-    estimate = algorithm.estimate(kind, machine, nearest)
+    kept, counts = (
+        Plan.of(tuned.algorithm, nearest),
+        [knob for knob in algorithm.derivable if knob in nearest],
+    )
+    if any(wanted[knob] == DERIVED for knob in counts):  # a menu's plan, whose counts the cost model fills in
+        kept = search.descend(kept, counts)
+    estimate = algorithm.estimate(kind, machine, kept.knobs)
     movable = search.free if estimate and _starves(estimate, threads) else algorithm.fitted
     refitted = search.descend(kept, [knob for knob in movable if knob in nearest])
     plan = refitted if search.predicted(refitted) < _CLEAR_GAIN * search.predicted(kept) else kept

@@ -52,7 +52,8 @@ class Reordering(Algorithm[Conv]):
 
     def __init__(self, inner: Algorithm[Conv]) -> None:
         self._inner, self.name, self.solves = inner, inner.name, inner.solves
-        self.family, self.precision, self.fitted = inner.family, inner.precision, inner.fitted
+        self.family, self.precision = inner.family, inner.precision
+        self.fitted, self.derivable = inner.fitted, inner.derivable
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         return self._inner.declines(problem, machine)

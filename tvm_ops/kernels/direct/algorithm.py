@@ -34,6 +34,7 @@ class Direct(Algorithm[Conv]):
     solves = Conv
     across: Across = "filters"
     fitted = BLOCK_KNOBS
+    derivable = ("chunk", "parts")
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         return why_not_fused(problem, holds_filters=self.across != "width")

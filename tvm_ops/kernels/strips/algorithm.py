@@ -21,6 +21,7 @@ class DepthwiseStrips(Algorithm[Conv]):
 
     name = "depthwise_strips"
     solves = Conv
+    derivable = ("bands", "strips")
     fitted = ("positions", "bands", "strips")
     timed = ("prefetched", "streamed")
 

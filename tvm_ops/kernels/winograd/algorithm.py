@@ -29,6 +29,7 @@ class Winograd(Algorithm[Conv]):
     solves = Conv
     family = "winograd"
     fitted = (*TILE_KNOBS, "run")
+    derivable = ("row_tiles", "pass_tiles", "filter_tasks")
     phased = False
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
