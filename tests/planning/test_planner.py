@@ -90,13 +90,10 @@ def test_the_tuner_starts_from_the_plan_of_a_menu(layout, kernel, groups):
     assert [start.knobs.get(knob) for knob in kept] == [offered.knobs.get(knob) for knob in kept]
 
 
-def test_a_set_without_trials_takes_the_nearest_and_intel_scales_it():
-    intel, amd = (weights_for("avx512", cpu) for cpu in ("Intel(R) Xeon(R)", "AMD EPYC"))
-    assert amd is weights_for("avx512", "x86_64") is SETS["avx512"]
-    assert intel["winograd"]["fma"] == pytest.approx(amd["winograd"]["fma"] / 3)
-    assert intel["winograd"]["transform"] == amd["winograd"]["transform"]
-    assert weights_for("generic", "Intel(R) Atom") == SETS["avx2"]
-    assert select(SETS | {"avx512 intel": {"direct": {}}}, "avx512 intel") == {"direct": {}}
+def test_intel_has_its_own_weights_and_a_set_without_trials_takes_the_nearest():
+    assert weights_for("avx512", "Intel(R) Xeon(R)") is SETS["avx512 intel"]
+    assert weights_for("avx512", "AMD EPYC") is weights_for("avx512", "x86_64") is SETS["avx512"]
+    assert weights_for("avx2", "Intel(R) Core") is weights_for("generic", "Intel(R) Atom") is SETS["avx2"]
 
 
 def test_the_shipped_weights_are_what_the_shipped_trials_give():

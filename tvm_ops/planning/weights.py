@@ -14,8 +14,6 @@ Weights = dict[str, dict[str, float]]  # for each model, the factor on each caus
 FILE = Path(__file__).with_name("cost_weights.json")
 SETS: dict[str, Weights] = json.loads(FILE.read_text())
 _BASE = "avx2"  # whose weights serve an instruction set that has none
-# Until a set has trials. Beside Zen 4, Intel's cores multiply twice as wide, and wait longer for their L3.
-_FACTORS = {"avx512 intel": {"fma": 1 / 3, "l3": 2.0, "l3_weights": 2.0}}
 
 
 def set_name(isa: str, cpu: str) -> str:
@@ -24,13 +22,7 @@ def set_name(isa: str, cpu: str) -> str:
 
 def select(sets: dict[str, Weights], name: str) -> Weights:
     """The named set, or else that of its instruction set, or else the base."""
-    if name in sets:
-        return sets[name]
-    nearest, factors = sets.get(name.split()[0]) or sets.get(_BASE, {}), _FACTORS.get(name, {})
-    return {
-        model: {cause: weight * factors.get(cause, 1.0) for cause, weight in weights.items()}
-        for model, weights in nearest.items()
-    }
+    return sets.get(name) or sets.get(name.split()[0]) or sets.get(_BASE, {})
 
 
 @functools.cache
