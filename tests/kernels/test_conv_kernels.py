@@ -199,6 +199,25 @@ def test_a_weight_gradient_of_several_rounds_is_written_in_runs_of_taps(isa, nam
     check(problem, plan_of(name, problem, machine, parts=1, **knobs), machine)
 
 
+@pytest.mark.parametrize(
+    ("name", "channels", "filters", "weight_layout"),
+    [
+        ("direct", 20, 1, "OIDHW"),
+        ("direct_rows", 2, 1, "OIDHW"),
+        ("direct", 5, 3, "IODHW"),
+        ("direct", 3, 5, "ODHWI"),
+    ],
+)
+def test_a_swapped_weight_gradient_merges_its_parts_with_the_taps_in_order(
+    name, channels, filters, weight_layout
+):
+    """In the first three, the weights of each channel are one run of memory."""
+    problem = conv(
+        "weights", channels, filters, [axis(4), axis(5), axis(18)], "NCDHW", weight_layout=weight_layout
+    )
+    check(problem, plan_of(name, problem, swapped=1, parts=2, block_d=1, block_h=5), HOST)
+
+
 def with_instructions_of(name):
     """A machine whose kernels are written for `name`, and compiled to what this CPU has."""
     return runnable_machines().get(name) or replace(MACHINES[name], llvm_cpu=HOST.llvm_cpu, llvm_features=())

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,6 +171,11 @@ class Geometry:
         value = channel // math.prod(extent for extent, _ in self.channel_digits[place + 1 :])
         return value % self.channel_digits[place][0] if place else value
 
+    def _mirrored_if_swapped(self, taps: Iterable[Any]) -> list[Any]:
+        """From this geometry's taps to the weight's, or back."""
+        pairs = zip(self.kernel, taps, strict=True)
+        return [extent - 1 - tap if self.swapped else tap for extent, tap in pairs]
+
     def weight_offset(
         self, group: Any, source: Any, target: Any, taps: Sequence[Any], lowered: Callable[[Extent], Any]
     ) -> Any:
@@ -180,9 +185,8 @@ class Geometry:
             self._digit(channel, place, lowered) * lowered(stride)
             for place, (_, stride) in enumerate(self.channel_digits)
         )
-        if self.swapped:
-            taps = [extent - 1 - tap for extent, tap in zip(self.kernel, taps, strict=True)]
-        along = (tap * lowered(stride) for tap, stride in zip(taps, self.tap_strides, strict=True))
+        stored = self._mirrored_if_swapped(taps)
+        along = (tap * lowered(stride) for tap, stride in zip(stored, self.tap_strides, strict=True))
         return (
             group * lowered(self.group_stride)
             + filter_ * lowered(self.filter_stride)
@@ -216,7 +220,7 @@ class Geometry:
         channel = 0
         for extent, stride in self.channel_digits:
             channel = channel * lowered(extent) + digit(extent, stride)
-        return channel, [*map(digit, self.kernel, self.tap_strides)]
+        return channel, self._mirrored_if_swapped(map(digit, self.kernel, self.tap_strides))
 
     @property
     def can_swap(self) -> bool:
