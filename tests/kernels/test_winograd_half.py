@@ -129,6 +129,20 @@ def test_terms_that_cancel_keep_the_rms_bound(code, offset):
     errors(code, x + offset, weight - weight.mean(axis=1, keepdims=True), bias)
 
 
+@pytest.mark.parametrize("offset", [0, 100])
+def test_a_nan_leaves_the_other_results_their_rms_bound(code, offset):
+    x, weight, bias = (array.astype(np.float32) for array in normal_inputs())
+    inputs = [x + offset, weight - weight.mean(axis=1, keepdims=True), bias]
+    inputs[0][0, 0, 0, 0, 0] = np.nan
+    _, (got,) = run_guarded(code, LAYER, inputs, True, 2)
+    (want,) = reference.evaluate(LAYER, inputs)
+    finite = np.isfinite(want)
+    assert (np.isfinite(got) == finite).all()
+    error = np.linalg.norm((got - want)[finite]) / np.linalg.norm(want[finite])
+    assert error <= HALF_RMS_BOUND
+    assert offset or error > 1e-4, "one NaN must not have the whole layer summed term by term"
+
+
 def test_a_bias_that_cancels_the_sums_keeps_the_rms_bound(code):
     x, weight, _ = normal_inputs()
     weight -= weight.mean(axis=1, keepdims=True)

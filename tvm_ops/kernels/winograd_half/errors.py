@@ -32,6 +32,10 @@ _DEVIATIONS = 5.0  # that the worst filter's error has room for, at the worst ce
 _FAR = 1 << 20  # cells, more than any tile has
 
 
+def _if_finite(value: Expr) -> Expr:
+    return tirx.Select(is_not_finite(value), wide(0), value)
+
+
 class ZeroGuard(Guard):
     """Its `largest` only tells whether a tile is all zeros, which takes a third of the instructions."""
 
@@ -118,7 +122,10 @@ class TileErrors:
 
 
 class LayerError:
-    """Each task sums the squares of its errors and of its results, and `launch` compares their totals."""
+    """Each task sums the squares of its errors and of its results, and `launch` compares their totals.
+
+    Squares that are not finite are left out. The guard sums their tiles, and the others are still judged.
+    """
 
     def __init__(
         self, tiling: HalfTiling, task: Task, runs: Runs, operands: GatherOperands, weights: HalfWeights,
@@ -145,10 +152,11 @@ class LayerError:
             size = weights.size(task, first + at.filter).astype(WIDE)
             channel = task.group * lowered(tiling.filters) + first + at.filter
             squares = moments.squares(channel) if moments else self._squares(at).astype(WIDE)
-            return only_if(exists(at), chosen(at.term, [size * size, squares]))
+            return only_if(exists(at), chosen(at.term, [size * size, _if_finite(squares)]))
 
         def of_tile(at: At) -> Expr:
-            return only_if(runs.holds(at, at.run * tiling.run + at.tile), tiles.of_tiles(at).astype(WIDE))
+            error = _if_finite(tiles.of_tiles(at).astype(WIDE))
+            return only_if(runs.holds(at, at.run * tiling.run + at.tile), error)
 
         by_filter = stage("by_filter", {"term": 2}, of_filter, filters)
         by_tile = stage("tile_errors", {}, of_tile, tiles.of_tiles.axes)
@@ -165,10 +173,7 @@ class LayerError:
         totals = stage("totals", {"term": 2}, memory(shared.name, tasks | {"term": 2}, WIDE), tasks)
 
         def judge(_: At) -> Expr:
-            error, result = totals(term=0), totals(term=1)
-            is_inexact = tirx.Or(error > result * wide(HALF_RMS_BOUND**2), is_not_finite(result))
-            # The guard has summed the tiles that are not finite, and such a result has no RMS.
-            return Finding.ALL_TERMS.note(all_of(tirx.Not(is_not_finite(error)), is_inexact))
+            return Finding.ALL_TERMS.note(totals(term=0) > totals(term=1) * wide(HALF_RMS_BOUND**2))
 
         self.launch = Launch(Task(), stage("result", {}, judge), unless=Finding.ALL_TERMS.holds)
 
