@@ -11,6 +11,7 @@ from tvm_ops.problem.sizes import Extent, ceil_div, divides, is_open, surely, us
 
 _CACHE_WAY_BYTES = 4096
 _PREFETCH_CYCLES, _PREFETCH_ROW_CYCLES = 0.15, 3  # for a prefetch, and for the address of its row
+_UNMAPPED_CYCLES = 4  # for a prefetch past an array's end, which may walk the page tables in vain
 _MOST_ROWS_IN_LINES = 8  # a larger tile of several lines measures a third slower for each sum
 _WHOLE_LINES_SHARE = 0.3  # of the rows that users bring
 _MAX_BLOCK_SUM = 1024  # terms that a weight gradient adds in one float32 run
@@ -195,6 +196,8 @@ def estimate_gradient(tiling: GradientTiling, machine: Machine) -> Estimate | No
         "per_step_prefetches",
         streams * steps * (_PREFETCH_CYCLES + _PREFETCH_ROW_CYCLES / tiling.unit_block[3]),
     )
+    past_end = min(1.0, tiling.prefetch_distance[3] / float(geometry.axes[3].out))
+    ledger.charge("prefetches_past_end", streams * steps * past_end * _UNMAPPED_CYCLES)
 
     grad = math.prod(box) * item
     total = tiling.pairs * split.chunk_filters * tiling.width_lanes * item
