@@ -53,7 +53,7 @@ class Reordering(Algorithm[Conv]):
     def __init__(self, inner: Algorithm[Conv]) -> None:
         self._inner, self.name, self.solves = inner, inner.name, inner.solves
         self.family, self.precision = inner.family, inner.precision
-        self.fitted, self.derivable = inner.fitted, inner.derivable
+        self.fitted, self.derivable, self.timed = inner.fitted, inner.derivable, inner.timed
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         return self._inner.declines(problem, machine)

@@ -15,6 +15,7 @@ from tvm_ops.kernels.winograd.tiling import (
     for_scattered_stores,
 )
 from tvm_ops.kernels.winograd.transforms import transform_of
+from tvm_ops.machine.detection import cpu_name, is_intel
 from tvm_ops.machine.table import Machine
 from tvm_ops.problem.conv import Conv
 from tvm_ops.problem.plan import Knobs
@@ -31,6 +32,13 @@ class Winograd(Algorithm[Conv]):
     fitted = (*TILE_KNOBS, "run")
     derivable = ("row_tiles", "pass_tiles", "filter_tasks")
     phased = False
+
+    def __init__(self) -> None:
+        """The cost model tells only a block's prefetches from the rest, and takes the first of those. On
+        Intel's cores one value was the fastest for every layer."""
+        self._prefetches = (1, NEXT_TILE, NEXT_TILE_AND_STORES, 0)
+        if is_intel(cpu_name()):
+            self._prefetches, self.timed = (NEXT_TILE_AND_STORES, NEXT_TILE, 1, 0), ("prefetched",)
 
     def declines(self, problem: Conv, machine: Machine) -> str | None:
         if reason := why_not_fused(problem):
@@ -63,7 +71,7 @@ class Winograd(Algorithm[Conv]):
         # At an open size longer runs are mostly empty, and took 1.4x as long.
         long_runs = () if is_open(geometry.sweeps[-1].positions) else (32, 48)
         found["run"] = (4, 1, 2, 3, 5, 6, 7, 8, 12, 16, 24, *long_runs) if is_planar else (1,)
-        found["prefetched"] = (1, 0) if is_planar else (1, 0, NEXT_TILE, NEXT_TILE_AND_STORES)
+        found["prefetched"] = (1, 0) if is_planar else self._prefetches
         shapes = costs.tile_shapes(machine)
         if problem.contraction == "weights":
             return found | {

@@ -125,10 +125,10 @@ def _is_affordable(kind: Conv, tile: Knobs) -> bool:
 
 def _prefetching(kind: Conv, machine: Machine) -> int:
     """A block's prefetches take all of a cell's channels, of which a wide gradient's task needs few."""
-    if min(kind.channels, kind.filters) <= LINE_CHANNELS:
-        return 1
     if is_intel(cpu_name()):
         return NEXT_TILE_AND_STORES
+    if min(kind.channels, kind.filters) <= LINE_CHANNELS:
+        return 1
     return NEXT_TILE if machine.isa == "avx512" or (kind.contraction == "weights" and _is_wide(kind)) else 1
 
 
