@@ -51,22 +51,21 @@ def test_the_launches_between_the_copies_are_those_of_channels_last():
 
     last, planar = (
         layer("forward", 64, 64, (20, 20, 20), layout="NDHWC"),
-        layer("forward", 128, 64, (20, 20, 20)),
+        layer("forward", 128, 64, (14, 14, 14)),
     )
     assert len(launches(planar) - launches(last)) == 2
 
 
-@pytest.mark.parametrize(
-    ("channels", "edge", "stride"), [(32, 64, 1), (32, 65, 1), (96, 64, 1), (64, 128, 2)]
-)
-def test_copies_stay_under_their_limit(channels, edge, stride):
-    problem = layer("forward", channels, channels, [edge] * 3, stride)
-    choices = ALGORITHMS["winograd"].choices(class_of(problem), MACHINES["avx512"], 2)
-    assert choices["reordered"] == ((0, 1) if (channels, edge) == (32, 64) else (0,))
-    if len(choices["reordered"]) > 1:
-        plan = shared_plan(kind := class_of(problem), MACHINE, 2)
-        shared_bytes = compiled(kind, plan, MACHINE).at(problem.extents).sizes[1]
-        assert problem.x.nbytes + problem.y.nbytes <= shared_bytes < MOST_COPIED_BYTES
+@pytest.mark.parametrize(("channels", "edge", "stride"), [(32, 33, 1), (96, 32, 1), (32, 64, 2), (1, 65, 1)])
+def test_a_class_whose_copies_could_pass_their_limit_makes_none(channels, edge, stride):
+    kind = class_of(layer("forward", channels, channels, [edge] * 3, stride))
+    assert ALGORITHMS["winograd"].choices(kind, MACHINES["avx512"], 2)["reordered"] == (0,)
+
+
+def test_the_copies_of_the_largest_size_in_a_class_are_under_their_limit():
+    plan = shared_plan(kind := class_of(problem := layer("forward", 64, 64, [32] * 3)), MACHINE, 2)
+    shared_bytes = compiled(kind, plan, MACHINE).at(problem.extents).sizes[1]
+    assert problem.x.nbytes + problem.y.nbytes <= shared_bytes < MOST_COPIED_BYTES
 
 
 def test_a_residual_is_read_where_it_lies():

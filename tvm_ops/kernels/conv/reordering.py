@@ -2,7 +2,7 @@
 
 On NCDHW itself a task transposes each cell once for every tile that reads it, and a short row leaves its
 block partly empty. A copy transposes each cell once, and the layer then shares the plans and the code of
-channels last. Copies take scratch, so they are only for volumes up to a limit.
+channels last. Scratch must not grow with the volume, so only small volumes are copied.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ from tvm_ops.problem.sizes import CLASS_SPREAD, is_open
 if TYPE_CHECKING:
     from tvm_ops.kernels.stages.launch import Launch
 
-MOST_COPIED_BYTES = 144 << 20
+MOST_COPIED_BYTES = 20 << 20  # about as much as two threads' tiles may take
 _MOST_OPEN_POSITIONS = 262144  # the class above that has no end
 _BYTES_A_CYCLE = 3
 _COPIES = {"x": "x_copy", "y": "y_copy"}
