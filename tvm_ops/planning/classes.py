@@ -39,7 +39,8 @@ VOLUMES = (0, 65, 513, 4097, 32769, 262145)
 TYPICAL_VOLUMES = (53, 396, 3190, 11600, 93000, 885000)
 MANY_ITEMS = 8  # from here on, a batch is planned as a large one
 _MANY_WEIGHTS, _NARROW, _DEEP_VOLUME = 64 * 64 * 27, 32, 200
-_LARGE_FROM, _STRIDED_LARGE_FROM = 1025, 257  # positions, of a layer with that many weights
+# Positions of a layer with that many weights. A batch of two cubes of 8 fills large tiles exactly.
+_LARGE_FROM, _STRIDED_LARGE_FROM = 1024, 257
 _MIDDLING_EDGE = 24.0
 _Windowed = TypeVar("_Windowed", Conv, Pool)
 SHORT_RUN, _MOST_CELLS = 4, 2**47

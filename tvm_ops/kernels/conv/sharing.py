@@ -38,7 +38,7 @@ def is_plain(problem: Conv) -> bool:
 
 def is_deep(kind: Conv) -> bool:
     """Whether its positions are so few that reading its weights may take longer than using them."""
-    return float(kind.volume) <= _FEW_POSITIONS
+    return float(kind.volume) < _FEW_POSITIONS
 
 
 def generalized(kind: Conv, source_step: int, target_step: int) -> Conv:
