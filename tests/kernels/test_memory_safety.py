@@ -5,12 +5,14 @@ from random import Random
 
 import pytest
 
+from support.convolutions import conv, plan_of
 from support.guarded import check, runnable_machines
 from support.random_problems import random_case, shared_case
 from tvm_ops.kernels.direct import menu
 from tvm_ops.kernels.registry import ALGORITHMS
+from tvm_ops.planning.classes import class_of
 from tvm_ops.planning.planner import default_plan
-from tvm_ops.problem.base import LAYOUTS
+from tvm_ops.problem.base import LAYOUTS, Axis
 from tvm_ops.problem.channelwise import Reorder
 
 MACHINES = list(runnable_machines().values())
@@ -44,6 +46,14 @@ def test_stays_inside_its_buffers(name, layout):
     assert case, f"{name} no longer serves {layout} on {machine.name}"
     problem, plan, sizes = case
     check(problem, plan, machine, sizes=sizes, is_uneven=True)
+
+
+def test_a_strided_load_of_one_live_lane_reads_no_other():
+    """Each row of the source has one cell, and the last lies at the end of its buffer."""
+    problem = conv("weights", 4, 9, [Axis(), Axis(1, 1, 2, before=1), Axis(1, 1, stride=2)], "NCDHW", batch=2)
+    kind, machine = class_of(problem), runnable_machines()["avx512"]
+    knobs = {"block_tiles": 32, "channels": 1, "rows": 6, "run": 4, "prefetched": 1}
+    check(kind, plan_of("winograd_phases", kind, machine, **knobs), machine, sizes=[problem])
 
 
 def of_conv(contraction, kernel):

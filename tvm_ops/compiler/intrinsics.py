@@ -93,7 +93,7 @@ class Definitions(dict[str, str]):
         return [tirx.AttrStmt(0, "pragma_import_llvm", source, tirx.Evaluate(0))] if self else []
 
     def unforeseen(self, mask: Node) -> Node:
-        """The mask, hidden from LLVM 22, which turns a narrowing store of one known lane into a wide one."""
+        """The mask, hidden from LLVM 22, which widens some accesses whose masks it knows."""
         lanes = lanes_of(mask)
         name, vector = f"unforeseen_{lanes}", f"<{lanes} x i1>"
         self[name] = f"""

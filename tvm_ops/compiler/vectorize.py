@@ -141,11 +141,20 @@ class _Loop:
         value = self.wide(then, [*mask, *varying])
         if varying:
             rest = self.wide(otherwise, [*mask, tirx.Not(tirx.all(*varying))])
-            value = tirx.Select(self.mask_vector(varying), value, rest)
+            live = self.mask_vector(varying)
+            # Given one mask for both, LLVM 22 folds a masked load into its shuffle, which reads every lane.
+            if self.machine.has_mask_registers and self.has_shuffled_load(then):
+                live = self.definitions.unforeseen(live)
+            value = tirx.Select(live, value, rest)
             # Masked loads are a single instruction only for whole vectors of 32- or 64-bit elements.
             if not self.machine.has_masked_loads or not self.is_plain_load(then):
                 value = tirx.if_then_else(tirx.all(*self.all_live(varying)), self.wide(then, mask), value)
         return tirx.if_then_else(tirx.all(*uniform), value, self.wide(otherwise, mask)) if uniform else value
+
+    def has_shuffled_load(self, expr: Node) -> bool:
+        loads: list[Node] = []
+        tvm_ffi.structural_walk(expr, (ir.TensorLoad, loads.append))
+        return any(uses(load, self.lane) and not self.is_plain_load(load) for load in loads)
 
     def is_plain_load(self, expr: Node) -> bool:
         found = isinstance(expr, ir.TensorLoad) and self.pattern(expr.indices[0])
